@@ -1,0 +1,1 @@
+"""The decode node: paged KV and continuous batching."""

@@ -1,0 +1,1 @@
+"""Models, ops, KV caches and the loader. Knows nothing of gRPC."""

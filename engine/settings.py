@@ -1,0 +1,44 @@
+"""What a node's user can choose about its engine. Importing this does not load torch."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from kvrelay.internal.cpus import CpuList
+from kvrelay.internal.settings import CommonSettings, flag, parse_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings(CommonSettings):
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = flag(
+        "auto", "Type of the weights, the KV caches and the wire. auto is the model's 16-bit type."
+    )
+    quantization: Literal["int8", "int4"] | None = flag(None, "Quantise the weights at load.")
+    load_format: Literal["auto", "dummy"] = flag(
+        "auto", "dummy makes random weights from config.json, for benchmarks only."
+    )
+    kv_cache_memory_bytes: int | None = flag(
+        None,
+        "Size of each node's KV cache. Default: half of the free memory, shared by local nodes.",
+        parse=parse_size,
+    )
+    cpus: CpuList | None = flag(
+        None,
+        "CPUs to compute on, such as 0-3. Default: one per physical core.",
+        parse=CpuList.parse,
+    )
+    kernels: str = flag(
+        "auto", "Force a kernel build, such as portable, avx2, avx512 or reference."
+    )
+    cache_dir: str | None = flag(None, "Where packed weights are kept. Default: ~/.cache/kvrelay.")
+    cache_max_bytes: int = flag(
+        64 << 30, "Size cap of --cache-dir. The least recently used go first.", parse=parse_size
+    )
+
+    local_nodes: int = flag(1, "Nodes that share this host's memory.", minimum=1, hidden=True)
+    borrow_cpus: CpuList | None = flag(
+        None, "Other nodes' CPUs, used while they idle.", parse=CpuList.parse, hidden=True
+    )
+    core_marks: str | None = flag(
+        None, "File through which local nodes lend each other cores.", hidden=True
+    )
+    pin_threads: bool = flag(True, "Tie each compute thread to one CPU.", hidden=True)

@@ -1,0 +1,95 @@
+"""Channels and servers, with the options that the mesh depends on."""
+
+import socket
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from kvrelay.internal.errors import SetupError
+
+PROTOCOL_VERSION = 1
+
+_SHARED_OPTIONS = [
+    # The default of 4 MB is about a million token ids.
+    ("grpc.max_receive_message_length", 64 << 20),
+    # Both ends ping, so that a frozen peer's streams, and the leases that they are, end.
+    ("grpc.keepalive_time_ms", 3_000),
+    ("grpc.keepalive_timeout_ms", 6_000),
+    ("grpc.http2.ping_timeout_ms", 6_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+_CHANNEL_OPTIONS = [
+    ("grpc.enable_http_proxy", 0),
+    # A connection per channel, so that KV never queues ahead of control traffic.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1_000),
+]
+_SERVER_OPTIONS = [
+    # Otherwise a second process binds the same port without an error, and takes half the calls.
+    ("grpc.so_reuseport", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+]
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def open_channel(address: str) -> grpc.aio.Channel:
+    return grpc.aio.insecure_channel(address, _SHARED_OPTIONS + _CHANNEL_OPTIONS)
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """A listening socket, or a SetupError that says why not."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        reason = (error.strerror or str(error)).partition(" (while")[0]
+        raise SetupError(f"Cannot listen on {join_address(host, port)}: {reason}.") from error
+
+
+@dataclass(frozen=True)
+class Server:
+    """A started gRPC server."""
+
+    address: str
+    _health: health.aio.HealthServicer
+    _services: tuple[str, ...]
+
+    async def set_serving(self, serving: bool) -> None:
+        statuses = health_pb2.HealthCheckResponse
+        for name in ("", *self._services):
+            await self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
+
+
+@asynccontextmanager
+async def run_server(
+    host: str, port: int, services: Mapping[str, Callable[[grpc.aio.Server], None]]
+) -> AsyncIterator[Server]:
+    """Serves `services` (full name: the function that adds it), with health and reflection.
+
+    Health starts as NOT_SERVING. Leaving the block cancels the calls that are still open.
+    """
+    listen(host, port).close()  # grpcio's own error does not say why a port cannot be had
+    server = grpc.aio.server(options=_SHARED_OPTIONS + _SERVER_OPTIONS)
+    for add in services.values():
+        add(server)
+    health_service = health.aio.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
+    names = [*services, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    reflection.enable_server_reflection(names, server)
+    port = server.add_insecure_port(join_address(host, port))
+    running = Server(join_address(host, port), health_service, tuple(services))
+    await running.set_serving(False)
+    await server.start()
+    try:
+        yield running
+    finally:
+        await server.stop(grace=None)

@@ -1,0 +1,1 @@
+"""The prefill node: runs a prompt in one pass, and streams its KV layer by layer."""

@@ -1,0 +1,11 @@
+"""The flags of `kvrelay prefill`."""
+
+from dataclasses import dataclass
+
+from engine.settings import EngineSettings
+from kvrelay.internal.settings import flag
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrefillSettings(EngineSettings):
+    port: int = flag(7100, "gRPC port.", minimum=0, maximum=65535)
