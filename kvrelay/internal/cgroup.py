@@ -1,0 +1,77 @@
+"""The CPU time and memory that this process may use, under cgroup v1 and v2.
+
+`root` is the folder that holds `proc` and `sys`.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+# Per cgroup version: the limit's file, the usage's file, and memory.stat's key for the file cache
+# that the kernel drops first. All three count the cgroups below too.
+_MEMORY_FILES = [
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    ("memory.max", "memory.current", "inactive_file"),
+]
+
+
+def cpu_quota(root: Path = Path("/")) -> float | None:
+    """The tightest quota of the enclosing cgroups, in CPUs. None if there is none."""
+    quotas = []
+    for folder in _enclosing_cgroups(root, "cpu"):
+        # Version 2 has both numbers in one file. No quota reads as "max" there, and -1 in v1.
+        quota, period = _read(folder / "cpu.max").split() or (
+            _read(folder / "cpu.cfs_quota_us"),
+            _read(folder / "cpu.cfs_period_us"),
+        )
+        if quota.isdigit():
+            quotas.append(int(quota) / int(period))
+    return min(quotas, default=None)
+
+
+def free_memory_bytes(root: Path = Path("/")) -> int:
+    """What can still be allocated before the host, or any enclosing cgroup, runs out."""
+    free = _read_table(root / "proc/meminfo")["MemAvailable:"] * 1024
+    for folder in _enclosing_cgroups(root, "memory"):
+        for limit_file, usage_file, cache_key in _MEMORY_FILES:
+            limit, usage = _read(folder / limit_file), _read(folder / usage_file)
+            if limit.isdigit() and usage.isdigit():
+                reclaimable = _read_table(folder / "memory.stat").get(cache_key, 0)
+                free = min(free, int(limit) - max(int(usage) - reclaimable, 0))
+    return max(free, 0)
+
+
+def _enclosing_cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and of its visible ancestors, whose limits all apply."""
+    own: dict[str, PurePosixPath] = {}
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers:
+            own["cgroup2"] = PurePosixPath(path)
+        elif controller in controllers.split(","):
+            own["cgroup"] = PurePosixPath(path)
+
+    for line in _read(root / "proc/self/mountinfo").splitlines():
+        mount, _, filesystem = line.partition(" - ")
+        mounted_cgroup, mount_point = mount.split()[3:5]
+        kind, *_, options = filesystem.split()
+        if kind not in own or (kind == "cgroup" and controller not in options.split(",")):
+            continue
+        top = root / mount_point.lstrip("/")
+        yield top
+        # A container often mounts only its own part of the tree.
+        if own[kind].is_relative_to(mounted_cgroup):
+            below = own[kind].relative_to(mounted_cgroup)
+            yield from (top / path for path in (below, *below.parents) if path.parts)
+
+
+def _read_table(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in _read(path).splitlines())
+    return {row[0]: int(row[1]) for row in rows}
+
+
+def _read(path: Path) -> str:
+    """Empty if the file is missing, as it is wherever a controller is not enabled."""
+    try:
+        return path.read_text(errors="surrogateescape").strip()
+    except OSError:
+        return ""
