@@ -1,0 +1,1 @@
+"""The `kvrelay` command: flags, core placement, and the processes of `serve`."""

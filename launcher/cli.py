@@ -1,0 +1,54 @@
+"""The `kvrelay` command and its subcommands."""
+
+import logging
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+import kvrelay
+from kvrelay.internal.errors import SetupError
+from launcher import roles, serve
+from launcher.flags import as_command
+from launcher.settings import ServeSettings
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+app.command("serve")(as_command(serve.run, leave_out=ServeSettings.decided_by_serve()))
+app.command("prefill")(as_command(roles.run_prefill))
+app.command("decode")(as_command(roles.run_decode))
+app.command("router")(as_command(roles.run_router))
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"kvrelay {kvrelay.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Serves language models with prefill and decode on separate nodes."""
+
+
+def main() -> None:
+    # Until a command has something to shut down, and sets its own handlers, it just ends. An
+    # exception would have to wait for the threads of a download.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: os._exit(0))
+    try:
+        app(prog_name="kvrelay")
+    except SetupError as error:
+        logging.getLogger(__name__).error("%s", error)
+        sys.exit(1)

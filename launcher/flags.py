@@ -1,0 +1,93 @@
+"""Turns a settings dataclass into a command line, and settings back into arguments."""
+
+import dataclasses
+import inspect
+import itertools
+import typing
+from collections.abc import Callable, Collection
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from kvrelay.internal.settings import CommonSettings, Flag
+
+S = TypeVar("S", bound=CommonSettings)
+
+_REPEATED = tuple[str, ...]
+
+
+def flag_name(field_name: str) -> str:
+    return "--" + field_name.replace("_", "-")
+
+
+def variable_name(field_name: str) -> str:
+    return "KVRELAY_" + field_name.upper()
+
+
+def as_command(run: Callable[[S], None], leave_out: Collection[str] = ()) -> Callable[..., None]:
+    """Wraps `run(settings)` in a function for typer, with a parameter for each of the settings."""
+    settings_class = typing.get_type_hints(run)["settings"]
+    fields = [field for field in dataclasses.fields(settings_class) if field.name not in leave_out]
+
+    def command(**values: Any) -> None:
+        for field in fields:
+            if field.type == _REPEATED:
+                values[field.name] = tuple(itertools.chain(*values[field.name] or ()))
+        run(settings_class(**values))
+
+    # typer reads a command's flags from its signature, and its help from its docstring.
+    command.__signature__ = inspect.Signature([_parameter(field) for field in fields])  # type: ignore[attr-defined]
+    command.__doc__ = run.__doc__
+    return command
+
+
+def as_arguments(settings: CommonSettings) -> list[str]:
+    """The arguments that give these settings, when no variable is set."""
+    arguments = [settings.model]
+    for field in dataclasses.fields(settings):
+        value = getattr(settings, field.name)
+        if field.name == "model" or value == field.default:
+            continue
+        if isinstance(value, bool):
+            arguments.append(flag_name(field.name if value else f"no_{field.name}"))
+        else:
+            items = value if field.type == _REPEATED else [value]
+            arguments += [f"{flag_name(field.name)}={item}" for item in items]
+    return arguments
+
+
+def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
+    variable, kind = variable_name(field.name), inspect.Parameter.KEYWORD_ONLY
+    if field.name == "model":
+        model = typer.Argument(
+            metavar="MODEL", envvar=variable, help="A Hugging Face id or a folder."
+        )
+        return inspect.Parameter(field.name, kind, annotation=Annotated[str, model])
+
+    flag: Flag = field.metadata["flag"]
+    repeated = field.type == _REPEATED
+    option = typer.Option(
+        envvar=variable,
+        help=flag.help,
+        min=flag.minimum,
+        max=flag.maximum,
+        hidden=flag.hidden,
+        parser=_parser(flag.parse or str, repeated) if flag.parse or repeated else None,
+    )
+    annotation = Annotated[list[str] | None if repeated else field.type, option]  # type: ignore[valid-type]
+    return inspect.Parameter(
+        field.name, kind, annotation=annotation, default=None if repeated else field.default
+    )
+
+
+def _parser(parse: Callable[[str], Any], repeated: bool) -> Callable[[object], Any]:
+    def parse_value(value: object) -> Any:
+        text = str(value)  # typer passes defaults through here too
+        try:
+            if repeated:  # typer splits a variable at spaces only
+                return [parse(item) for item in text.split(",") if item]
+            return parse(text)
+        except ValueError as error:
+            raise typer.BadParameter(f"{error}, not {text!r}.") from error
+
+    return parse_value

@@ -1,0 +1,113 @@
+"""Decides which CPUs each node computes on. Pure functions of a topology."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from kvrelay.internal.cpus import CpuList
+from kvrelay.internal.errors import SetupError
+from launcher.topology import Cpu, Topology
+
+
+@dataclass(frozen=True)
+class Placement:
+    cpus: CpuList  # one compute thread each
+    borrow_cpus: CpuList  # and one each while their owners idle
+    pin_threads: bool
+
+
+@dataclass(frozen=True)
+class MeshPlacement:
+    prefill: list[Placement]
+    decode: list[Placement]
+
+
+def place_node(topology: Topology, given: CpuList | None = None) -> Placement:
+    """Places a node that has the machine to itself."""
+    cpus = itertools.chain(*_choose_cpus(topology, given))
+    return Placement(_numbers(cpus), CpuList(), _can_pin(topology, given))
+
+
+def place_mesh(
+    topology: Topology,
+    given: CpuList | None = None,
+    prefill_nodes: int | None = None,
+    decode_nodes: int | None = None,
+) -> MeshPlacement:
+    """Divides the machine among nodes. A role without a count gets one node per NUMA node."""
+    numa_nodes = _choose_cpus(topology, given)
+    decode_nodes = len(numa_nodes) if decode_nodes is None else decode_nodes
+    prefill_nodes = len(numa_nodes) if prefill_nodes is None else prefill_nodes
+    total = decode_nodes + prefill_nodes
+
+    # Nodes are dealt out to pools of cores. A pool is one NUMA node, or several if that would
+    # leave one unused. Decode nodes are numbered first, so they get a pool's fastest cores.
+    pools = min(len(numa_nodes), total)
+    placed: dict[int, Placement] = {}
+    for pool in range(pools):
+        cpus = list(itertools.chain(*numa_nodes[pool::pools]))
+        nodes = range(pool, total, pools)
+        for node, own in zip(nodes, _divide(cpus, len(nodes)), strict=True):
+            others = (cpu for cpu in cpus if cpu not in own)
+            placed[node] = Placement(_numbers(own), _numbers(others), _can_pin(topology, given))
+    in_order = [placed[node] for node in range(total)]
+    return MeshPlacement(prefill=in_order[decode_nodes:], decode=in_order[:decode_nodes])
+
+
+def process_affinity(topology: Topology, placement: Placement) -> CpuList:
+    """Where all of a node's threads may run, and so where the memory that they touch is placed."""
+    used = {*placement.cpus, *placement.borrow_cpus}
+    if placement.pin_threads:
+        return CpuList(sorted(used))
+    numa_nodes = {cpu.numa_node for cpu in topology.cpus if cpu.number in used}
+    return _numbers(cpu for cpu in topology.cpus if cpu.numa_node in numa_nodes)
+
+
+def _choose_cpus(topology: Topology, given: CpuList | None) -> list[list[Cpu]]:
+    """The CPUs to compute on: a list for each NUMA node, with the fastest first."""
+    if given:
+        allowed = _numbers(topology.cpus)
+        if outside := CpuList(number for number in given if number not in allowed):
+            raise SetupError(f"--cpus names {outside}, but this process may only use {allowed}.")
+        return _by_numa_node(cpu for cpu in topology.cpus if cpu.number in given)
+
+    # The threads of one core share its vector units, so a second one adds nothing.
+    cores = {cpu.core: cpu for cpu in reversed(topology.cpus)}
+    numa_nodes = _by_numa_node(cores.values())
+    if topology.quota is None or topology.quota >= len(cores):
+        return numa_nodes
+    # Rounded down: once a quota is spent, every thread stands still until the period ends.
+    return _fit(numa_nodes, max(int(topology.quota), 1), topology.home_numa_node)
+
+
+def _fit(numa_nodes: list[list[Cpu]], count: int, home: int) -> list[list[Cpu]]:
+    """Takes `count` cores, evenly from as few NUMA nodes as will do."""
+    # Home comes first. Otherwise every container on the host would crowd onto NUMA node 0.
+    in_order = sorted(numa_nodes, key=lambda cpus: cpus[0].numa_node != home)
+    needed: list[list[Cpu]] = []
+    while sum(map(len, needed)) < count:
+        needed.append(in_order.pop(0))
+    in_turns = [cpu for turn in itertools.zip_longest(*needed) for cpu in turn if cpu]
+    return _by_numa_node(in_turns[:count])
+
+
+def _can_pin(topology: Topology, given: CpuList | None) -> bool:
+    """Where a quota is the limit, other containers see the same CPUs and would pick the same."""
+    return bool(given) or topology.quota is None or topology.quota >= len(topology.cpus)
+
+
+def _divide(cpus: Sequence[Cpu], parts: int) -> list[Sequence[Cpu]]:
+    """Even runs. The last, a prefill node's, is never the shorter: it needs arithmetic most."""
+    if len(cpus) < parts:
+        return [[cpus[part % len(cpus)]] for part in range(parts)]
+    edges = [len(cpus) * part // parts for part in range(parts + 1)]
+    return [cpus[begin:end] for begin, end in itertools.pairwise(edges)]
+
+
+def _by_numa_node(cpus: Iterable[Cpu]) -> list[list[Cpu]]:
+    in_order = sorted(cpus, key=lambda cpu: (cpu.numa_node, -cpu.speed, cpu.core, cpu.number))
+    return [list(group) for _, group in itertools.groupby(in_order, lambda cpu: cpu.numa_node)]
+
+
+def _numbers(cpus: Iterable[Cpu]) -> CpuList:
+    return CpuList(sorted(cpu.number for cpu in cpus))

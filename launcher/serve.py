@@ -1,0 +1,119 @@
+"""`kvrelay serve`: a whole mesh on one machine, with each role in a process of its own."""
+
+import dataclasses
+import logging
+import os
+import signal
+from contextlib import ExitStack, suppress
+
+from decode_node.settings import DecodeSettings
+from engine.settings import EngineSettings
+from kvrelay.internal.checkpoint import Checkpoint
+from kvrelay.internal.errors import SetupError
+from launcher.children import Children
+from launcher.flags import as_arguments, variable_name
+from launcher.logs import log_as
+from launcher.placement import MeshPlacement, place_mesh
+from launcher.ports import reserved_port
+from launcher.router_client import RouterClient
+from launcher.settings import ServeSettings
+from launcher.topology import read_topology
+from prefill_node.settings import PrefillSettings
+from router.settings import RouterSettings
+
+log = logging.getLogger(__name__)
+
+_LOOPBACK = "127.0.0.1"
+
+
+def run(settings: ServeSettings) -> None:
+    """Run a router with prefill and decode nodes, all on this machine."""
+    log_as("serve")
+    placement = place_mesh(
+        read_topology(), settings.cpus, settings.prefill_nodes, settings.decode_nodes
+    )
+    if settings.cpus:
+        os.sched_setaffinity(0, settings.cpus)  # the router inherits it
+
+    with suppress(KeyboardInterrupt), ExitStack() as resources:
+        settings = _reserve_public_ports(settings, resources)  # before a long download
+        settings = _fetch_model(settings)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.default_int_handler)
+        with Children(_environment_without_flags()) as children:
+            settings = _start_nodes(settings, placement, children, resources)
+            router = settings.for_role(RouterSettings)
+            children.start("router", ["router", *as_arguments(router)])
+            _announce_when_ready(router, children)
+            while True:
+                children.watch()
+
+
+def _reserve_public_ports(settings: ServeSettings, resources: ExitStack) -> ServeSettings:
+    if settings.port == settings.grpc_port != 0:
+        raise SetupError(f"--port and --grpc-port are both {settings.port}. Change one of them.")
+    return dataclasses.replace(
+        settings,
+        port=resources.enter_context(reserved_port(settings.host, settings.port)),
+        grpc_port=resources.enter_context(reserved_port(settings.host, settings.grpc_port)),
+    )
+
+
+def _fetch_model(settings: ServeSettings) -> ServeSettings:
+    """Downloads once for all. Children get the folder, and the API keeps the name."""
+    weights = settings.load_format != "dummy"
+    checkpoint = Checkpoint.find(settings.model, settings.revision, weights=weights)
+    checkpoint.read_json("config.json")  # one error here, instead of one from each child
+    name = settings.served_model_name or settings.model
+    return dataclasses.replace(
+        settings, model=str(checkpoint.folder), revision=None, served_model_name=name
+    )
+
+
+def _environment_without_flags() -> dict[str, str]:
+    """Children get all settings as arguments. A variable could undo one left at its default."""
+    flags = {variable_name(field.name) for field in dataclasses.fields(ServeSettings)}
+    return {name: value for name, value in os.environ.items() if name not in flags}
+
+
+def _start_nodes(
+    settings: ServeSettings, mesh: MeshPlacement, children: Children, resources: ExitStack
+) -> ServeSettings:
+    """Returns the settings with the nodes' addresses filled in."""
+    # A file without a name, which goes with the last process that has it open.
+    marks = os.memfd_create("kvrelay-core-marks")
+    resources.callback(os.close, marks)
+    roles = [("prefill", PrefillSettings, mesh.prefill), ("decode", DecodeSettings, mesh.decode)]
+    addresses: dict[str, list[str]] = {"prefill": [], "decode": []}
+    for role, role_settings, placements in roles:
+        for placement in placements:
+            port = resources.enter_context(reserved_port(_LOOPBACK))
+            node: EngineSettings = settings.for_role(
+                role_settings,
+                host=_LOOPBACK,
+                port=port,
+                local_nodes=len(mesh.prefill) + len(mesh.decode),
+                cpus=placement.cpus,
+                borrow_cpus=placement.borrow_cpus or None,
+                pin_threads=placement.pin_threads,
+                core_marks=f"/proc/self/fd/{marks}",
+            )
+            children.start(f"{role} node on port {port}", [role, *as_arguments(node)], [marks])
+            addresses[role].append(f"{_LOOPBACK}:{port}")
+    return dataclasses.replace(
+        settings, prefill=tuple(addresses["prefill"]), decode=tuple(addresses["decode"])
+    )
+
+
+def _announce_when_ready(router: RouterSettings, children: Children) -> None:
+    client = RouterClient(router.host, router.port, router.served_model_name or router.model)
+    while not client.ready_nodes() >= {*router.prefill, *router.decode}:
+        children.watch()
+    log.info("Warming up")
+    try:
+        curl = client.warm_up()
+    except SetupError:
+        children.watch()  # a child that has ended is the better explanation
+        raise
+    where = f"{client.url} (gRPC on port {router.grpc_port})"
+    print(f"\nServing {client.model} at {where}. Try:\n\n  {curl}\n", flush=True)

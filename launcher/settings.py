@@ -1,0 +1,34 @@
+"""The flags of `kvrelay serve`."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from decode_node.settings import DecodeSettings
+from kvrelay.internal.settings import CommonSettings, flag
+from prefill_node.settings import PrefillSettings
+from router.settings import RouterSettings
+
+S = TypeVar("S", bound=CommonSettings)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeSettings(RouterSettings, DecodeSettings, PrefillSettings):
+    """Every role's settings. The router comes first, so `port` is the router's."""
+
+    prefill_nodes: int | None = flag(
+        None, "Prefill nodes to start, or 0. Default: one per NUMA node.", minimum=0
+    )
+    decode_nodes: int | None = flag(
+        None, "Decode nodes to start. Default: one per NUMA node.", minimum=1
+    )
+
+    @classmethod
+    def decided_by_serve(cls) -> set[str]:
+        """The fields that `serve` sets for its children, and so does not offer."""
+        flags = {field.name: field.metadata.get("flag") for field in dataclasses.fields(cls)}
+        return {"prefill", "decode"} | {name for name, it in flags.items() if it and it.hidden}
+
+    def for_role(self, role: type[S], **decided: Any) -> S:
+        given = {field.name: getattr(self, field.name) for field in dataclasses.fields(role)}
+        return role(**given | decided)
