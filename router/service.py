@@ -1,0 +1,115 @@
+"""What both fronts call: checks a request, and streams its answer as text."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass
+
+from kvrelay.v1.decode_pb2 import Sampling
+from router.errors import InvalidRequest, NotFound
+from router.mesh.dispatch import Dispatch
+from router.mesh.registry import Registry
+from router.model import Model
+from router.request import Arrival, Chat, Options, Prompt, ValidRequest
+from router.settings import RouterSettings
+from router.text.output import Delta, Output
+
+# Nodes sample in float32, where a smaller temperature overflows and a smaller top_p becomes 0.
+_TINY = 1e-6
+
+
+@dataclass(frozen=True)
+class Generation:
+    """One request's answer. No node hears of it until `deltas` is read."""
+
+    request: ValidRequest
+    _dispatch: Dispatch
+    _output: Output
+
+    @property
+    def headers(self) -> dict[str, str]:
+        headers = self.request.arrival.headers
+        if route := self._dispatch.first_route:
+            headers["x-kvrelay-decode"] = route.decode.node.address
+            headers["x-kvrelay-prefill"] = route.prefill_name
+            headers["x-kvrelay-predicted-ttft-ms"] = f"{route.ttft_seconds * 1000:.0f}"
+        return headers
+
+    @property
+    def prompt_tokens(self) -> int:
+        return len(self.request.prompt_token_ids)
+
+    @property
+    def completion_tokens(self) -> int:
+        return self._output.token_count
+
+    async def deltas(self) -> AsyncGenerator[Delta, None]:
+        """One per message from the decode node. Close it, and the nodes let go of the request."""
+        async with aclosing(self._dispatch.tokens()) as messages:
+            async for tokens in messages:
+                delta = self._output.push(tokens)
+                if delta.finish_reason:
+                    break
+                yield delta
+        # Only now, so that a slow client does not keep a node decoding past a stop string.
+        yield delta
+
+
+class Service:
+    def __init__(self, model: Model, registry: Registry, settings: RouterSettings) -> None:
+        self.model = model
+        self.registry = registry
+        self._settings = settings
+
+    def context_limit(self) -> int | None:
+        """The model's own limit stands in while no decode node is ready."""
+        served = self.registry.longest_sequence() or self.model.max_positions
+        return min(filter(None, [served, self._settings.max_model_len]), default=None)
+
+    async def accept(self, arrival: Arrival, prompt: Prompt, options: Options) -> Generation:
+        model = self.model
+        if options.model not in ("", model.name):
+            raise NotFound(
+                f"The model {options.model[:200]!r} is not served here. The served one is "
+                f"{model.name!r}.",
+                param="model",
+                code="model_not_found",
+            )
+        token_ids = await asyncio.to_thread(model.encode, prompt)
+        self.registry.check_serving()
+        request = ValidRequest(
+            arrival=arrival,
+            prompt_token_ids=token_ids,
+            continues_prompt=not isinstance(prompt, Chat),
+            sampling=_sampling(options),
+            max_tokens=_fit(len(token_ids), options.max_tokens, self.context_limit() or 0),
+            open_ended=options.max_tokens is None,
+            stop_token_ids=frozenset() if options.ignore_eos else model.eos_token_ids,
+            stop_strings=tuple(stop for stop in options.stop if stop),
+            top_logprobs=options.top_logprobs,
+        )
+        dispatch = Dispatch(request, self.registry, self._settings.disaggregate)
+        return Generation(request, dispatch, Output(model.tokenizer, request))
+
+
+def _sampling(options: Options) -> Sampling:
+    return Sampling(
+        temperature=options.temperature if options.temperature >= _TINY else 0,
+        top_p=max(options.top_p, _TINY),
+        seed=secrets.randbits(64) if options.seed is None else options.seed % 2**64,
+    )
+
+
+def _fit(prompt_tokens: int, max_tokens: int | None, limit: int) -> int:
+    """The limit on output tokens. Nothing is truncated: what does not fit is refused."""
+    output = max_tokens or max(limit - prompt_tokens, 1)
+    if prompt_tokens + output > limit:
+        # Clients match on the first sentence, to know that they should shorten the history.
+        raise InvalidRequest(
+            f"This model's maximum context length is {limit} tokens. The request needs "
+            f"{prompt_tokens + output}: {prompt_tokens} of prompt and {output} of output.",
+            param="max_tokens" if prompt_tokens < limit else None,
+            code="context_length_exceeded",
+        )
+    return output

@@ -1,0 +1,98 @@
+"""Renders a chat with the model's Jinja template, in a sandbox, as transformers would."""
+
+import json
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from kvrelay.internal.checkpoint import Checkpoint
+from kvrelay.internal.errors import SetupError
+from router.errors import InvalidRequest
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        helpers = {"raise_exception": _refuse, "strftime_now": _format_now}
+        try:
+            self._template = environment.from_string(source, {**helpers, **special_tokens})
+        except jinja2.TemplateSyntaxError as error:
+            raise SetupError(
+                f"The chat template has an error on line {error.lineno}: {error.message} "
+                "Give a working one with --chat-template."
+            ) from error
+
+    @classmethod
+    def load(cls, checkpoint: Checkpoint, file: str | None) -> "ChatTemplate | None":
+        """The template in `file`, or else the model's own. A base model has none."""
+        source = _read(Path(file).expanduser()) if file else _own_template(checkpoint)
+        return None if source is None else cls(source, special_tokens(checkpoint))
+
+    def render(self, messages: list[dict[str, Any]]) -> str:
+        try:
+            return self._template.render(
+                messages=messages, add_generation_prompt=True, tools=None, documents=None
+            )
+        except Exception as error:  # a template is a program, and odd messages break it in any way
+            raise InvalidRequest(
+                f"The chat template cannot render these messages: {error}", param="messages"
+            ) from error
+
+
+def special_tokens(checkpoint: Checkpoint) -> dict[str, str]:
+    """The text of `bos_token`, `eos_token` and their like."""
+    tokens = {}
+    for file in ("special_tokens_map.json", "tokenizer_config.json"):
+        for name, value in checkpoint.read_json(file, required=False).items():
+            text = value.get("content") if isinstance(value, dict) else value
+            if name.endswith("_token") and isinstance(text, str):
+                tokens[name] = text
+    return tokens
+
+
+def _own_template(checkpoint: Checkpoint) -> str | None:
+    if (path := checkpoint.folder / "chat_template.jinja").exists():
+        return _read(path)
+    source = checkpoint.read_json("tokenizer_config.json", required=False).get("chat_template")
+    if isinstance(source, list):
+        source = {entry["name"]: entry["template"] for entry in source}.get("default")
+    return source
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise SetupError(f"Cannot read the chat template: {error}") from error
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it only has to parse."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
+    # Jinja's own filter escapes for HTML and sorts keys, which no model was trained on.
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _format_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)

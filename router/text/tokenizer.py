@@ -1,0 +1,70 @@
+"""Text to token ids, and each token to the bytes that it stands for."""
+
+import functools
+import re
+
+import tokenizers
+
+from kvrelay.internal.checkpoint import Checkpoint
+from kvrelay.internal.errors import SetupError
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells a visible byte as itself, and the others as U+0100 onwards."""
+    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    others = [byte for byte in range(256) if byte not in visible]
+    return {chr(byte): byte for byte in visible} | {chr(256 + i): b for i, b in enumerate(others)}
+
+
+_BYTE_OF_LETTER = _byte_level_alphabet()
+
+
+class Tokenizer:
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        # A tokenizer.json can carry both from training.
+        backend.no_truncation()
+        backend.no_padding()
+        self._backend = backend
+        self.size = backend.get_vocab_size()
+        added = backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
+        # Decoders treat a text's first token specially, so a token is decoded behind this anchor.
+        self._anchor = self.encode("a", add_special_tokens=False)
+        self._anchor_text = backend.decode(self._anchor)
+        # SentencePiece puts a space before the first word, and takes it off again when decoding.
+        self.drops_first_space = self._decode_after_anchor(self._anchor) == " " + self._anchor_text
+        self.token_bytes = functools.cache(self._token_bytes)
+
+    @classmethod
+    def load(cls, checkpoint: Checkpoint) -> "Tokenizer":
+        path = checkpoint.folder / "tokenizer.json"
+        try:
+            backend = tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # the library raises nothing narrower
+            raise SetupError(f"Cannot read {path}: {error}") from error
+        return cls(backend)
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # The batch form releases the GIL, and the fast one computes no offsets.
+        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return encoding.ids
+
+    def token_id(self, spelling: str) -> int | None:
+        return self._backend.token_to_id(spelling)
+
+    def _decode_after_anchor(self, token_ids: list[int]) -> str:
+        text = self._backend.decode(self._anchor + token_ids, skip_special_tokens=False)
+        return text.removeprefix(self._anchor_text)
+
+    def _token_bytes(self, token_id: int) -> bytes:
+        text = self._decode_after_anchor([token_id])
+        if "\ufffd" in text:
+            # Part of a character: only the token's spelling tells which bytes.
+            spelling = self._backend.id_to_token(token_id) or ""
+            if match := _BYTE_TOKEN.fullmatch(spelling):
+                return bytes.fromhex(match[1])
+            if all(letter in _BYTE_OF_LETTER for letter in spelling):
+                return bytes(_BYTE_OF_LETTER[letter] for letter in spelling)
+        return text.encode()
