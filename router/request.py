@@ -46,7 +46,7 @@ class Options(Schema):
     temperature: float = Field(1.0, ge=0, le=100)
     top_p: float = Field(1.0, ge=0, le=1)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stop: list[str] = []
+    stop: list[str] = Field([], max_length=256)  # each is searched for at every token
     ignore_eos: bool = False
     top_logprobs: LogprobCount | None = None  # None asks for no logprobs at all
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import signal
+import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
@@ -94,6 +95,8 @@ async def _serve_http(service: Service, settings: RouterSettings) -> AsyncIterat
     )
     server = _HttpServer(config)
     with rpc.listen(settings.host, settings.port) as listener:
+        # Connections inherit this. Without it a token can wait 40 ms for the last one's ACK.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         running = asyncio.create_task(server.serve([listener]))
         try:
             yield f"http://{rpc.join_address(settings.host, listener.getsockname()[1])}"
