@@ -1,0 +1,116 @@
+import json
+from contextlib import AsyncExitStack
+
+import httpx
+import openai
+import pytest
+
+from kvrelay.internal.checkpoint import Checkpoint
+from router.model import Model
+from router.server import serving
+from router.settings import RouterSettings
+from tests.router.scripted import ScriptedNode, until
+
+ANSWER = " One, two, 🦩 three."
+EOS = 2
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.fixture(scope="session")
+def model_folder():
+    return Checkpoint.find("HuggingFaceTB/SmolLM2-135M-Instruct", weights=False).folder
+
+
+@pytest.fixture(scope="session")
+def served_model(model_folder):
+    return Model.load(RouterSettings(model=str(model_folder), served_model_name="smol"))
+
+
+@pytest.fixture
+async def rig(served_model):
+    async with AsyncExitStack() as stack:
+        yield Rig(served_model, stack)
+
+
+@pytest.fixture
+async def node(rig):
+    """The one decode node of a started router."""
+    node = await rig.add("decode")
+    await rig.start()
+    return node
+
+
+class Rig:
+    """Scripted nodes, a real router in front of them, and its clients."""
+
+    def __init__(self, model, stack):
+        self.model = model
+        self.answer = [*model.encode(ANSWER), EOS]
+        self.nodes = []
+        self._stack = stack
+
+    async def add(self, role, **status):
+        node = ScriptedNode(role, self.model.fingerprint, self.answer, **status)
+        await node.start()
+        self._stack.push_async_callback(node.stop)
+        self.nodes.append(node)
+        return node
+
+    async def start(self, *, wait=True, **options):
+        addresses = {
+            role: tuple(node.address for node in self.nodes if node.role == role)
+            for role in ("prefill", "decode")
+        }
+        settings = RouterSettings(model="", port=0, grpc_port=0, **addresses, **options)
+        self.endpoints = await self._stack.enter_async_context(serving(settings, self.model))
+        # Plain HTTP, so loading the certificate store would only cost time.
+        client = httpx.AsyncClient(base_url=self.endpoints.url, trust_env=False, verify=False)
+        self.http = await self._stack.enter_async_context(client)
+        self.sdk = openai.AsyncOpenAI(
+            base_url=f"{self.endpoints.url}/v1", api_key="none", max_retries=0, http_client=client
+        )
+        for node in self.nodes if wait else ():
+            await self.sees(node, state="ready")
+
+    async def mesh_entry(self, node):
+        entries = (await self.http.get("/mesh")).json()["nodes"]
+        return next(entry for entry in entries if entry["address"] == node.address)
+
+    async def sees(self, node, **fields):
+        async def shown():
+            return fields.items() <= (await self.mesh_entry(node)).items()
+
+        await until(shown)
+
+    async def post(self, path, **body):
+        # json.dumps writes NaN and lone surrogates, as some clients do and httpx will not.
+        return await self.http.post(path, content=json.dumps(body))
+
+    async def complete(self, prompt="Count for me:", **fields):
+        return await self.post("/v1/completions", prompt=prompt, **fields)
+
+    async def chat(self, messages=HELLO, **fields):
+        return await self.post("/v1/chat/completions", messages=messages, **fields)
+
+
+def events(reply):
+    """A streamed reply's JSON events, and "[DONE]" if it is there."""
+    data = [block[6:] for block in reply.text.split("\n\n") if block.startswith("data: ")]
+    return [item if item == "[DONE]" else json.loads(item) for item in data]
+
+
+def text_of(reply):
+    """The text of a successful completion, streamed or not."""
+    assert reply.status_code == 200, reply.text
+    if reply.headers["content-type"] == "application/json":
+        return reply.json()["choices"][0]["text"]
+    *chunks, end = events(reply)
+    assert end == "[DONE]"
+    return "".join(choice["text"] for chunk in chunks for choice in chunk["choices"])
+
+
+def refusal(reply, status=400):
+    assert reply.status_code == status, reply.text
+    error = reply.json()["error"]
+    assert set(error) == {"message", "type", "param", "code"}
+    return error["message"]

@@ -1,0 +1,92 @@
+import asyncio
+import json
+import re
+import signal
+import sys
+from pathlib import Path
+
+import grpc
+import httpx
+import pytest
+
+from kvrelay.internal.errors import SetupError
+from kvrelay.internal.rpc import listen, open_channel
+from kvrelay.v1.inference_pb2 import GenerateRequest
+from kvrelay.v1.inference_pb2_grpc import InferenceStub
+from router.server import run, serving
+from router.settings import RouterSettings
+from tests.router.conftest import HELLO, refusal
+from tests.router.scripted import hangs, until
+
+PROGRAM = """
+import logging, sys
+from router.server import run
+from router.settings import RouterSettings
+
+logging.basicConfig(level=logging.INFO, stream=sys.stdout)
+run(RouterSettings(model=sys.argv[1], decode=(sys.argv[2],), port=0, grpc_port=0))
+print("loaded:", sorted({"torch", "transformers", "engine"} & set(sys.modules)))
+"""
+
+
+@pytest.fixture
+async def process(rig, model_folder):
+    node = await rig.add("decode")
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-u", "-c", PROGRAM, model_folder, node.address),
+        cwd=Path(__file__).parents[2],
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.STDOUT,
+    )
+    yield process
+    if process.returncode is None:
+        process.kill()
+        await process.wait()
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
+async def test_a_router_serves_without_torch_and_a_signal_fails_its_streams(rig, process, stop):
+    [node] = rig.nodes
+    log = ""
+    while not (ports := re.search(r"at (http\S+), gRPC at (\S+)", log)) or "ready" not in log:
+        line = await process.stdout.readline()
+        assert line, log
+        log += line.decode()
+
+    path, body = "/v1/chat/completions", {"messages": HELLO}
+    async with (
+        httpx.AsyncClient(base_url=ports[1], trust_env=False) as http,
+        open_channel(ports[2]) as channel,
+    ):
+        assert (await http.post(path, json=body)).status_code == 200
+        node.scripts = [hangs(after=1)] * 3
+        plain = asyncio.create_task(http.post(path, json=body))
+        call = InferenceStub(channel).Generate(GenerateRequest(text="Hi"))
+        async with http.stream("POST", path, json=body | {"stream": True}) as streamed:
+            await until(lambda: len(node.calls) == 4)
+            process.send_signal(stop)
+            last = [line async for line in streamed.aiter_lines() if line][-1]
+        assert "shutting down" in json.loads(last.removeprefix("data: "))["error"]["message"]
+        assert "shutting down" in refusal(await plain, 503)
+        with pytest.raises(grpc.aio.AioRpcError, match="shutting down"):
+            _ = [response async for response in call]
+
+    rest, _ = await process.communicate()
+    assert (process.returncode, rest.decode()) == (0, "loaded: []\n")
+
+
+@pytest.mark.parametrize(
+    ("decode", "cause"), [((), "--decode"), (("localhost",), "HOST:PORT"), (("a:0",), "HOST:PORT")]
+)
+def test_bad_addresses_stop_the_start(model_folder, decode, cause):
+    with pytest.raises(SetupError, match=cause):
+        run(RouterSettings(model=str(model_folder), decode=decode))
+
+
+@pytest.mark.parametrize("taken", ["port", "grpc_port"])
+async def test_a_port_in_use_stops_the_start(served_model, taken):
+    with listen("127.0.0.1", 0) as other:
+        ports = {"port": 0, "grpc_port": 0, taken: other.getsockname()[1]}
+        with pytest.raises(SetupError, match="in use"):
+            async with serving(RouterSettings(model="", **ports), served_model):
+                pass

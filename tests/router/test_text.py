@@ -1,0 +1,194 @@
+import itertools
+import json
+
+import pytest
+import tokenizers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import decoders, models, normalizers
+
+from kvrelay.internal.errors import SetupError
+from kvrelay.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
+from kvrelay.v1.decode_pb2 import Sampling, Tokens
+from router.errors import InvalidRequest
+from router.model import Model
+from router.request import Arrival, Chat, ValidRequest
+from router.settings import RouterSettings
+from router.text.detokenizer import Detokenizer
+from router.text.output import Delta, Output
+from router.text.tokenizer import Tokenizer
+
+quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
+LETTERS = "ab \né霓🦩\ufffd"
+
+
+@pytest.fixture(scope="module")
+def byte_level(model_folder):
+    return tokenizers.Tokenizer.from_file(str(model_folder / "tokenizer.json"))
+
+
+@pytest.fixture(scope="module")
+def sentencepiece():
+    """Built as Llama 2's is: a space before the first word, and bytes for unknown characters."""
+    pieces = ["▁", "a", "b", "é", "▁a", "▁b", *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    merges = [("▁", "a"), ("▁", "b")]
+    backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
+    backend.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    backend.decoder = decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1, 0),
+        ]
+    )
+    backend.add_special_tokens(["<s>"])
+    return backend
+
+
+def detokenize(tokenizer, token_ids, preceding=()):
+    detokenizer = Detokenizer(tokenizer, preceding)
+    return "".join(map(detokenizer.push, token_ids)) + detokenizer.flush()
+
+
+@quick
+@given(token_ids=st.lists(st.integers(0, 300) | st.integers(0, 49200)))
+def test_any_tokens_read_as_the_library_reads_them(served_model, byte_level, token_ids):
+    assert detokenize(served_model.tokenizer, token_ids) == byte_level.decode(token_ids)
+
+
+@quick
+@given(prompt=st.text(LETTERS), output=st.text(LETTERS))
+def test_sentencepiece_keeps_a_leading_space_only_after_text(sentencepiece, prompt, output):
+    tokenizer = Tokenizer(sentencepiece)
+    prompt_ids = sentencepiece.encode("<s>" + prompt).ids
+    output_ids = sentencepiece.encode(output).ids
+    whole = sentencepiece.decode(prompt_ids + output_ids)
+    assert prompt + detokenize(tokenizer, output_ids, prompt_ids) == whole
+    assert detokenize(tokenizer, output_ids) == output
+
+
+def answer_in_messages(tokenizer, token_ids, stops, sizes):
+    request = ValidRequest(
+        arrival=Arrival(),
+        prompt_token_ids=[100],
+        continues_prompt=True,
+        sampling=Sampling(),
+        max_tokens=len(token_ids),
+        open_ended=False,
+        stop_token_ids=frozenset(),
+        stop_strings=tuple(stops),
+        top_logprobs=None,
+    )
+    output, deltas = Output(tokenizer, request), []
+    for size in itertools.cycle(sizes):
+        message, token_ids = token_ids[:size], token_ids[size:]
+        reason = None if token_ids else FINISH_REASON_LENGTH
+        deltas.append(output.push(Tokens(token_ids=message, finish_reason=reason)))
+        if deltas[-1].finish_reason:
+            break
+    return Delta.join(deltas)
+
+
+@quick
+@given(
+    text=st.text(LETTERS, min_size=1, max_size=30),
+    stops=st.lists(st.text(LETTERS, min_size=1, max_size=3), max_size=5),
+    sizes=st.lists(st.integers(1, 4), min_size=1),
+)
+def test_the_joined_stream_is_the_plain_answer(served_model, text, stops, sizes):
+    tokenizer, token_ids = served_model.tokenizer, served_model.encode(text)
+    streamed = answer_in_messages(tokenizer, token_ids, stops, sizes)
+    assert streamed == answer_in_messages(tokenizer, token_ids, stops, [len(token_ids)])
+    assert not any(stop in streamed.text for stop in stops)
+    if any(stop in text for stop in stops):
+        assert streamed.finish_reason == FINISH_REASON_STOP
+        assert any(text.startswith(streamed.text + stop) for stop in stops)
+    else:
+        assert (streamed.text, streamed.finish_reason) == (text, FINISH_REASON_LENGTH)
+
+
+@pytest.fixture
+def load_variant(model_folder, tmp_path):
+    """Loads a copy of the model with some keys of its JSON files replaced."""
+
+    def load(chat_template=None, **changes):
+        for source in model_folder.glob("*.json"):
+            if source.stem.startswith(("config", "generation", "tokenizer", "special")):
+                content = json.loads(source.read_bytes()) | changes.get(source.stem, {})
+                (tmp_path / source.name).write_text(json.dumps(content))
+        return Model.load(RouterSettings(model=str(tmp_path), chat_template=chat_template))
+
+    return load
+
+
+ADDS_BOS = {
+    "type": "TemplateProcessing",
+    "single": [
+        {"SpecialToken": {"id": "bos", "type_id": 0}},
+        {"Sequence": {"id": "A", "type_id": 0}},
+    ],
+    "pair": [{"Sequence": {"id": "A", "type_id": 0}}, {"Sequence": {"id": "B", "type_id": 0}}],
+    "special_tokens": {"bos": {"id": "bos", "ids": [1], "tokens": ["<|im_start|>"]}},
+}
+DEMANDING_TEMPLATE = """{{ bos_token }}{{ strftime_now('%%') }}
+{% for message in messages %}
+    {% if message.role == 'system' %}{% continue %}{% endif %}
+    {% generation %}{{ message | tojson(indent=1) }}{% endgeneration %}{{ eos_token }}
+{% endfor %}
+{% if tools is none and add_generation_prompt %}Answer:{% endif %}
+"""
+CONVERSATION = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Is 12 < 霓虹? <|im_end|>", "name": "Ann"},
+    {"role": "assistant", "content": "  No.\n"},
+    {"role": "user", "content": ""},
+]
+
+
+def test_chat_token_ids_equal_those_of_transformers(
+    served_model, model_folder, load_variant, tmp_path
+):
+    from transformers import AutoTokenizer
+
+    oracle = AutoTokenizer.from_pretrained(model_folder)
+    file = tmp_path / "custom.jinja"
+    file.write_text(DEMANDING_TEMPLATE)
+    custom = load_variant(str(file), tokenizer={"post_processor": ADDS_BOS})
+    assert custom.encode("Hi") == [1, *served_model.encode("Hi")]
+    for model, template in [(served_model, None), (custom, DEMANDING_TEMPLATE)]:
+        for messages in (CONVERSATION, CONVERSATION[1:2]):
+            expected = oracle.apply_chat_template(
+                messages, chat_template=template, add_generation_prompt=True, return_dict=False
+            )
+            assert model.encode(Chat(messages)) == expected
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        (None, "--chat-template"),
+        ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
+        ([{"name": "default", "template": "{{ messages.pop() }}"}], "unsafe"),
+    ],
+)
+def test_a_chat_that_cannot_be_rendered_is_the_clients_error(load_variant, template, message):
+    model = load_variant(tokenizer_config={"chat_template": template})
+    with pytest.raises(InvalidRequest, match=message):
+        model.encode(Chat(CONVERSATION))
+
+
+def test_a_broken_or_missing_template_stops_the_start(load_variant, tmp_path):
+    with pytest.raises(SetupError, match=r"absent\.jinja"):
+        load_variant(str(tmp_path / "absent.jinja"))
+    (tmp_path / "chat_template.jinja").write_text("\n{% if %}")
+    with pytest.raises(SetupError, match="line 2"):
+        load_variant()
+
+
+def test_eos_ids_come_from_every_file(load_variant):
+    model = load_variant(config={"eos_token_id": 7}, generation_config={"eos_token_id": [8, 9]})
+    assert model.eos_token_ids == {2, 7, 8, 9}
