@@ -23,3 +23,4 @@ def log_as(process: str) -> None:
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     for package in _OWN_PACKAGES:
         logging.getLogger(package).setLevel(logging.INFO)
+    logging.getLogger("huggingface_hub").propagate = False  # it prints its warnings itself
