@@ -179,21 +179,21 @@ class Commit(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    QUEUE_SECONDS_FIELD_NUMBER: _builtins.int
     COMPUTE_SECONDS_FIELD_NUMBER: _builtins.int
-    queue_seconds: _builtins.float
-    """How long the request waited for room and for other passes."""
+    WAITED_SECONDS_FIELD_NUMBER: _builtins.int
     compute_seconds: _builtins.float
-    """How long its own pass computed."""
+    """How long the pass computed."""
+    waited_seconds: _builtins.float
+    """The rest of the call: waiting for room, for other passes and for the link."""
     def __init__(
         self,
         *,
-        queue_seconds: _builtins.float = ...,
         compute_seconds: _builtins.float = ...,
+        waited_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["compute_seconds", b"compute_seconds", "queue_seconds", b"queue_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compute_seconds", b"compute_seconds", "waited_seconds", b"waited_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

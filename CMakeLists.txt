@@ -1,0 +1,54 @@
+cmake_minimum_required(VERSION 3.20)
+project(kvrelay LANGUAGES CXX)
+
+option(KVRELAY_TESTING "Add AddressSanitizer, and software models of AVX-512 and AMX" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CSRC engine/ops/cpu/csrc)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+if(KVRELAY_TESTING)
+  add_compile_definitions(KVRELAY_TESTING)
+  add_compile_options(-fsanitize=address -fno-omit-frame-pointer -O1 -g1)
+  add_link_options(-fsanitize=address)
+endif()
+
+nanobind_add_module(_native NOMINSIZE NOSTRIP
+  ${CSRC}/builds.cpp ${CSRC}/graph.cpp ${CSRC}/module.cpp ${CSRC}/pool.cpp ${CSRC}/workspace.cpp)
+target_compile_options(_native PRIVATE -Wall -Wextra)
+target_link_libraries(_native PRIVATE Threads::Threads)
+install(TARGETS _native LIBRARY DESTINATION engine/ops/cpu)
+
+# Compiles the kernels once more. Arguments after `tiles` are compiler flags.
+function(add_kernels name lanes bf16 tiles)
+  add_library(${name} OBJECT ${CSRC}/kernels/build.cpp)
+  target_compile_definitions(${name} PRIVATE
+    KVRELAY_BUILD=${name} KVRELAY_TABLE=${name}_kernels
+    KVRELAY_LANES=${lanes} KVRELAY_BF16=${bf16} KVRELAY_TILES=${tiles})
+  target_compile_options(${name} PRIVATE
+    -Wall -Wextra -Wno-psabi -ffp-contract=fast -fno-math-errno -fno-strict-aliasing ${ARGN})
+  target_link_libraries(_native PRIVATE ${name})
+endfunction()
+
+# Narrowest first. Where builds share an inline function the linker keeps the first copy, which
+# every later build's CPU can run.
+add_kernels(portable 4 0 0)
+if(KVRELAY_TESTING)
+  add_kernels(avx512_bf16_model 16 1 0)
+  add_kernels(amx_model 16 1 1)
+endif()
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(AVX2 -mavx2 -mfma -mf16c -mtune=skylake)
+  set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_kernels(avx2 8 0 0 ${AVX2})
+  add_kernels(avx512 16 0 0 ${AVX512})
+  add_kernels(avx512_vnni 16 0 0 ${AVX512} -mavx512vnni)
+  add_kernels(avx512_bf16 16 1 0 ${AVX512} -mavx512vnni -mavx512bf16)
+  add_kernels(amx 16 1 1 ${AVX512} -mavx512vnni -mavx512bf16 -mamx-tile -mamx-bf16)
+endif()

@@ -1,0 +1,49 @@
+"""Gathers responses on the compute thread, and hands them to the event loop in one go."""
+
+import time
+
+from decode_node.stream import Stream
+from kvrelay.v1.common_pb2 import TokenLogprobs
+from kvrelay.v1.decode_pb2 import DecodeResponse, Interruption, Tokens
+
+# A message costs this node and the router a good part of a small model's step, so the tokens of
+# faster steps go out together. A first or last token never waits.
+_MESSAGE_SECONDS = 0.010
+
+
+class Outbox:
+    def __init__(self) -> None:
+        self._responses: dict[Stream, DecodeResponse] = {}
+        self._due = 0.0
+
+    def put_token(self, stream: Stream, logprobs: TokenLogprobs | None) -> None:
+        """Adds the stream's newest token."""
+        if stream not in self._responses:
+            index = len(stream.tokens) - stream.prompt_length - 1
+            self._responses[stream] = DecodeResponse(tokens=Tokens(index=index))
+        tokens = self._responses[stream].tokens
+        tokens.token_ids.append(stream.tokens[-1])
+        if logprobs is not None:
+            tokens.logprobs.append(logprobs)
+        tokens.finish_reason = stream.finish_reason()
+        if tokens.finish_reason or not stream.has_output:
+            stream.has_output, self._due = True, 0.0
+
+    def interrupt(self, stream: Stream, interruption: Interruption) -> None:
+        self.flush()
+        self._responses[stream] = DecodeResponse(interruption=interruption)
+        self.flush()
+
+    def flush_if_due(self) -> None:
+        if time.monotonic() >= self._due:
+            self.flush()
+
+    def flush(self) -> None:
+        if responses := self._responses:
+            self._responses, self._due = {}, time.monotonic() + _MESSAGE_SECONDS
+            next(iter(responses)).loop.call_soon_threadsafe(_deliver, responses)
+
+
+def _deliver(responses: dict[Stream, DecodeResponse]) -> None:
+    for stream, response in responses.items():
+        stream.responses.put_nowait(response)

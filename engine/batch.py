@@ -1,0 +1,64 @@
+"""The rows of one step: some new tokens of each of several sequences, laid end to end."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+# Dividing by a lower temperature could overflow, and the draw would be the likeliest token anyway.
+_LOWEST_TEMPERATURE = 1e-5
+
+
+class Draw(NamedTuple):
+    """How a sequence's tokens are sampled."""
+
+    temperature: float = 0.0
+    top_p: float = 1.0
+    seed: int = 0
+    choice: int = 0
+
+    def noise_key(self, position: int) -> int:
+        """Depends on nothing else, so a stream draws the same on any node and in any batch."""
+        return xxhash.xxh3_64_intdigest((self.choice << 32 | position).to_bytes(8), self.seed)
+
+
+class Entry(NamedTuple):
+    """One sequence's share of a batch."""
+
+    tokens: Sequence[int]
+    first: int  # the position of tokens[0]; the KV before it is in the cache
+    table: Sequence[int]  # the units of the cache that hold the sequence, in order
+    draw: Draw | None = None  # if set, a token is sampled after the last one
+    logit_rows: int = 1  # how many of the last rows are sampled, if any are
+
+
+class Batch:
+    def __init__(self, entries: Sequence[Entry]) -> None:
+        starts = [0, *itertools.accumulate(len(entry.tokens) for entry in entries)]
+        self.tokens = np.array([t for entry in entries for t in entry.tokens], np.int32)  # [row]
+        self.starts = np.array(starts, np.int32)  # [sequence + 1], each one's first row
+        self.firsts = np.array([entry.first for entry in entries], np.int32)  # [sequence]
+        self.tables = np.zeros((len(entries), max(len(e.table) for e in entries)), np.int32)
+        for table, entry in zip(self.tables, entries, strict=True):
+            table[: len(entry.table)] = entry.table
+
+        rows, temperatures, top_ps, keys = [], [], [], []
+        for entry, end in zip(entries, starts[1:], strict=True):
+            if draw := entry.draw:
+                for back in reversed(range(entry.logit_rows)):
+                    rows.append(end - 1 - back)
+                    warm = draw.temperature >= _LOWEST_TEMPERATURE
+                    temperatures.append(draw.temperature if warm else 0)
+                    top_ps.append(draw.top_p)
+                    keys.append(draw.noise_key(entry.first + len(entry.tokens) - back))
+        # Each is [sample]. Running the batch fills `sampled`.
+        self.sample_rows = np.array(rows, np.int32)
+        self.temperatures = np.array(temperatures, np.float32)
+        self.top_ps = np.array(top_ps, np.float32)
+        self.noise_keys = np.array(keys, np.uint64)
+        self.sampled = np.zeros(len(rows), np.int32)
+
+    def __len__(self) -> int:
+        return len(self.tokens)

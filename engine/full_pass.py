@@ -1,0 +1,52 @@
+"""Takes a whole prompt through one layer before the next, a short piece of work at a time."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from engine.batch import Batch, Entry
+from engine.ops.backend import Backend, Capacity
+from engine.ops.plan import Stage, StageKind
+
+TILE_ROWS = 384
+# Query-key pairs in a piece of attention, for each thread: enough tiles that the wait for the last
+# one is small, and few enough to keep a piece well under a second.
+_PAIRS_PER_THREAD = 4_000_000
+
+
+class Progress(NamedTuple):
+    layers: int  # whose KV is complete
+    share: float  # of the pass, roughly
+
+
+def full_pass(
+    backend: Backend, tokens: Sequence[int], kv: Tensor, slot: int, threads: int
+) -> Iterator[Progress]:
+    """Fills a slot of the static cache. It owns its activations, so it can rest at any yield."""
+    count, program = len(tokens), backend.program
+    workspace = backend.workspace(Capacity(count, min(count, TILE_ROWS), sequences=1, samples=0))
+    workspace.load(Batch([Entry(tokens, 0, [slot])]), kv)
+    # The last layer's KV is all that is wanted of it.
+    last = next(i for i, stage in enumerate(backend.plan.stages) if stage.stores == program.layers)
+    layers = 0
+    for index, stage in enumerate(backend.plan.stages[: last + 1]):
+        pieces = _pieces(stage, count, program.kv_heads, threads)
+        for done, (rows, heads) in enumerate(pieces, 1):
+            workspace.run(stage.ops, rows, heads)
+            if done == len(pieces):
+                layers = stage.stores
+            yield Progress(layers, (index + done / len(pieces)) / (last + 1))
+
+
+def _pieces(stage: Stage, rows: int, heads: int, threads: int) -> list[tuple[range, range]]:
+    if stage.kind is StageKind.ROWS:
+        return [(tile, range(heads)) for tile in _cut(rows, TILE_ROWS)]
+    most = max(64, _PAIRS_PER_THREAD // rows // 64 * 64) * threads
+    if rows * heads <= most:
+        return [(range(rows), range(heads))]
+    return [(part, range(head, head + 1)) for head in range(heads) for part in _cut(rows, most)]
+
+
+def _cut(count: int, most: int) -> list[range]:
+    return [range(start, min(start + most, count)) for start in range(0, count, most)]

@@ -1,0 +1,24 @@
+"""The shape of one token's KV."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+BLOCK_TOKENS = 32  # a page of the paged cache, and the run that kernels take to be contiguous
+
+
+@dataclass(frozen=True)
+class KvShape:
+    layers: int
+    heads: int
+    dim: int
+    dtype: torch.dtype
+
+    @property
+    def token_bytes(self) -> int:
+        return self.layers * self.heads * 2 * self.dim * self.dtype.itemsize
+
+    def view(self, memory: Tensor, positions: int) -> Tensor:
+        """Bytes as [unit, layer, head, 2, position, dim]. Axis 3 is keys, then values."""
+        return memory.view(self.dtype).view(-1, self.layers, self.heads, 2, positions, self.dim)

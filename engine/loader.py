@@ -1,0 +1,130 @@
+"""From settings to a model that is ready to run."""
+
+import logging
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from engine.batch import Batch, Draw, Entry
+from engine.config import ModelConfig
+from engine.kv.budget import KvBudget, plan_budget, size
+from engine.kv.paged import PagedKv
+from engine.kv.shape import BLOCK_TOKENS, KvShape
+from engine.models import record_model
+from engine.ops.backend import Backend, Capacity, run_whole
+from engine.ops.cpu import _native
+from engine.ops.cpu.backend import NativeBackend
+from engine.ops.cpu.packed_model import PackedModel
+from engine.ops.cpu.threads import start_pool
+from engine.ops.interpreter import Interpreter
+from engine.selection import REFERENCE, choose_kernels
+from engine.self_check import agrees_with_reference
+from engine.settings import EngineSettings
+from engine.speed import Speedometer
+from engine.weights.disk_cache import DiskCache, default_folder
+from engine.weights.precision import DTYPES, Precision
+from engine.weights.source import RandomWeights, Safetensors, Source
+from kvrelay.internal.cgroup import free_memory_bytes
+from kvrelay.internal.checkpoint import Checkpoint
+from kvrelay.internal.cpus import CpuList
+from kvrelay.v1.common_pb2 import Fingerprint
+
+log = logging.getLogger(__name__)
+
+_CALIBRATION_TOKENS = 2 * BLOCK_TOKENS
+
+
+@dataclass(frozen=True)
+class Engine:
+    config: ModelConfig
+    backend: Backend
+    pool: _native.Pool
+    kv_shape: KvShape
+    budget: KvBudget
+    speed: Speedometer
+    fingerprint: Fingerprint
+
+
+def load_engine(settings: EngineSettings) -> Engine:
+    dummy = settings.load_format == "dummy"
+    checkpoint = Checkpoint.find(settings.model, settings.revision, weights=not dummy)
+    config, program = record_model(checkpoint.config)
+    source = RandomWeights() if dummy else Safetensors(checkpoint)
+    precision = Precision(_dtype(settings, config), settings.quantization)
+    kv_shape = KvShape(config.layers, config.kv_heads, config.head_dim, DTYPES[precision.dtype])
+
+    cpus = settings.cpus or CpuList(sorted(os.sched_getaffinity(0)))
+    pool = start_pool(cpus, settings.borrow_cpus or (), settings.core_marks, settings.pin_threads)
+    torch.set_num_threads(len(cpus))
+    kernels = choose_kernels(
+        settings.kernels,
+        _native.builds(),
+        config.head_dim,
+        works=lambda build: agrees_with_reference(build, pool, config, precision),
+    )
+
+    packed = PackedModel(program, source, precision)
+    plain_bytes = sum(4 * matrix.outputs * matrix.inputs for matrix in program.matrices)
+    weight_bytes = plain_bytes if kernels == REFERENCE else packed.bytes
+    budget = plan_budget(
+        settings, config.max_positions, kv_shape.token_bytes, weight_bytes, free_memory_bytes()
+    )
+
+    log.info(
+        "Loading %s of %s weights", size(weight_bytes), settings.quantization or precision.dtype
+    )
+    folder = Path(settings.cache_dir).expanduser() if settings.cache_dir else default_folder()
+    cache = DiskCache(folder, settings.cache_max_bytes)
+    fingerprint = Fingerprint(
+        config=checkpoint.config_digest(),
+        tokenizer=checkpoint.tokenizer_digest(),
+        weights=source.digest() if dummy else _cached_digest(cache, source),
+    )
+    backend: Backend
+    if kernels == REFERENCE:
+        backend = Interpreter(program, source, precision)
+    else:
+        packed.load_cached(cache, fingerprint.weights, cpus[0])
+        backend = NativeBackend(program, packed, kernels, pool)
+        torch.set_num_threads(1)  # torch's own threads must not compete with the pool
+
+    speed = _warm_up(backend, kv_shape)
+    pool.rest()
+    log.info(
+        "Kernels %s on CPUs %s. KV cache %s (%s tokens), max model length %s",
+        kernels,
+        cpus,
+        size(budget.tokens * kv_shape.token_bytes),
+        f"{budget.tokens:,}",
+        f"{budget.max_model_len:,}",
+    )
+    return Engine(config, backend, pool, kv_shape, budget, speed, fingerprint)
+
+
+def _dtype(settings: EngineSettings, config: ModelConfig) -> str:
+    if settings.dtype != "auto":
+        return settings.dtype
+    return "float16" if config.saved_dtype == "float16" else "bfloat16"
+
+
+def _cached_digest(cache: DiskCache, source: Source) -> str:
+    """Spares a restart from reading the whole checkpoint."""
+    cached = cache.get(
+        f"digest {source.stamp()}", 32, lambda: [memoryview(source.digest().encode())]
+    )
+    return source.digest() if cached is None else bytes(cached).decode()
+
+
+def _warm_up(backend: Backend, kv_shape: KvShape) -> Speedometer:
+    """One token brings the weights into memory, and then a short prompt is timed."""
+    count, cache = _CALIBRATION_TOKENS, PagedKv(kv_shape, blocks=2)
+    workspace = backend.workspace(Capacity(count, count, sequences=1, samples=1))
+    run_whole(backend, workspace, Batch([Entry([0], 0, [0], Draw())]), cache.tensor)
+    started = time.perf_counter()
+    run_whole(backend, workspace, Batch([Entry([0] * count, 0, [0, 1])]), cache.tensor)
+    speed = Speedometer(backend.program, backend.plan)
+    speed.observe([(0, count)], time.perf_counter() - started)
+    return speed

@@ -1,0 +1,31 @@
+"""Virtual memory that costs nothing until it is touched."""
+
+import contextlib
+import mmap
+
+import torch
+
+from kvrelay.internal.errors import SetupError
+
+_MAP_NORESERVE = 0x4000  # mmap has it only from Python 3.13
+
+
+class Reservation:
+    """Huge pages suit memory that fills densely. In a sparse one, each touch would cost 2 MB."""
+
+    def __init__(self, size: int, *, huge_pages: bool) -> None:
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+        try:
+            self._mapping = mmap.mmap(-1, max(size, 1), flags)
+        except (OSError, OverflowError) as error:
+            raise SetupError(
+                f"Cannot reserve {size:,} bytes of address space. "
+                "Lower --max-model-len, or check `ulimit -v` and vm.overcommit_memory."
+            ) from error
+        with contextlib.suppress(OSError):  # not every kernel has huge pages
+            self._mapping.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+        self.bytes = torch.frombuffer(self._mapping, dtype=torch.uint8)[:size]
+
+    def discard(self, start: int, size: int) -> None:
+        """Gives whole pages back to the system. They read as zeros afterwards."""
+        self._mapping.madvise(mmap.MADV_DONTNEED, start, size)

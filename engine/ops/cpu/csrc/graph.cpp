@@ -1,0 +1,109 @@
+#include "graph.h"
+
+#include "workspace.h"
+
+namespace kvrelay {
+
+Graph::Graph(const Kernels& kernels, std::vector<Buffer> buffers, long layers, long kv_heads,
+             long head_dim)
+    : kernels_(kernels),
+      buffers_(std::move(buffers)),
+      layers_(layers),
+      kv_heads_(kv_heads),
+      head_dim_(head_dim) {
+  require(kv_heads > 0 && head_dim > 0 && head_dim % 16 == 0 && head_dim <= kMaxHeadDim,
+          "the head size must be a multiple of 16, up to 256");
+}
+
+void Graph::add(std::initializer_list<Value> values, bool shapes_fit, Op op) {
+  require(shapes_fit, "an op's shapes do not fit");
+  const Value first = *values.begin();
+  for (const Value& value : values) {
+    require(sampled(value) == sampled(first), "an op mixes batch rows and sampled rows");
+    require(value.column >= 0 && value.width > 0 &&
+                value.column + value.width <= buffers_[value.buffer].width,
+            "a value lies outside its buffer");
+  }
+  ops_.push_back([first, op](const Step& step, const Workspace& w) {
+    if (w[first].count > 0) op(step, w);
+  });
+}
+
+void Graph::embed(Value out, Weight table) {
+  vocabulary_ = vocabulary_ ? std::min(vocabulary_, table.outputs) : table.outputs;
+  add({out}, out.width == table.inputs && !sampled(out),
+      [=, this](const Step& s, const Workspace& w) { kernels_.embed(s, w[out], table); });
+}
+
+void Graph::rms_norm(Value out, Value x, Vector weight, float eps) {
+  add({out, x}, out.width == x.width && x.width == weight.size,
+      [=, this](const Step& s, const Workspace& w) {
+        kernels_.rms_norm(s, w[out], w[x], weight.data, eps);
+      });
+}
+
+void Graph::linear(Value out, Value x, Weight weight, std::optional<Vector> bias,
+                   std::optional<Value> residual) {
+  widest_input_ = std::max(widest_input_, x.width);
+  const bool fit = x.width == weight.inputs && out.width == weight.outputs &&
+                   (!bias || bias->size == out.width) && residual.value_or(out).width == out.width;
+  add({out, x, residual.value_or(out)}, fit, [=, this](const Step& s, const Workspace& w) {
+    w.require_scratch_for(w[x]);
+    kernels_.linear(s, w[out], w[x], weight, bias ? bias->data : nullptr,
+                    residual ? w[*residual] : Rows{});
+  });
+}
+
+void Graph::silu_mul(Value out, Value gate, Value up) {
+  add({out, gate, up}, out.width == gate.width && out.width == up.width,
+      [=, this](const Step& s, const Workspace& w) {
+        kernels_.silu_mul(s, w[out], w[gate], w[up]);
+      });
+}
+
+void Graph::rope_angles(Value out, Vector frequencies) {
+  add({out}, out.width == 2 * frequencies.size && !sampled(out),
+      [=, this](const Step& s, const Workspace& w) {
+        kernels_.rope_angles(s, w[out], frequencies.data);
+      });
+}
+
+void Graph::rope(Value out, Value x, Value angles) {
+  add({out, x, angles}, out.width == x.width && angles.width == head_dim_ && !(x.width % head_dim_),
+      [=, this](const Step& s, const Workspace& w) { kernels_.rope(s, w[out], w[x], w[angles]); });
+}
+
+void Graph::store_kv(Value keys, Value values, long layer) {
+  const bool fit = keys.width == kv_heads_ * head_dim_ && values.width == keys.width &&
+                   !sampled(keys) && layer >= 0 && layer < layers_;
+  add({keys, values}, fit, [=, this](const Step& s, const Workspace& w) {
+    kernels_.store_kv(s, w[keys], w[values], layer);
+  });
+}
+
+void Graph::attention(Value out, Value queries, long layer, float scale) {
+  query_heads_ = std::max(query_heads_, queries.width / head_dim_);
+  const bool fit = out.width == queries.width && out.width % (kv_heads_ * head_dim_) == 0 &&
+                   !sampled(out) && layer >= 0 && layer < layers_;
+  add({out, queries}, fit, [=, this](const Step& s, const Workspace& w) {
+    kernels_.attention(s, w[out], w[queries], layer, scale);
+  });
+}
+
+void Graph::sample_rows(Value out, Value x) {
+  const Buffer& source = buffers_.at(x.buffer);
+  const bool fit = sampled(out) && source.extent == Extent::kBatch && x.column == 0 &&
+                   x.width == source.width && out.width == x.width;
+  add({out}, fit, [=](const Step& s, const Workspace& w) {
+    for (long r = 0; r < s.batch.samples; r++) {
+      std::copy_n(w.buffer(x.buffer)[s.batch.sample_rows[r]], x.width, w[out][r]);
+    }
+  });
+}
+
+void Graph::sample(Value logits) {
+  add({logits}, sampled(logits),
+      [=, this](const Step& s, const Workspace& w) { kernels_.sample(s, w[logits]); });
+}
+
+}  // namespace kvrelay

@@ -1,0 +1,32 @@
+// Gives each sequence of a batch to the attention kernel that suits its number of queries.
+#pragma once
+
+#include "decode_attention.h"
+#include "prefill_attention.h"
+
+namespace kvrelay::KVRELAY_BUILD {
+
+inline void attention(const Step& step, Rows out, Rows queries, long layer, float scale) {
+  const Batch& batch = step.batch;
+  const long end = step.first_row + queries.count;
+  auto single = [&](long s) { return batch.starts[s + 1] - batch.starts[s] == 1; };
+  with_kv_type(step.kv, [&]<class T>(T) {
+    for (long row = step.first_row, count; row < end; row += count) {
+      const long sequence = batch.sequence_of(row);
+      auto part = [&](Rows all) {
+        return Rows{all[row - step.first_row], count, all.width, all.stride};
+      };
+      if (single(sequence)) {
+        for (count = 1; row + count < end && single(sequence + count);) count++;
+        const Range sequences{sequence, sequence + count};
+        DecodeAttention<T>(step, sequences, part(out), part(queries), layer, scale).run();
+      } else {
+        count = std::min<long>(end, batch.starts[sequence + 1]) - row;
+        prefill_attention<T>(step, {part(queries), part(out), batch.table(sequence),
+                                    batch.position(sequence, row), layer, scale});
+      }
+    }
+  });
+}
+
+}  // namespace kvrelay::KVRELAY_BUILD

@@ -1,0 +1,162 @@
+// The matrix product over quantised weights, in integers.
+//
+// Inputs are rounded to int8 in the same groups as the weights. Over one group,
+//   sum(w * x) = scale_w * scale_x * sum(code_w * code_x) + offset_w * scale_x * sum(code_x).
+#pragma once
+
+#include "multiply.h"
+
+namespace kvrelay::KVRELAY_BUILD {
+
+struct InputGroup {
+  int8_t codes[kGroup];
+  float scale, sum;  // sum is scale * sum(codes)
+};
+
+inline void quantize_row(const float* x, long count, InputGroup* groups) {
+  for (long start = 0; start < count; start += kGroup, groups++) {
+    F32 values[kGroup / kLanes], largest{}, sum{};
+    UNROLL for (int i = 0; i < kGroup; i += kLanes) {
+      const F32 value = values[i / kLanes] = load(x + start + i, count - start - i);
+      largest = max(largest, max(value, -value));
+    }
+    const float scale = std::max(max_of(largest), 1e-30f) / 127;
+    UNROLL for (int i = 0; i < kGroup; i += kLanes) {
+      const F32 shifted = values[i / kLanes] * (1 / scale) + kRounder;
+      store_low_bytes(groups->codes + i, (I32)shifted);
+      sum += shifted - kRounder;
+    }
+    groups->scale = scale;
+    groups->sum = scale * sum_of(sum);
+  }
+}
+
+// Sums of four unsigned weight codes times four signed input codes, in each lane. `prepare` does
+// what depends on the weights alone. The sums come out as if every code were kBias lower.
+#if defined(__AVX2__) && !defined(__AVX512VNNI__)
+
+#if defined(__AVX512F__)
+INLINE I16 byte_pairs(U32 w, U32 x) { return (I16)_mm512_maddubs_epi16((__m512i)w, (__m512i)x); }
+INLINE I32 widen(I16 x) { return (I32)_mm512_madd_epi16((__m512i)x, _mm512_set1_epi16(1)); }
+#else
+INLINE I16 byte_pairs(U32 w, U32 x) { return (I16)_mm256_maddubs_epi16((__m256i)w, (__m256i)x); }
+INLINE I32 widen(I16 x) { return (I32)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1)); }
+#endif
+
+template <int bits>
+struct ByteDot;
+
+// A whole group fits in 16 bits: 16 * 15 * 127 < 2^15.
+template <>
+struct ByteDot<4> {
+  static constexpr int kBias = 0;
+  I16 sum;
+  INLINE static U32 prepare(U32 codes) { return codes; }
+  INLINE void add(U32 w, U32 x) { sum += byte_pairs(w, x); }
+  INLINE I32 total() const { return widen(sum); }
+};
+
+// Two products of 255 * 127 would saturate, so the weight is centred and its sign moved to x.
+template <>
+struct ByteDot<8> {
+  using I8 = int8_t __attribute__((vector_size(4 * kLanes)));
+  static constexpr int kBias = 128;
+  I32 sum;
+  INLINE static U32 prepare(U32 codes) { return codes ^ 0x80808080; }
+  INLINE void add(U32 w, U32 x) {
+#if defined(__AVX512F__)
+    const U32 size = (U32)_mm512_abs_epi8((__m512i)w), signed_x = (U32)((I8)w < 0 ? -(I8)x : (I8)x);
+#else
+    const U32 size = (U32)_mm256_abs_epi8((__m256i)w);
+    const U32 signed_x = (U32)_mm256_sign_epi8((__m256i)x, (__m256i)w);
+#endif
+    sum += widen(byte_pairs(size, signed_x));
+  }
+  INLINE I32 total() const { return sum; }
+};
+
+#else
+
+template <int bits>
+struct ByteDot {
+  static constexpr int kBias = 0;
+  I32 sum;
+  INLINE static U32 prepare(U32 codes) { return codes; }
+  INLINE void add(U32 w, U32 x) {
+#if defined(__AVX512VNNI__)
+    sum = (I32)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x);
+#else
+    auto widen = [](I16 pairs) { return ((I32)((U32)pairs << 16) >> 16) + ((I32)pairs >> 16); };
+    sum += widen((I16)((U16)w & 0xff) * ((I16)((U16)x << 8) >> 8));
+    sum += widen((I16)((U16)w >> 8) * ((I16)x >> 8));
+#endif
+  }
+  INLINE I32 total() const { return sum; }
+};
+
+#endif
+
+// Stops the compiler from regrouping a chain of integer sums into a tree, which would spill.
+template <class T>
+INLINE void keep_in_register([[maybe_unused]] T& value) {
+#if defined(__AVX2__)
+  asm("" : "+v"(value));
+#endif
+}
+
+template <int bits, int rows, int vectors>
+void integer_tile(const InputGroup* x, long groups, Strip<const Line> b, Strip<Line> c) {
+  using Weights = QuantizedWeights<bits>;
+  using Dot = ByteDot<bits>;
+  F32 sums[rows][vectors] = {};
+  for (long g = 0; g < groups; g++, b.lines += Weights::kLines) {
+    UNROLL for (int i = 0; i < vectors * kLanes; i += kPanelColumns) {
+      UNROLL for (int k = 0; k < Weights::kLines; k++) prefetch(b.line(k + kPrefetchLines, i));
+    }
+    Dot dots[rows][vectors] = {};
+    UNROLL for (int quad = 0; quad < kGroup / 4; quad++) {
+      U32 codes[vectors];
+      UNROLL for (int v = 0; v < vectors; v++) {
+        const int column = v * kLanes;
+        codes[v] = Dot::prepare(Weights::codes(b.line(0, column), column % kPanelColumns, quad));
+      }
+      UNROLL for (int r = 0; r < rows; r++) {
+        const U32 inputs = read<uint32_t>(x[r * groups + g].codes + 4 * quad) + U32{};
+        UNROLL for (int v = 0; v < vectors; v++) {
+          dots[r][v].add(codes[v], inputs);
+          keep_in_register(dots[r][v].sum);
+        }
+      }
+    }
+    UNROLL for (int v = 0; v < vectors; v++) {
+      const Line* header = b.line(0, v * kLanes);
+      const F32 scale = Weights::scales(header, v * kLanes % kPanelColumns);
+      F32 offset = Weights::offsets(header, v * kLanes % kPanelColumns);
+      if constexpr (Dot::kBias != 0) offset += float{Dot::kBias} * scale;
+      UNROLL for (int r = 0; r < rows; r++) {
+        const InputGroup& input = x[r * groups + g];
+        sums[r][v] += scale * input.scale * to_float(dots[r][v].total());
+        sums[r][v] += offset * input.sum;
+      }
+    }
+  }
+  UNROLL for (int r = 0; r < rows; r++) {
+    UNROLL for (int v = 0; v < vectors; v++) store(c.at(r, v * kLanes), sums[r][v]);
+  }
+}
+
+// C[rows, strip] = X[rows, groups] * B[groups, strip].
+template <int bits>
+void multiply_integers(const InputGroup* x, long rows, long groups, Strip<const Line> b,
+                       Strip<Line> c) {
+  for_row_tiles<std::min(4, kTileRows)>(rows, [&](long row, auto count) {
+    constexpr int vectors = tile_vectors(2 * count);  // an integer and a float sum for each output
+    for (int column = 0; column < kStripColumns; column += vectors * kLanes) {
+      integer_tile<bits, count, vectors>(x + row * groups, groups,
+                                         {b.line(0, column), b.panel_stride},
+                                         {c.line(row, column), c.panel_stride});
+    }
+  });
+}
+
+}  // namespace kvrelay::KVRELAY_BUILD

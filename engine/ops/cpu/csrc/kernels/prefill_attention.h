@@ -1,0 +1,219 @@
+// Causal attention for many queries of one sequence, head by head.
+//
+// A task is a tile of columns, each one query of one of a KV head's query heads. Columns lie along
+// the lanes, so the softmax needs no sums across lanes. Keys pass in blocks under a running
+// maximum, so no score matrix is formed.
+#pragma once
+
+#include "../kernels.h"
+#include "engines.h"
+
+namespace kvrelay::KVRELAY_BUILD {
+
+// Each block of keys is widened once for a tile, which then costs about 3% of the arithmetic.
+constexpr long kTileColumns = 192, kBlockKeys = 3 * kRun;
+
+// Consecutive queries of one sequence.
+struct Queries {
+  Rows in, out;
+  const int32_t* table;
+  long first_position, layer;
+  float scale;
+};
+
+template <class T, class Engine>
+class QueryTile {
+ public:
+  QueryTile(const KvCache& kv, const Queries& queries, long head, Range columns)
+      : kv_(kv),
+        queries_(queries),
+        head_(head),
+        columns_(columns),
+        group_(queries.in.width / kv.dim / kv.heads),
+        dim_(kv.dim),
+        words_(round_up(dim_, Engine::kDepth) / kPerWord) {}
+
+  void run() {
+    const long strips = ceil_div(columns_.size(), kStripColumns);
+    load_queries(strips * kStripColumns);
+    const long keys = positions_[columns_.size() - 1] + 1;
+    for (long first = 0; first < keys; first += kBlockKeys) {
+      load_block(first, std::min(kBlockKeys, keys - first));
+      for (long strip = 0; strip < strips; strip++) attend(strip * kStripColumns, first);
+    }
+    store_outputs();
+  }
+
+ private:
+  using Element = typename Engine::Element;
+  static constexpr int kPerWord = Engine::kPerWord;
+  static constexpr long kBlockWords = kBlockKeys / kPerWord;
+
+  float* head_of(Rows rows, long column) const {
+    column += columns_.begin;
+    return rows[column / group_] + (head_ * group_ + column % group_) * dim_;
+  }
+  Strip<Line> query_lines() { return {queries_t_, words_}; }
+  Strip<Line> output_lines() { return {outputs_t_, dim_}; }
+
+  // Stores dim_ values as a row of words_ words.
+  template <class From>
+  void narrow(const From* from, float scale, float* to) const {
+    for (long d = 0; d < words_ * kPerWord; d += kLanes) {
+      store(reinterpret_cast<Element*>(to) + d, from && d < dim_ ? load(from + d) * scale : F32{});
+    }
+  }
+
+  // Columns past the end repeat the last one.
+  void load_queries(long padded_columns) {
+    for (long column = 0; column < padded_columns; column += kLanes) {
+      for (long i = 0; i < kLanes; i++) {
+        const long source = std::min(column + i, columns_.size() - 1);
+        narrow(head_of(queries_.in, source), queries_.scale * kLog2e, keys_ + i * words_);
+        positions_[column + i] = queries_.first_position + (columns_.begin + source) / group_;
+      }
+      for (long word = 0; word < words_; word += kLanes) {
+        F32 square[kLanes];
+        UNROLL for (int i = 0; i < kLanes; i++) square[i] = load(keys_ + i * words_ + word);
+        transpose(square);
+        UNROLL for (int i = 0; i < kLanes; i++)
+            store(query_lines().at(word + i, column), square[i]);
+      }
+      store(maxima_ + column, splat(-kInfinity));
+      store(totals_ + column, F32{});
+    }
+  }
+
+  // Fills keys_ and values_t_, with zeros from `count` to the end of the last run.
+  void load_block(long first, long count) {
+    for (long run = 0; run < count; run += kRun) {
+      const T* keys = kv_.key<T>(queries_.table, queries_.layer, head_, first + run);
+      const T* values = keys + kv_.key_to_value();
+      const long valid = count - run;
+      for (long i = 0; i < kRun; i++) {
+        narrow(i < valid ? keys + i * dim_ : nullptr, 1, keys_ + (run + i) * words_);
+      }
+      for (long key = 0; key < kRun; key += kLanes * kPerWord) {
+        for (long d = 0; d < dim_; d += kLanes) {
+          F32 square[kLanes];
+          UNROLL for (int i = 0; i < kLanes; i++) {
+            F32 rows[kPerWord];
+            UNROLL for (int j = 0; j < kPerWord; j++) {
+              const long index = key + i * kPerWord + j;
+              rows[j] = index < valid ? load(values + index * dim_ + d) : F32{};
+            }
+            square[i] = Engine::words(rows);
+          }
+          transpose(square);
+          float* to = values_t_ + d * kBlockWords + (run + key) / kPerWord;
+          UNROLL for (int i = 0; i < kLanes; i++) store(to + i * kBlockWords, square[i]);
+        }
+      }
+    }
+  }
+
+  // Adds the loaded block, which starts at position `first`, to the strip that starts at `column`.
+  void attend(long column, long first) {
+    const long visible = std::min(kBlockKeys, positions_[column + kStripColumns - 1] + 1 - first);
+    if (visible <= 0) return;
+    const long keys = round_up(visible, Engine::kDepth);
+    engine_.run({keys_,
+                 words_,
+                 {query_lines().line(0, column), words_},
+                 {scores_, kBlockKeys},
+                 keys,
+                 words_,
+                 false});
+    for (int lane = 0; lane < kStripColumns; lane += kLanes) {
+      soften(Strip<Line>{scores_, kBlockKeys}.at(0, lane), column + lane, first, keys);
+    }
+    engine_.run({values_t_,
+                 kBlockWords,
+                 {scores_, kBlockKeys},
+                 {output_lines().line(0, column), dim_},
+                 dim_,
+                 keys / kPerWord,
+                 first > 0});
+  }
+
+  // Turns one vector of columns' scores into weights, in place, and rescales what came before.
+  void soften(float* scores, long column, long first, long keys) {
+    auto score = [&](long key) { return scores + key * kPanelColumns; };
+    const I32 last = read<I32>(positions_ + column) - static_cast<int>(first);
+    for (int key = std::max(0, last[0] + 1); key < keys; key++) {
+      store(score(key), key > last ? splat(-kInfinity) : load(score(key)));
+    }
+    const F32 before = load(maxima_ + column);
+    F32 even = before, odd = load(score(keys - 1));
+    for (long key = 0; key + 1 < keys; key += 2) {
+      even = max(even, load(score(key)));
+      odd = max(odd, load(score(key + 1)));
+    }
+    const F32 maximum = max(even, odd), shrink = exp2(before - maximum);
+    F32 total = load(totals_ + column) * shrink;
+    for (long word = 0; word < keys / kPerWord; word++) {
+      F32 weights[kPerWord];
+      UNROLL for (int i = 0; i < kPerWord; i++) {
+        total += weights[i] = exp2(load(score(word * kPerWord + i)) - maximum);
+      }
+      store(score(word), Engine::words(weights));
+    }
+    store(maxima_ + column, maximum);
+    store(totals_ + column, total);
+    if (first == 0 || max_of(maximum - before) == 0) return;
+    float* output = output_lines().at(0, column);
+    for (long d = 0, dim = dim_; d < dim; d++, output += kPanelColumns) {
+      store(output, load(output) * shrink);
+    }
+  }
+
+  void store_outputs() {
+    for (long column = 0; column < columns_.size(); column += kLanes) {
+      const F32 share = 1 / load(totals_ + column);
+      const long count = std::min<long>(kLanes, columns_.size() - column);
+      float* to[kLanes];
+      for (long i = 0; i < count; i++) to[i] = head_of(queries_.out, column + i);
+      for (long d = 0; d < dim_; d += kLanes) {
+        F32 square[kLanes];
+        UNROLL for (int i = 0; i < kLanes; i++) {
+          square[i] = load(output_lines().at(d + i, column)) * share;
+        }
+        transpose(square);
+        for (long i = 0; i < count; i++) store(to[i] + d, square[i]);
+      }
+    }
+  }
+
+  const KvCache& kv_;
+  const Queries& queries_;
+  const long head_;
+  const Range columns_;
+  const long group_, dim_, words_;
+  Engine engine_;
+
+  // About 600 kB of stack, of which a head of 64 touches a quarter.
+  Line queries_t_[kTileColumns / kPanelColumns * kMaxHeadDim];  // [panel, word]
+  Line outputs_t_[kTileColumns / kPanelColumns * kMaxHeadDim];  // [panel, dim]
+  Line scores_[2 * kBlockKeys];                                 // [panel, key]
+  alignas(64) float keys_[kBlockKeys * kMaxHeadDim];            // [key, word]
+  alignas(64) float values_t_[kMaxHeadDim * kBlockWords];       // [dim, word]
+  alignas(64) float maxima_[kTileColumns], totals_[kTileColumns];
+  alignas(64) int32_t positions_[kTileColumns];
+};
+
+// All threads finish one KV head before the next, so that it stays in cache. The longest tiles go
+// first, so that the threads end together.
+template <class T>
+void prefill_attention(const Step& step, const Queries& queries) {
+  using Engine = std::conditional_t<kHasBf16 && std::is_same_v<T, Bf16>, Bf16Engine, FloatEngine>;
+  const long columns = queries.in.count * (queries.in.width / step.kv.dim / step.kv.heads);
+  const long tiles = ceil_div(columns, kTileColumns);
+  step.pool.run(step.heads.size() * tiles, 1, [&](Range task) {
+    const long head = step.heads.begin + task.begin / tiles;
+    const long begin = (tiles - 1 - task.begin % tiles) * kTileColumns;
+    const Range tile{begin, std::min(columns, begin + kTileColumns)};
+    QueryTile<T, Engine>(step.kv, queries, head, tile).run();
+  });
+}
+
+}  // namespace kvrelay::KVRELAY_BUILD

@@ -1,0 +1,197 @@
+// The Python face of the library. It takes plain buffers, so it works beside any version of torch.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "workspace.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace kvrelay {
+namespace {
+
+template <class T, int dimensions = 1>
+using Array = nb::ndarray<T, nb::ndim<dimensions>, nb::c_contig, nb::device::cpu>;
+
+Range range_of(nb::handle range) {
+  return {nb::cast<long>(range.attr("start")), nb::cast<long>(range.attr("stop"))};
+}
+
+// Never a converted copy, so the memory lives as long as `owner`.
+template <class T, int dimensions = 1>
+Array<T, dimensions> field(nb::handle owner, const char* name) {
+  return nb::cast<Array<T, dimensions>>(owner.attr(name), /*convert=*/false);
+}
+
+Batch batch_of(nb::handle batch) {
+  const auto tokens = field<int32_t>(batch, "tokens"), starts = field<int32_t>(batch, "starts");
+  const auto firsts = field<int32_t>(batch, "firsts"), rows = field<int32_t>(batch, "sample_rows");
+  const auto tables = field<int32_t, 2>(batch, "tables");
+  const auto heats = field<float>(batch, "temperatures"), top_ps = field<float>(batch, "top_ps");
+  const auto keys = field<uint64_t>(batch, "noise_keys");
+  const auto sampled = field<int32_t>(batch, "sampled");
+  const size_t sequences = firsts.size(), samples = rows.size();
+  require(starts.size() == sequences + 1 && tables.shape(0) == sequences &&
+              static_cast<size_t>(starts(sequences)) == tokens.size() && heats.size() == samples &&
+              top_ps.size() == samples && keys.size() == samples && sampled.size() == samples,
+          "the batch's arrays differ in length");
+  return {static_cast<long>(sequences),
+          static_cast<long>(tables.shape(1)),
+          static_cast<long>(samples),
+          tokens.data(),
+          starts.data(),
+          firsts.data(),
+          tables.data(),
+          rows.data(),
+          heats.data(),
+          top_ps.data(),
+          keys.data(),
+          sampled.data()};
+}
+
+// `bytes` is the cache with its last axis viewed as bytes.
+KvCache kv_of(const Array<uint8_t, 6>& bytes, Format format) {
+  require(format != Format::kInt8 && format != Format::kInt4 && bytes.shape(3) == 2,
+          "not a KV cache");
+  const long dim = bytes.shape(5) / (format == Format::kFloat32 ? 4 : 2);
+  const int64_t* shape = bytes.shape_ptr();
+  return {bytes.data(), format, shape[0], shape[1], shape[2], shape[4], dim};
+}
+
+const Kernels& kernels_named(const std::string& name) {
+  for (const Build& build : supported_builds()) {
+    if (name == build.name) return *build.kernels;
+  }
+  throw std::invalid_argument("this CPU cannot run the kernels " + name);
+}
+
+// Keeps the loaded batch's arrays alive.
+struct BoundWorkspace : Workspace {
+  using Workspace::Workspace;
+  nb::object batch;
+  Array<uint8_t, 6> kv;
+};
+
+void bind_operands(nb::module_& m) {
+  nb::enum_<Format>(m, "Format")
+      .value("float32", Format::kFloat32)
+      .value("bfloat16", Format::kBfloat16)
+      .value("float16", Format::kFloat16)
+      .value("int8", Format::kInt8)
+      .value("int4", Format::kInt4);
+  nb::enum_<Extent>(m, "Extent")
+      .value("BATCH", Extent::kBatch)
+      .value("TILE", Extent::kTile)
+      .value("SAMPLES", Extent::kSamples);
+  nb::class_<Buffer>(m, "Buffer").def(nb::init<long, Extent>());
+  nb::class_<Value>(m, "Value").def(nb::init<size_t, long, long>());
+  nb::class_<Vector>(m, "Vector")
+      .def(
+          "__init__",
+          [](Vector* self, Array<const float> values) {
+            new (self) Vector{values.data(), static_cast<long>(values.size())};
+          },
+          "values"_a.noconvert(), nb::keep_alive<1, 2>());
+  nb::class_<Weight>(m, "Weight")
+      .def(
+          "__init__",
+          [](Weight* self, Array<const uint8_t> packed, Format format, long outputs, long inputs) {
+            const Weight weight{reinterpret_cast<const Line*>(packed.data()), format, outputs,
+                                inputs};
+            const size_t panels = round_up(outputs, kStripColumns) / kPanelColumns;
+            require(packed.size() == panels * weight.panel_lines() * sizeof(Line) &&
+                        reinterpret_cast<uintptr_t>(packed.data()) % sizeof(Line) == 0,
+                    "packed weights have the wrong size or alignment");
+            new (self) Weight(weight);
+          },
+          "packed"_a.noconvert(), "format"_a, "outputs"_a, "inputs"_a, nb::keep_alive<1, 2>());
+}
+
+void bind_pool(nb::module_& m) {
+  m.attr("MARK_BYTES") = sizeof(CoreMarks::Mark);
+  nb::class_<Pool>(m, "Pool")
+      .def(
+          "__init__",
+          [](Pool* self, const std::vector<int>& own, const std::vector<int>& borrowable,
+             Array<uint8_t> marks, bool pin) {
+            auto marked = [&](size_t cpu) { return cpu < marks.size() / sizeof(CoreMarks::Mark); };
+            require(!own.empty() && std::ranges::all_of(own, marked) &&
+                        std::ranges::all_of(borrowable, marked),
+                    "a pool needs a CPU of its own, and a mark for every CPU");
+            new (self) Pool(own, borrowable, reinterpret_cast<CoreMarks::Mark*>(marks.data()), pin);
+          },
+          "own"_a, "borrowable"_a, "marks"_a.noconvert(), "pin"_a, nb::keep_alive<1, 4>())
+      .def("pin_caller", &Pool::pin_caller)
+      .def("rest", &Pool::rest)
+      .def("width", &Pool::width);
+}
+
+void bind_graph(nb::module_& m) {
+  nb::class_<Graph>(m, "Graph")
+      .def("__init__",
+           [](Graph* self, const std::string& build, std::vector<Buffer> buffers, long layers,
+              long kv_heads, long head_dim) {
+             new (self) Graph(kernels_named(build), std::move(buffers), layers, kv_heads, head_dim);
+           })
+      .def("embed", &Graph::embed)
+      .def("rms_norm", &Graph::rms_norm)
+      .def("linear", &Graph::linear, "out"_a, "x"_a, "weight"_a, "bias"_a.none(),
+           "residual"_a.none())
+      .def("silu_mul", &Graph::silu_mul)
+      .def("rope_angles", &Graph::rope_angles)
+      .def("rope", &Graph::rope)
+      .def("store_kv", &Graph::store_kv)
+      .def("attention", &Graph::attention)
+      .def("sample_rows", &Graph::sample_rows)
+      .def("sample", &Graph::sample);
+
+  nb::class_<BoundWorkspace>(m, "Workspace")
+      .def(
+          "__init__",
+          [](BoundWorkspace* self, const Graph& graph, Pool& pool, long rows, long tile_rows,
+             long sequences, long samples) {
+            new (self) BoundWorkspace(graph, pool, {rows, tile_rows, sequences, samples});
+          },
+          nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+      .def(
+          "load",
+          [](BoundWorkspace& self, nb::object batch, Array<uint8_t, 6> kv, Format format) {
+            self.load(batch_of(batch), kv_of(kv, format));
+            self.batch = batch;
+            self.kv = kv;
+          },
+          "batch"_a, "kv"_a.noconvert(), "format"_a)
+      .def("run",
+           [](BoundWorkspace& self, nb::handle ops, nb::handle rows, nb::handle heads) {
+             const Range ranges[] = {range_of(ops), range_of(rows), range_of(heads)};
+             const nb::gil_scoped_release unlocked;
+             self.run(ranges[0], ranges[1], ranges[2]);
+           })
+      .def(
+          "buffer",
+          [](BoundWorkspace& self, size_t index) {
+            const Rows rows = self.buffer(index);
+            const size_t shape[] = {static_cast<size_t>(rows.count),
+                                    static_cast<size_t>(rows.width)};
+            const int64_t strides[] = {rows.stride, 1};
+            return nb::ndarray<nb::numpy, float>(rows.data, 2, shape, nb::handle(), strides);
+          },
+          nb::rv_policy::reference_internal);
+}
+
+}  // namespace
+}  // namespace kvrelay
+
+NB_MODULE(_native, m) {
+  m.def("builds", [] {
+    std::vector<std::string> names;
+    for (const auto& build : kvrelay::supported_builds()) names.push_back(build.name);
+    return names;
+  });
+  kvrelay::bind_operands(m);
+  kvrelay::bind_pool(m);
+  kvrelay::bind_graph(m);
+}

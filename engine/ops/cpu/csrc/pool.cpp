@@ -1,0 +1,131 @@
+#include "pool.h"
+
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <chrono>
+
+namespace kvrelay {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Waits without sleeping. Soon it yields as well, since the thread that is waited for, or the
+// router, may need this very core.
+class Spinner {
+ public:
+  void spin() {
+    if (elapsed() > 10us) {
+      sched_yield();
+      return;
+    }
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#endif
+  }
+  // Outlasts the Python between two steps, so that a running batch never pays for a wake-up.
+  bool tired() const { return elapsed() > 500us; }
+
+ private:
+  std::chrono::nanoseconds elapsed() const { return std::chrono::steady_clock::now() - start_; }
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+};
+
+void pin_to(int cpu) {
+  std::vector<cpu_set_t> sets(cpu / CPU_SETSIZE + 1);
+  const size_t size = sets.size() * sizeof(cpu_set_t);
+  CPU_SET_S(cpu, size, sets.data());
+  sched_setaffinity(0, size, sets.data());  // if the cpuset has shrunk, the thread floats instead
+}
+
+void wake(std::atomic<int>& asleep) {
+  if (asleep.exchange(0)) syscall(SYS_futex, &asleep, FUTEX_WAKE_PRIVATE, 1);
+}
+
+}  // namespace
+
+Pool::Pool(const std::vector<int>& own, const std::vector<int>& borrowable, CoreMarks::Mark* marks,
+           bool pin)
+    : marks_(marks), pin_(pin) {
+  for (int cpu : own) seats_.emplace_back(cpu, true);
+  for (int cpu : borrowable) seats_.emplace_back(cpu, false);
+  for (size_t i = 1; i < seats_.size(); i++) {
+    seats_[i].thread = std::thread([this, &seat = seats_[i]] { serve(seat); });
+  }
+}
+
+Pool::~Pool() {
+  stopping_ = true;
+  for (Seat& seat : seats_) {
+    wake(seat.asleep);
+    if (seat.thread.joinable()) seat.thread.join();
+  }
+  rest();
+}
+
+void Pool::pin_caller() const {
+  if (pin_) pin_to(seats_[0].cpu);
+}
+
+void Pool::rest() {
+  resting_ = true;
+  for (const Seat& seat : seats_) marks_.release(seat.cpu);
+}
+
+int Pool::width() const {
+  return std::count_if(seats_.begin(), seats_.end(), [&](const Seat& s) { return usable(s); });
+}
+
+void Pool::run(const Job& job, long most) {
+  if (resting_.load(std::memory_order_relaxed)) resting_ = false;
+  long threads = 0;
+  for (Seat& seat : seats_) {
+    if (seat.own) marks_.take(seat.cpu);
+    if (!usable(seat)) continue;
+    threads++;
+    if (seat.asleep.load(std::memory_order_relaxed)) wake(seat.asleep);
+  }
+  job_ = job;
+  most_.store(most, std::memory_order_relaxed);
+  shares_.store(2 * threads - 1, std::memory_order_relaxed);
+  unfinished_.store(job.count, std::memory_order_relaxed);
+  unclaimed_.store(job.count, std::memory_order_release);
+  work(seats_[0]);
+  for (Spinner spinner; unfinished_.load(std::memory_order_acquire) > 0;) spinner.spin();
+}
+
+void Pool::work(const Seat& seat) {
+  for (long left; (left = unclaimed_.load(std::memory_order_relaxed)) > 0;) {
+    if (!seat.own && !marks_.borrow(seat.cpu)) return;
+    const long claim = std::clamp(left / shares_.load(std::memory_order_relaxed), 1L,
+                                  most_.load(std::memory_order_relaxed));
+    // If a new job has begun with the same count left, this is a fair claim on that one.
+    if (!unclaimed_.compare_exchange_weak(left, left - claim, std::memory_order_acquire)) continue;
+    if (seat.own) marks_.take(seat.cpu);
+    job_.call(job_.body, {job_.count - left, job_.count - left + claim});
+    unfinished_.fetch_sub(claim, std::memory_order_release);
+  }
+}
+
+void Pool::serve(Seat& seat) {
+  if (pin_) pin_to(seat.cpu);
+  for (Spinner spinner; !stopping_;) {
+    const bool welcome = usable(seat) && !resting_.load(std::memory_order_relaxed);
+    if (welcome && unclaimed_.load(std::memory_order_relaxed) > 0) {
+      work(seat);
+    } else if (welcome && !spinner.tired()) {
+      spinner.spin();
+      continue;
+    } else {
+      // Sleeping through the start of a job loses no work: the others claim its tiles.
+      seat.asleep = 1;
+      if (!stopping_) syscall(SYS_futex, &seat.asleep, FUTEX_WAIT_PRIVATE, 1, nullptr);
+      seat.asleep = 0;
+    }
+    spinner = {};
+  }
+}
+
+}  // namespace kvrelay

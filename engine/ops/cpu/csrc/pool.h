@@ -1,0 +1,71 @@
+// The compute threads.
+//
+// Threads claim tiles from a counter, and a job is done when its tiles are. Nothing waits for a
+// thread that is asleep or lent out, so the pool's width can change from op to op.
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <thread>
+#include <vector>
+
+#include "core_marks.h"
+#include "types.h"
+
+namespace kvrelay {
+
+class Pool {
+ public:
+  // The calling thread stands for own[0], and every other CPU gets a worker. Those of `borrowable`
+  // run only while `marks` (one per CPU number) shows their CPU to be idle.
+  Pool(const std::vector<int>& own, const std::vector<int>& borrowable, CoreMarks::Mark* marks,
+       bool pin);
+  ~Pool();
+
+  // Calls body(Range) over the tiles [0, count), at most `most` at a time. Claims shrink as the job
+  // nears its end: long ones stream memory best, and short ones end together. One caller at a time.
+  template <class Body>
+  void run(long count, long most, const Body& body) {
+    if (count == 1) return body(Range{0, 1});
+    auto call = [](const void* erased, Range tiles) { (*static_cast<const Body*>(erased))(tiles); };
+    run(Job{call, &body, count}, most);
+  }
+
+  void pin_caller() const;
+  // Lets other nodes have our CPUs until the next job.
+  void rest();
+  // The threads that a job started now could use.
+  int width() const;
+
+ private:
+  struct Job {
+    void (*call)(const void* body, Range tiles);
+    const void* body;
+    long count;
+  };
+  struct alignas(64) Seat {
+    Seat(int cpu, bool own) : cpu(cpu), own(own) {}
+    const int cpu;
+    const bool own;
+    std::atomic<int> asleep{0};  // a futex
+    std::thread thread;
+  };
+
+  void run(const Job& job, long most);
+  void work(const Seat& seat);
+  void serve(Seat& seat);
+  bool usable(const Seat& seat) const { return seat.own || marks_.available(seat.cpu); }
+
+  const CoreMarks marks_;
+  const bool pin_;
+  std::deque<Seat> seats_;
+  std::atomic<bool> resting_{true}, stopping_{false};
+
+  // job_ is read only while holding a tile, when the caller cannot be replacing it.
+  alignas(64) std::atomic<long> unclaimed_{0};
+  std::atomic<long> most_{1}, shares_{1};
+  Job job_{};
+  alignas(64) std::atomic<long> unfinished_{0};
+};
+
+}  // namespace kvrelay

@@ -1,0 +1,96 @@
+// What kernels work on. These are plain views: none owns its memory.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+namespace kvrelay {
+
+constexpr int kPanelColumns = 16;  // outputs in a panel of weights
+constexpr int kStripColumns = 32;  // outputs are padded to this, two panels
+constexpr int kGroup = 32;         // inputs are padded to this, and quantised in such groups
+constexpr int kRun = 32;           // KV is contiguous over this many aligned positions
+constexpr int kMaxHeadDim = 256;
+constexpr int kMaxSplits = 16;  // most pieces that decode attention cuts a sequence into
+
+constexpr long ceil_div(long n, long unit) { return (n + unit - 1) / unit; }
+constexpr long round_up(long n, long unit) { return ceil_div(n, unit) * unit; }
+
+struct Range {
+  long begin, end;
+  long size() const { return end - begin; }
+};
+
+enum class Format { kFloat32, kBfloat16, kFloat16, kInt8, kInt4 };
+
+// One cache line: a 32-bit word for each column of a panel.
+struct alignas(64) Line {
+  float words[kPanelColumns];
+};
+
+// The lines that one group of inputs takes in a panel. packing.py describes them.
+constexpr int lines_per_group(Format format) {
+  switch (format) {
+    case Format::kFloat32:
+      return kGroup;
+    case Format::kInt8:
+      return 1 + kGroup / 4;
+    case Format::kInt4:
+      return 1 + kGroup / 8;
+    default:
+      return kGroup / 2;
+  }
+}
+
+// A packed [outputs, inputs] matrix.
+struct Weight {
+  const Line* lines;
+  Format format;
+  long outputs, inputs;
+
+  long groups() const { return ceil_div(inputs, kGroup); }
+  long panel_lines() const { return groups() * lines_per_group(format); }
+  const Line* panel_of(long column) const { return lines + column / kPanelColumns * panel_lines(); }
+};
+
+// Float32 activations, [count, width].
+struct Rows {
+  float* data;
+  long count, width, stride;
+  float* operator[](long row) const { return data + row * stride; }
+};
+
+// [unit, layer, head, 2, position, dim]. A unit is a page of the paged cache, or a whole slot of
+// the static one, so one kernel serves both.
+struct KvCache {
+  void* data;
+  Format format;
+  long units, layers, heads, unit_positions, dim;
+
+  // The key at `position` of the sequence whose units are `table`.
+  template <class T>
+  T* key(const int32_t* table, long layer, long head, long position) const {
+    const long plane = (table[position / unit_positions] * layers + layer) * heads + head;
+    return static_cast<T*>(data) + (plane * 2 * unit_positions + position % unit_positions) * dim;
+  }
+  long key_to_value() const { return unit_positions * dim; }
+};
+
+// The rows of one step. batch.py describes the arrays.
+struct Batch {
+  long sequences, table_width, samples;
+  const int32_t *tokens, *starts, *firsts, *tables, *sample_rows;
+  const float *temperatures, *top_ps;
+  const uint64_t* noise_keys;
+  int32_t* sampled;
+
+  long rows() const { return starts[sequences]; }
+  long sequence_of(long row) const {
+    return std::upper_bound(starts, starts + sequences, row) - starts - 1;
+  }
+  long position(long sequence, long row) const { return firsts[sequence] + row - starts[sequence]; }
+  const int32_t* table(long sequence) const { return tables + sequence * table_width; }
+};
+
+}  // namespace kvrelay

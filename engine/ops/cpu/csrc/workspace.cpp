@@ -1,0 +1,77 @@
+#include "workspace.h"
+
+namespace kvrelay {
+namespace {
+
+bool within(Range range, long size) {
+  return 0 <= range.begin && range.begin <= range.end && range.end <= size;
+}
+
+bool all_below(const int32_t* values, long count, long limit) {
+  return std::all_of(values, values + count, [=](int32_t x) { return 0 <= x && x < limit; });
+}
+
+}  // namespace
+
+Workspace::Workspace(const Graph& graph, Pool& pool, Capacity capacity)
+    : graph_(graph), pool_(pool), capacity_(capacity) {
+  for (const Buffer& buffer : graph.buffers_) {
+    const long rows = buffer.extent == Extent::kBatch  ? capacity.rows
+                      : buffer.extent == Extent::kTile ? capacity.tile_rows
+                                                       : capacity.samples;
+    // An odd number of lines, so that a tile's rows fall into different cache sets.
+    const long stride = (ceil_div(buffer.width, kPanelColumns) | 1) * kPanelColumns;
+    auto* data = static_cast<float*>(allocate(rows * stride * sizeof(float)));
+    buffers_.push_back({data, rows, buffer.width, stride});
+  }
+  scratch_ = allocate(std::max(
+      linear_scratch_bytes(std::max(capacity.tile_rows, capacity.samples), graph.widest_input_),
+      attention_scratch_bytes(capacity.sequences, graph.query_heads_, graph.head_dim_)));
+}
+
+void* Workspace::allocate(long bytes) {
+  return memory_.emplace_back(new Line[ceil_div(bytes, sizeof(Line))]).get();
+}
+
+void Workspace::load(const Batch& batch, const KvCache& kv) {
+  batch_.reset();
+  require(kv.layers == graph_.layers_ && kv.heads == graph_.kv_heads_ &&
+              kv.dim == graph_.head_dim_ && kv.unit_positions > 0 && kv.unit_positions % kRun == 0,
+          "the KV cache does not fit the graph");
+  require(batch.rows() <= capacity_.rows && batch.sequences <= capacity_.sequences &&
+              batch.samples <= capacity_.samples,
+          "the batch is larger than the workspace");
+  require(batch.starts[0] == 0, "the first sequence must start at row 0");
+  for (long s = 0; s < batch.sequences; s++) {
+    require(batch.starts[s] < batch.starts[s + 1] && batch.firsts[s] >= 0, "a sequence is empty");
+    const long units = ceil_div(batch.position(s, batch.starts[s + 1]), kv.unit_positions);
+    require(units <= batch.table_width && all_below(batch.table(s), units, kv.units),
+            "a sequence lies outside the KV cache");
+  }
+  require(!graph_.vocabulary_ || all_below(batch.tokens, batch.rows(), graph_.vocabulary_),
+          "a token is outside the vocabulary");
+  require(all_below(batch.sample_rows, batch.samples, batch.rows()), "a sampled row is missing");
+  batch_ = batch;
+  kv_ = kv;
+}
+
+void Workspace::run(Range ops, Range rows, Range heads) {
+  require(batch_.has_value(), "no batch is loaded");
+  require(
+      within(ops, graph_.ops_.size()) && within(rows, batch_->rows()) && within(heads, kv_.heads),
+      "a range is out of bounds");
+  rows_ = rows;
+  const Step step{pool_, *batch_, kv_, rows.begin, heads, scratch_};
+  for (long op = ops.begin; op < ops.end; op++) graph_.ops_[op](step, *this);
+}
+
+Rows Workspace::operator[](Value value) const {
+  const Rows& all = buffers_[value.buffer];
+  const Extent extent = graph_.buffers_[value.buffer].extent;
+  const long first = extent == Extent::kBatch ? rows_.begin : 0;
+  const long count = extent == Extent::kSamples ? batch_->samples : rows_.size();
+  require(first + count <= all.count, "more rows than a tile holds");
+  return {all[first] + value.column, count, value.width, all.stride};
+}
+
+}  // namespace kvrelay

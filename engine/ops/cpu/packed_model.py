@@ -1,0 +1,58 @@
+"""All of a program's matrices, packed end to end in one piece of memory."""
+
+import itertools
+import logging
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.memory import Reservation
+from engine.ops.cpu.packing import pack, packed_bytes
+from engine.ops.program import Matrix, Program
+from engine.weights.disk_cache import DiskCache
+from engine.weights.precision import Precision
+from engine.weights.source import Source, read_matrix
+
+log = logging.getLogger(__name__)
+
+
+class PackedModel:
+    """The layout follows from the program alone, so no index is stored."""
+
+    def __init__(self, program: Program, source: Source, precision: Precision) -> None:
+        self.source = source
+        self.formats = {matrix: precision.format_of(matrix) for matrix in program.matrices}
+        sizes = [packed_bytes(matrix, format) for matrix, format in self.formats.items()]
+        bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        self._places = {m: slice(*pair) for m, pair in zip(self.formats, bounds, strict=True)}
+        self.bytes = sum(sizes)
+
+    def __getitem__(self, matrix: Matrix) -> NDArray[np.uint8]:
+        return self._memory[self._places[matrix]]
+
+    def load_cached(self, cache: DiskCache, digest: str, cpu: int) -> None:
+        """Each NUMA node gets a file of its own, whose pages lie where they were first touched."""
+        numa = [path.name for path in Path(f"/sys/devices/system/cpu/cpu{cpu}").glob("node*")]
+        content = cache.get(f"weights {digest} {self.formats} {numa}", self.bytes, self._pieces)
+        if content is None:
+            self.load_private()
+        else:
+            self._memory: NDArray[np.uint8] = np.frombuffer(content, np.uint8)
+
+    def load_private(self) -> None:
+        self._memory = Reservation(self.bytes, huge_pages=True).bytes.numpy()
+        start = 0
+        for piece in self._pieces():
+            self._memory[start : start + len(piece)] = piece
+            start += len(piece)
+
+    def _pieces(self) -> Iterator[memoryview]:
+        reported = time.monotonic()
+        for matrix, format in self.formats.items():
+            if time.monotonic() - reported > 2:
+                reported = time.monotonic()
+                log.info("Packing weights: %d%%", 100 * self._places[matrix].start // self.bytes)
+            yield from pack(read_matrix(self.source, matrix), format)

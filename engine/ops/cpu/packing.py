@@ -1,0 +1,52 @@
+"""Lays a weight out in the order that the kernels read it, which is the same for every build.
+
+A panel is 16 outputs. It is a run of 64-byte lines that goes through the inputs in order, so that
+reading it is one stream. Outputs and inputs are padded with zeros to multiples of 32.
+
+    float32    a line per input:      [output]
+    bfloat16   a line per 2 inputs:   [output, input]   the order that AMX and AVX512-BF16 take
+    float16    a line per 2 inputs:   [input, output]
+    int8       per 32 inputs, a line of float16 scales then offsets, then 8 of [output, 4 inputs]
+    int4       the same with 4 lines, each with 4 inputs in its low nibbles and 4 in its high ones
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from engine.ops.program import Matrix
+from engine.weights.precision import CODE_BITS, DTYPES, GROUP, quantize
+
+_PANEL, _STRIP = 16, 32
+_LINES_PER_GROUP = {"float32": 32, "bfloat16": 16, "float16": 16, "int8": 9, "int4": 5}
+
+
+def packed_bytes(matrix: Matrix, format: str) -> int:
+    panels = -(-matrix.outputs // _STRIP) * (_STRIP // _PANEL)
+    return panels * -(-matrix.inputs // GROUP) * _LINES_PER_GROUP[format] * 64
+
+
+def pack(weight: Tensor, format: str) -> Iterator[memoryview]:
+    """Yields the bytes a cache-sized piece at a time, so that no large temporary is made."""
+    for piece in torch.split(weight, max(1, (1 << 18) // weight.shape[1] // _STRIP) * _STRIP):
+        padded = functional.pad(piece, (0, -piece.shape[1] % GROUP, 0, -len(piece) % _STRIP))
+        lines = _pack_floats(padded, format) if format in DTYPES else _pack_codes(padded, format)
+        yield lines.flatten().numpy().data
+
+
+def _pack_floats(weight: Tensor, format: str) -> Tensor:
+    per_word = 2 if format == "bfloat16" else 1
+    words = weight.to(DTYPES[format]).reshape(len(weight) // _PANEL, _PANEL, -1, per_word)
+    return words.transpose(1, 2).flatten().view(torch.uint8)
+
+
+def _pack_codes(weight: Tensor, format: str) -> Tensor:
+    codes, scales, offsets = quantize(weight, CODE_BITS[format])
+    panels, groups = len(weight) // _PANEL, codes.shape[1]
+    header = torch.cat([scales, offsets], -1).view(panels, _PANEL, groups, 2).permute(0, 2, 3, 1)
+    quads = codes.view(panels, _PANEL, groups, -1, 4).permute(0, 2, 3, 1, 4)
+    if format == "int4":
+        quads = quads[:, :, 0::2] | quads[:, :, 1::2] << 4
+    return torch.cat([header.flatten(2).contiguous().view(torch.uint8), quads.flatten(2)], -1)

@@ -1,0 +1,34 @@
+"""Picks the fastest kernels that work on this machine."""
+
+import logging
+from collections.abc import Callable
+
+from kvrelay.internal.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+REFERENCE = "reference"
+
+
+def choose_kernels(
+    wanted: str, builds: list[str], head_dim: int, works: Callable[[str], bool]
+) -> str:
+    """`builds` are those that this CPU can run, fastest first. A forced one must work."""
+    if wanted not in ("auto", REFERENCE, *builds):
+        usable = ", ".join(["auto", *builds, REFERENCE])
+        raise SetupError(f"--kernels {wanted} cannot run here. These can: {usable}.")
+    if wanted == REFERENCE:
+        return REFERENCE
+
+    if head_dim % 16 or head_dim > 256:
+        reason = f"native kernels need a head size of 16 to 256 in steps of 16, not {head_dim}"
+    else:
+        for name in builds if wanted == "auto" else [wanted]:
+            if works(name):
+                return name
+            log.warning("The %s kernels disagree with the reference, and are not used.", name)
+        reason = "no native kernels passed their check"
+    if wanted != "auto":
+        raise SetupError(f"Cannot use --kernels {wanted}: {reason}.")
+    log.warning("Falling back to the slow PyTorch reference: %s.", reason)
+    return REFERENCE

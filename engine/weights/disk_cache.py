@@ -1,0 +1,110 @@
+"""Keeps what is slow to work out in files, which the nodes of a host map and so share.
+
+A file is its content, then a trailer: the magic `kvrelay\\0`, the format version (u32), the entry's
+key (16 bytes) and the content's XXH3-64. A file that does not check out is built again, so the
+folder never needs migrating, and deleting it is always safe.
+"""
+
+import contextlib
+import fcntl
+import logging
+import mmap
+import os
+import shutil
+import struct
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import xxhash
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1  # also covers the layouts in packing.py and the rounding in precision.py
+_TRAILER = struct.Struct("<8sI16sQ")
+_MAGIC = b"kvrelay\0"
+_SUFFIX, _UNFINISHED = ".kvrelay", ".kvrelay-unfinished"
+
+
+def default_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "kvrelay").expanduser()
+
+
+class DiskCache:
+    def __init__(self, folder: Path, max_bytes: int) -> None:
+        self._folder = folder
+        self._max_bytes = max_bytes
+
+    def get(
+        self, description: str, size: int, build: Callable[[], Iterable[memoryview]]
+    ) -> memoryview | None:
+        """The `size` bytes that `build` yields, mapped. None if they cannot be cached."""
+        key = xxhash.xxh3_128_digest(f"{FORMAT_VERSION} {description}".encode())
+        path = self._folder / f"{key.hex()}{_SUFFIX}"
+        try:
+            if content := _map(path, key, size):
+                return content
+            with self._lock():
+                # Another node may have built it while we waited.
+                if not (content := _map(path, key, size)):
+                    self._make_room(path, size + _TRAILER.size)
+                    _write(path, key, build())
+                    content = _map(path, key, size)
+                return content
+        except OSError as error:
+            log.warning("Not caching in %s: %s", self._folder, error.strerror or error)
+            return None
+
+    @contextlib.contextmanager
+    def _lock(self) -> Iterator[None]:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(self._folder, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(descriptor)
+
+    def _make_room(self, path: Path, size: int) -> None:
+        """Deletes only files of ours. A node that has one mapped keeps its copy."""
+        if size > self._max_bytes:
+            raise OSError(f"{size:,} bytes are more than --cache-max-bytes")
+        for stale in (path, *self._folder.glob(f"*{_UNFINISHED}")):
+            stale.unlink(missing_ok=True)
+        entries = sorted(self._folder.glob(f"*{_SUFFIX}"), key=lambda p: p.stat().st_mtime_ns)
+        excess = sum(entry.stat().st_size for entry in entries) + size - self._max_bytes
+        for entry in entries:
+            if excess > 0:
+                excess -= entry.stat().st_size
+                entry.unlink()
+        if size > shutil.disk_usage(self._folder).free:
+            raise OSError(f"the disk has no room for {size:,} bytes")
+
+
+def _map(path: Path, key: bytes, size: int) -> memoryview | None:
+    if not path.is_file() or path.stat().st_size != size + _TRAILER.size:
+        return None
+    with path.open("rb") as file:
+        mapping = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+    with contextlib.suppress(OSError):  # not every kernel has huge pages
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    content = memoryview(mapping)[:size]
+    checksum = xxhash.xxh3_64_intdigest(content)
+    if mapping[size:] != _TRAILER.pack(_MAGIC, FORMAT_VERSION, key, checksum):
+        return None
+    with contextlib.suppress(OSError):  # a read-only cache still serves
+        os.utime(path)
+    return content
+
+
+def _write(path: Path, key: bytes, pieces: Iterable[memoryview]) -> None:
+    # Plain writes, because a full disk kills a process that writes through a mapping.
+    unfinished, checksum = path.with_suffix(_UNFINISHED), xxhash.xxh3_64()
+    try:
+        with unfinished.open("wb") as file:
+            for piece in pieces:
+                file.write(piece)
+                checksum.update(piece)
+            file.write(_TRAILER.pack(_MAGIC, FORMAT_VERSION, key, checksum.intdigest()))
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)

@@ -1,0 +1,65 @@
+"""Runs a few ops on a native build and on the reference."""
+
+import functools
+import os
+
+import pytest
+import torch
+
+from engine.batch import Batch, Entry
+from engine.ops.backend import Capacity, run_whole
+from engine.ops.cpu import _native
+from engine.ops.cpu.backend import NativeBackend
+from engine.ops.cpu.packed_model import PackedModel
+from engine.ops.cpu.threads import start_pool
+from engine.ops.interpreter import Interpreter
+from engine.weights.precision import Precision
+from engine.weights.source import RandomWeights
+
+BUILDS = _native.builds()
+FLOAT32 = Precision("float32")
+every_build = pytest.mark.parametrize("build", BUILDS)
+
+
+def has_bf16_products(build):
+    return "bf16" in build or "amx" in build
+
+
+@functools.cache
+def shared_pool():
+    # Three threads whatever the machine, so that work is really shared out.
+    return start_pool([min(os.sched_getaffinity(0))] * 3, pin=False)
+
+
+def make_backend(build, program, precision=FLOAT32, source=None, pool=None):
+    source = source or RandomWeights()
+    if build == "reference":
+        return Interpreter(program, source, precision)
+    weights = PackedModel(program, source, precision)
+    weights.load_private()
+    return NativeBackend(program, weights, build, pool or shared_pool())
+
+
+def blank_kv(program, units, dtype=torch.float32, positions=32):
+    """NaN throughout, so that a kernel that uses an unwritten position is found out."""
+    shape = (units, program.layers, program.kv_heads, 2, positions, program.head_dim)
+    return torch.full(shape, torch.nan, dtype=dtype)
+
+
+def run(build, program, inputs, batch=None, kv=None, precision=FLOAT32):
+    """Returns the program's output. By default the rows are one sequence."""
+    if batch is None:
+        batch = Batch([Entry([0] * len(inputs[0]), 0, [0] * (len(inputs[0]) // 32 + 1))])
+    if kv is None:
+        kv = blank_kv(program, 1)
+    backend = make_backend(build, program, precision)
+    rows, samples = len(batch), len(batch.sample_rows)
+    workspace = backend.workspace(Capacity(rows, rows, len(batch.firsts), samples))
+    for value, data in zip(program.inputs, inputs, strict=True):
+        workspace.view(value).copy_(data)
+    run_whole(backend, workspace, batch, kv)
+    return workspace.view(program.output).clone()
+
+
+def randn(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))

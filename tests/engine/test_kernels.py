@@ -1,0 +1,193 @@
+"""Every kernel against the reference, on every build that this machine can run."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from engine.batch import Batch, Draw, Entry
+from engine.ops.program import Matrix, Vector
+from engine.ops.recorder import Ops
+from engine.weights.precision import DTYPES, Precision, round_to
+from engine.weights.source import RandomWeights
+from tests.engine.harness import blank_kv, every_build, has_bf16_products, randn, run
+
+PRECISIONS = {name: Precision(name) for name in DTYPES}
+PRECISIONS |= {name: Precision("bfloat16", name) for name in ("int8", "int4")}
+every_format = pytest.mark.parametrize("format", PRECISIONS)
+every_dtype = pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
+
+
+def one_op(record, *widths, kv_heads=1, head_dim=16):
+    ops = Ops(layers=2, kv_heads=kv_heads, head_dim=head_dim)
+    return ops.finish(record(ops, *map(ops.input, widths)))
+
+
+@every_build
+@every_format
+@settings(max_examples=25)
+@given(
+    rows=st.integers(1, 20) | st.integers(1, 230),
+    outputs=st.integers(1, 170),
+    inputs=st.integers(1, 450),
+    extras=st.booleans(),
+)
+@example(rows=1, outputs=960, inputs=576, extras=False)
+@example(rows=401, outputs=33, inputs=801, extras=True)
+def test_linear(build, format, rows, outputs, inputs, extras):
+    matrix, bias = Matrix((("w", outputs),), inputs), Vector((("b", outputs),))
+
+    def record(ops, padded, residual):
+        x = padded.split(1, inputs)[1]
+        return ops.linear(x, matrix, *((bias, residual) if extras else ()))
+
+    program = one_op(record, inputs + 2, outputs)
+    x = randn(rows, inputs)
+    operands = [torch.nn.functional.pad(x, (1, 1), value=torch.nan), randn(rows, outputs, seed=1)]
+    expected = run("reference", program, operands, precision=PRECISIONS[format])
+    actual = run(build, program, operands, precision=PRECISIONS[format])
+
+    # Each product's error is its share of the input's rounding. They add up like a random walk.
+    weight = round_to(RandomWeights().read("w", (outputs, inputs)), format)
+    if format in ("int8", "int4"):
+        rounding = x.abs().amax(1, keepdim=True).expand_as(x) / 254 + x.abs() * 2**-8
+    else:
+        rounding = x.abs() * (2**-8 if format == "bfloat16" and has_bf16_products(build) else 2e-6)
+    allowed = 4 * (rounding.square() @ weight.square().T).sqrt() + 2e-6
+    assert ((actual - expected).abs() <= allowed).all()
+
+
+@every_build
+@every_format
+def test_embed(build, format):
+    program = one_op(lambda ops: ops.embed(Matrix((("table", 77),), 45)))
+    batch = Batch([Entry(range(76, -1, -1), 0, [0, 0, 0])])
+    actual, expected = (
+        run(name, program, [], batch, precision=PRECISIONS[format]) for name in (build, "reference")
+    )
+    assert_close(actual, expected, rtol=1e-6, atol=1e-7)
+
+
+@every_build
+@pytest.mark.parametrize(("rows", "width"), [(1, 1), (3, 15), (17, 577), (70, 64)])
+def test_rms_norm_and_silu(build, rows, width):
+    x = randn(rows, width) * 10.0 ** torch.linspace(-4, 2.5, rows)[:, None]
+    norm = one_op(lambda ops, x: ops.rms_norm(x, Vector((("w", width),)), 1e-5), width)
+    assert_close(run(build, norm, [x]), run("reference", norm, [x]), rtol=2e-6, atol=1e-9)
+
+    silu, operands = one_op(Ops.silu_mul, width, width), [x, randn(rows, width, seed=1)]
+    assert_close(run(build, silu, operands), run("reference", silu, operands), rtol=1e-5, atol=1e-9)
+
+
+@every_build
+@pytest.mark.parametrize("dim", [16, 80, 256])
+def test_rope(build, dim):
+    def record(ops, x):
+        return ops.rope(x, ops.rope_angles([0.9**i for i in range(dim // 2)]))
+
+    program = one_op(record, 3 * dim, head_dim=dim)
+    batch = Batch([Entry([0] * 9, 0, [0]), Entry([0] * 2, 131_000, [0] * 4096)])
+    x = [randn(11, 3 * dim)]
+    assert_close(run(build, program, x, batch), run("reference", program, x, batch))
+
+
+@every_build
+@every_dtype
+def test_store_kv_rounds_as_torch_does(build, dtype):
+    def record(ops, keys, values):
+        ops.store_kv(keys, values, 1)
+        return keys
+
+    program = one_op(record, 96, 96, kv_heads=2, head_dim=48)
+    batch = Batch([Entry([0] * 40, 30, [2, 0, 3]), Entry([0], 5, [1])])
+    # From float16's subnormals to beyond its range, and values that lie halfway between two.
+    keys = randn(41, 96) * 10.0 ** torch.linspace(-7, 6, 41)[:, None]
+    halfway = 1 + torch.arange(41 * 96.0).view(41, 96) * 2**-11
+    caches = [blank_kv(program, 4, dtype) for _ in range(2)]
+    for name, kv in zip((build, "reference"), caches, strict=True):
+        run(name, program, [keys, halfway], batch, kv)
+    assert_close(*caches, rtol=0, atol=0, equal_nan=True)
+
+
+@every_build
+@every_dtype
+@settings(max_examples=20)
+@given(
+    # (cached positions, queries) for each sequence
+    spans=st.lists(
+        st.tuples(st.integers(0, 300), st.just(1) | st.integers(1, 70)), min_size=1, max_size=4
+    ),
+    kv_heads=st.integers(1, 3),
+    group=st.integers(1, 7),
+    dim=st.sampled_from([16, 48, 64, 80, 128]),
+    unit=st.sampled_from([32, 1024]),
+)
+@example(spans=[(0, 1), (2100, 1), (31, 1), (32, 1)], kv_heads=1, group=3, dim=64, unit=32)
+@example(spans=[(0, 193), (95, 2)], kv_heads=1, group=2, dim=256, unit=32)
+def test_attention(build, dtype, spans, kv_heads, group, dim, unit):
+    width = kv_heads * group * dim
+    program = one_op(
+        lambda ops, q: ops.attention(q, 1, dim**-0.5), width, kv_heads=kv_heads, head_dim=dim
+    )
+    needs = [-(-(first + count) // unit) for first, count in spans]
+    kv, entries = blank_kv(program, sum(needs), dtype, unit), []
+    tables = torch.randperm(sum(needs), generator=torch.Generator().manual_seed(0)).split(needs)
+    for (first, count), table in zip(spans, tables, strict=True):
+        at = torch.arange(first + count)
+        kv[table[at // unit], 1, :, :, at % unit] = randn(len(at), kv_heads, 2, dim).to(dtype)
+        entries.append(Entry([0] * count, first, table.tolist()))
+    batch = Batch(entries)
+    queries = [2 * randn(len(batch), width, seed=1)]
+
+    rounds = dtype == torch.bfloat16 and has_bf16_products(build)  # queries and weights
+    assert_close(
+        run(build, program, queries, batch, kv),
+        run("reference", program, queries, batch, kv),
+        rtol=0,
+        atol=0.04 if rounds else 2e-5,
+    )
+
+
+def sample(build, logits, draws):
+    def record(ops, x):
+        ops.sample(kept := ops.sample_rows(x))
+        return kept
+
+    batch = Batch([Entry([0], 0, [0], draw) for draw in draws])
+    run(build, one_op(record, logits.shape[1]), [logits], batch)
+    return batch.sampled
+
+
+@every_build
+@pytest.mark.parametrize("vocabulary", [1, 7, 1001])
+def test_sample(build, vocabulary):
+    draws = [
+        Draw(temperature, top_p, seed)
+        for temperature in (0, 1e-9, 0.3, 1, 50)
+        for top_p in (1e-6, 0.3, 0.9, 1)
+        for seed in (0, 1, 2, 2**64 - 1)
+    ]
+    logits = 3 * randn(len(draws), vocabulary)
+    assert sample(build, logits, draws).tolist() == sample("reference", logits, draws).tolist()
+
+
+@every_build
+def test_greedy_takes_the_first_of_equals_and_survives_nan(build):
+    logits = torch.zeros(3, 50)
+    logits[0, [37, 18, 21]] = 1
+    logits[1:] = torch.nan
+    tokens = sample(build, logits, [Draw(), Draw(), Draw(1, 0.5)])
+    assert tokens[0] == 18
+    assert all(0 <= token < 50 for token in tokens)
+
+
+@pytest.mark.parametrize("build", ["reference", "portable"])
+def test_draws_follow_the_nucleus(build):
+    count, odds = 4000, torch.tensor([0.05, 0.4, 0.1, 0.3, 0.15])
+    draws = [Draw(0.5, 0.8, seed) for seed in range(count)]
+    tokens = sample(build, (odds.log() * 0.5).expand(count, -1), draws)
+    shares = np.bincount(tokens, minlength=5) / count
+    assert shares[[0, 2]].tolist() == [0, 0]
+    assert shares[[1, 3, 4]] == pytest.approx([0.4 / 0.85, 0.3 / 0.85, 0.15 / 0.85], abs=0.025)
