@@ -1,4 +1,5 @@
 import dataclasses
+import os
 import re
 import tomllib
 from pathlib import Path
@@ -26,7 +27,8 @@ def parse(settings_class, *arguments, **variables):
 
     app = typer.Typer()
     app.command()(as_command(run))
-    result = CliRunner().invoke(app, arguments, env=variables, catch_exceptions=False)
+    unset = dict.fromkeys(name for name in os.environ if name.startswith("KVRELAY_"))
+    result = CliRunner().invoke(app, arguments, env=unset | variables, catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return received[0]
 
