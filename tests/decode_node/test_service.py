@@ -1,0 +1,151 @@
+"""A real decode node, fed over gRPC by a real prefill node whose chunks are tampered with."""
+
+from contextlib import asynccontextmanager
+
+import grpc
+import pytest
+
+from decode_node.service import DecodeNode
+from engine.loader import load_engine
+from engine.settings import EngineSettings
+from kvrelay.internal.kv_wire import checksum
+from kvrelay.internal.rpc import listen, open_channel
+from kvrelay.v1.decode_pb2 import DecodeRequest, Interruption
+from kvrelay.v1.decode_pb2_grpc import DecodeStub
+from prefill_node.service import PrefillNode
+
+PROMPT = list(range(1000, 1070))
+
+
+@pytest.fixture(scope="module")
+def load(tiny_model, tmp_path_factory):
+    fixed = {"model": str(tiny_model), "cache_dir": str(tmp_path_factory.mktemp("cache"))}
+    return lambda **more: load_engine(
+        EngineSettings(**fixed, max_model_len=100, pin_threads=False, **more)
+    )
+
+
+@pytest.fixture(scope="module")
+def engines(load):
+    return load(dtype="float32"), load(dtype="float32")
+
+
+@pytest.fixture
+async def generate(engines):
+    node = DecodeNode(engines[0], max_seqs=4, max_tokens=16)
+    async with node.serving("127.0.0.1", 0) as address, open_channel(address) as channel:
+
+        async def generate(**fields):
+            usual = {"prompt_token_ids": PROMPT, "max_tokens": 8, "sampling": {"top_p": 1}}
+            request = DecodeRequest(expected=node.identity, **usual | fields)
+            return [response async for response in DecodeStub(channel).Generate(request)]
+
+        yield generate
+
+
+@asynccontextmanager
+async def prefill_node(engine, tamper=lambda messages: None):
+    class Tampering(PrefillNode):
+        async def Prefill(self, request, context):
+            messages = [message async for message in super().Prefill(request, context)]
+            tamper(messages)
+            for message in messages:
+                yield message
+
+    node = Tampering(engine)
+    async with node.serving("127.0.0.1", 0) as address:
+        yield {"address": address, "expected": node.identity}
+
+
+def tokens_of(responses):
+    return [token for response in responses for token in response.tokens.token_ids]
+
+
+def changed(**fields):
+    def tamper(messages):
+        chunk = messages[1].chunk
+        chunk.MergeFrom(type(chunk)(**fields))
+
+    return tamper
+
+
+async def test_the_answer_is_made_from_the_kv_that_was_sent(engines, generate):
+    def blank_a_layer(messages):
+        data = bytes(len(messages[1].chunk.data))
+        changed(data=data, checksum=checksum(data))(messages)
+
+    local = tokens_of(await generate())
+    async with prefill_node(engines[1]) as target:
+        assert tokens_of(await generate(prefill=target)) == local
+    async with prefill_node(engines[1], blank_a_layer) as target:
+        blanked = tokens_of(await generate(prefill=target))
+    assert len(blanked) == len(local)
+    assert blanked != local
+
+
+async def test_kv_of_another_precision_or_from_the_reference_is_taken(load, generate):
+    (local, *_) = await generate(top_logprobs=0)
+    for engine in (load(dtype="float16"), load(dtype="float32", kernels="reference")):
+        async with prefill_node(engine) as target:
+            (remote, *_) = await generate(prefill=target, top_logprobs=0)
+        expected = local.tokens.logprobs[0].chosen.logprob
+        assert remote.tokens.logprobs[0].chosen.logprob == pytest.approx(expected, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("tamper", "complaint"),
+    [
+        (changed(checksum=1), "checksum"),
+        (changed(layer=3), "layer or head"),
+        (changed(heads={"end": 3}), "layer or head"),
+        (changed(positions={"end": 70}), "not asked for"),
+        (changed(positions={"begin": 1}), "out of order"),
+        (changed(positions={"end": 68}), "size"),
+        (changed(dtype=99), "dtype"),
+        (lambda messages: messages.insert(0, messages[0]), "out of order"),
+        (lambda messages: messages.pop(1), "before all"),
+        (lambda messages: messages.pop(), "without a commit"),
+    ],
+)
+async def test_a_bad_transfer_gives_no_token(engines, generate, tamper, complaint):
+    async with prefill_node(engines[1], tamper) as target:
+        (response,) = await generate(prefill=target)
+    assert response.interruption.cause == Interruption.CAUSE_PREFILL_FAILED
+    assert complaint in response.interruption.detail
+
+
+async def test_an_absent_prefill_node_is_named(generate):
+    with listen("127.0.0.1", 0) as closed:
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+    (response,) = await generate(prefill={"address": address})
+    assert response.interruption.cause == Interruption.CAUSE_PREFILL_UNREACHABLE
+    assert address in response.interruption.detail
+
+
+async def test_a_resumed_stream_goes_on_as_it_would_have(generate):
+    sampling = {"temperature": 1, "top_p": 0.9, "seed": 5}
+    whole = tokens_of(await generate(sampling=sampling))
+    rest = await generate(sampling=sampling, emitted_token_ids=whole[:3])
+    assert (rest[0].tokens.index, tokens_of(rest)) == (3, whole[3:])
+
+
+async def test_a_stream_ends_at_a_stop_token_or_the_end_of_the_context(generate):
+    whole = tokens_of(await generate(max_tokens=1000))
+    assert len(PROMPT + whole) == 100
+    assert tokens_of(await generate(stop_token_ids=[whole[2]])) == whole[:3]
+
+
+@pytest.mark.parametrize(
+    ("fields", "code"),
+    [
+        ({"prompt_token_ids": [1] * 100}, "OUT_OF_RANGE"),
+        ({"emitted_token_ids": [49152]}, "INVALID_ARGUMENT"),
+        ({"max_tokens": 0}, "INVALID_ARGUMENT"),
+        ({"sampling": {"top_p": 1, "temperature": float("nan")}}, "INVALID_ARGUMENT"),
+        ({"age_seconds": float("nan")}, "INVALID_ARGUMENT"),
+    ],
+)
+async def test_a_bad_call_is_refused(generate, fields, code):
+    with pytest.raises(grpc.aio.AioRpcError) as refusal:
+        await generate(**fields)
+    assert refusal.value.code().name == code

@@ -1,0 +1,99 @@
+import errno
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from engine.loader import load_engine
+from engine.settings import EngineSettings
+from engine.weights import disk_cache
+from engine.weights.disk_cache import DiskCache
+from engine.weights.source import Safetensors
+
+CONTENT = bytes(range(250)) * 4
+
+
+class Builder:
+    calls = 0
+
+    def __call__(self):
+        self.calls += 1
+        time.sleep(0.02)  # long enough for others to ask meanwhile, and for the file's time to move
+        return [memoryview(CONTENT[:300]), memoryview(CONTENT[300:])]
+
+
+def get(folder, build, name="a", max_bytes=10_000):
+    return DiskCache(folder, max_bytes).get(name, len(CONTENT), build)
+
+
+def test_nodes_that_start_together_build_once(tmp_path):
+    build = Builder()
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda _: get(tmp_path, build), range(4))) == [CONTENT] * 4
+    assert build.calls == 1
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda b: b"",
+        lambda b: b[:-1],
+        lambda b: b"x" + b[1:],
+        lambda b: b[:1008] + b"\x63" + b[1009:],
+    ],
+    ids=["empty", "cut off", "changed", "another version"],
+)
+def test_a_bad_file_is_built_again(tmp_path, damage):
+    build = Builder()
+    get(tmp_path, build)
+    (path,) = tmp_path.iterdir()
+    path.write_bytes(damage(path.read_bytes()))
+    assert get(tmp_path, build) == CONTENT
+    assert build.calls == 2
+
+
+def test_the_cap_drops_the_least_recently_used_and_nothing_else(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine" * 1000)
+    (tmp_path / "left.kvrelay-unfinished").write_text("by a killed node")
+    build = Builder()
+    for name in "abac":
+        assert get(tmp_path, build, name, max_bytes=2100) == CONTENT
+        time.sleep(0.02)
+    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".kvrelay", ".kvrelay", ".txt"]
+    get(tmp_path, build, "a", max_bytes=2100)
+    assert build.calls == 3
+    assert get(tmp_path, build, "too large", max_bytes=500) is None
+
+
+def test_a_disk_that_fills_up_leaves_nothing_behind(tmp_path, caplog):
+    def build():
+        yield memoryview(CONTENT[:300])
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    assert get(tmp_path, build) is None
+    assert not list(tmp_path.iterdir())
+    assert "No space left" in caplog.text
+
+
+def load(model, cache):
+    return load_engine(EngineSettings(model=str(model), cache_dir=str(cache), pin_threads=False))
+
+
+def test_an_unusable_folder_costs_only_the_cache(tiny_model, tmp_path, caplog):
+    (tmp_path / "file").touch()
+    uncached = load(tiny_model, tmp_path / "file/cache")
+    assert "Not caching" in caplog.text
+    assert uncached.fingerprint == load(tiny_model, tmp_path / "cache").fingerprint
+
+
+def test_a_restart_reads_no_matrix_unless_the_format_is_new(tiny_model, tmp_path, monkeypatch):
+    load(tiny_model, tmp_path)
+    read, tensor = [], Safetensors._tensor
+    monkeypatch.setattr(Safetensors, "_tensor", lambda self, n: read.append(n) or tensor(self, n))
+    load(tiny_model, tmp_path)
+    assert read
+    assert all("norm" in name for name in read)
+    monkeypatch.setattr(disk_cache, "FORMAT_VERSION", disk_cache.FORMAT_VERSION + 1)
+    load(tiny_model, tmp_path)
+    assert "lm_head.weight" in read
