@@ -45,9 +45,7 @@ async def _serve_until_signal(settings: RouterSettings, model: Model) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with serving(settings, model) as endpoints:
-        logger.info(
-            "Serving %s at %s, gRPC at %s", model.name, endpoints.url, endpoints.grpc_address
-        )
+        logger.info("Listening at %s, gRPC at %s", endpoints.url, endpoints.grpc_address)
         await stop.wait()
 
 

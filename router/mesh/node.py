@@ -132,7 +132,10 @@ class Node:
         if not news:
             return
         # Processes start in any order, so a node that is not there yet is no cause for alarm.
-        alarming = reason and (was_up or reason.startswith("refused"))
-        level = logging.WARNING if alarming else logging.INFO
-        logger.log(level, "The %s node %s: %s", self.role, self.address, reason or state)
+        if reason and (was_up or reason.startswith("refused")):
+            logger.warning("The %s node %s: %s", self.role, self.address, reason)
+        else:
+            logger.info(
+                "The %s node %s: %s", self.role, self.address, "awaited" if reason else state
+            )
         self._on_change()

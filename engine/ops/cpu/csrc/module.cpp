@@ -186,6 +186,7 @@ void bind_graph(nb::module_& m) {
 }  // namespace kvrelay
 
 NB_MODULE(_native, m) {
+  nb::set_leak_warnings(false);  // a node holds its graph and pool until it exits
   m.def("builds", [] {
     std::vector<std::string> names;
     for (const auto& build : kvrelay::supported_builds()) names.push_back(build.name);
