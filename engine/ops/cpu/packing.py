@@ -1,7 +1,9 @@
 """Lays a weight out in the order that the kernels read it, which is the same for every build.
 
 A panel is 16 outputs. It is a run of 64-byte lines that goes through the inputs in order, so that
-reading it is one stream. Outputs and inputs are padded with zeros to multiples of 32.
+reading it is one stream. Outputs and inputs are padded with zeros to multiples of 32. The even
+panels come first and then the odd ones: a kernel reads one of each at a time, and so has two long
+streams, which hardware prefetchers follow better than many short ones.
 
     float32    a line per input:      [output]
     bfloat16   a line per 2 inputs:   [output, input]   the order that AMX and AVX512-BF16 take
@@ -10,6 +12,7 @@ reading it is one stream. Outputs and inputs are padded with zeros to multiples 
     int4       the same with 4 lines, each with 4 inputs in its low nibbles and 4 in its high ones
 """
 
+import itertools
 from collections.abc import Iterator
 
 import torch
@@ -30,10 +33,12 @@ def packed_bytes(matrix: Matrix, format: str) -> int:
 
 def pack(weight: Tensor, format: str) -> Iterator[memoryview]:
     """Yields the bytes a cache-sized piece at a time, so that no large temporary is made."""
-    for piece in torch.split(weight, max(1, (1 << 18) // weight.shape[1] // _STRIP) * _STRIP):
+    lay_out = _pack_floats if format in DTYPES else _pack_codes
+    pieces = torch.split(weight, max(1, (1 << 19) // weight.shape[1] // _STRIP) * _STRIP)
+    for parity, piece in itertools.product((0, 1), pieces):
         padded = functional.pad(piece, (0, -piece.shape[1] % GROUP, 0, -len(piece) % _STRIP))
-        lines = _pack_floats(padded, format) if format in DTYPES else _pack_codes(padded, format)
-        yield lines.flatten().numpy().data
+        panels = padded.view(-1, _PANEL, padded.shape[1])[parity::2]
+        yield lay_out(panels.flatten(0, 1), format).flatten().numpy().data
 
 
 def _pack_floats(weight: Tensor, format: str) -> Tensor:

@@ -101,8 +101,7 @@ void bind_operands(nb::module_& m) {
           [](Weight* self, Array<const uint8_t> packed, Format format, long outputs, long inputs) {
             const Weight weight{reinterpret_cast<const Line*>(packed.data()), format, outputs,
                                 inputs};
-            const size_t panels = round_up(outputs, kStripColumns) / kPanelColumns;
-            require(packed.size() == panels * weight.panel_lines() * sizeof(Line) &&
+            require(packed.size() == 2 * weight.half_lines() * sizeof(Line) &&
                         reinterpret_cast<uintptr_t>(packed.data()) % sizeof(Line) == 0,
                     "packed weights have the wrong size or alignment");
             new (self) Weight(weight);

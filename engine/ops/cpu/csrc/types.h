@@ -51,7 +51,11 @@ struct Weight {
 
   long groups() const { return ceil_div(inputs, kGroup); }
   long panel_lines() const { return groups() * lines_per_group(format); }
-  const Line* panel_of(long column) const { return lines + column / kPanelColumns * panel_lines(); }
+  // From a strip's first panel to its second.
+  long half_lines() const { return ceil_div(outputs, kStripColumns) * panel_lines(); }
+  const Line* panel_of(long column) const {
+    return lines + column / kStripColumns * panel_lines() + column / kPanelColumns % 2 * half_lines();
+  }
 };
 
 // Float32 activations, [count, width].

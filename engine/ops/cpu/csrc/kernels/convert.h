@@ -5,8 +5,10 @@
 
 namespace kvrelay::KVRELAY_BUILD {
 
-INLINE F32 load(const float* from) { return read<F32>(from); }
-INLINE void store(float* to, F32 x) { write(to, x); }
+// Not through memcpy, which makes GCC copy arrays of vectors by way of the stack.
+using UnalignedF32 [[gnu::aligned(4)]] = F32;
+INLINE F32 load(const float* from) { return *reinterpret_cast<const UnalignedF32*>(from); }
+INLINE void store(float* to, F32 x) { *reinterpret_cast<UnalignedF32*>(to) = x; }
 
 // For the end of a row: only `count` floats are there, and any other lanes load as `fill`.
 INLINE F32 load(const float* from, long count, float fill = 0) {

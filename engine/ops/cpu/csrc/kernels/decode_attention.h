@@ -89,7 +89,9 @@ INLINE void add_values(const KvRun<T>& run, long d, const float (*weights)[kRun]
     UNROLL for (int h = 0; h < heads; h++) weight[h] = splat(weights[h][key]);
     UNROLL for (int v = 0; v < vectors; v++) {
       const F32 part = load(values + v * kLanes);
-      UNROLL for (int h = 0; h < heads; h++) sums[h][v] += weight[h] * part;
+      UNROLL for (int h = 0; h < heads; h++) {
+        sums[h][v] = multiply_add(sums[h][v], weight[h], part);
+      }
     }
   }
   UNROLL for (int h = 0; h < heads; h++) {

@@ -98,10 +98,11 @@ struct ByteDot {
 
 // Stops the compiler from regrouping a chain of integer sums into a tree, which would spill.
 template <class T>
-INLINE void keep_in_register([[maybe_unused]] T& value) {
+INLINE T in_register(T value) {
 #if defined(__AVX2__)
   asm("" : "+v"(value));
 #endif
+  return value;
 }
 
 template <int bits, int rows, int vectors>
@@ -111,7 +112,7 @@ void integer_tile(const InputGroup* x, long groups, Strip<const Line> b, Strip<L
   F32 sums[rows][vectors] = {};
   for (long g = 0; g < groups; g++, b.lines += Weights::kLines) {
     UNROLL for (int i = 0; i < vectors * kLanes; i += kPanelColumns) {
-      UNROLL for (int k = 0; k < Weights::kLines; k++) prefetch(b.line(k + kPrefetchLines, i));
+      UNROLL for (int k = 0; k < Weights::kLines; k++) prefetch(b.line(k + prefetch_lines(rows), i));
     }
     Dot dots[rows][vectors] = {};
     UNROLL for (int quad = 0; quad < kGroup / 4; quad++) {
@@ -124,7 +125,7 @@ void integer_tile(const InputGroup* x, long groups, Strip<const Line> b, Strip<L
         const U32 inputs = read<uint32_t>(x[r * groups + g].codes + 4 * quad) + U32{};
         UNROLL for (int v = 0; v < vectors; v++) {
           dots[r][v].add(codes[v], inputs);
-          keep_in_register(dots[r][v].sum);
+          dots[r][v].sum = in_register(dots[r][v].sum);
         }
       }
     }

@@ -1,7 +1,7 @@
 // out = x * weight^T + bias + residual, for one row to thousands.
 //
-// A few rows are bound by memory, and read the packed weights directly. Many rows are bound by
-// arithmetic, and widen a cache-sized piece of the weights once for all of them.
+// Weights are multiplied straight from their packed form wherever the arithmetic can take it.
+// Otherwise a cache-sized piece is widened at a time, and never the whole matrix.
 #pragma once
 
 #include "../kernels.h"
@@ -21,7 +21,7 @@ struct Linear {
   Rows residual;
 
   Strip<const Line> strip(long index) const {
-    return {weight.panel_of(index * kStripColumns), weight.panel_lines()};
+    return {weight.panel_of(index * kStripColumns), weight.half_lines()};
   }
 };
 
@@ -84,33 +84,37 @@ void multiply_directly(Block& block, const Linear& op, Rows a, const Run& run) {
   }
 }
 
+// Turns `lines` lines' worth of a strip, from line `first` on, into the engine's own type.
+template <class Weights, class Engine>
+void widen(Strip<const Line> packed, long first, long lines, Strip<Line> to) {
+  constexpr int kStep = Weights::kParts / Engine::kPerWord;  // the weights are padded to whole steps
+  for (long k = 0; k < lines; k += kStep) {
+    UNROLL for (int column = 0; column < kStripColumns; column += kLanes) {
+      const Line* from = packed.line((first + k) / kStep * Weights::kLines, column);
+      F32 words[kStep];
+      UNROLL for (int j = 0; j < kStep; j++) {
+        F32 values[Engine::kPerWord];
+        UNROLL for (int i = 0; i < Engine::kPerWord; i++) {
+          values[i] = Weights::values(from, column % kPanelColumns, j * Engine::kPerWord + i);
+        }
+        words[j] = Engine::words(values);
+      }
+      UNROLL for (int j = 0; j < kStep; j++) store(to.at(k + j, column), words[j]);
+    }
+  }
+}
+
 // `a` is x as the engine takes it, and its width counts words.
 template <class Weights, class Engine>
 void multiply_widened(Block& block, const Linear& op, Rows a) {
   Engine engine;
   Line piece[2 * kPieceLines];
-  const Strip<Line> widened{piece, kPieceLines};
   for (long word = 0; word < a.width; word += kPieceLines) {
     const long lines = std::min(kPieceLines, a.width - word);
     for (long s = block.strips.begin; s < block.strips.end; s++) {
-      const Strip<const Line> packed = op.strip(s);
-      for (long k = 0; k < lines; k++) {
-        UNROLL for (int column = 0; column < kStripColumns; column += kLanes) {
-          F32 values[Engine::kPerWord];
-          UNROLL for (int i = 0; i < Engine::kPerWord; i++) {
-            values[i] = weights_at<Weights>(packed.line(0, column), column % kPanelColumns,
-                                            (word + k) * Engine::kPerWord + i);
-          }
-          store(widened.at(k, column), Engine::words(values));
-        }
-      }
-      engine.run({a[block.rows.begin] + word,
-                  a.stride,
-                  {piece, kPieceLines},
-                  block.sums(s),
-                  block.rows.size(),
-                  lines,
-                  word > 0});
+      widen<Weights, Engine>(op.strip(s), word, lines, {piece, kPieceLines});
+      engine.run({a[block.rows.begin] + word, a.stride, {piece, kPieceLines}, block.sums(s),
+                  block.rows.size(), lines, word > 0});
     }
   }
 }
@@ -139,7 +143,9 @@ void linear_for(const Step& step, const Linear& op, Weights) {
       });
     }
   }
-  if (x.count <= 48 && x.width % Weights::kParts == 0) {
+  // With 512-bit vectors, widening takes the ports that multiply. Many rows then share its cost.
+  const bool widen_once = kLanes == 16 && Weights::kParts > 1 && x.count > 48;
+  if (!widen_once && x.width % Weights::kParts == 0) {
     const Rows a{x.data, x.count, x.width / Weights::kParts, x.stride};
     return for_blocks(step, op, [&](Block& block) {
       multiply_directly(block, op, a, multiply<Fma<Weights>, true>);

@@ -30,8 +30,8 @@ struct Product {
   bool accumulate;
 };
 
-// Far enough ahead to hide DRAM's latency, and near enough to stay in L1.
-constexpr int kPrefetchLines = 16;
+// How far ahead to prefetch. A taller tile is not bound by memory, and can build up a lead.
+constexpr int prefetch_lines(int rows) { return rows > 2 ? 64 : 16; }
 INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 3); }
 
 // A register tile is one panel or two vectors wide, and as tall as the registers allow.
@@ -57,7 +57,7 @@ INLINE void for_row_tiles(long rows, const Body& body) {
 // Float32 arithmetic over B in any unquantised format.
 template <class Weights>
 struct Fma : Weights {
-  INLINE static F32 add_product(F32 sum, const float* a, F32 b) { return sum + *a * b; }
+  INLINE static F32 add_product(F32 sum, const float* a, F32 b) { return multiply_add(sum, splat(*a), b); }
 };
 
 // A and B both hold pairs of bfloat16.
@@ -73,21 +73,19 @@ struct PairDot : Float32Weights {
 };
 
 template <class Dot, bool from_memory, int rows, int vectors>
-void multiply_tile(const Product& p, long row, int column) {
+[[gnu::noinline]] void multiply_tile(const Product& p, long row, int column) {
   const float* a = p.a + row * p.a_stride;
   const long a_stride = p.a_stride;
   const Strip<const Line> b{p.b.line(0, column), p.b.panel_stride};
   const Strip<Line> c{p.c.line(row, column), p.c.panel_stride};
-  F32 sums[rows][vectors];
-  UNROLL for (int r = 0; r < rows; r++) {
-    UNROLL for (int v = 0; v < vectors; v++) {
-      sums[r][v] = p.accumulate ? load(c.at(r, v * kLanes)) : F32{};
-    }
-  }
-  for (long k = 0, lines = p.lines; k < lines; k++) {
+  const bool accumulate = p.accumulate;
+  F32 sums[rows][vectors] = {};
+  const long lines = p.lines;
+  if (lines < 1) __builtin_unreachable();  // a path around the loop would put moves inside it
+  for (long k = 0; k < lines; k++) {
     if constexpr (from_memory) {
       UNROLL for (int i = 0; i < vectors * kLanes; i += kPanelColumns) {
-        prefetch(b.line(k + kPrefetchLines, i));
+        prefetch(b.line(k + prefetch_lines(rows), i));
       }
     }
     UNROLL for (int part = 0; part < Dot::kParts; part++) {
@@ -104,7 +102,10 @@ void multiply_tile(const Product& p, long row, int column) {
     }
   }
   UNROLL for (int r = 0; r < rows; r++) {
-    UNROLL for (int v = 0; v < vectors; v++) store(c.at(r, v * kLanes), sums[r][v]);
+    UNROLL for (int v = 0; v < vectors; v++) {
+      float* to = c.at(r, v * kLanes);
+      store(to, accumulate ? load(to) + sums[r][v] : sums[r][v]);
+    }
   }
 }
 

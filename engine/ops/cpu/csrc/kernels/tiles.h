@@ -96,8 +96,8 @@ INLINE void multiply_tiles(Tiles& tiles, const Product& p, long row) {
   for (long k = 0; k < p.lines; k += kTileHeight) {
     if (from_memory && row == 0) {
       UNROLL for (int i = 0; i < kTileHeight; i++) {
-        prefetch(p.b.line(k + 2 * kPrefetchLines + i, 0));
-        prefetch(p.b.line(k + 2 * kPrefetchLines + i, kPanelColumns));
+        prefetch(p.b.line(k + 2 * kTileHeight + i, 0));
+        prefetch(p.b.line(k + 2 * kTileHeight + i, kPanelColumns));
       }
     }
     tiles.load<4>(p.a + row * p.a_stride + k, a_stride);

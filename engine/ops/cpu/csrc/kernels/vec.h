@@ -61,6 +61,17 @@ INLINE void write(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+// sum + a * b, in sum's register. Left to choose, GCC moves the sums about and spills some of them,
+// which costs a full register tile a third of its speed.
+INLINE F32 multiply_add(F32 sum, F32 a, F32 b) {
+#if defined(__FMA__)
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  return sum + a * b;
+#endif
+}
+
 INLINE F32 splat(float x) { return x - F32{}; }
 INLINE F32 to_float(I32 x) { return __builtin_convertvector(x, F32); }
 
