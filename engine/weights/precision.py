@@ -12,6 +12,7 @@ from engine.ops.program import Matrix
 GROUP = 32  # inputs that share a scale and an offset
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 CODE_BITS = {"int8": 8, "int4": 4}
+_SMALLEST_SCALE = 2**-24  # that float16 holds
 
 
 @dataclass(frozen=True)
@@ -34,25 +35,22 @@ class Quantized(NamedTuple):
 
 
 def quantize(weight: Tensor, bits: int) -> Quantized:
+    """Zero is always one of the levels. The inputs with the largest values tend to meet weights
+    near zero, so rounding those away from it costs more than a lower mean error gains."""
     padded = functional.pad(weight.float(), (0, -weight.shape[1] % GROUP))
-    groups = padded.reshape(len(weight), -1, GROUP)
-    top = 2**bits - 1
+    groups, top = padded.reshape(len(weight), -1, GROUP), 2**bits - 1
+    low, high = groups.amin(-1, True).clamp(max=0), groups.amax(-1, True).clamp(min=0)
+    scales = ((high - low) / top).clamp(min=_SMALLEST_SCALE)
+    zeros = (-low / scales).round()
 
-    def nearest_codes(scales: Tensor, offsets: Tensor) -> Tensor:
-        return (groups - offsets).div_(scales.clamp(min=1e-30)).round_().clamp_(0, top)
+    def steps(scales: Tensor) -> Tensor:
+        return (groups / scales).round_().clamp_(-zeros, top - zeros)
 
-    offsets = groups.amin(-1, keepdim=True)
-    scales = (groups.amax(-1, keepdim=True) - offsets) / top
-    # With few levels, it pays to clip the extremes a little: refit the line to the codes.
-    for _ in range(3 if bits < 8 else 0):
-        codes = nearest_codes(scales, offsets)
-        mean_code = codes.mean(-1, keepdim=True)
-        codes -= mean_code
-        spread = codes.square().sum(-1, keepdim=True).clamp(min=1e-6)
-        scales = (codes * groups).sum(-1, keepdim=True) / spread
-        offsets = groups.mean(-1, keepdim=True) - scales * mean_code
-    scales, offsets = scales.half(), offsets.half()
-    return Quantized(nearest_codes(scales.float(), offsets.float()).byte(), scales, offsets)
+    # The scale that fits these steps best, as it will be stored.
+    first = steps(scales)
+    scales = (first * groups).sum(-1, True) / first.square().sum(-1, True).clamp(min=1)
+    scales = scales.clamp(min=_SMALLEST_SCALE).half().float()
+    return Quantized((steps(scales) + zeros).byte(), scales.half(), (-zeros * scales).half())
 
 
 def round_to(weight: Tensor, format: str) -> Tensor:
