@@ -68,6 +68,7 @@ class DecodeNode(Node, DecodeServicer):
             kernels=self._engine.backend.name,
             running=len(streams) - waiting,
             waiting=waiting,
+            streaming=sum(stream.has_output for stream in streams),
             request_ids=[stream.request_id for stream in streams],
             kv_tokens_held=scheduler.pool.held * BLOCK_TOKENS,
             kv_tokens_total=scheduler.pool.size * BLOCK_TOKENS,

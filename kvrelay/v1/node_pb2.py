@@ -25,17 +25,17 @@ _sym_db = _symbol_database.Default()
 from kvrelay.v1 import common_pb2 as kvrelay_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15kvrelay/v1/node.proto\x12\nkvrelay.v1\x1a\x17kvrelay/v1/common.proto\"\x0e\n\x0cWatchRequest\"I\n\tCostModel\x12\x19\n\x11per_token_seconds\x18\x01 \x01(\x01\x12!\n\x19per_token_squared_seconds\x18\x02 \x01(\x01\"`\n\x0cNodeCounters\x12\x10\n\x08progress\x18\x01 \x01(\x04\x12\x17\n\x0f\x63omputed_tokens\x18\x02 \x01(\x04\x12\x10\n\x08kv_bytes\x18\x03 \x01(\x04\x12\x13\n\x0bpreemptions\x18\x04 \x01(\x04\"\xc0\x03\n\nNodeStatus\x12*\n\x08identity\x18\x01 \x01(\x0b\x32\x18.kvrelay.v1.NodeIdentity\x12\"\n\x04role\x18\x02 \x01(\x0e\x32\x14.kvrelay.v1.NodeRole\x12$\n\x05state\x18\x03 \x01(\x0e\x32\x15.kvrelay.v1.NodeState\x12\x18\n\x10protocol_version\x18\x04 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\x0f\n\x07kernels\x18\x06 \x01(\t\x12\x15\n\rmax_model_len\x18\x07 \x01(\r\x12\x0f\n\x07running\x18\x08 \x01(\r\x12\x0f\n\x07waiting\x18\t \x01(\r\x12\x13\n\x0brequest_ids\x18\n \x03(\t\x12\x16\n\x0ekv_tokens_held\x18\x0b \x01(\x04\x12\x18\n\x10kv_tokens_cached\x18\x0c \x01(\x04\x12\x17\n\x0fkv_tokens_total\x18\r \x01(\x04\x12\x17\n\x0f\x62\x61\x63klog_seconds\x18\x0e \x01(\x01\x12#\n\x04\x63ost\x18\x0f \x01(\x0b\x32\x15.kvrelay.v1.CostModel\x12*\n\x08\x63ounters\x18\x10 \x01(\x0b\x32\x18.kvrelay.v1.NodeCounters*R\n\x08NodeRole\x12\x19\n\x15NODE_ROLE_UNSPECIFIED\x10\x00\x12\x15\n\x11NODE_ROLE_PREFILL\x10\x01\x12\x14\n\x10NODE_ROLE_DECODE\x10\x02*V\n\tNodeState\x12\x1a\n\x16NODE_STATE_UNSPECIFIED\x10\x00\x12\x14\n\x10NODE_STATE_READY\x10\x01\x12\x17\n\x13NODE_STATE_DRAINING\x10\x02\x32\x43\n\x04Node\x12;\n\x05Watch\x12\x18.kvrelay.v1.WatchRequest\x1a\x16.kvrelay.v1.NodeStatus0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15kvrelay/v1/node.proto\x12\nkvrelay.v1\x1a\x17kvrelay/v1/common.proto\"\x0e\n\x0cWatchRequest\"I\n\tCostModel\x12\x19\n\x11per_token_seconds\x18\x01 \x01(\x01\x12!\n\x19per_token_squared_seconds\x18\x02 \x01(\x01\"`\n\x0cNodeCounters\x12\x10\n\x08progress\x18\x01 \x01(\x04\x12\x17\n\x0f\x63omputed_tokens\x18\x02 \x01(\x04\x12\x10\n\x08kv_bytes\x18\x03 \x01(\x04\x12\x13\n\x0bpreemptions\x18\x04 \x01(\x04\"\xd3\x03\n\nNodeStatus\x12*\n\x08identity\x18\x01 \x01(\x0b\x32\x18.kvrelay.v1.NodeIdentity\x12\"\n\x04role\x18\x02 \x01(\x0e\x32\x14.kvrelay.v1.NodeRole\x12$\n\x05state\x18\x03 \x01(\x0e\x32\x15.kvrelay.v1.NodeState\x12\x18\n\x10protocol_version\x18\x04 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\x0f\n\x07kernels\x18\x06 \x01(\t\x12\x15\n\rmax_model_len\x18\x07 \x01(\r\x12\x0f\n\x07running\x18\x08 \x01(\r\x12\x0f\n\x07waiting\x18\t \x01(\r\x12\x13\n\x0brequest_ids\x18\n \x03(\t\x12\x16\n\x0ekv_tokens_held\x18\x0b \x01(\x04\x12\x18\n\x10kv_tokens_cached\x18\x0c \x01(\x04\x12\x17\n\x0fkv_tokens_total\x18\r \x01(\x04\x12\x17\n\x0f\x62\x61\x63klog_seconds\x18\x0e \x01(\x01\x12#\n\x04\x63ost\x18\x0f \x01(\x0b\x32\x15.kvrelay.v1.CostModel\x12*\n\x08\x63ounters\x18\x10 \x01(\x0b\x32\x18.kvrelay.v1.NodeCounters\x12\x11\n\tstreaming\x18\x11 \x01(\r*R\n\x08NodeRole\x12\x19\n\x15NODE_ROLE_UNSPECIFIED\x10\x00\x12\x15\n\x11NODE_ROLE_PREFILL\x10\x01\x12\x14\n\x10NODE_ROLE_DECODE\x10\x02*V\n\tNodeState\x12\x1a\n\x16NODE_STATE_UNSPECIFIED\x10\x00\x12\x14\n\x10NODE_STATE_READY\x10\x01\x12\x17\n\x13NODE_STATE_DRAINING\x10\x02\x32\x43\n\x04Node\x12;\n\x05Watch\x12\x18.kvrelay.v1.WatchRequest\x1a\x16.kvrelay.v1.NodeStatus0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvrelay.v1.node_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_NODEROLE']._serialized_start=702
-  _globals['_NODEROLE']._serialized_end=784
-  _globals['_NODESTATE']._serialized_start=786
-  _globals['_NODESTATE']._serialized_end=872
+  _globals['_NODEROLE']._serialized_start=721
+  _globals['_NODEROLE']._serialized_end=803
+  _globals['_NODESTATE']._serialized_start=805
+  _globals['_NODESTATE']._serialized_end=891
   _globals['_WATCHREQUEST']._serialized_start=62
   _globals['_WATCHREQUEST']._serialized_end=76
   _globals['_COSTMODEL']._serialized_start=78
@@ -43,7 +43,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_NODECOUNTERS']._serialized_start=153
   _globals['_NODECOUNTERS']._serialized_end=249
   _globals['_NODESTATUS']._serialized_start=252
-  _globals['_NODESTATUS']._serialized_end=700
-  _globals['_NODE']._serialized_start=874
-  _globals['_NODE']._serialized_end=941
+  _globals['_NODESTATUS']._serialized_end=719
+  _globals['_NODE']._serialized_start=893
+  _globals['_NODE']._serialized_end=960
 # @@protoc_insertion_point(module_scope)

@@ -151,6 +151,7 @@ class NodeStatus(_message.Message):
     BACKLOG_SECONDS_FIELD_NUMBER: _builtins.int
     COST_FIELD_NUMBER: _builtins.int
     COUNTERS_FIELD_NUMBER: _builtins.int
+    STREAMING_FIELD_NUMBER: _builtins.int
     role: Global___NodeRole.ValueType
     state: Global___NodeState.ValueType
     protocol_version: _builtins.int
@@ -172,6 +173,8 @@ class NodeStatus(_message.Message):
     kv_tokens_total: _builtins.int
     backlog_seconds: _builtins.float
     """The compute that the listed requests need here before each has its next token."""
+    streaming: _builtins.int
+    """Running requests that have begun their output, which a prefill on this node would hold up."""
     @_builtins.property
     def identity(self) -> _common_pb2.NodeIdentity: ...
     @_builtins.property
@@ -203,10 +206,11 @@ class NodeStatus(_message.Message):
         backlog_seconds: _builtins.float = ...,
         cost: Global___CostModel | None = ...,
         counters: Global___NodeCounters | None = ...,
+        streaming: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cost", b"cost", "counters", b"counters", "identity", b"identity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_seconds", b"backlog_seconds", "cost", b"cost", "counters", b"counters", "device", b"device", "identity", b"identity", "kernels", b"kernels", "kv_tokens_cached", b"kv_tokens_cached", "kv_tokens_held", b"kv_tokens_held", "kv_tokens_total", b"kv_tokens_total", "max_model_len", b"max_model_len", "protocol_version", b"protocol_version", "request_ids", b"request_ids", "role", b"role", "running", b"running", "state", b"state", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_seconds", b"backlog_seconds", "cost", b"cost", "counters", b"counters", "device", b"device", "identity", b"identity", "kernels", b"kernels", "kv_tokens_cached", b"kv_tokens_cached", "kv_tokens_held", b"kv_tokens_held", "kv_tokens_total", b"kv_tokens_total", "max_model_len", b"max_model_len", "protocol_version", b"protocol_version", "request_ids", b"request_ids", "role", b"role", "running", b"running", "state", b"state", "streaming", b"streaming", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -58,6 +58,7 @@ class Node:
             cost=self.status.cost,
             backlog_seconds=self.backlog_seconds,
             requests=self.status.running + self.status.waiting + len(self._bookings),
+            streaming=self.status.streaming,
         )
 
     def book(self, request_id: str, seconds: float) -> None:

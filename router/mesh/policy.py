@@ -8,9 +8,12 @@ from kvrelay.v1.common_pb2 import Fingerprint, NodeIdentity
 from kvrelay.v1.node_pb2 import CostModel
 from router.settings import Disaggregate
 
-# Under `auto`, a decode node computes a prompt itself if that takes less than this: the transfer
-# would gain little, and the node's live streams hardly notice.
-LOCAL_PREFILL_SECONDS = 0.1
+# Under `auto`, the longest prefill that a decode node may do itself. Beside live streams it must be
+# too short to notice. Without any, it must still not hold up those that begin in the meantime.
+LOCAL_SECONDS_BESIDE_STREAMS = 0.1
+LOCAL_SECONDS_WITHOUT_STREAMS = 1.0
+# Roughly what a remote prefill adds: the call, the last layer's transfer, and one more step.
+HANDOVER_SECONDS = 0.02
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +26,7 @@ class Candidate:
     cost: CostModel
     backlog_seconds: float
     requests: int
+    streaming: int  # requests that have begun their output
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +56,9 @@ class Route:
 
     @property
     def ttft_seconds(self) -> float:
-        return self.decode.seconds + (self.prefill.seconds if self.prefill else 0)
+        return self.decode.seconds + (
+            self.prefill.seconds + HANDOVER_SECONDS if self.prefill else 0
+        )
 
     @property
     def prefill_name(self) -> str:
@@ -66,11 +72,18 @@ def choose_route(
     decodes = [node for node in decodes if _can_decode(node, demand)]
     if not decodes:
         return None
-    local = min((Route(_leg(node, 0, demand.tokens)) for node in decodes), key=_rank)
-    short = mode == "auto" and local.decode.work_seconds < LOCAL_PREFILL_SECONDS
-    if mode == "never" or short or demand.tokens == 1:
-        return local
-    return min(_remote_routes(demand, prefills, decodes), key=_rank, default=local)
+    local = [Route(_leg(node, 0, demand.tokens)) for node in decodes]
+    routes: list[Route] = []
+    if mode != "never" and demand.tokens > 1:
+        routes += _remote_routes(demand, prefills, decodes)
+    if mode == "auto" and routes:
+        routes += [route for route in local if _holds_up_little(route.decode)]
+    return min(routes or local, key=_rank)
+
+
+def _holds_up_little(leg: Leg) -> bool:
+    limit = LOCAL_SECONDS_BESIDE_STREAMS if leg.node.streaming else LOCAL_SECONDS_WITHOUT_STREAMS
+    return leg.work_seconds < limit
 
 
 def _can_decode(node: Candidate, demand: Demand) -> bool:

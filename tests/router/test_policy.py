@@ -2,10 +2,12 @@ import pytest
 
 from kvrelay.v1.common_pb2 import Fingerprint, NodeIdentity
 from kvrelay.v1.node_pb2 import CostModel
-from router.mesh.policy import Candidate, Demand, choose_route
+from router.mesh.policy import HANDOVER_SECONDS, Candidate, Demand, choose_route
 
 
-def candidate(address, *, per_token=0.001, backlog=0.0, holds=10_000, weights="w", requests=0):
+def candidate(
+    address, *, per_token=0.001, backlog=0.0, holds=10_000, weights="w", requests=0, streaming=0
+):
     return Candidate(
         address=address,
         identity=NodeIdentity(fingerprint=Fingerprint(weights=weights)),
@@ -13,6 +15,7 @@ def candidate(address, *, per_token=0.001, backlog=0.0, holds=10_000, weights="w
         cost=CostModel(per_token_seconds=per_token),
         backlog_seconds=backlog,
         requests=requests,
+        streaming=streaming,
     )
 
 
@@ -29,19 +32,28 @@ def chosen(prefills, decodes, mode="always", tokens=1000, **demand):
         ("always", 1, "local"),
         ("always", 2, "p"),
         ("never", 5000, "local"),
-        ("auto", 99, "local"),
-        ("auto", 101, "p"),
+        ("auto", 999, "local"),
+        ("auto", 1001, "p"),
     ],
 )
 def test_the_mode_decides_where_to_prefill(mode, tokens, prefill):
     assert chosen([candidate("p")], [candidate("d")], mode, tokens) == (prefill, "d")
 
 
+def test_auto_spares_live_streams_and_otherwise_takes_the_sooner_route():
+    busy_prefill, streaming = [candidate("p", backlog=5)], [candidate("d", streaming=1)]
+    assert chosen(busy_prefill, streaming, "auto", 99) == ("local", "d")
+    assert chosen(busy_prefill, streaming, "auto", 101) == ("p", "d")
+    assert chosen(busy_prefill, [candidate("d")], "auto", 500) == ("local", "d")
+    assert chosen([candidate("p", per_token=0.0005)], [candidate("d")], "auto", 500) == ("p", "d")
+
+
 def test_the_prediction_is_backlog_plus_own_work_on_both_nodes():
     prefill = candidate("p", per_token=0.01, backlog=3)
     decode = candidate("d", per_token=0.5, backlog=20)
     demand = Demand(tokens=101, length=200)
-    assert choose_route(demand, [prefill], [decode], "always").ttft_seconds == 3 + 1 + 20 + 0.5
+    remote = choose_route(demand, [prefill], [decode], "always")
+    assert remote.ttft_seconds == pytest.approx(3 + 1 + HANDOVER_SECONDS + 20 + 0.5)
     assert choose_route(demand, [prefill], [decode], "never").ttft_seconds == 20 + 50.5
 
 

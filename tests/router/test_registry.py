@@ -71,11 +71,11 @@ async def test_mesh_shows_the_status(rig):
 
 async def test_headers_name_the_route_and_its_prediction(rig):
     prefill = await rig.add("prefill", backlog_seconds=2)
-    decode = await rig.add("decode", backlog_seconds=0.5)
+    decode = await rig.add("decode", backlog_seconds=0.5, streaming=1)
     await rig.start()
     long, short = await rig.complete([5] * 50, stream=True), await rig.complete([5] * 3)
     for reply, call, route in [
-        (long, decode.calls[0], (prefill.address, decode.address, "3000")),
+        (long, decode.calls[0], (prefill.address, decode.address, "3020")),
         (short, decode.calls[1], ("local", decode.address, "530")),
     ]:
         names = ("prefill", "decode", "predicted-ttft-ms")
