@@ -41,7 +41,8 @@ def main() -> None:
         from transformers import AutoConfig, AutoModelForCausalLM
 
         config = AutoConfig.from_pretrained(args.folder)
-        AutoModelForCausalLM.from_config(config).save_pretrained(args.folder)
+        model = AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
+        model.save_pretrained(args.folder)
 
 
 if __name__ == "__main__":

@@ -26,26 +26,26 @@ def run_prefill(settings: PrefillSettings) -> None:
     """Run a prefill node, which computes prompts and streams their KV."""
     log_as(f"prefill:{settings.port}")
     settings = _take_cores(settings)
-    from prefill_node import server
+    from prefill_node.server import run
 
-    server.run(settings)
+    run(settings)
 
 
 def run_decode(settings: DecodeSettings) -> None:
     """Run a decode node, which generates tokens."""
     log_as(f"decode:{settings.port}")
     settings = _take_cores(settings)
-    from decode_node import server
+    from decode_node.server import run
 
-    server.run(settings)
+    run(settings)
 
 
 def run_router(settings: RouterSettings) -> None:
     """Run a router, which serves the API in front of the nodes."""
     log_as(f"router:{settings.port}")
-    from router import server
+    from router.server import run
 
-    server.run(settings)
+    run(settings)
 
 
 def _take_cores(settings: S) -> S:

@@ -6,11 +6,11 @@
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-# Per cgroup version: the limit's file, the usage's file, and memory.stat's key for the file cache
-# that the kernel drops first. All three count the cgroups below too.
+# Per cgroup version: the limit's file, the usage's file, and the prefix of memory.stat's keys.
+# All three count the cgroups below too.
 _MEMORY_FILES = [
-    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-    ("memory.max", "memory.current", "inactive_file"),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    ("memory.max", "memory.current", ""),
 ]
 
 
@@ -32,10 +32,13 @@ def free_memory_bytes(root: Path = Path("/")) -> int:
     """What can still be allocated before the host, or any enclosing cgroup, runs out."""
     free = _read_table(root / "proc/meminfo")["MemAvailable:"] * 1024
     for folder in _enclosing_cgroups(root, "memory"):
-        for limit_file, usage_file, cache_key in _MEMORY_FILES:
+        for limit_file, usage_file, prefix in _MEMORY_FILES:
             limit, usage = _read(folder / limit_file), _read(folder / usage_file)
             if limit.isdigit() and usage.isdigit():
-                reclaimable = _read_table(folder / "memory.stat").get(cache_key, 0)
+                # File cache counts as free, as in MemAvailable. Another node's mapping of the same
+                # weights is file cache, and must not be charged to this one a second time.
+                stat = _read_table(folder / "memory.stat")
+                reclaimable = sum(stat.get(prefix + k, 0) for k in ("active_file", "inactive_file"))
                 free = min(free, int(limit) - max(int(usage) - reclaimable, 0))
     return max(free, 0)
 

@@ -83,7 +83,7 @@ def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
         raise SetupError(
             f"{model} is neither a folder nor a Hugging Face model. A private one needs HF_TOKEN."
         ) from error
-    except (OSError, errors.HfHubHTTPError) as error:
+    except Exception as error:  # its HTTP library, and so its errors, differ by release
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise SetupError(
             f"Cannot download {model}: {reason} Check the name and the network, or give a folder."

@@ -44,7 +44,7 @@ def test_the_tightest_enclosing_quota_holds(tmp_path, pod, app, expected):
 
 
 @pytest.mark.parametrize(
-    ("pod", "app", "expected"),  # each is (limit, usage, inactive file cache), in GiB
+    ("pod", "app", "expected"),  # each is (limit, usage, file cache), in GiB
     [
         ((None, 9, 0), (None, 9, 0), 100),
         ((None, 9, 0), (200, 9, 0), 100),
@@ -56,12 +56,15 @@ def test_the_tightest_enclosing_quota_holds(tmp_path, pod, app, expected):
 def test_free_memory_is_the_least_room_at_any_level(tmp_path, pod, app, expected):
     v1, v2 = {}, {}
     for path, (limit, usage, cache) in {"pod": pod, "pod/app": app}.items():
+        half = cache * GIB // 2
         v2[f"{path}/memory.max"] = limit * GIB if limit else "max"
         v2[f"{path}/memory.current"] = usage * GIB
-        v2[f"{path}/memory.stat"] = f"active_file {GIB}\ninactive_file {cache * GIB}"
+        v2[f"{path}/memory.stat"] = f"active_file {half}\ninactive_file {half}"
         v1[f"memory/{path}/memory.limit_in_bytes"] = limit * GIB if limit else V1_UNLIMITED
         v1[f"memory/{path}/memory.usage_in_bytes"] = usage * GIB
-        v1[f"memory/{path}/memory.stat"] = f"inactive_file 0\ntotal_inactive_file {cache * GIB}"
+        v1[f"memory/{path}/memory.stat"] = (
+            f"active_file 0\ntotal_active_file {half}\ntotal_inactive_file {half}"
+        )
     assert free_memory_bytes(host_v1(tmp_path / "v1", v1)) == expected * GIB
     assert free_memory_bytes(host_v2(tmp_path / "v2", v2)) == expected * GIB
 

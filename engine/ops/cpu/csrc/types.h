@@ -54,7 +54,8 @@ struct Weight {
   // From a strip's first panel to its second.
   long half_lines() const { return ceil_div(outputs, kStripColumns) * panel_lines(); }
   const Line* panel_of(long column) const {
-    return lines + column / kStripColumns * panel_lines() + column / kPanelColumns % 2 * half_lines();
+    return lines + column / kStripColumns * panel_lines() +
+           column / kPanelColumns % 2 * half_lines();
   }
 };
 

@@ -112,7 +112,8 @@ void integer_tile(const InputGroup* x, long groups, Strip<const Line> b, Strip<L
   F32 sums[rows][vectors] = {};
   for (long g = 0; g < groups; g++, b.lines += Weights::kLines) {
     UNROLL for (int i = 0; i < vectors * kLanes; i += kPanelColumns) {
-      UNROLL for (int k = 0; k < Weights::kLines; k++) prefetch(b.line(k + prefetch_lines(rows), i));
+      UNROLL for (int k = 0; k < Weights::kLines; k++)
+          prefetch(b.line(k + prefetch_lines(rows), i));
     }
     Dot dots[rows][vectors] = {};
     UNROLL for (int quad = 0; quad < kGroup / 4; quad++) {

@@ -87,7 +87,8 @@ void multiply_directly(Block& block, const Linear& op, Rows a, const Run& run) {
 // Turns `lines` lines' worth of a strip, from line `first` on, into the engine's own type.
 template <class Weights, class Engine>
 void widen(Strip<const Line> packed, long first, long lines, Strip<Line> to) {
-  constexpr int kStep = Weights::kParts / Engine::kPerWord;  // the weights are padded to whole steps
+  constexpr int kStep =
+      Weights::kParts / Engine::kPerWord;  // the weights are padded to whole steps
   for (long k = 0; k < lines; k += kStep) {
     UNROLL for (int column = 0; column < kStripColumns; column += kLanes) {
       const Line* from = packed.line((first + k) / kStep * Weights::kLines, column);
@@ -113,8 +114,13 @@ void multiply_widened(Block& block, const Linear& op, Rows a) {
     const long lines = std::min(kPieceLines, a.width - word);
     for (long s = block.strips.begin; s < block.strips.end; s++) {
       widen<Weights, Engine>(op.strip(s), word, lines, {piece, kPieceLines});
-      engine.run({a[block.rows.begin] + word, a.stride, {piece, kPieceLines}, block.sums(s),
-                  block.rows.size(), lines, word > 0});
+      engine.run({a[block.rows.begin] + word,
+                  a.stride,
+                  {piece, kPieceLines},
+                  block.sums(s),
+                  block.rows.size(),
+                  lines,
+                  word > 0});
     }
   }
 }

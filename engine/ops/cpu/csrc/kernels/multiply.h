@@ -57,7 +57,9 @@ INLINE void for_row_tiles(long rows, const Body& body) {
 // Float32 arithmetic over B in any unquantised format.
 template <class Weights>
 struct Fma : Weights {
-  INLINE static F32 add_product(F32 sum, const float* a, F32 b) { return multiply_add(sum, splat(*a), b); }
+  INLINE static F32 add_product(F32 sum, const float* a, F32 b) {
+    return multiply_add(sum, splat(*a), b);
+  }
 };
 
 // A and B both hold pairs of bfloat16.
@@ -80,9 +82,7 @@ template <class Dot, bool from_memory, int rows, int vectors>
   const Strip<Line> c{p.c.line(row, column), p.c.panel_stride};
   const bool accumulate = p.accumulate;
   F32 sums[rows][vectors] = {};
-  const long lines = p.lines;
-  if (lines < 1) __builtin_unreachable();  // a path around the loop would put moves inside it
-  for (long k = 0; k < lines; k++) {
+  for (long k = 0, lines = p.lines; k < lines; k++) {
     if constexpr (from_memory) {
       UNROLL for (int i = 0; i < vectors * kLanes; i += kPanelColumns) {
         prefetch(b.line(k + prefetch_lines(rows), i));
