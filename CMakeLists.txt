@@ -25,6 +25,11 @@ target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads)
 install(TARGETS _native LIBRARY DESTINATION engine/ops/cpu)
 
+# Each build names its own instructions, whatever the compiler or CXXFLAGS would assume.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(X86_BASELINE -march=x86-64)
+endif()
+
 # Compiles the kernels once more. Arguments after `tiles` are compiler flags.
 function(add_kernels name lanes bf16 tiles)
   add_library(${name} OBJECT ${CSRC}/kernels/build.cpp)
@@ -32,7 +37,8 @@ function(add_kernels name lanes bf16 tiles)
     KVRELAY_BUILD=${name} KVRELAY_TABLE=${name}_kernels
     KVRELAY_LANES=${lanes} KVRELAY_BF16=${bf16} KVRELAY_TILES=${tiles})
   target_compile_options(${name} PRIVATE
-    -Wall -Wextra -Wno-psabi -ffp-contract=fast -fno-math-errno -fno-strict-aliasing ${ARGN})
+    -Wall -Wextra -Wno-psabi -ffp-contract=fast -fno-math-errno -fno-strict-aliasing
+    ${X86_BASELINE} ${ARGN})
   target_link_libraries(_native PRIVATE ${name})
 endfunction()
 
@@ -43,7 +49,7 @@ if(KVRELAY_TESTING)
   add_kernels(avx512_bf16_model 16 1 0)
   add_kernels(amx_model 16 1 1)
 endif()
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+if(X86_BASELINE)
   set(AVX2 -mavx2 -mfma -mf16c -mtune=skylake)
   set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   add_kernels(avx2 8 0 0 ${AVX2})

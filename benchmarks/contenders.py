@@ -1,7 +1,6 @@
 """The engines under comparison, behind one function: work in, tokens per second out."""
 
 import json
-import os
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.client import Arrivals, Server, random_prompt
+from launcher.placement import place_node
+from launcher.topology import read_topology
 
 
 class Work(NamedTuple):
@@ -34,7 +35,10 @@ def decode_rate(streams: Sequence[Arrivals]) -> float:
     start, end = max(s[0][0] for s in streams), min(s[-1][0] for s in streams)
     rate = 0.0
     for arrivals in streams:
-        (t0, n0), *_, (t1, n1) = [each for each in arrivals if start <= each[0] <= end]
+        shared = [each for each in arrivals if start <= each[0] <= end]
+        if len(shared) < 10:
+            raise RuntimeError("The streams hardly ran at the same time.")
+        (t0, n0), *_, (t1, n1) = shared
         rate += (n1 - n0) / (t1 - t0)
     return rate
 
@@ -82,18 +86,19 @@ def llama_bench(program: str, gguf: str) -> Iterator[Measure]:
     """llama.cpp's own timer, which pays for neither HTTP nor sampling."""
 
     def measure(work: Work) -> float:
-        sizes = {"-p": work.context, "-n": 0}
+        # The short prompt is the warm-up.
+        sizes = {"-p": f"64,{work.context}", "-n": 0}
         if work.streams:
             sizes = {"-p": 0, "-n": work.new_tokens, "-d": work.context}
         # Flash attention is tried on and off where that is cheap. It wins on long prompts.
         options = sizes | {
             "-fa": "0,1" if work.streams else "1",
-            "-t": len(os.sched_getaffinity(0)),
+            "-t": len(place_node(read_topology()).cpus),
         }
         command = [program, "-m", gguf, "-r", "1", "-o", "json"]
-        command += [] if work.streams else ["--no-warmup"]
+        command += [] if work.streams else ["--no-warmup"]  # which is the whole prompt again
         command += [str(word) for option in options.items() for word in option]
         output = subprocess.run(command, check=True, capture_output=True).stdout
-        return max(float(result["avg_ts"]) for result in json.loads(output))
+        return max(float(r["avg_ts"]) for r in json.loads(output) if r["n_prompt"] != 64)
 
     yield measure

@@ -32,9 +32,10 @@ def stall(server: Server) -> dict[str, Any]:
             stop.set()
         for chat in running:
             chat.result()
-    gaps = [(a, b) for chat in chats for (a, _), (b, _) in itertools.pairwise(chat)]
-    quiet = [b - a for a, b in gaps if began - 1 < b < began]
-    loaded = [b - a for a, b in gaps if b > began and a < began + ttft]
+    gaps = [(a, b, n - m) for chat in chats for (a, m), (b, n) in itertools.pairwise(chat)]
+    # A chunk can carry several tokens. The quiet gap is per token, and the loaded ones are whole.
+    quiet = [(b - a) / tokens for a, b, tokens in gaps if began - 1 < b < began]
+    loaded = [b - a for a, b, _ in gaps if b > began and a < began + ttft]
     return {
         "quiet_gap_ms": 1e3 * statistics.median(quiet),
         "median_gap_ms": 1e3 * statistics.median(loaded),

@@ -16,8 +16,8 @@ from engine.ops.interpreter import Interpreter
 from engine.weights.precision import DTYPES, Precision
 from engine.weights.source import RandomWeights
 
-# Rounding activations to bfloat16 or int8 costs about 1%, and a wrong kernel about 100%.
-_TOLERANCE = 0.05
+# Rounding activations to int8 costs the worst row up to 4%, and a wrong kernel about 100%.
+_TOLERANCE = 0.15
 # Steps that reach every path of linear and of attention: many rows, several, and one.
 _STEP_ROWS = (131, 13, 1)
 

@@ -25,7 +25,7 @@ def main() -> None:
         AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=d) for d in ("float32", "bfloat16")
     ]
     # Which type is faster depends on the CPU and on the phase, so each phase gets its best.
-    trials = {model: [generate(model, [1000] * 64, 8) for _ in range(2)][1] for model in models}
+    trials = {model: [generate(model, [1000] * 512, 8) for _ in range(2)][1] for model in models}
     for_prefill = min(models, key=lambda model: trials[model][0][0])
     for_decode = min(models, key=lambda model: trials[model][-1][0] - trials[model][0][0])
     for line in sys.stdin:

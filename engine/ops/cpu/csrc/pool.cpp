@@ -101,10 +101,14 @@ void Pool::work(const Seat& seat) {
     if (!seat.own && !marks_.borrow(seat.cpu)) return;
     const long claim = std::clamp(left / shares_.load(std::memory_order_relaxed), 1L,
                                   most_.load(std::memory_order_relaxed));
-    // If a new job has begun with the same count left, this is a fair claim on that one.
+    // A new job may have begun with the same count left. The claim is then on that one, so the job
+    // and its limit are read only afterwards.
     if (!unclaimed_.compare_exchange_weak(left, left - claim, std::memory_order_acquire)) continue;
     if (seat.own) marks_.take(seat.cpu);
-    job_.call(job_.body, {job_.count - left, job_.count - left + claim});
+    const long end = job_.count - left + claim, most = most_.load(std::memory_order_relaxed);
+    for (long begin = end - claim; begin < end; begin += most) {
+      job_.call(job_.body, {begin, std::min(begin + most, end)});
+    }
     unfinished_.fetch_sub(claim, std::memory_order_release);
   }
 }

@@ -7,7 +7,7 @@ namespace kvrelay::KVRELAY_BUILD {
 
 constexpr int kTileHeight = 16;
 
-#if defined(__AMX_BF16__)
+#if KVRELAY_TILES && defined(__AVX512BF16__)
 
 // The tile instructions, for as long as the object lives. They are written as assembly because
 // GCC 12's intrinsics do not declare all that they read, and the stores that feed them get dropped.
