@@ -7,14 +7,16 @@ from typing import Generic, NamedTuple, TypeVar
 
 from engine.kv.block_pool import BlockPool
 
-# A reservation lasts a whole remote prefill, so transfers may not crowd out running sequences.
-_TRANSFER_SHARE = 0.5
+# A reservation lasts a whole remote prefill, so transfers get only this share of the pool. The
+# largest is not counted, or a long prompt would shut out the short ones that could overtake it.
+_TRANSFER_SHARE = 1 / 3
 
 
 class State(Enum):
     WAITING = auto()  # holds nothing
     RECEIVING = auto()  # a transfer may write its pages
     RUNNING = auto()
+    LEAVING = auto()  # preempted while receiving; keeps its pages until the transfer has ended
     DONE = auto()
 
 
@@ -25,6 +27,7 @@ class Sequence:
     remote: bool = False  # its KV comes from a prefill node
     state: State = State.WAITING
     computed: int = 0  # leading tokens whose KV is in the pages
+    due: int = 0  # the count of scheduled tokens at which its prompt would end, if it ran alone
     blocks: list[int] = field(default_factory=list)
 
     @property
@@ -48,14 +51,16 @@ class Scheduler(Generic[S]):
         self._max_tokens = max_tokens
         self.max_seqs = min(max_seqs, max_tokens)  # so that each can have a token in every step
         self.sequences: list[S] = []  # oldest first
+        self._scheduled = 0  # tokens so far
 
     def add(self, sequence: S) -> None:
         bisect.insort(self.sequences, sequence, key=lambda each: each.arrival)
 
     def received(self, sequence: S) -> None:
         """The transfer has committed. It brought all but the last token."""
-        sequence.computed = len(sequence.tokens) - 1
-        sequence.state = State.RUNNING
+        if sequence.state is State.RECEIVING:
+            sequence.computed = len(sequence.tokens) - 1
+            sequence.state = State.RUNNING
 
     def release(self, sequence: S) -> None:
         """The one place where pages are freed. No step or transfer may still be using them."""
@@ -67,48 +72,52 @@ class Scheduler(Generic[S]):
     def schedule(self) -> Step[S]:
         preempted = self._grow()
         transfers = [each for each in self._admit() if each.remote]
-        # Live streams first, then prompts that fit in one step, then chunks of longer ones.
-        running = self._in(State.RUNNING)
-        running.sort(key=lambda each: (each.pending > 1, each.pending > self._max_tokens))
+        # Live streams come first. A short prompt overtakes a long one, but not for ever.
+        ready = [each for each in self._in(State.RUNNING) if not self._missing(each)]
+        ready.sort(key=lambda each: (each.pending > 1, each.due))
         batch, room = [], self._max_tokens
-        for sequence in running:
+        for sequence in ready:
             if count := min(sequence.pending, room):
                 batch.append((sequence, count))
                 room -= count
+        self._scheduled += self._max_tokens - room
         return Step(batch, preempted, transfers)
 
     def _grow(self) -> list[S]:
         """Gives each running sequence pages for its tokens, at the cost of the youngest."""
-        preempted, running = [], self._in(State.RUNNING)
-        while running:
-            missing = self._missing(running[0])
+        preempted, holders = [], self._in(State.RUNNING, State.RECEIVING)
+        while holders:
+            missing = self._missing(holders[0])
             if missing <= self.pool.free:
-                running.pop(0).blocks += self.pool.take(missing)
+                holders.pop(0).blocks += self.pool.take(missing)
+            elif self._in(State.LEAVING):
+                holders.pop(0)  # sits out the moment until those pages are free
             else:
-                preempted.append(running.pop())
-                self.release(preempted[-1])
+                preempted.append(victim := holders.pop())
+                if victim.state is State.RECEIVING:
+                    victim.state = State.LEAVING
+                else:
+                    self.release(victim)
         return preempted
 
     def _admit(self) -> list[S]:
         admitted: list[S] = []
         waiting = self._in(State.WAITING)
         active = len(self.sequences) - len(waiting)
-        reserved = sum(len(each.blocks) for each in self._in(State.RECEIVING))
-        transfers_full = False
+        reserved = [len(each.blocks) for each in self._in(State.RECEIVING)]
         for sequence in waiting:
             needed = self._missing(sequence)
             # A spare page for each of the others, or this one would soon be preempted again.
             if active >= self.max_seqs or needed + active > self.pool.free:
                 break
             if sequence.remote:
-                transfers_full |= (
-                    reserved > 0 and reserved + needed > self.pool.size * _TRANSFER_SHARE
-                )
-                if transfers_full:
+                sizes = [*reserved, needed]
+                if sum(sizes) - max(sizes) > self.pool.size * _TRANSFER_SHARE:
                     continue
-                reserved += needed
+                reserved = sizes
             sequence.blocks = self.pool.take(needed)
             sequence.state = State.RECEIVING if sequence.remote else State.RUNNING
+            sequence.due = self._scheduled + sequence.pending
             admitted.append(sequence)
             active += 1
         return admitted
@@ -116,5 +125,5 @@ class Scheduler(Generic[S]):
     def _missing(self, sequence: S) -> int:
         return -(-len(sequence.tokens) // self._block_tokens) - len(sequence.blocks)
 
-    def _in(self, state: State) -> list[S]:
-        return [each for each in self.sequences if each.state is state]
+    def _in(self, *states: State) -> list[S]:
+        return [each for each in self.sequences if each.state in states]

@@ -1,7 +1,8 @@
 """The Generate RPC: reserves pages, fetches the prompt's KV if told to, and streams tokens."""
 
+import asyncio
 import math
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, Callable
 from functools import partial
 
 import grpc
@@ -15,7 +16,8 @@ from engine.loader import Engine
 from kvrelay.internal.compute_thread import ComputeThread
 from kvrelay.internal.cost import compute_seconds
 from kvrelay.internal.node import Context, Node
-from kvrelay.v1.decode_pb2 import DecodeRequest, DecodeResponse
+from kvrelay.internal.rpc import write_all
+from kvrelay.v1.decode_pb2 import DecodeRequest, DecodeResponse, PrefillTarget
 from kvrelay.v1.decode_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server
 from kvrelay.v1.node_pb2 import NODE_ROLE_DECODE, NodeStatus
 
@@ -33,30 +35,41 @@ class DecodeNode(Node, DecodeServicer):
         own = {"kvrelay.v1.Decode": partial(add_DecodeServicer_to_server, self)}
         return super().services() | own
 
-    async def Generate(
-        self, request: DecodeRequest, context: Context
-    ) -> AsyncIterator[DecodeResponse]:
+    async def Generate(self, request: DecodeRequest, context: Context) -> None:  # type: ignore[override]
         stream = Stream.of(request, self.max_model_len)
         await self.check_call(context, request.expected, stream.tokens, len(stream.tokens) + 1)
         if fault := _fault_in(request):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, fault)
+        await write_all(context, self._responses(stream, request.prefill))
 
-        runner, scheduler = self._runner, self._runner.scheduler
+    async def _responses(
+        self, stream: Stream, target: PrefillTarget
+    ) -> AsyncGenerator[DecodeResponse, None]:
+        scheduler = self._runner.scheduler
         self.compute.submit(lambda: scheduler.add(stream))
+        # A task of its own, so that a preemption can end it.
+        transfer = asyncio.create_task(self._transfer(stream, target))
         try:
-            if stream.remote:
-                await stream.reserved.wait()
-                if failure := await fetch_kv(stream, request.prefill, runner.kv, runner.counters):
-                    yield DecodeResponse(interruption=failure)
-                    return
-                self.compute.submit(lambda: scheduler.received(stream))
             while True:
                 response = await stream.responses.get()
                 yield response
                 if response.HasField("interruption") or response.tokens.finish_reason:
                     return
         finally:
-            self.compute.submit(lambda: scheduler.release(stream))
+            transfer.cancel()
+            transfer.add_done_callback(
+                lambda _: self.compute.submit(lambda: scheduler.release(stream))
+            )
+
+    async def _transfer(self, stream: Stream, target: PrefillTarget) -> None:
+        if not stream.remote:
+            return
+        runner = self._runner
+        await stream.reserved.wait()
+        if failure := await fetch_kv(stream, target, runner.kv, runner.counters):
+            stream.responses.put_nowait(DecodeResponse(interruption=failure))
+        else:
+            self.compute.submit(lambda: runner.scheduler.received(stream))
 
     def load(self) -> NodeStatus:
         scheduler, cost = self._runner.scheduler, self._engine.speed.cost

@@ -1,5 +1,7 @@
 """Fetches a prompt's KV from a prefill node."""
 
+import logging
+
 import grpc
 
 from decode_node.receiver import BadTransferError, Receiver
@@ -10,6 +12,8 @@ from kvrelay.v1.decode_pb2 import Interruption, PrefillTarget
 from kvrelay.v1.node_pb2 import NodeCounters
 from kvrelay.v1.prefill_pb2 import PrefillRequest
 from kvrelay.v1.prefill_pb2_grpc import PrefillStub
+
+log = logging.getLogger(__name__)
 
 
 async def fetch_kv(
@@ -43,4 +47,7 @@ async def fetch_kv(
             Interruption.CAUSE_PREFILL_UNREACHABLE if lost else Interruption.CAUSE_PREFILL_FAILED
         )
         detail = f"{error.code().name}: {error.details()}"
+    except Exception as error:  # nobody awaits this task, and the request would wait for ever
+        log.exception("The transfer for request %s failed", stream.request_id)
+        cause, detail = Interruption.CAUSE_PREFILL_FAILED, repr(error)
     return Interruption(cause=cause, detail=f"{target.address}: {detail}")

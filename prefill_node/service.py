@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, Callable
 from functools import partial
 
 import grpc
@@ -11,6 +11,7 @@ from engine.loader import Engine
 from kvrelay.internal.compute_thread import ComputeThread
 from kvrelay.internal.cost import compute_seconds
 from kvrelay.internal.node import Context, Node
+from kvrelay.internal.rpc import write_all
 from kvrelay.v1.node_pb2 import NODE_ROLE_PREFILL, NodeStatus
 from kvrelay.v1.prefill_pb2 import Commit, PrefillRequest, PrefillResponse
 from kvrelay.v1.prefill_pb2_grpc import PrefillServicer, add_PrefillServicer_to_server
@@ -31,14 +32,15 @@ class PrefillNode(Node, PrefillServicer):
         own = {"kvrelay.v1.Prefill": partial(add_PrefillServicer_to_server, self)}
         return super().services() | own
 
-    async def Prefill(
-        self, request: PrefillRequest, context: Context
-    ) -> AsyncIterator[PrefillResponse]:
-        tokens = list(request.token_ids)
+    async def Prefill(self, request: PrefillRequest, context: Context) -> None:  # type: ignore[override]
+        tokens = request.token_ids
         await self.check_call(context, request.expected, tokens, len(tokens))
         if request.held_tokens > len(tokens):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "held_tokens is past the prompt.")
+        await write_all(context, self._responses(request))
 
+    async def _responses(self, request: PrefillRequest) -> AsyncGenerator[PrefillResponse, None]:
+        tokens = list(request.token_ids)
         runner, arrived, ready = self._runner, time.monotonic(), asyncio.Event()
         loop = asyncio.get_running_loop()
 

@@ -1,10 +1,12 @@
 """The public gRPC front."""
 
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import TypeAlias
 
 import grpc
 
+from kvrelay.internal.rpc import write_all
 from kvrelay.v1 import inference_pb2, inference_pb2_grpc
 from kvrelay.v1.inference_pb2 import GenerateRequest, GenerateResponse
 from router.errors import ApiError
@@ -23,12 +25,11 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
     def add_to(self, server: grpc.aio.Server) -> None:
         inference_pb2_grpc.add_InferenceServicer_to_server(self, server)
 
-    # Writes rather than yields: a cancelled generator is cleaned up only when it is collected.
     async def Generate(self, request: GenerateRequest, context: Context) -> None:  # type: ignore[override]
         arrival = Arrival()
         try:
             generation = await self._service.accept(arrival, _prompt(request), _options(request))
-            await _stream(generation, context)
+            await write_all(context, _responses(generation, context))
         except ApiError as error:
             await context.abort(error.grpc_status, str(error), tuple(arrival.headers.items()))
 
@@ -42,7 +43,9 @@ def _options(request: GenerateRequest) -> Options:
     return Options.parse({**fields, "stop": list(request.options.stop), "model": request.model})
 
 
-async def _stream(generation: Generation, context: Context) -> None:
+async def _responses(
+    generation: Generation, context: Context
+) -> AsyncGenerator[GenerateResponse, None]:
     started = False
     async with aclosing(generation.deltas()) as deltas:
         async for delta in deltas:
@@ -58,4 +61,4 @@ async def _stream(generation: Generation, context: Context) -> None:
             if delta.finish_reason:
                 response.usage.prompt_tokens = generation.prompt_tokens
                 response.usage.completion_tokens = generation.completion_tokens
-            await context.write(response)
+            yield response

@@ -1,9 +1,10 @@
 """Channels and servers, with the options that the mesh depends on."""
 
 import socket
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -12,6 +13,8 @@ from grpc_reflection.v1alpha import reflection
 from kvrelay.internal.errors import SetupError
 
 PROTOCOL_VERSION = 1
+
+T = TypeVar("T")
 
 _SHARED_OPTIONS = [
     # The default of 4 MB is about a million token ids.
@@ -43,6 +46,21 @@ def join_address(host: str, port: int) -> str:
 
 def open_channel(address: str) -> grpc.aio.Channel:
     return grpc.aio.insecure_channel(address, _SHARED_OPTIONS + _CHANNEL_OPTIONS)
+
+
+async def write_all(
+    context: "grpc.aio.ServicerContext[Any, T]", messages: AsyncGenerator[T, None]
+) -> None:
+    """Streams a reply, and closes `messages` as soon as the caller has gone.
+
+    grpcio would close a generator that is cancelled during a write only once it is collected.
+    """
+    async with aclosing(messages):
+        async for message in messages:
+            try:
+                await context.write(message)
+            except grpc.aio.InternalError:  # how a write that was blocked learns of a cancellation
+                return
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -24,8 +24,11 @@ class Traffic(RuleBasedStateMachine):
         for at in positions:
             self.pages[sequence.blocks[at // BLOCK], at % BLOCK] = (sequence, at)
 
+    def having(self, state):
+        return [s for s in self.scheduler.sequences if s.state is state]
+
     def receiving(self):
-        return [s for s in self.scheduler.sequences if s.state is State.RECEIVING]
+        return self.having(State.RECEIVING)
 
     def send(self, length, limit, arrival, remote):
         sequence = Sequence(tokens=[0] * length, arrival=arrival, remote=remote)
@@ -44,7 +47,11 @@ class Traffic(RuleBasedStateMachine):
         self.scheduler.release(sequence)  # the runner and the RPC may both let go
 
     @rule()
-    def commit(self):
+    def end_transfers(self):
+        for sequence in self.having(State.LEAVING):
+            self.scheduler.received(sequence)  # its commit may have been on the way
+            assert sequence.state is State.LEAVING
+            self.scheduler.release(sequence)
         for sequence in self.receiving()[:1]:
             self.write(sequence, range(len(sequence.tokens) - 1))
             self.scheduler.received(sequence)
@@ -53,13 +60,21 @@ class Traffic(RuleBasedStateMachine):
     def step(self, times):
         for _ in range(times):
             receiving = self.receiving()
+            holders = self.having(State.RUNNING) + receiving
             batch, preempted, transfers = self.scheduler.schedule()
-            assert set(self.receiving()) == {*receiving, *transfers}
+            assert set(self.receiving()) == {*receiving, *transfers} - {*preempted}
+            assert all(s.blocks for s in receiving), "freed under a transfer"
+            assert all(
+                s.arrival <= gone.arrival
+                for gone in preempted
+                for s in holders
+                if s not in preempted
+            )
             assert sum(count for _, count in batch) <= MAX_TOKENS
             live = {
                 s for s in self.scheduler.sequences if s.state is State.RUNNING and s.pending == 1
             }
-            assert live <= {sequence for sequence, _ in batch}
+            assert live <= {sequence for sequence, _ in batch} or self.having(State.LEAVING)
             for s in preempted:
                 self.send(len(s.tokens), self.limits[s], s.arrival, s.remote)
             for sequence, count in batch:
@@ -88,11 +103,11 @@ class Traffic(RuleBasedStateMachine):
     @invariant()
     def transfers_keep_to_their_share(self):
         sizes = [len(sequence.blocks) for sequence in self.receiving()]
-        assert len(sizes) < 2 or sum(sizes) <= BLOCKS / 2
+        assert sum(sizes) - max(sizes, default=0) <= BLOCKS / 3
 
     def teardown(self):
-        for _ in range(40 * len(self.scheduler.sequences)):
-            self.commit()
+        for _ in range(60 * len(self.scheduler.sequences)):
+            self.end_transfers()
             self.step(1)
         assert not self.scheduler.sequences, "some never finish"
         assert self.scheduler.pool.free == BLOCKS
@@ -119,6 +134,26 @@ def test_a_short_prompt_runs_beside_the_chunks_of_a_long_one():
     scheduler.add(long)
     scheduler.add(short)
     assert scheduler.schedule().batch == [(short, 3), (long, MAX_TOKENS - 3)]
+
+
+def test_a_stream_of_short_prompts_does_not_starve_a_long_one():
+    scheduler, long = make_scheduler(), Sequence(tokens=[0] * 20, arrival=0)
+    scheduler.add(long)
+    for arrival in range(1, 8):
+        scheduler.add(Sequence(tokens=[0] * MAX_TOKENS, arrival=arrival))
+        for sequence, count in scheduler.schedule().batch:
+            sequence.computed += count
+            if not sequence.pending:
+                scheduler.release(sequence)
+    assert long.state is State.DONE
+
+
+def test_a_long_transfer_does_not_shut_out_a_short_one():
+    scheduler = make_scheduler()
+    prompts = [Sequence(tokens=[0] * n, arrival=i, remote=True) for i, n in enumerate((32, 5))]
+    for prompt in prompts:
+        scheduler.add(prompt)
+    assert scheduler.schedule().transfers == prompts
 
 
 @pytest.mark.parametrize("blocks", [[0, 0], [0, 5]])

@@ -1,5 +1,6 @@
 """A real decode node, fed over gRPC by a real prefill node whose chunks are tampered with."""
 
+import asyncio
 from contextlib import asynccontextmanager
 
 import grpc
@@ -12,6 +13,7 @@ from kvrelay.internal.kv_wire import checksum
 from kvrelay.internal.rpc import listen, open_channel
 from kvrelay.v1.decode_pb2 import DecodeRequest, Interruption
 from kvrelay.v1.decode_pb2_grpc import DecodeStub
+from kvrelay.v1.prefill_pb2 import PrefillResponse
 from prefill_node.service import PrefillNode
 
 PROMPT = list(range(1000, 1070))
@@ -32,7 +34,13 @@ def engines(load):
 
 @pytest.fixture
 async def generate(engines):
-    node = DecodeNode(engines[0], max_seqs=4, max_tokens=16)
+    async with decode_node(engines[0]) as generate:
+        yield generate
+
+
+@asynccontextmanager
+async def decode_node(engine):
+    node = DecodeNode(engine, max_seqs=4, max_tokens=16)
     async with node.serving("127.0.0.1", 0) as address, open_channel(address) as channel:
 
         async def generate(**fields):
@@ -46,8 +54,8 @@ async def generate(engines):
 @asynccontextmanager
 async def prefill_node(engine, tamper=lambda messages: None):
     class Tampering(PrefillNode):
-        async def Prefill(self, request, context):
-            messages = [message async for message in super().Prefill(request, context)]
+        async def _responses(self, request):
+            messages = [message async for message in super()._responses(request)]
             tamper(messages)
             for message in messages:
                 yield message
@@ -112,6 +120,49 @@ async def test_a_bad_transfer_gives_no_token(engines, generate, tamper, complain
         (response,) = await generate(prefill=target)
     assert response.interruption.cause == Interruption.CAUSE_PREFILL_FAILED
     assert complaint in response.interruption.detail
+
+
+class StalledPrefill(PrefillNode):
+    """Begins its reply, and never ends it."""
+
+    def __init__(self, engine):
+        super().__init__(engine)
+        self.stalled, self.cancelled = asyncio.Event(), asyncio.Event()
+
+    async def _responses(self, request):
+        try:
+            yield PrefillResponse()  # of no known kind, which a reader skips
+            self.stalled.set()
+            await asyncio.Future()
+        finally:
+            self.cancelled.set()
+
+
+async def test_a_cancellation_in_mid_transfer_reaches_the_prefill_node(engines, generate):
+    node = StalledPrefill(engines[1])
+    async with node.serving("127.0.0.1", 0) as address:
+        call = asyncio.create_task(
+            generate(prefill={"address": address, "expected": node.identity})
+        )
+        await node.stalled.wait()
+        call.cancel()
+        await asyncio.wait_for(node.cancelled.wait(), 30)
+
+
+async def test_an_older_stream_takes_the_pages_of_a_younger_transfer(load, engines):
+    five_pages = load(
+        dtype="float32", kv_cache_memory_bytes=5 * 32 * engines[0].kv_shape.token_bytes
+    )
+    node = StalledPrefill(engines[1])
+    async with node.serving("127.0.0.1", 0) as address, decode_node(five_pages) as generate:
+        young = asyncio.create_task(
+            generate(prefill={"address": address, "expected": node.identity})
+        )
+        await node.stalled.wait()
+        old = await generate(prompt_token_ids=[1], max_tokens=99, age_seconds=60)
+        assert len(tokens_of(old)) == 99
+        assert [r.interruption.cause for r in await young] == [Interruption.CAUSE_PREEMPTED]
+        await asyncio.wait_for(node.cancelled.wait(), 30)
 
 
 async def test_an_absent_prefill_node_is_named(generate):

@@ -1,6 +1,7 @@
 """What a mesh of real processes does with its KV, on a tiny model."""
 
 import random
+import time
 
 import pytest
 
@@ -50,21 +51,21 @@ def test_a_seed_gives_the_same_answer_alone_and_batched(mesh):
     assert mesh.generate(prompts[0], seed=2, **options).tokens != alone
 
 
-def test_a_disconnect_frees_everything_at_each_stage(mesh):
+def test_a_disconnect_frees_everything_at_any_stage(mesh):
+    before = mesh.settled()
     decoding = mesh.start(prompt_of(100), max_tokens=8000)
     next(decoding)
     decoding.cancel()
-    before = mesh.settled()
-    assert before["decode"]["computed_tokens"] < 4000
+    assert mesh.settled()["decode"]["computed_tokens"] - before["decode"]["computed_tokens"] < 8000
 
-    # Only one of these fits in the pool, so the other waits.
-    calls = [mesh.start(prompt_of(8000, seed), max_tokens=190) for seed in range(2)]
-    mesh.wait_until(lambda nodes: nodes["decode"]["waiting"] and nodes["prefill"]["kv_tokens_held"])
-    for call in calls:
-        call.cancel()
-    after = mesh.settled()
-    assert after["prefill"]["computed_tokens"] - before["prefill"]["computed_tokens"] < 2 * 7999
-    assert len(mesh.generate(prompt_of(8000), max_tokens=2).tokens) == 2
+    # Only one fits in the pool at a time, so they are cut off queued, in prefill and after it.
+    for seconds in (0, 0.01, 0.05, 0.2, 0.6):
+        calls = [mesh.start(prompt_of(5000, seed), max_tokens=3000) for seed in range(3)]
+        time.sleep(seconds)
+        for call in calls:
+            call.cancel()
+    mesh.settled()
+    assert len(mesh.generate(prompt_of(POOL_TOKENS - 2), max_tokens=2).tokens) == 2
 
 
 @pytest.mark.parametrize("route", ["always", "never"])

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from engine.full_pass import TILE_ROWS
 from engine.kv.shape import BLOCK_TOKENS
-from tests.checkpoints import load_oracle, oracle_logprobs
+from tests.checkpoints import SMOLLM2, load_oracle, oracle_logprobs
 from tests.mesh.harness import serve
 
 NEW_TOKENS = 6
@@ -51,8 +51,8 @@ def test_float32_equals_transformers_alone_and_batched(smollm2, prompts, oracle)
 
 
 @pytest.fixture(scope="module")
-def default_mesh(smollm2):
-    with serve(smollm2, "--disaggregate=always", "--served-model-name=smol") as mesh:
+def default_mesh():
+    with serve(SMOLLM2, "--disaggregate=always", "--served-model-name=smol") as mesh:
         yield mesh
 
 
@@ -74,7 +74,9 @@ def test_default_precision_is_no_worse_than_transformers_bfloat16(
 
 
 def test_a_real_client_streams_a_chat(default_mesh):
-    with openai.OpenAI(base_url=f"{default_mesh.url}/v1", api_key="unused") as client:
+    url, direct = f"{default_mesh.url}/v1", openai.DefaultHttpxClient(trust_env=False)
+    with openai.OpenAI(base_url=url, api_key="unused", http_client=direct) as client:
+        assert client.models.list().data[0].root == SMOLLM2
         messages = [{"role": "user", "content": "What is the capital of France?"}]
         chunks = list(
             client.chat.completions.create(

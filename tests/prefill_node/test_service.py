@@ -10,8 +10,9 @@ from engine.loader import load_engine
 from engine.ops.cpu.backend import NativeWorkspace
 from engine.settings import EngineSettings
 from kvrelay.internal.rpc import open_channel
-from kvrelay.v1.prefill_pb2 import PrefillRequest
+from kvrelay.v1.prefill_pb2 import KvChunk, PrefillRequest
 from kvrelay.v1.prefill_pb2_grpc import PrefillStub
+from prefill_node import service
 from prefill_node.service import PrefillNode
 
 
@@ -36,6 +37,11 @@ async def node(engine):
 def prefill(node, tokens, **fields):
     request = PrefillRequest(**{"expected": node.identity, "token_ids": tokens} | fields)
     return PrefillStub(node.channel).Prefill(request)
+
+
+async def freed(node):
+    while node.load().kv_tokens_held:  # noqa: ASYNC110 (nothing announces it)
+        await asyncio.sleep(0.01)
 
 
 @pytest.fixture
@@ -72,9 +78,20 @@ async def test_a_cancelled_pass_stops_and_frees_its_slot(node, gate):
     call.cancel()
     await asyncio.sleep(0.3)
     gate.set()
-    while node.load().request_ids:  # noqa: ASYNC110 (nothing announces it)
-        await asyncio.sleep(0.01)
-    assert (node.load().kv_tokens_held, node.load().counters.computed_tokens) == (0, 0)
+    await freed(node)
+    assert (node.load().running, node.load().counters.computed_tokens) == (0, 0)
+
+
+async def test_a_reader_that_stalls_and_then_leaves_is_no_error(node, monkeypatch, caplog):
+    chunks = [KvChunk(data=bytes(1 << 20))] * 100  # more than flow control lets through
+    monkeypatch.setattr(service, "layer_chunks", lambda *_: chunks)
+    call = prefill(node, range(10))
+    await call.read()
+    await asyncio.sleep(0.5)
+    assert node.load().kv_tokens_held == 10
+    call.cancel()
+    await freed(node)
+    assert "error" not in caplog.text.lower()
 
 
 async def test_held_tokens_are_not_sent(node):
