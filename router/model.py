@@ -31,7 +31,7 @@ class Model:
         tokenizer = Tokenizer.load(checkpoint)
         return cls(
             name=settings.served_model_name or settings.model,
-            root=settings.model,
+            root=settings.model_root or settings.model,
             fingerprint=fingerprint,
             tokenizer=tokenizer,
             template=ChatTemplate.load(checkpoint, settings.chat_template),

@@ -32,4 +32,5 @@ class RouterSettings(CommonSettings):
         "auto", "When to use a prefill node. auto leaves short prompts to the decode node."
     )
     served_model_name: str | None = flag(None, "The model's name in the API. Default: MODEL.")
+    model_root: str | None = flag(None, "MODEL as the user gave it.", hidden=True)
     chat_template: str | None = flag(None, "A Jinja file to use as the chat template.")

@@ -51,6 +51,7 @@ class Node:
         return self.status.backlog_seconds + sum(self._bookings.values())
 
     def candidate(self) -> Candidate:
+        unheld = self.status.kv_tokens_total - self.status.kv_tokens_held
         return Candidate(
             address=self.address,
             identity=self.status.identity,
@@ -58,6 +59,7 @@ class Node:
             cost=self.status.cost,
             backlog_seconds=self.backlog_seconds,
             requests=self.status.running + self.status.waiting + len(self._bookings),
+            free_tokens=0 if self.status.waiting else unheld,
             streaming=self.status.streaming,
         )
 

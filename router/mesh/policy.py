@@ -26,6 +26,7 @@ class Candidate:
     cost: CostModel
     backlog_seconds: float
     requests: int
+    free_tokens: int  # of KV, that a new request could have at once
     streaming: int  # requests that have begun their output
 
 
@@ -78,7 +79,7 @@ def choose_route(
         routes += _remote_routes(demand, prefills, decodes)
     if mode == "auto" and routes:
         routes += [route for route in local if _holds_up_little(route.decode)]
-    return min(routes or local, key=_rank)
+    return min(routes or local, key=lambda route: _rank(route, demand))
 
 
 def _holds_up_little(leg: Leg) -> bool:
@@ -110,5 +111,7 @@ def _leg(node: Candidate, begin: int, end: int) -> Leg:
     return Leg(node, compute_seconds(node.cost, begin, end))
 
 
-def _rank(route: Route) -> tuple[float, int]:
-    return route.ttft_seconds, route.decode.node.requests
+def _rank(route: Route, demand: Demand) -> tuple[bool, float, int]:
+    """Waiting for room lasts until another stream ends, which no backlog tells."""
+    decode = route.decode.node
+    return decode.free_tokens < demand.tokens, route.ttft_seconds, decode.requests

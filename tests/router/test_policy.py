@@ -5,17 +5,14 @@ from kvrelay.v1.node_pb2 import CostModel
 from router.mesh.policy import HANDOVER_SECONDS, Candidate, Demand, choose_route
 
 
-def candidate(
-    address, *, per_token=0.001, backlog=0.0, holds=10_000, weights="w", requests=0, streaming=0
-):
+def candidate(address, *, per_token=0.001, backlog=0.0, holds=10_000, weights="w", **load):
     return Candidate(
         address=address,
         identity=NodeIdentity(fingerprint=Fingerprint(weights=weights)),
         max_model_len=holds,
         cost=CostModel(per_token_seconds=per_token),
         backlog_seconds=backlog,
-        requests=requests,
-        streaming=streaming,
+        **{"requests": 0, "streaming": 0, "free_tokens": holds} | load,
     )
 
 
@@ -46,6 +43,12 @@ def test_auto_spares_live_streams_and_otherwise_takes_the_sooner_route():
     assert chosen(busy_prefill, streaming, "auto", 101) == ("p", "d")
     assert chosen(busy_prefill, [candidate("d")], "auto", 500) == ("local", "d")
     assert chosen([candidate("p", per_token=0.0005)], [candidate("d")], "auto", 500) == ("p", "d")
+
+
+def test_a_decode_node_with_room_beats_a_quieter_one_without():
+    full, roomy = candidate("full", free_tokens=999), candidate("roomy", backlog=1)
+    assert chosen([candidate("p")], [full, roomy]) == ("p", "roomy")
+    assert chosen([candidate("p")], [full]) == ("p", "full")
 
 
 def test_the_prediction_is_backlog_plus_own_work_on_both_nodes():
