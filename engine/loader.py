@@ -66,16 +66,14 @@ def load_engine(settings: EngineSettings) -> Engine:
         works=lambda build: agrees_with_reference(build, pool, config, precision),
     )
 
-    packed = PackedModel(program, source, precision)
-    plain_bytes = sum(4 * matrix.outputs * matrix.inputs for matrix in program.matrices)
-    weight_bytes = plain_bytes if kernels == REFERENCE else packed.bytes
-    budget = plan_budget(
-        settings, config.max_positions, kv_shape.token_bytes, weight_bytes, free_memory_bytes()
-    )
+    free = free_memory_bytes()
 
-    log.info(
-        "Loading %s of %s weights", size(weight_bytes), settings.quantization or precision.dtype
-    )
+    def budget_beside(weight_bytes: int) -> KvBudget:
+        return plan_budget(settings, config.max_positions, kv_shape.token_bytes, weight_bytes, free)
+
+    packed = PackedModel(program, source, precision)
+    budget = budget_beside(packed.bytes * settings.weight_copies)
+    log.info("Loading %s weights", settings.quantization or precision.dtype)
     folder = Path(settings.cache_dir).expanduser() if settings.cache_dir else default_folder()
     cache = DiskCache(folder, settings.cache_max_bytes)
     fingerprint = Fingerprint(
@@ -85,9 +83,16 @@ def load_engine(settings: EngineSettings) -> Engine:
     )
     backend: Backend
     if kernels == REFERENCE:
+        plain_bytes = sum(4 * matrix.outputs * matrix.inputs for matrix in program.matrices)
+        budget = budget_beside(plain_bytes * settings.local_nodes)
         backend = Interpreter(program, source, precision)
+        pool = start_pool(
+            cpus[:1], pin=False
+        )  # torch's threads would inherit a pinned caller's CPU
     else:
-        packed.load_cached(cache, fingerprint.weights, cpus[0])
+        if not packed.load_cached(cache, fingerprint.weights, cpus[0]):
+            budget = budget_beside(packed.bytes * settings.local_nodes)
+            packed.load_private()
         backend = NativeBackend(program, packed, kernels, pool)
         torch.set_num_threads(1)  # torch's own threads must not compete with the pool
 
@@ -119,12 +124,15 @@ def _cached_digest(cache: DiskCache, source: Source) -> str:
 
 
 def _warm_up(backend: Backend, kv_shape: KvShape) -> Speedometer:
-    """One token brings the weights into memory, and then a short prompt is timed."""
+    """Times a short prompt, at its best: a node that looks slow gets no work to prove otherwise."""
     count, cache = _CALIBRATION_TOKENS, PagedKv(kv_shape, blocks=2)
     workspace = backend.workspace(Capacity(count, count, sequences=1, samples=1))
     run_whole(backend, workspace, Batch([Entry([0], 0, [0], Draw())]), cache.tensor)
-    started = time.perf_counter()
-    run_whole(backend, workspace, Batch([Entry([0] * count, 0, [0, 1])]), cache.tensor)
+    seconds: list[float] = []
+    while len(seconds) < 20 and sum(seconds) < 0.5:
+        started = time.perf_counter()
+        run_whole(backend, workspace, Batch([Entry([0] * count, 0, [0, 1])]), cache.tensor)
+        seconds.append(time.perf_counter() - started)
     speed = Speedometer(backend.program, backend.plan)
-    speed.observe([(0, count)], time.perf_counter() - started)
+    speed.observe([(0, count)], min(seconds))
     return speed

@@ -35,6 +35,7 @@ class EngineSettings(CommonSettings):
     )
 
     local_nodes: int = flag(1, "Nodes that share this host's memory.", minimum=1, hidden=True)
+    weight_copies: int = flag(1, "NUMA nodes that hold the weights.", minimum=1, hidden=True)
     borrow_cpus: CpuList | None = flag(
         None, "Other nodes' CPUs, used while they idle.", parse=CpuList.parse, hidden=True
     )

@@ -20,6 +20,7 @@ class Placement:
 class MeshPlacement:
     prefill: list[Placement]
     decode: list[Placement]
+    pools: int  # groups of nodes that share cores, and a copy of the weights
 
 
 def place_node(topology: Topology, given: CpuList | None = None) -> Placement:
@@ -51,7 +52,9 @@ def place_mesh(
             others = (cpu for cpu in cpus if cpu not in own)
             placed[node] = Placement(_numbers(own), _numbers(others), _can_pin(topology, given))
     in_order = [placed[node] for node in range(total)]
-    return MeshPlacement(prefill=in_order[decode_nodes:], decode=in_order[:decode_nodes])
+    return MeshPlacement(
+        prefill=in_order[decode_nodes:], decode=in_order[:decode_nodes], pools=pools
+    )
 
 
 def process_affinity(topology: Topology, placement: Placement) -> CpuList:

@@ -66,7 +66,11 @@ def _fetch_model(settings: ServeSettings) -> ServeSettings:
     checkpoint.read_json("config.json")  # one error here, instead of one from each child
     name = settings.served_model_name or settings.model
     return dataclasses.replace(
-        settings, model=str(checkpoint.folder), revision=None, served_model_name=name
+        settings,
+        model=str(checkpoint.folder),
+        model_root=settings.model,
+        revision=None,
+        served_model_name=name,
     )
 
 
@@ -93,6 +97,7 @@ def _start_nodes(
                 host=_LOOPBACK,
                 port=port,
                 local_nodes=len(mesh.prefill) + len(mesh.decode),
+                weight_copies=mesh.pools,
                 cpus=placement.cpus,
                 borrow_cpus=placement.borrow_cpus or None,
                 pin_threads=placement.pin_threads,

@@ -25,9 +25,10 @@ def plan_budget(
             "Try --quantization int8 or int4."
         )
     allowed = settings.kv_cache_memory_bytes or int(left * DEFAULT_SHARE / settings.local_nodes)
-    if allowed > left:
+    if allowed * settings.local_nodes > left:
         raise SetupError(
-            f"--kv-cache-memory-bytes is {size(allowed)}, but the weights leave {size(left)} free."
+            f"--kv-cache-memory-bytes comes to {size(allowed * settings.local_nodes)} on this "
+            f"host, but the weights leave {size(left)} free."
         )
     tokens = allowed // (token_bytes * BLOCK_TOKENS) * BLOCK_TOKENS
     wanted = settings.max_model_len or min(model_limit, max(tokens, BLOCK_TOKENS))

@@ -4,8 +4,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
+import xxhash
 
 from engine.loader import load_engine
+from engine.ops.cpu.packing import pack
 from engine.settings import EngineSettings
 from engine.weights import disk_cache
 from engine.weights.disk_cache import DiskCache
@@ -74,6 +77,13 @@ def test_a_disk_that_fills_up_leaves_nothing_behind(tmp_path, caplog):
     assert get(tmp_path, build) is None
     assert not list(tmp_path.iterdir())
     assert "No space left" in caplog.text
+
+
+def test_a_change_to_packing_comes_with_a_new_format_version():
+    weight = (torch.arange(70 * 45) * 37 % 101 - 50).view(70, 45) / 64
+    formats = ("float32", "bfloat16", "float16", "int8", "int4")
+    packed = b"".join(piece for format in formats for piece in pack(weight, format))
+    assert (disk_cache.FORMAT_VERSION, xxhash.xxh3_64_hexdigest(packed)) == (1, "ddce8b76a11784b5")
 
 
 def load(model, cache):

@@ -111,6 +111,7 @@ def test_local_nodes_share_half_of_what_the_weights_leave():
     [
         (3 * GIB, {}, "weights take 4.0 GiB, but 3.0 GiB"),
         (6 * GIB, {"kv_cache_memory_bytes": 3 * GIB}, "leave 2.0 GiB"),
+        (6 * GIB, {"kv_cache_memory_bytes": GIB, "local_nodes": 3}, "comes to 3.0 GiB"),
         (6 * GIB, {"max_model_len": 9000}, "holds 8,192 tokens"),
         (6 * GIB, {"kv_cache_memory_bytes": 1}, "holds 0 tokens"),
         (99 * GIB, {"max_model_len": 40_000}, "limit is 32,768"),
