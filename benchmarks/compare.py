@@ -3,6 +3,7 @@
 import argparse
 import statistics
 import sys
+import time
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, NamedTuple
 
@@ -69,6 +70,7 @@ def compare(row: Row, contenders: dict[str, Measure], runs: int) -> dict[str, An
     rates: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(runs):
         for name, measure in contenders.items():
+            time.sleep(2)  # some peers' threads go on spinning after their turn
             rates[name].append(measure(row.work))
     medians = {name: statistics.median(values) for name, values in rates.items()}
     ours = medians.pop(row.ours)
