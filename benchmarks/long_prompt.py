@@ -49,7 +49,7 @@ def head_order(folder: Path) -> dict[str, Any]:
     """One layer's attention for the prompt's last queries, as the same tiles in two orders."""
     engine = load_engine(EngineSettings(model=str(folder), load_format="dummy"))
     backend, heads, band = engine.backend, range(engine.config.kv_heads), 128 * engine.pool.width()
-    kv = StaticKv(engine.kv_shape, TOKENS, TOKENS, slots=1).tensor.normal_()
+    kv = StaticKv(engine.kv_shape, TOKENS, slots=1).tensor.normal_()
     rows = 8 * band
     workspace = backend.workspace(Capacity(rows, rows, sequences=1, samples=0))
     workspace.load(Batch([Entry(range(rows), TOKENS - rows, [0])]), kv)

@@ -26,6 +26,8 @@ class Outbox:
         if logprobs is not None:
             tokens.logprobs.append(logprobs)
         tokens.finish_reason = stream.finish_reason()
+        if not stream.has_output:
+            tokens.cached_tokens = max(stream.cached, stream.cached_remotely)
         if tokens.finish_reason or not stream.has_output:
             stream.has_output, self._due = True, 0.0
 

@@ -1,14 +1,21 @@
 """Checks KV chunks from a prefill node, and writes them into a sequence's pages."""
 
+import math
+import warnings
+
 import numpy as np
 import torch
 
+from engine.kv import int8
 from engine.kv.paged import PagedKv
 from engine.weights.precision import DTYPES
-from kvrelay.internal.kv_wire import KV_DTYPES, checksum
+from kvrelay.internal.kv_wire import KV_DTYPES, checksum, payload_bytes
 from kvrelay.v1.prefill_pb2 import KvChunk
 
-_TORCH_DTYPES = {KV_DTYPES[str(dtype)]: dtype for dtype in DTYPES.values()}
+_TORCH_DTYPES = {KV_DTYPES[str(dtype)]: dtype for dtype in (*DTYPES.values(), torch.int8)}
+
+# Chunks are only read, and a writable copy of each would slow the transfer.
+warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
 
 
 class BadTransferError(Exception):
@@ -25,7 +32,8 @@ class Receiver:
 
     def write(self, chunk: KvChunk) -> int:
         """Returns the chunk's size. Nothing is written unless all of it is in order."""
-        shape, heads, positions, data = self._kv.shape, chunk.heads, chunk.positions, chunk.data
+        shape, heads, positions = self._kv.shape, chunk.heads, chunk.positions
+        data, scales = chunk.data, chunk.scales  # each read is a copy
         if chunk.layer >= shape.layers or not heads.begin < heads.end <= shape.heads:
             raise BadTransferError("a chunk names a layer or head that the model lacks")
         filled = self._filled[chunk.layer, heads.begin : heads.end]
@@ -35,15 +43,19 @@ class Receiver:
         if dtype is None:
             raise BadTransferError(f"a chunk has the unknown dtype {chunk.dtype}")
         box = (len(filled), 2, positions.end - positions.begin, shape.dim)
-        if len(data) != np.prod(box) * dtype.itemsize:
+        size = payload_bytes(chunk, shape.dim)
+        if len(data) != math.prod(box) * dtype.itemsize or len(data) + len(scales) != size:
             raise BadTransferError("a chunk's size does not match its ranges")
-        if checksum(data, chunk.scales) != chunk.checksum:
+        if checksum(data, scales) != chunk.checksum:
             raise BadTransferError("a chunk fails its checksum")
 
-        values = torch.frombuffer(bytearray(data), dtype=dtype).view(box)
+        values = torch.frombuffer(data, dtype=dtype).view(box)
+        if scales:
+            multipliers = torch.frombuffer(scales, dtype=torch.float32).view(*box[:2], -1)
+            values = int8.dequantize(values, multipliers)
         self._kv.write(self._blocks, chunk.layer, heads.begin, positions.begin, values)
         filled[:] = positions.end
-        return len(data)
+        return size
 
     def commit(self) -> None:
         if (self._filled != self._end).any():

@@ -3,15 +3,16 @@
 import time
 
 from decode_node.outbox import Outbox
-from decode_node.scheduler import Scheduler
+from decode_node.scheduler import Limits, Scheduler
 from decode_node.stream import Stream
+from decode_node.timings import Timings
 from engine.batch import Batch, Entry
 from engine.kv.block_pool import BlockPool
 from engine.kv.paged import PagedKv
-from engine.kv.shape import BLOCK_TOKENS
 from engine.loader import Engine
 from engine.logprobs import token_logprobs
 from engine.ops.backend import Capacity, run_whole
+from kvrelay.internal.prefix import BLOCK_TOKENS
 from kvrelay.v1.decode_pb2 import Interruption
 from kvrelay.v1.node_pb2 import NodeCounters
 
@@ -20,24 +21,27 @@ _TIMED_ROWS = 32
 
 
 class Runner:
-    def __init__(self, engine: Engine, max_seqs: int, max_tokens: int) -> None:
+    def __init__(self, engine: Engine, limits: Limits) -> None:
         self._engine = engine
         self.kv = PagedKv(engine.kv_shape, engine.budget.tokens // BLOCK_TOKENS)
-        pool = BlockPool(self.kv.blocks)
-        self.scheduler = Scheduler[Stream](pool, BLOCK_TOKENS, max_seqs, max_tokens)
+        self.scheduler = Scheduler[Stream](BlockPool(self.kv.blocks), limits, engine.speed.cost)
+        self.timings = Timings(engine.kv_shape.layers, engine.kv_shape.token_bytes)
         self.counters = NodeCounters()
-        seqs = self.scheduler.max_seqs
-        self._workspace = engine.backend.workspace(Capacity(max_tokens, max_tokens, seqs, seqs))
+        seqs, rows = self.scheduler.limits.running, limits.step_tokens
+        self._workspace = engine.backend.workspace(Capacity(rows, rows, seqs, seqs))
         self._logits = self._workspace.view(engine.backend.program.output)
         self._outbox = Outbox()
 
     def step(self) -> bool:
-        batch, preempted, transfers = self.scheduler.schedule()
+        batch, preempted, refused, transfers = self.scheduler.schedule()
         for stream in transfers:
+            stream.admitted_at = time.monotonic()
             stream.loop.call_soon_threadsafe(stream.reserved.set)
         for stream in preempted:
             self.counters.preemptions += 1
             self._outbox.interrupt(stream, Interruption(cause=Interruption.CAUSE_PREEMPTED))
+        for stream in refused:
+            self._outbox.interrupt(stream, Interruption(cause=Interruption.CAUSE_FULL))
         if not batch:
             self._outbox.flush()
             return False
@@ -60,16 +64,25 @@ class Runner:
         )
         started = time.perf_counter()
         run_whole(self._engine.backend, self._workspace, batch, self.kv.tensor)
-        if len(batch) >= _TIMED_ROWS:
-            spans = [(stream.computed, stream.computed + count) for stream, count in scheduled]
-            self._engine.speed.observe(spans, time.perf_counter() - started)
+        self._note_time(scheduled, time.perf_counter() - started)
         self.counters.progress += 1
         self.counters.computed_tokens += len(batch)
         return list(batch.sampled.tolist())
 
+    def _note_time(self, scheduled: list[tuple[Stream, int]], seconds: float) -> None:
+        spans = [(s.computed, s.computed + count) for s, count in scheduled if count > 1]
+        if not spans:
+            self.timings.note_step(seconds)
+        elif sum(end - begin for begin, end in spans) >= _TIMED_ROWS:
+            if len(spans) < len(scheduled):  # the live streams' part is not the prompts' cost
+                fixed = self._engine.speed.cost().fixed
+                seconds -= min(max(self.timings.step_seconds - fixed, 0), seconds / 2)
+            self._engine.speed.observe(spans, seconds * self._engine.pool.width())
+
     def _apply(self, scheduled: list[tuple[Stream, int]], tokens: list[int]) -> None:
         for stream, count in scheduled:
-            stream.computed += count
+            stream.admitted_at = stream.admitted_at or time.monotonic()
+            self.scheduler.advance(stream, count)
         sampled = [stream for stream, _ in scheduled if not stream.pending]
         for row, (stream, token) in enumerate(zip(sampled, tokens, strict=True)):
             stream.tokens.append(token)
@@ -78,4 +91,5 @@ class Runner:
                 logprobs = token_logprobs(self._logits[row], token, stream.top_logprobs)
             self._outbox.put_token(stream, logprobs)
             if stream.finish_reason():
+                self.timings.note_hold(time.monotonic() - stream.admitted_at)
                 self.scheduler.release(stream)

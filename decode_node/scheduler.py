@@ -1,65 +1,66 @@
 """Continuous batching: who holds pages, and which tokens run in the next step. No tensors."""
 
 import bisect
-from dataclasses import dataclass, field
-from enum import Enum, auto
+import math
+from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
+from decode_node.sequence import Sequence, State
 from engine.kv.block_pool import BlockPool
+from kvrelay.internal.cost import Cost
+from kvrelay.internal.prefix import BLOCK_TOKENS, block_keys
+from kvrelay.internal.queueing import blocks_to_await
 
 # A reservation lasts a whole remote prefill, so transfers get only this share of the pool. The
 # largest is not counted, or a long prompt would shut out the short ones that could overtake it.
 _TRANSFER_SHARE = 1 / 3
-
-
-class State(Enum):
-    WAITING = auto()  # holds nothing
-    RECEIVING = auto()  # a transfer may write its pages
-    RUNNING = auto()
-    LEAVING = auto()  # preempted while receiving; keeps its pages until the transfer has ended
-    DONE = auto()
-
-
-@dataclass(eq=False, kw_only=True)
-class Sequence:
-    tokens: list[int]  # prompt, then output
-    arrival: float
-    remote: bool = False  # its KV comes from a prefill node
-    state: State = State.WAITING
-    computed: int = 0  # leading tokens whose KV is in the pages
-    due: int = 0  # the count of scheduled tokens at which its prompt would end, if it ran alone
-    blocks: list[int] = field(default_factory=list)
-
-    @property
-    def pending(self) -> int:
-        return len(self.tokens) - self.computed
-
+# However tight the limit on stalls, a prompt advances by this many tokens in a step.
+_LEAST_CHUNK = 8
 
 S = TypeVar("S", bound=Sequence)
+
+
+class Limits(NamedTuple):
+    running: int
+    waiting: int
+    step_tokens: int
 
 
 class Step(NamedTuple, Generic[S]):
     batch: list[tuple[S, int]]  # each sequence, and how many of its pending tokens to run
     preempted: list[S]
+    refused: list[S]  # the queue had no room for them
     transfers: list[S]  # have just got their pages, and may now fetch their KV
 
 
 class Scheduler(Generic[S]):
-    def __init__(self, pool: BlockPool, block_tokens: int, max_seqs: int, max_tokens: int) -> None:
+    def __init__(self, pool: BlockPool, limits: Limits, cost: Callable[[], Cost]) -> None:
         self.pool = pool
-        self._block_tokens = block_tokens
-        self._max_tokens = max_tokens
-        self.max_seqs = min(max_seqs, max_tokens)  # so that each can have a token in every step
-        self.sequences: list[S] = []  # oldest first
-        self._scheduled = 0  # tokens so far
+        # So that each can have a token in every step.
+        self.limits = limits._replace(running=min(limits.running, limits.step_tokens))
+        self.cost = cost
+        self.sequences: list[S] = []  # by seniority
+        self._transfers: list[S] = []
 
     def add(self, sequence: S) -> None:
-        bisect.insort(self.sequences, sequence, key=lambda each: each.arrival)
+        bisect.insort(self.sequences, sequence, key=lambda each: each.seniority)
+        self._admit()  # now, so that the status that first lists it is right about it
+
+    def advance(self, sequence: S, count: int) -> None:
+        """The KV of so many more tokens is in its pages. Those that are full enter the cache."""
+        full = sequence.computed // BLOCK_TOKENS
+        sequence.computed += count
+        if sequence.salt is None:
+            return
+        for index in range(full, sequence.computed // BLOCK_TOKENS):
+            if index == len(sequence.keys):
+                sequence.keys = block_keys(sequence.tokens, sequence.salt, sequence.keys)
+            sequence.blocks[index] = self.pool.publish(sequence.keys[index], sequence.blocks[index])
 
     def received(self, sequence: S) -> None:
         """The transfer has committed. It brought all but the last token."""
         if sequence.state is State.RECEIVING:
-            sequence.computed = len(sequence.tokens) - 1
+            self.advance(sequence, sequence.pending - 1)
             sequence.state = State.RUNNING
 
     def release(self, sequence: S) -> None:
@@ -71,24 +72,41 @@ class Scheduler(Generic[S]):
 
     def schedule(self) -> Step[S]:
         preempted = self._grow()
-        transfers = [each for each in self._admit() if each.remote]
-        # Live streams come first. A short prompt overtakes a long one, but not for ever.
-        ready = [each for each in self._in(State.RUNNING) if not self._missing(each)]
-        ready.sort(key=lambda each: (each.pending > 1, each.due))
-        batch, room = [], self._max_tokens
-        for sequence in ready:
-            if count := min(sequence.pending, room):
-                batch.append((sequence, count))
-                room -= count
-        self._scheduled += self._max_tokens - room
-        return Step(batch, preempted, transfers)
+        self._admit()
+        refused = [
+            each for each in self._in(State.WAITING)[self.limits.waiting :] if not each.resumed
+        ]
+        for sequence in refused:
+            self.release(sequence)
+        transfers, self._transfers = self._transfers, []
+        return Step(self._batch(), preempted, refused, transfers)
+
+    def _batch(self) -> list[tuple[S, int]]:
+        """A token for every live stream, and then as much of the prompts as they can bear."""
+        ready = [each for each in self._in(State.RUNNING) if not each.missing_blocks]
+        batch = [(each, 1) for each in ready if each.pending == 1]
+        if len(batch) == len(ready):
+            return batch
+        cost, room, least = self.cost(), self.limits.step_tokens - len(batch), _LEAST_CHUNK
+        seconds = min((each.max_stall for each, _ in batch), default=math.inf)
+        for prompt in sorted((s for s in ready if s.pending > 1), key=lambda s: s.rank(cost)):
+            begin, count = prompt.computed, min(prompt.pending, room)
+            if seconds < math.inf:
+                count = min(count, max(least, cost.tokens_within(max(seconds, 0), begin)))
+            if not count:
+                break
+            batch.append((prompt, count))
+            seconds -= cost.seconds(begin, begin + count) - cost.fixed
+            room, least = room - count, 0
+        return batch
 
     def _grow(self) -> list[S]:
-        """Gives each running sequence pages for its tokens, at the cost of the youngest."""
+        """Gives each running sequence pages for its tokens, at the cost of the most junior."""
         preempted, holders = [], self._in(State.RUNNING, State.RECEIVING)
         while holders:
-            missing = self._missing(holders[0])
-            if missing <= self.pool.free:
+            if not (missing := holders[0].missing_blocks):
+                holders.pop(0)
+            elif missing <= self.pool.free:
                 holders.pop(0).blocks += self.pool.take(missing)
             elif self._in(State.LEAVING):
                 holders.pop(0)  # sits out the moment until those pages are free
@@ -100,30 +118,51 @@ class Scheduler(Generic[S]):
                     self.release(victim)
         return preempted
 
-    def _admit(self) -> list[S]:
-        admitted: list[S] = []
-        waiting = self._in(State.WAITING)
-        active = len(self.sequences) - len(waiting)
-        reserved = [len(each.blocks) for each in self._in(State.RECEIVING)]
+    def _admit(self) -> None:
+        """Pins a sequence's cached prefix and reserves the rest, or leaves it with nothing."""
+        if not (waiting := self._in(State.WAITING)):
+            return
+        pool, active = self.pool, len(self.sequences) - len(waiting)
+        reserved = [-(-each.pending // BLOCK_TOKENS) for each in self._in(State.RECEIVING)]
         for sequence in waiting:
-            needed = self._missing(sequence)
-            # A spare page for each of the others, or this one would soon be preempted again.
-            if active >= self.max_seqs or needed + active > self.pool.free:
+            if active >= self.limits.running:
                 break
-            if sequence.remote:
+            if self._follows(sequence):
+                continue
+            prefix = sequence.keys[: sequence.cached // BLOCK_TOKENS]
+            needed = sequence.missing_blocks - len(prefix)
+            # A spare page for each of the others, or this one would soon be preempted again.
+            if needed + pool.idle_among(prefix) + active > pool.free:
+                break
+            if sequence.remote and sequence.cached < len(sequence.tokens) - 1:
                 sizes = [*reserved, needed]
-                if sum(sizes) - max(sizes) > self.pool.size * _TRANSFER_SHARE:
+                if sum(sizes) - max(sizes) > pool.size * _TRANSFER_SHARE:
                     continue
-                reserved = sizes
-            sequence.blocks = self.pool.take(needed)
-            sequence.state = State.RECEIVING if sequence.remote else State.RUNNING
-            sequence.due = self._scheduled + sequence.pending
-            admitted.append(sequence)
+                reserved, sequence.state = sizes, State.RECEIVING
+                self._transfers.append(sequence)
+            else:
+                sequence.state = State.RUNNING
+            sequence.blocks = pool.pin(prefix) + pool.take(needed)
+            sequence.computed = sequence.cached
             active += 1
-        return admitted
 
-    def _missing(self, sequence: S) -> int:
-        return -(-len(sequence.tokens) // self._block_tokens) - len(sequence.blocks)
+    def _follows(self, sequence: S) -> bool:
+        """Finds the sequence's prefix, and returns whether another is still making it."""
+        making = (State.RUNNING, State.RECEIVING)
+        leader = sequence.leader
+        if leader and leader.state in making and leader.computed < sequence.cached:
+            return True
+        # The last token is always computed, for its logits.
+        keys = sequence.keys[: (len(sequence.tokens) - 1) // BLOCK_TOKENS]
+        blocks = held = self.pool.prefixes.blocks_of(keys)
+        new, leader = len(sequence.tokens) - held * BLOCK_TOKENS, None
+        for other in self._in(*making):
+            if other.pending > 1 and other.priority <= sequence.priority:
+                shared = blocks_to_await(keys, new, held, other.keys, other.pending)
+                if shared > blocks:
+                    blocks, leader = shared, other
+        sequence.cached, sequence.leader = blocks * BLOCK_TOKENS, leader
+        return leader is not None
 
     def _in(self, *states: State) -> list[S]:
         return [each for each in self.sequences if each.state in states]

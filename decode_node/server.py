@@ -12,5 +12,5 @@ def run(settings: DecodeSettings) -> None:
     if settings.device not in ("auto", "cpu"):
         raise SetupError(f"--device {settings.device} is not supported yet. Use --device cpu.")
     listen(settings.host, settings.port).close()  # a busy port should not cost a load first
-    node = DecodeNode(load_engine(settings), settings.max_num_seqs, settings.max_num_batched_tokens)
+    node = DecodeNode(load_engine(settings), settings)
     run_until_signalled(node, settings.host, settings.port)

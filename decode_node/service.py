@@ -2,42 +2,58 @@
 
 import asyncio
 import math
+import time
 from collections.abc import AsyncGenerator, Callable
 from functools import partial
 
 import grpc
 
+from decode_node.load import describe
 from decode_node.runner import Runner
-from decode_node.scheduler import State
+from decode_node.scheduler import Limits
+from decode_node.settings import DecodeSettings
 from decode_node.stream import Stream
-from decode_node.transfer import fetch_kv
-from engine.kv.shape import BLOCK_TOKENS
+from decode_node.transfer import Fetcher
 from engine.loader import Engine
 from kvrelay.internal.compute_thread import ComputeThread
-from kvrelay.internal.cost import compute_seconds
 from kvrelay.internal.node import Context, Node
 from kvrelay.internal.rpc import write_all
 from kvrelay.v1.decode_pb2 import DecodeRequest, DecodeResponse, PrefillTarget
 from kvrelay.v1.decode_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server
-from kvrelay.v1.node_pb2 import NODE_ROLE_DECODE, NodeStatus
+from kvrelay.v1.node_pb2 import NodeStatus
 
 
 class DecodeNode(Node, DecodeServicer):
-    def __init__(self, engine: Engine, max_seqs: int, max_tokens: int) -> None:
+    def __init__(self, engine: Engine, settings: DecodeSettings) -> None:
+        limits = Limits(
+            settings.max_num_seqs, settings.max_waiting_requests, settings.max_num_batched_tokens
+        )
         self._engine = engine
-        self._runner = Runner(engine, max_seqs, max_tokens)
-        compute = ComputeThread(self._runner.step, engine.pool)
+        self._runner = runner = Runner(engine, limits)
+        as_int8 = settings.kv_wire_dtype == "int8"
+        self._fetcher = Fetcher(runner.kv, runner.counters, runner.timings, as_int8)
         super().__init__(
-            engine.fingerprint, engine.config.vocab_size, engine.budget.max_model_len, compute
+            settings,
+            engine.fingerprint,
+            engine.config.vocab_size,
+            engine.budget.max_model_len,
+            ComputeThread(runner.step, engine.pool),
+            runner.scheduler.pool.prefixes,
         )
 
     def services(self) -> dict[str, Callable[[grpc.aio.Server], None]]:
         own = {"kvrelay.v1.Decode": partial(add_DecodeServicer_to_server, self)}
         return super().services() | own
 
+    def load(self) -> NodeStatus:
+        status = describe(self._runner.scheduler, self._runner.timings, time.monotonic())
+        status.device, status.kernels = "cpu", self._engine.backend.name
+        status.counters.CopyFrom(self._runner.counters)
+        return status
+
     async def Generate(self, request: DecodeRequest, context: Context) -> None:  # type: ignore[override]
-        stream = Stream.of(request, self.max_model_len)
-        await self.check_call(context, request.expected, stream.tokens, len(stream.tokens) + 1)
+        stream = Stream.of(request, self.max_model_len, caching=self.settings.enable_prefix_caching)
+        await self.check_call(context, request, stream.tokens, len(stream.tokens) + 1)
         if fault := _fault_in(request):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, fault)
         await write_all(context, self._responses(stream, request.prefill))
@@ -62,36 +78,11 @@ class DecodeNode(Node, DecodeServicer):
             )
 
     async def _transfer(self, stream: Stream, target: PrefillTarget) -> None:
-        if not stream.remote:
-            return
-        runner = self._runner
-        await stream.reserved.wait()
-        if failure := await fetch_kv(stream, target, runner.kv, runner.counters):
+        await stream.reserved.wait()  # never set for a stream that needs no transfer
+        if failure := await self._fetcher.fetch(stream, target):
             stream.responses.put_nowait(DecodeResponse(interruption=failure))
         else:
-            self.compute.submit(lambda: runner.scheduler.received(stream))
-
-    def load(self) -> NodeStatus:
-        scheduler, cost = self._runner.scheduler, self._engine.speed.cost
-        streams = scheduler.sequences.copy()
-        waiting = sum(stream.state is State.WAITING for stream in streams)
-        return NodeStatus(
-            role=NODE_ROLE_DECODE,
-            device="cpu",
-            kernels=self._engine.backend.name,
-            running=len(streams) - waiting,
-            waiting=waiting,
-            streaming=sum(stream.has_output for stream in streams),
-            request_ids=[stream.request_id for stream in streams],
-            kv_tokens_held=scheduler.pool.held * BLOCK_TOKENS,
-            kv_tokens_total=scheduler.pool.size * BLOCK_TOKENS,
-            backlog_seconds=sum(
-                compute_seconds(cost, len(s.tokens) - 1 if s.remote else s.computed, len(s.tokens))
-                for s in streams
-            ),
-            cost=cost,
-            counters=self._runner.counters,
-        )
+            self.compute.submit(lambda: self._runner.scheduler.received(stream))
 
 
 def _fault_in(request: DecodeRequest) -> str | None:
@@ -99,6 +90,6 @@ def _fault_in(request: DecodeRequest) -> str | None:
         return "max_tokens must be more than the tokens already emitted."
     if not (0 <= request.sampling.temperature < math.inf and 0 < request.sampling.top_p <= 1):
         return "temperature must be at least 0, and top_p above 0 and at most 1."
-    if not 0 <= request.age_seconds < math.inf:
-        return "age_seconds must be at least 0."
+    if not (request.max_stall_seconds >= 0 and 0 <= request.expected_seconds < math.inf):
+        return "max_stall_seconds and expected_seconds must be at least 0."
     return None

@@ -1,38 +1,49 @@
 """One request on a decode node."""
 
 import asyncio
+import math
 import time
 from dataclasses import dataclass, field
 
-from decode_node.scheduler import Sequence
+from decode_node.sequence import Sequence
 from engine.batch import Draw
+from kvrelay.internal.prefix import block_keys
 from kvrelay.v1 import common_pb2
 from kvrelay.v1.decode_pb2 import DecodeRequest, DecodeResponse
 
 
 @dataclass(eq=False, kw_only=True)
 class Stream(Sequence):
-    request_id: str
     prompt_length: int
     max_length: int  # of prompt and output
     stop_tokens: frozenset[int]
     draw: Draw
     top_logprobs: int | None
-    has_output: bool = False
+    cache_salt: bytes  # for the prefill node, which may cache though this one does not
+    cached_remotely: int = 0  # leading tokens that the prefill node found in its cache
+    admitted_at: float = 0.0
     # These belong to the event loop.
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
     reserved: asyncio.Event = field(default_factory=asyncio.Event)
     responses: asyncio.Queue[DecodeResponse] = field(default_factory=asyncio.Queue)
 
     @classmethod
-    def of(cls, request: DecodeRequest, max_model_len: int) -> "Stream":
+    def of(cls, request: DecodeRequest, max_model_len: int, *, caching: bool) -> "Stream":
         tokens = [*request.prompt_token_ids, *request.emitted_token_ids]
         prompt_length, sampling = len(request.prompt_token_ids), request.sampling
+        now = time.monotonic()
         return cls(
             request_id=request.request_id,
             tokens=tokens,
-            arrival=time.monotonic() - request.age_seconds,
-            remote=request.HasField("prefill") and len(tokens) > 1,
+            arrival=now - request.age_seconds,
+            priority=request.priority,
+            cache_salt=request.cache_salt,
+            salt=request.cache_salt if caching else None,
+            keys=block_keys(tokens, request.cache_salt) if caching else [],
+            resumed=bool(request.emitted_token_ids),
+            max_stall=request.max_stall_seconds or math.inf,
+            expected_at=now + request.expected_seconds,
+            remote=request.HasField("prefill"),
             prompt_length=prompt_length,
             max_length=min(prompt_length + request.max_tokens, max_model_len),
             stop_tokens=frozenset(request.stop_token_ids),

@@ -21,17 +21,20 @@ class Progress(NamedTuple):
 
 
 def full_pass(
-    backend: Backend, tokens: Sequence[int], kv: Tensor, slot: int, threads: int
+    backend: Backend, tokens: Sequence[int], first: int, kv: Tensor, slot: int, threads: int
 ) -> Iterator[Progress]:
-    """Fills a slot of the static cache. It owns its activations, so it can rest at any yield."""
+    """Adds `tokens` to a slot of the static cache, which holds the `first` before them.
+
+    It owns its activations, so it can rest at any yield.
+    """
     count, program = len(tokens), backend.program
     workspace = backend.workspace(Capacity(count, min(count, TILE_ROWS), sequences=1, samples=0))
-    workspace.load(Batch([Entry(tokens, 0, [slot])]), kv)
+    workspace.load(Batch([Entry(tokens, first, [slot])]), kv)
     # The last layer's KV is all that is wanted of it.
     last = next(i for i, stage in enumerate(backend.plan.stages) if stage.stores == program.layers)
     layers = 0
     for index, stage in enumerate(backend.plan.stages[: last + 1]):
-        pieces = _pieces(stage, count, program.kv_heads, threads)
+        pieces = _pieces(stage, count, first + count, program.kv_heads, threads)
         for done, (rows, heads) in enumerate(pieces, 1):
             workspace.run(stage.ops, rows, heads)
             if done == len(pieces):
@@ -39,10 +42,12 @@ def full_pass(
             yield Progress(layers, (index + done / len(pieces)) / (last + 1))
 
 
-def _pieces(stage: Stage, rows: int, heads: int, threads: int) -> list[tuple[range, range]]:
+def _pieces(
+    stage: Stage, rows: int, keys: int, heads: int, threads: int
+) -> list[tuple[range, range]]:
     if stage.kind is StageKind.ROWS:
         return [(tile, range(heads)) for tile in _cut(rows, TILE_ROWS)]
-    most = max(64, _PAIRS_PER_THREAD // rows // 64 * 64) * threads
+    most = max(64, _PAIRS_PER_THREAD // keys // 64 * 64) * threads
     if rows * heads <= most:
         return [(range(rows), range(heads))]
     return [(part, range(head, head + 1)) for head in range(heads) for part in _cut(rows, most)]

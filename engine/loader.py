@@ -12,7 +12,7 @@ from engine.batch import Batch, Draw, Entry
 from engine.config import ModelConfig
 from engine.kv.budget import KvBudget, plan_budget, size
 from engine.kv.paged import PagedKv
-from engine.kv.shape import BLOCK_TOKENS, KvShape
+from engine.kv.shape import KvShape
 from engine.models import record_model
 from engine.ops.backend import Backend, Capacity, run_whole
 from engine.ops.cpu import _native
@@ -23,13 +23,14 @@ from engine.ops.interpreter import Interpreter
 from engine.selection import REFERENCE, choose_kernels
 from engine.self_check import agrees_with_reference
 from engine.settings import EngineSettings
-from engine.speed import Speedometer
+from engine.speed import Speedometer, first_guess
 from engine.weights.disk_cache import DiskCache, default_folder
 from engine.weights.precision import DTYPES, Precision
 from engine.weights.source import RandomWeights, Safetensors, Source
 from kvrelay.internal.cgroup import free_memory_bytes
 from kvrelay.internal.checkpoint import Checkpoint
 from kvrelay.internal.cpus import CpuList
+from kvrelay.internal.prefix import BLOCK_TOKENS
 from kvrelay.v1.common_pb2 import Fingerprint
 
 log = logging.getLogger(__name__)
@@ -86,9 +87,8 @@ def load_engine(settings: EngineSettings) -> Engine:
         plain_bytes = sum(4 * matrix.outputs * matrix.inputs for matrix in program.matrices)
         budget = budget_beside(plain_bytes * settings.local_nodes)
         backend = Interpreter(program, source, precision)
-        pool = start_pool(
-            cpus[:1], pin=False
-        )  # torch's threads would inherit a pinned caller's CPU
+        # torch's threads would inherit a pinned caller's CPU.
+        pool = start_pool(cpus[:1], pin=False)
     else:
         if not packed.load_cached(cache, fingerprint.weights, cpus[0]):
             budget = budget_beside(packed.bytes * settings.local_nodes)
@@ -96,7 +96,7 @@ def load_engine(settings: EngineSettings) -> Engine:
         backend = NativeBackend(program, packed, kernels, pool)
         torch.set_num_threads(1)  # torch's own threads must not compete with the pool
 
-    speed = _warm_up(backend, kv_shape)
+    speed = _calibrate(backend, kv_shape, pool)
     pool.rest()
     log.info(
         "Kernels %s on CPUs %s. KV cache %s (%s tokens), max model length %s",
@@ -123,16 +123,21 @@ def _cached_digest(cache: DiskCache, source: Source) -> str:
     return source.digest() if cached is None else bytes(cached).decode()
 
 
-def _warm_up(backend: Backend, kv_shape: KvShape) -> Speedometer:
-    """Times a short prompt, at its best: a node that looks slow gets no work to prove otherwise."""
+def _calibrate(backend: Backend, kv_shape: KvShape, pool: _native.Pool) -> Speedometer:
+    """Times two steps at their best: a node that looks slow gets no work to prove otherwise."""
     count, cache = _CALIBRATION_TOKENS, PagedKv(kv_shape, blocks=2)
     workspace = backend.workspace(Capacity(count, count, sequences=1, samples=1))
-    run_whole(backend, workspace, Batch([Entry([0], 0, [0], Draw())]), cache.tensor)
-    seconds: list[float] = []
-    while len(seconds) < 20 and sum(seconds) < 0.5:
-        started = time.perf_counter()
-        run_whole(backend, workspace, Batch([Entry([0] * count, 0, [0, 1])]), cache.tensor)
-        seconds.append(time.perf_counter() - started)
-    speed = Speedometer(backend.program, backend.plan)
-    speed.observe([(0, count)], min(seconds))
-    return speed
+
+    def core_seconds(entry: Entry, within: float) -> float:
+        times: list[float] = []
+        deadline = time.perf_counter() + within
+        while len(times) < 2 or (len(times) < 20 and time.perf_counter() < deadline):
+            started, cores = time.perf_counter(), pool.width()
+            run_whole(backend, workspace, Batch([entry]), cache.tensor)
+            # A lent core may have come or gone, and too few would flatter the node.
+            times.append((time.perf_counter() - started) * max(cores, pool.width()))
+        return min(times)
+
+    one = core_seconds(Entry([0], 0, [0], Draw()), within=0.1)
+    many = core_seconds(Entry([0] * count, 0, [0, 1]), within=0.5)
+    return Speedometer(first_guess(backend.program, backend.plan, one, many, count), pool.width)

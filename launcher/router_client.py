@@ -46,7 +46,8 @@ class RouterClient:
                 status, reply = self._call("POST", path, body | {"max_tokens": 2})
             except _FAILURES as error:
                 raise SetupError(f"The warm-up request failed: {error}") from error
-            if status == http.HTTPStatus.OK:
+            # --ttft-slo may be too tight even for this.
+            if status in (http.HTTPStatus.OK, http.HTTPStatus.TOO_MANY_REQUESTS):
                 return self._curl(path, body | {"stream": True})
             if status >= http.HTTPStatus.INTERNAL_SERVER_ERROR:
                 break

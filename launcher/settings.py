@@ -27,7 +27,8 @@ class ServeSettings(RouterSettings, DecodeSettings, PrefillSettings):
     def decided_by_serve(cls) -> set[str]:
         """The fields that `serve` sets for its children, and so does not offer."""
         flags = {field.name: field.metadata.get("flag") for field in dataclasses.fields(cls)}
-        return {"prefill", "decode"} | {name for name, it in flags.items() if it and it.hidden}
+        hidden = {name for name, it in flags.items() if it and it.hidden}
+        return {"prefill", "decode", "advertise_address"} | hidden
 
     def for_role(self, role: type[S], **decided: Any) -> S:
         given = {field.name: getattr(self, field.name) for field in dataclasses.fields(role)}

@@ -4,53 +4,77 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from engine.full_pass import Progress, full_pass
+from engine.full_pass import full_pass
 from engine.kv.static import StaticKv
 from engine.loader import Engine
 from kvrelay.v1.node_pb2 import NodeCounters
 from prefill_node.scheduler import Job, Scheduler
+from prefill_node.slots import Slots
 
-_SLOTS = 64
+SLOTS = 256
 
 
 @dataclass(eq=False, kw_only=True)
 class Pass(Job):
-    request_id: str
     on_layer: Callable[[], None]  # called on the compute thread when a layer's KV is complete
-    pieces: Iterator[Progress] | None = None
-    progress: Progress = Progress(0, 0.0)  # noqa: RUF009 (immutable)
+    layers: int = 0  # whose KV is complete
+    layer_at: float = 0.0  # when the last of them was
     compute_seconds: float = 0.0
 
 
 class Runner:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        budget = engine.budget
-        self.kv = StaticKv(engine.kv_shape, budget.max_model_len, budget.tokens, _SLOTS)
-        self.scheduler = Scheduler[Pass](self.kv)
+        self.kv = StaticKv(engine.kv_shape, engine.budget.max_model_len, SLOTS)
+        slots = Slots(SLOTS, engine.budget.tokens, self.kv.truncate)
+        self.scheduler = Scheduler[Pass](slots, engine.speed.cost)
         self.counters = NodeCounters()
+        self._pieces: dict[Pass, Iterator[None]] = {}  # these own the activations
 
     def step(self) -> bool:
-        job, engine = self.scheduler.next_job(), self._engine
-        if job is None or job.slot is None:
+        job, scheduler = self.scheduler.next_job(), self.scheduler
+        for gone in self._pieces.keys() - {*scheduler.jobs, *scheduler.paused}:
+            del self._pieces[gone]
+        if job is None:
             return False
-        job.pieces = job.pieces or full_pass(
-            engine.backend, job.tokens, self.kv.tensor, job.slot, engine.pool.width()
-        )
-        started, before = time.perf_counter(), job.progress
-        progress = next(job.pieces)
-        job.compute_seconds += time.perf_counter() - started
+        if job not in self._pieces:
+            self._pieces[job] = self._run(job)
+        started = time.monotonic()
+        finished = next(self._pieces[job], True)
+        job.compute_seconds += time.monotonic() - started
         self.counters.progress += 1
-
-        if progress.layers == engine.kv_shape.layers:
-            job.computed, job.pieces = True, None  # frees the activations
-            self.counters.computed_tokens += len(job.tokens)
-            engine.speed.observe([(0, len(job.tokens))], job.compute_seconds)
-        job.progress = progress
-        if progress.layers > before.layers:
-            job.on_layer()
+        if finished:
+            del self._pieces[job]
+            scheduler.finish(job)
+            _reach(job, self._engine.kv_shape.layers)
         return True
 
-    def remove(self, job: Pass) -> None:
-        job.pieces = None
-        self.scheduler.remove(job)
+    def _run(self, job: Pass) -> Iterator[None]:
+        engine, lease, layers = self._engine, job.lease, self._engine.kv_shape.layers
+        assert lease
+        if lease.source:
+            for layer in range(layers):
+                self.kv.copy(lease.source.index, lease.slot.index, layer, range(lease.cached))
+                yield
+            self.scheduler.slots.release_source(lease)
+        if not (tokens := job.tokens[lease.cached :]):
+            return
+
+        core_seconds, started, cores = 0.0, time.monotonic(), engine.pool.width()
+        for progress in full_pass(
+            engine.backend, tokens, lease.cached, self.kv.tensor, lease.slot.index, cores
+        ):
+            core_seconds += (time.monotonic() - started) * engine.pool.width()
+            job.share = progress.share
+            if progress.layers < layers:  # the last waits until the prefix is in the cache
+                _reach(job, progress.layers)
+                yield
+            started = time.monotonic()
+        engine.speed.observe([(lease.cached, len(job.tokens))], core_seconds)
+        self.counters.computed_tokens += len(tokens)
+
+
+def _reach(job: Pass, layers: int) -> None:
+    if layers > job.layers:
+        job.layer_at, job.layers = time.monotonic(), layers
+        job.on_layer()

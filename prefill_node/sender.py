@@ -3,26 +3,31 @@
 from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 
-from engine.kv.static import StaticKv
+from engine.kv import int8
 from kvrelay.internal.kv_wire import KV_DTYPES, checksum
-from kvrelay.v1.prefill_pb2 import KvChunk, Range
+from kvrelay.internal.prefix import BLOCK_TOKENS
+from kvrelay.v1.prefill_pb2 import PrefillResponse
 
 # grpcio moves this size fastest, and copies it within a millisecond of holding the GIL.
 _CHUNK_BYTES = 1 << 20
 
 
-def layer_chunks(kv: StaticKv, slot: int, layer: int, positions: range) -> Iterator[KvChunk]:
-    step = max(1, _CHUNK_BYTES // kv.read(slot, layer, range(1)).nbytes)
-    for start in positions[::step]:
-        part = range(start, min(start + step, positions.stop))
-        box = kv.read(slot, layer, part)
-        data = box.contiguous().view(torch.uint8).numpy().tobytes()
-        yield KvChunk(
-            layer=layer,
-            heads=Range(begin=0, end=len(box)),
-            positions=Range(begin=part.start, end=part.stop),
-            dtype=KV_DTYPES[str(box.dtype)],
-            data=data,
-            checksum=checksum(data),
-        )
+def layer_chunks(kv: Tensor, layer: int, first: int, *, as_int8: bool) -> Iterator[PrefillResponse]:
+    """`kv` is [head, 2, position, dim], from position `first` on."""
+    # Whole pages, which the receiver copies in one go.
+    step = max(1, _CHUNK_BYTES // (kv[:, :, :1].nbytes * BLOCK_TOKENS)) * BLOCK_TOKENS
+    for start in range(0, kv.shape[2], step):
+        box, scales = kv[:, :, start : start + step], b""
+        if as_int8:
+            box, multipliers = int8.quantize(box)
+            scales = multipliers.numpy().tobytes()
+        data = b"".join([run.data for head in box.view(torch.uint8).numpy() for run in head])
+        # Filled in place, since each constructor would copy the data again.
+        response = PrefillResponse()
+        chunk = response.chunk
+        chunk.layer, chunk.heads.end, chunk.dtype = layer, len(box), KV_DTYPES[str(box.dtype)]
+        chunk.positions.begin, chunk.positions.end = first + start, first + start + box.shape[2]
+        chunk.data, chunk.scales, chunk.checksum = data, scales, checksum(data, scales)
+        yield response

@@ -9,4 +9,4 @@ from prefill_node.settings import PrefillSettings
 
 def run(settings: PrefillSettings) -> None:
     listen(settings.host, settings.port).close()  # a busy port should not cost a load first
-    run_until_signalled(PrefillNode(load_engine(settings)), settings.host, settings.port)
+    run_until_signalled(PrefillNode(load_engine(settings), settings), settings.host, settings.port)

@@ -9,83 +9,107 @@ import grpc
 
 from engine.loader import Engine
 from kvrelay.internal.compute_thread import ComputeThread
-from kvrelay.internal.cost import compute_seconds
+from kvrelay.internal.kv_wire import payload_bytes
 from kvrelay.internal.node import Context, Node
+from kvrelay.internal.prefix import block_keys
 from kvrelay.internal.rpc import write_all
-from kvrelay.v1.node_pb2 import NODE_ROLE_PREFILL, NodeStatus
-from kvrelay.v1.prefill_pb2 import Commit, PrefillRequest, PrefillResponse
+from kvrelay.v1.node_pb2 import NodeStatus
+from kvrelay.v1.prefill_pb2 import KV_DTYPE_INT8, Commit, PrefillRequest, PrefillResponse
 from kvrelay.v1.prefill_pb2_grpc import PrefillServicer, add_PrefillServicer_to_server
+from prefill_node.load import describe
 from prefill_node.runner import Pass, Runner
 from prefill_node.sender import layer_chunks
+from prefill_node.settings import PrefillSettings
+
+PAUSE_SECONDS = 30.0  # for which a pass without a caller is kept
 
 
 class PrefillNode(Node, PrefillServicer):
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, settings: PrefillSettings) -> None:
         self._engine = engine
         self._runner = Runner(engine)
-        compute = ComputeThread(self._runner.step, engine.pool)
+        self._calls: set[Pass] = set()
         super().__init__(
-            engine.fingerprint, engine.config.vocab_size, engine.budget.max_model_len, compute
+            settings,
+            engine.fingerprint,
+            engine.config.vocab_size,
+            engine.budget.max_model_len,
+            ComputeThread(self._runner.step, engine.pool),
+            self._runner.scheduler.slots.prefixes,
         )
 
     def services(self) -> dict[str, Callable[[grpc.aio.Server], None]]:
         own = {"kvrelay.v1.Prefill": partial(add_PrefillServicer_to_server, self)}
         return super().services() | own
 
+    def load(self) -> NodeStatus:
+        status = describe(self._runner.scheduler, time.monotonic())
+        status.device, status.kernels = "cpu", self._engine.backend.name
+        status.counters.CopyFrom(self._runner.counters)
+        return status
+
     async def Prefill(self, request: PrefillRequest, context: Context) -> None:  # type: ignore[override]
         tokens = request.token_ids
-        await self.check_call(context, request.expected, tokens, len(tokens))
+        await self.check_call(context, request, tokens, len(tokens))
         if request.held_tokens > len(tokens):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "held_tokens is past the prompt.")
+        if sum(not job.lease for job in self._calls) >= self.settings.max_waiting_requests:
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "The queue is full.")
         await write_all(context, self._responses(request))
 
     async def _responses(self, request: PrefillRequest) -> AsyncGenerator[PrefillResponse, None]:
-        tokens = list(request.token_ids)
         runner, arrived, ready = self._runner, time.monotonic(), asyncio.Event()
-        loop = asyncio.get_running_loop()
+        wanted = range(request.held_tokens, len(request.token_ids))
+        if not wanted:
+            yield PrefillResponse(commit=Commit())
+            return
+        as_int8 = request.dtype == KV_DTYPE_INT8 or self.settings.kv_wire_dtype == "int8"
+        job = self._enqueue(request, ready)
+        try:
+            # A slow reader delays only this loop, since the pass goes on into the cache.
+            back_to_back = False
+            for layer in range(self._engine.kv_shape.layers):
+                while job.lease is None or job.layers <= layer:
+                    await ready.wait()
+                    ready.clear()
+                    back_to_back = False
+                kv = runner.kv.read(job.lease.slot.index, layer, wanted)
+                for response in layer_chunks(kv, layer, wanted.start, as_int8=as_int8):
+                    response.chunk.back_to_back, back_to_back = back_to_back, True
+                    runner.counters.kv_bytes += payload_bytes(response.chunk, kv.shape[3])
+                    yield response
+            commit = Commit(
+                compute_seconds=job.compute_seconds,
+                waited_seconds=job.layer_at - arrived - job.compute_seconds,
+                cached_tokens=job.begin,
+            )
+            yield PrefillResponse(commit=commit)
+        finally:
+            self._let_go(job)
+
+    def _enqueue(self, request: PrefillRequest, ready: asyncio.Event) -> Pass:
+        tokens, loop = list(request.token_ids), asyncio.get_running_loop()
 
         def on_layer() -> None:
             loop.call_soon_threadsafe(ready.set)
 
+        caching = self.settings.enable_prefix_caching
         job = Pass(
             request_id=request.request_id,
             tokens=tokens,
-            due=arrived + compute_seconds(self._engine.speed.cost, 0, len(tokens)),
+            keys=block_keys(tokens, request.cache_salt) if caching else (),
+            arrival=time.monotonic() - request.age_seconds,
+            priority=request.priority,
             on_layer=on_layer,
         )
-        self.compute.submit(lambda: runner.scheduler.add(job))
-        try:
-            # A slow reader delays only this loop, since the pass goes on into the cache.
-            wanted = range(request.held_tokens, len(tokens))
-            for layer in range(self._engine.kv_shape.layers):
-                while job.slot is None or job.progress.layers <= layer:
-                    await ready.wait()
-                    ready.clear()
-                for chunk in layer_chunks(runner.kv, job.slot, layer, wanted):
-                    runner.counters.kv_bytes += len(chunk.data)
-                    yield PrefillResponse(chunk=chunk)
-            waited = time.monotonic() - arrived - job.compute_seconds
-            yield PrefillResponse(
-                commit=Commit(waited_seconds=waited, compute_seconds=job.compute_seconds)
-            )
-        finally:
-            self.compute.submit(lambda: runner.remove(job))
+        self._calls.add(job)
+        self.compute.submit(lambda: self._runner.scheduler.add(job))
+        return job
 
-    def load(self) -> NodeStatus:
-        jobs, kv, cost = self._runner.scheduler.jobs, self._runner.kv, self._engine.speed.cost
-        running = sum(job.slot is not None for job in jobs)
-        return NodeStatus(
-            role=NODE_ROLE_PREFILL,
-            device="cpu",
-            kernels=self._engine.backend.name,
-            running=running,
-            waiting=len(jobs) - running,
-            request_ids=[job.request_id for job in jobs],
-            kv_tokens_held=kv.held_tokens,
-            kv_tokens_total=kv.total_tokens,
-            backlog_seconds=sum(
-                compute_seconds(cost, 0, len(job.tokens)) * (1 - job.progress.share) for job in jobs
-            ),
-            cost=cost,
-            counters=self._runner.counters,
-        )
+    def _let_go(self, job: Pass) -> None:
+        scheduler, submit = self._runner.scheduler, self.compute.submit
+        self._calls.remove(job)
+        submit(lambda: scheduler.remove(job))
+        if not job.computed:
+            expire = partial(scheduler.expire, job)
+            asyncio.get_running_loop().call_later(PAUSE_SECONDS, submit, expire)

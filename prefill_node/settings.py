@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from engine.settings import EngineSettings
-from kvrelay.internal.settings import flag
+from kvrelay.internal.settings import NodeSettings, flag
 
 
 @dataclass(frozen=True, kw_only=True)
-class PrefillSettings(EngineSettings):
+class PrefillSettings(EngineSettings, NodeSettings):
     port: int = flag(7100, "gRPC port.", minimum=0, maximum=65535)

@@ -1,5 +1,7 @@
 """The errors that a client is told about, each with its status on both fronts."""
 
+import math
+
 import grpc
 
 
@@ -13,6 +15,7 @@ class ApiError(Exception):
         super().__init__(message)
         self.param = param
         self.code = code
+        self.headers: dict[str, str] = {}
 
 
 class InvalidRequest(ApiError):
@@ -23,6 +26,15 @@ class InvalidRequest(ApiError):
 class NotFound(ApiError):
     http_status = 404
     grpc_status = grpc.StatusCode.NOT_FOUND
+
+
+class Overloaded(ApiError):
+    http_status = 429
+    grpc_status = grpc.StatusCode.RESOURCE_EXHAUSTED
+
+    def __init__(self, message: str, *, code: str, retry_seconds: float) -> None:
+        super().__init__(message, code=code)
+        self.headers["retry-after"] = str(max(1, math.ceil(retry_seconds)))
 
 
 class Unavailable(ApiError):

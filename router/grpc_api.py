@@ -26,12 +26,15 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
         inference_pb2_grpc.add_InferenceServicer_to_server(self, server)
 
     async def Generate(self, request: GenerateRequest, context: Context) -> None:  # type: ignore[override]
-        arrival = Arrival()
+        arrival = Arrival.with_headers(
+            {key: str(value) for key, value in context.invocation_metadata() or ()}
+        )
         try:
             generation = await self._service.accept(arrival, _prompt(request), _options(request))
             await write_all(context, _responses(generation, context))
         except ApiError as error:
-            await context.abort(error.grpc_status, str(error), tuple(arrival.headers.items()))
+            headers = arrival.headers | error.headers
+            await context.abort(error.grpc_status, str(error), tuple(headers.items()))
 
 
 def _prompt(request: GenerateRequest) -> Prompt:
@@ -61,4 +64,5 @@ async def _responses(
             if delta.finish_reason:
                 response.usage.prompt_tokens = generation.prompt_tokens
                 response.usage.completion_tokens = generation.completion_tokens
+                response.usage.cached_tokens = generation.cached_tokens
             yield response

@@ -1,8 +1,10 @@
 """A request as either front receives it, and as the rest of the router sees it once validated."""
 
+import hashlib
+import json
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Self
 
@@ -49,6 +51,8 @@ class Options(Schema):
     stop: list[str] = Field([], max_length=256)  # each is searched for at every token
     ignore_eos: bool = False
     top_logprobs: LogprobCount | None = None  # None asks for no logprobs at all
+    priority: int = Field(0, ge=-(2**31), lt=2**31)
+    cache_salt: str = ""
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -72,6 +76,18 @@ class Arrival:
 
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     at: float = field(default_factory=time.monotonic)
+    api_key: str = field(default="", repr=False)
+
+    @classmethod
+    def with_headers(cls, headers: Mapping[str, str]) -> Self:
+        authorization = headers.get("authorization", "")
+        scheme, _, key = authorization.partition(" ")
+        key = key.strip() if scheme.lower() == "bearer" else authorization
+        return cls(api_key=key or headers.get("x-api-key", ""))
+
+    def salt(self, cache_salt: str) -> bytes:
+        """Keeps clients from timing each other's prompts. Nodes see only this, never the key."""
+        return hashlib.sha256(json.dumps([self.api_key, cache_salt]).encode()).digest()
 
     @property
     def age_seconds(self) -> float:
@@ -95,3 +111,5 @@ class ValidRequest:
     stop_token_ids: frozenset[int]
     stop_strings: tuple[str, ...]
     top_logprobs: int | None
+    priority: int
+    salt: bytes

@@ -13,12 +13,13 @@ import uvloop
 
 from kvrelay.internal import rpc
 from kvrelay.internal.errors import SetupError
+from kvrelay.internal.settings import parse_address
 from router.grpc_api import SERVICE_NAME, InferenceService
 from router.http_api.app import create_app
 from router.mesh.registry import Registry
 from router.model import Model
 from router.service import Service
-from router.settings import RouterSettings, parse_address
+from router.settings import RouterSettings
 
 logger = logging.getLogger(__name__)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from kvrelay.v1.decode_pb2 import Sampling
 from router.errors import InvalidRequest, NotFound
+from router.mesh.candidate import Rules
 from router.mesh.dispatch import Dispatch
 from router.mesh.registry import Registry
 from router.model import Model
@@ -31,14 +32,19 @@ class Generation:
     def headers(self) -> dict[str, str]:
         headers = self.request.arrival.headers
         if route := self._dispatch.first_route:
+            predicted = self._dispatch.predicted_ttft_seconds
             headers["x-kvrelay-decode"] = route.decode.node.address
             headers["x-kvrelay-prefill"] = route.prefill_name
-            headers["x-kvrelay-predicted-ttft-ms"] = f"{route.ttft_seconds * 1000:.0f}"
+            headers["x-kvrelay-predicted-ttft-ms"] = f"{predicted * 1000:.0f}"
         return headers
 
     @property
     def prompt_tokens(self) -> int:
         return len(self.request.prompt_token_ids)
+
+    @property
+    def cached_tokens(self) -> int:
+        return self._dispatch.cached_tokens
 
     @property
     def completion_tokens(self) -> int:
@@ -61,6 +67,9 @@ class Service:
         self.model = model
         self.registry = registry
         self._settings = settings
+        self._rules = Rules(
+            settings.disaggregate, settings.policy, settings.max_stall_ms / 1000, settings.ttft_slo
+        )
 
     def context_limit(self) -> int | None:
         """The model's own limit stands in while no decode node is ready."""
@@ -88,8 +97,10 @@ class Service:
             stop_token_ids=frozenset() if options.ignore_eos else model.eos_token_ids,
             stop_strings=tuple(stop for stop in options.stop if stop),
             top_logprobs=options.top_logprobs,
+            priority=options.priority,
+            salt=arrival.salt(options.cache_salt),
         )
-        dispatch = Dispatch(request, self.registry, self._settings.disaggregate)
+        dispatch = Dispatch(request, self.registry, self._rules)
         return Generation(request, dispatch, Output(model.tokenizer, request))
 
 

@@ -1,11 +1,11 @@
 """The decode node's cache: pages of BLOCK_TOKENS positions, which any sequence may hold."""
 
-from collections.abc import Sequence
-
+import torch
 from torch import Tensor
 
-from engine.kv.shape import BLOCK_TOKENS, KvShape
+from engine.kv.shape import KvShape
 from engine.memory import Reservation
+from kvrelay.internal.prefix import BLOCK_TOKENS
 
 
 class PagedKv:
@@ -14,14 +14,21 @@ class PagedKv:
         self.blocks = blocks
         memory = Reservation(blocks * BLOCK_TOKENS * shape.token_bytes, huge_pages=True)
         self.tensor = shape.view(memory.bytes, BLOCK_TOKENS)
+        self._bytes = self.tensor.view(torch.uint8).numpy()
 
-    def write(self, table: Sequence[int], layer: int, head: int, first: int, kv: Tensor) -> None:
+    def write(self, table: list[int], layer: int, head: int, first: int, kv: Tensor) -> None:
         """Stores [head, 2, position, dim], from `head` and position `first` of a sequence on."""
-        pages = self.tensor[:, layer, head : head + len(kv)]
-        position, end = first, first + kv.shape[2]
-        while position < end:
-            index, offset = divmod(position, BLOCK_TOKENS)
-            count = min(BLOCK_TOKENS - offset, end - position)
-            piece = kv.narrow(2, position - first, count)
-            pages[table[index]].narrow(2, offset, count).copy_(piece)
-            position += count
+        # In NumPy, as bytes, since its indexed copy moves whole rows and torch's single elements.
+        rows = kv.to(self.shape.dtype).view(torch.uint8).numpy()
+        pages = self._bytes[:, layer, head : head + len(rows)]
+        while length := rows.shape[2]:
+            index, offset = divmod(first, BLOCK_TOKENS)
+            # All the whole pages at once, or else a part of one.
+            whole = 0 if offset else length // BLOCK_TOKENS
+            count = whole * BLOCK_TOKENS or min(BLOCK_TOKENS - offset, length)
+            if whole:
+                split = rows[:, :, :count].reshape(len(rows), 2, whole, BLOCK_TOKENS, -1)
+                pages[table[index : index + whole]] = split.transpose(2, 0, 1, 3, 4)
+            else:
+                pages[table[index], :, :, offset : offset + count] = rows[:, :, :count]
+            rows, first = rows[:, :, count:], first + count

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-BLOCK_TOKENS = 32  # a page of the paged cache, and the run that kernels take to be contiguous
-
 
 @dataclass(frozen=True)
 class KvShape:

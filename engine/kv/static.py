@@ -12,33 +12,26 @@ from engine.memory import Reservation
 
 
 class StaticKv:
-    def __init__(self, shape: KvShape, max_positions: int, budget_tokens: int, slots: int) -> None:
-        # Makes every head start on a page, so that a slot can be discarded alone.
+    def __init__(self, shape: KvShape, max_positions: int, slots: int) -> None:
+        # Makes every head start on a page, so that it can be discarded alone.
         unit = mmap.PAGESIZE // 4
         positions = -(-max_positions // unit) * unit
         self._slot_bytes = positions * shape.token_bytes
         self._memory = Reservation(slots * self._slot_bytes, huge_pages=False)
         self.tensor = shape.view(self._memory.bytes, positions)
-        self.total_tokens = budget_tokens
-        self._slots = slots
-        self._lengths: dict[int, int] = {}
-
-    @property
-    def held_tokens(self) -> int:
-        return sum(self._lengths.copy().values())  # copied, since other threads ask too
-
-    def acquire(self, tokens: int) -> int | None:
-        """A slot for `tokens` positions, or None if there is no room now."""
-        if len(self._lengths) == self._slots or self.held_tokens + tokens > self.total_tokens:
-            return None
-        slot = next(slot for slot in range(self._slots) if slot not in self._lengths)
-        self._lengths[slot] = tokens
-        return slot
-
-    def release(self, slot: int) -> None:
-        self._memory.discard(slot * self._slot_bytes, self._slot_bytes)
-        del self._lengths[slot]
 
     def read(self, slot: int, layer: int, positions: range) -> Tensor:
         """A view of [head, 2, position, dim]."""
         return self.tensor[slot, layer, :, :, positions.start : positions.stop]
+
+    def copy(self, source: int, slot: int, layer: int, positions: range) -> None:
+        self.read(slot, layer, positions).copy_(self.read(source, layer, positions))
+
+    def truncate(self, slot: int, positions: int) -> None:
+        """Gives back the memory of all but a slot's first positions."""
+        run = self.tensor[0, 0, 0, 0]  # one head's keys or values
+        kept = -(-run[:positions].nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        step, start = run.nbytes if kept else self._slot_bytes, slot * self._slot_bytes
+        if kept < step:
+            for offset in range(start, start + self._slot_bytes, step):
+                self._memory.discard(offset + kept, step - kept)

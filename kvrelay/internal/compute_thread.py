@@ -12,13 +12,14 @@ from typing import Protocol
 class Cores(Protocol):
     def pin_caller(self) -> None: ...
     def rest(self) -> None: ...
+    def width(self) -> int: ...
 
 
 class ComputeThread:
     def __init__(self, step: Callable[[], bool], cores: Cores) -> None:
         """`step` does one short piece of work, and returns False if there was none to do."""
         self._step = step
-        self._cores = cores
+        self.cores = cores
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._stopping = False
 
@@ -30,14 +31,14 @@ class ComputeThread:
         self.submit(lambda: None)
 
     def run(self, after_commands: Callable[[], None]) -> None:
-        self._cores.pin_caller()
+        self.cores.pin_caller()
         while not self._stopping:
             idle = not self._step()
             if idle:
-                self._cores.rest()
+                self.cores.rest()
             if idle or not self._inbox.empty():
                 self._inbox.get()()
                 while not self._inbox.empty():
                     self._inbox.get()()
                 after_commands()
-        self._cores.rest()
+        self.cores.rest()

@@ -1,9 +1,11 @@
 """Settings are frozen dataclasses. The launcher makes a flag and a variable of each field."""
 
 import dataclasses
+import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 T = TypeVar("T")
 
@@ -44,6 +46,34 @@ def parse_size(text: str) -> int:
     return size
 
 
+def parse_seconds(text: str) -> float:
+    text = text.strip()
+    try:
+        seconds = float(text[:-2]) / 1000 if text.endswith("ms") else float(text.removesuffix("s"))
+    except ValueError:
+        seconds = 0
+    if not 0 < seconds < math.inf:
+        raise ValueError("expected a positive time, such as 2, 2.5s or 500ms")
+    return seconds
+
+
+_ADDRESS = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9_.-]+)(?::([0-9]{1,5}))?")
+
+
+def parse_address(text: str) -> str:
+    match = _ADDRESS.fullmatch(text.strip())
+    if not match or not 1 <= int(match[2] or 0) <= 65535:
+        raise ValueError("expected HOST:PORT, such as 127.0.0.1:7200 or [::1]:7200")
+    return match[0]
+
+
+def parse_host_or_address(text: str) -> str:
+    match = _ADDRESS.fullmatch(text.strip())
+    if not match or not 1 <= int(match[2] or 1) <= 65535 or match[1] in ("0.0.0.0", "[::]"):
+        raise ValueError("expected a HOST or HOST:PORT that others can reach, such as 10.0.0.5")
+    return match[0]
+
+
 @dataclass(frozen=True, kw_only=True)
 class CommonSettings:
     """What every role takes."""
@@ -56,3 +86,19 @@ class CommonSettings:
         "Longest prompt plus output, in tokens. Default: the model's limit, shrunk to fit memory.",
         parse=parse_size,
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeSettings(CommonSettings):
+    """How a prefill or decode node takes part in the mesh."""
+
+    advertise_address: str | None = flag(
+        None,
+        "HOST or HOST:PORT at which other nodes reach this one. Default: where the router does.",
+        parse=parse_host_or_address,
+    )
+    enable_prefix_caching: bool = flag(True, "Keep the KV of past requests for later ones.")
+    kv_wire_dtype: Literal["auto", "int8"] = flag(
+        "auto", "int8 halves the KV on the wire, and rounds it. Either end can ask for it."
+    )
+    max_waiting_requests: int = flag(1024, "Most requests that wait on a node.", minimum=1)

@@ -34,6 +34,10 @@ class DecodeRequest(_message.Message):
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     PREFILL_FIELD_NUMBER: _builtins.int
     AGE_SECONDS_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
+    MAX_STALL_SECONDS_FIELD_NUMBER: _builtins.int
+    EXPECTED_SECONDS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     max_tokens: _builtins.int
     """The limit on output tokens, the emitted ones included. The node also stops, with
@@ -42,9 +46,17 @@ class DecodeRequest(_message.Message):
     top_logprobs: _builtins.int
     """If set, each token comes with its logprob and this many alternatives."""
     age_seconds: _builtins.float
-    """How long ago the router took the request. Older requests are admitted first and preempted
-    last, so a resumed one keeps its place.
+    """How long ago the router took the request. Within a priority, older requests are admitted first
+    and preempted last, so a resumed one keeps its place.
     """
+    priority: _builtins.int
+    """Lower goes first."""
+    cache_salt: _builtins.bytes
+    """Requests share cached KV only if these are equal."""
+    max_stall_seconds: _builtins.float
+    """The most that other requests' prompts may add to a gap between this one's tokens. 0 is no limit."""
+    expected_seconds: _builtins.float
+    """When the router expects the next token, from now. The node passes it on to other routers."""
     @_builtins.property
     def expected(self) -> _common_pb2.NodeIdentity: ...
     @_builtins.property
@@ -76,10 +88,14 @@ class DecodeRequest(_message.Message):
         top_logprobs: _builtins.int | None = ...,
         prefill: Global___PrefillTarget | None = ...,
         age_seconds: _builtins.float = ...,
+        priority: _builtins.int = ...,
+        cache_salt: _builtins.bytes = ...,
+        max_stall_seconds: _builtins.float = ...,
+        expected_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "expected", b"expected", "prefill", b"prefill", "sampling", b"sampling", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "age_seconds", b"age_seconds", "emitted_token_ids", b"emitted_token_ids", "expected", b"expected", "max_tokens", b"max_tokens", "prefill", b"prefill", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "age_seconds", b"age_seconds", "cache_salt", b"cache_salt", "emitted_token_ids", b"emitted_token_ids", "expected", b"expected", "expected_seconds", b"expected_seconds", "max_stall_seconds", b"max_stall_seconds", "max_tokens", b"max_tokens", "prefill", b"prefill", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__top_logprobs: _TypeAlias = _typing.Literal["top_logprobs"]  # noqa: Y015
     _WhichOneofArgType__top_logprobs: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs"]  # noqa: Y015
@@ -182,10 +198,15 @@ class Tokens(_message.Message):
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     FINISH_REASON_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     """The index of the first one in the whole output, the request's emitted tokens included."""
     finish_reason: _common_pb2.FinishReason.ValueType
     """Set on the last message."""
+    cached_tokens: _builtins.int
+    """On the call's first message: the leading tokens that were found in a prefix cache, here or on
+    the prefill node.
+    """
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -199,10 +220,11 @@ class Tokens(_message.Message):
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         logprobs: _abc.Iterable[_common_pb2.TokenLogprobs] | None = ...,
         finish_reason: _common_pb2.FinishReason.ValueType = ...,
+        cached_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -224,26 +246,26 @@ class Interruption(_message.Message):
         DESCRIPTOR: _descriptor.EnumDescriptor
         CAUSE_UNSPECIFIED: Interruption._Cause.ValueType  # 0
         CAUSE_PREEMPTED: Interruption._Cause.ValueType  # 1
-        """The pool filled up, and older requests needed the pages."""
+        """The pool filled up, and requests ahead of it needed the pages."""
         CAUSE_PREFILL_FAILED: Interruption._Cause.ValueType  # 2
         """The prefill node refused, sent bad KV, or ended without a commit."""
         CAUSE_PREFILL_UNREACHABLE: Interruption._Cause.ValueType  # 3
         """The prefill node could not be reached, or the link broke."""
         CAUSE_FULL: Interruption._Cause.ValueType  # 4
-        """The node has no room in its queue."""
+        """The node has no room in its queue. Never sent to a request with emitted tokens."""
         CAUSE_DRAINING: Interruption._Cause.ValueType  # 5
         """The node is shutting down."""
 
     class Cause(_Cause, metaclass=_CauseEnumTypeWrapper): ...
     CAUSE_UNSPECIFIED: Interruption.Cause.ValueType  # 0
     CAUSE_PREEMPTED: Interruption.Cause.ValueType  # 1
-    """The pool filled up, and older requests needed the pages."""
+    """The pool filled up, and requests ahead of it needed the pages."""
     CAUSE_PREFILL_FAILED: Interruption.Cause.ValueType  # 2
     """The prefill node refused, sent bad KV, or ended without a commit."""
     CAUSE_PREFILL_UNREACHABLE: Interruption.Cause.ValueType  # 3
     """The prefill node could not be reached, or the link broke."""
     CAUSE_FULL: Interruption.Cause.ValueType  # 4
-    """The node has no room in its queue."""
+    """The node has no room in its queue. Never sent to a request with emitted tokens."""
     CAUSE_DRAINING: Interruption.Cause.ValueType  # 5
     """The node is shutting down."""
 

@@ -73,29 +73,196 @@ Global___WatchRequest: _TypeAlias = WatchRequest  # noqa: Y015
 
 @_typing.final
 class CostModel(_message.Message):
-    """A node's measured speed. Computing positions c to n of a prompt takes about
-    per_token_seconds * (n - c) + per_token_squared_seconds * (n * n - c * c).
+    """A node's measured speed, on the cores that it has now. Computing positions c to n of a prompt takes
+    fixed_seconds + per_token_seconds * (n - c) + per_token_squared_seconds * (n * n - c * c).
     """
 
     DESCRIPTOR: _descriptor.Descriptor
 
     PER_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
     PER_TOKEN_SQUARED_SECONDS_FIELD_NUMBER: _builtins.int
+    FIXED_SECONDS_FIELD_NUMBER: _builtins.int
     per_token_seconds: _builtins.float
     per_token_squared_seconds: _builtins.float
+    fixed_seconds: _builtins.float
     def __init__(
         self,
         *,
         per_token_seconds: _builtins.float = ...,
         per_token_squared_seconds: _builtins.float = ...,
+        fixed_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["per_token_seconds", b"per_token_seconds", "per_token_squared_seconds", b"per_token_squared_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fixed_seconds", b"fixed_seconds", "per_token_seconds", b"per_token_seconds", "per_token_squared_seconds", b"per_token_squared_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___CostModel: _TypeAlias = CostModel  # noqa: Y015
+
+@_typing.final
+class QueuedWork(_message.Message):
+    """A prompt that waits for compute. The lowest (priority, rank_seconds) runs first."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    RANK_SECONDS_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    priority: _builtins.int
+    rank_seconds: _builtins.float
+    """The compute that it is waiting for, less a quarter of its age."""
+    seconds: _builtins.float
+    """Its own compute that is left."""
+    def __init__(
+        self,
+        *,
+        priority: _builtins.int = ...,
+        rank_seconds: _builtins.float = ...,
+        seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["priority", b"priority", "rank_seconds", b"rank_seconds", "seconds", b"seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___QueuedWork: _TypeAlias = QueuedWork  # noqa: Y015
+
+@_typing.final
+class PrefixChanges(_message.Message):
+    """Prefix caches are described by a key for each whole block of 32 tokens: the first 16 bytes of
+    SHA-256(previous key, the token ids as little-endian uint32). SHA-256(cache_salt) stands before
+    the first key. A node that holds a key holds those before it.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDED_FIELD_NUMBER: _builtins.int
+    REMOVED_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def added(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    @_builtins.property
+    def removed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        added: _abc.Iterable[_builtins.bytes] | None = ...,
+        removed: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "removed", b"removed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PrefixChanges: _TypeAlias = PrefixChanges  # noqa: Y015
+
+@_typing.final
+class ComingPrefix(_message.Message):
+    """KV that is being computed or received, and that a request with the same prefix would wait for."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEYS_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    tokens: _builtins.int
+    """What is left to do."""
+    seconds: _builtins.float
+    priority: _builtins.int
+    """If set, requests with a lower number do not wait for it."""
+    @_builtins.property
+    def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        keys: _abc.Iterable[_builtins.bytes] | None = ...,
+        tokens: _builtins.int = ...,
+        seconds: _builtins.float = ...,
+        priority: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "priority", b"priority"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "keys", b"keys", "priority", b"priority", "seconds", b"seconds", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__priority: _TypeAlias = _typing.Literal["priority"]  # noqa: Y015
+    _WhichOneofArgType__priority: _TypeAlias = _typing.Literal["_priority", b"_priority"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__priority) -> _WhichOneofReturnType__priority | None: ...
+
+Global___ComingPrefix: _TypeAlias = ComingPrefix  # noqa: Y015
+
+@_typing.final
+class DecodeLoad(_message.Message):
+    """What only a decode node reports."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class LinkTokenSecondsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    STREAMING_FIELD_NUMBER: _builtins.int
+    STEP_SECONDS_FIELD_NUMBER: _builtins.int
+    ROOM_TOKENS_FIELD_NUMBER: _builtins.int
+    ROOM_REQUESTS_FIELD_NUMBER: _builtins.int
+    HOLD_SECONDS_FIELD_NUMBER: _builtins.int
+    LINK_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
+    DEFAULT_LINK_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
+    KV_LAYERS_FIELD_NUMBER: _builtins.int
+    streaming: _builtins.int
+    """Running requests that have begun their output, which a prefill on this node would hold up."""
+    step_seconds: _builtins.float
+    """A step of those requests, without any prompt in it."""
+    room_tokens: _builtins.int
+    """What would be free if every waiting request were admitted. Negative when they do not fit."""
+    room_requests: _builtins.int
+    hold_seconds: _builtins.float
+    """How long a request holds its pages, on average."""
+    default_link_token_seconds: _builtins.float
+    """The guess for any other address."""
+    kv_layers: _builtins.int
+    """KV comes in this many parts, of which only the last cannot overlap the prefill."""
+    @_builtins.property
+    def link_token_seconds(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """The measured time to receive one token's KV, by the PrefillTarget address that it came from."""
+
+    def __init__(
+        self,
+        *,
+        streaming: _builtins.int = ...,
+        step_seconds: _builtins.float = ...,
+        room_tokens: _builtins.int = ...,
+        room_requests: _builtins.int = ...,
+        hold_seconds: _builtins.float = ...,
+        link_token_seconds: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        default_link_token_seconds: _builtins.float = ...,
+        kv_layers: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["default_link_token_seconds", b"default_link_token_seconds", "hold_seconds", b"hold_seconds", "kv_layers", b"kv_layers", "link_token_seconds", b"link_token_seconds", "room_requests", b"room_requests", "room_tokens", b"room_tokens", "step_seconds", b"step_seconds", "streaming", b"streaming"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DecodeLoad: _TypeAlias = DecodeLoad  # noqa: Y015
 
 @_typing.final
 class NodeCounters(_message.Message):
@@ -107,6 +274,7 @@ class NodeCounters(_message.Message):
     COMPUTED_TOKENS_FIELD_NUMBER: _builtins.int
     KV_BYTES_FIELD_NUMBER: _builtins.int
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
+    EXPOSED_TRANSFER_SECONDS_FIELD_NUMBER: _builtins.int
     progress: _builtins.int
     """Advanced by the compute thread at every piece of work, however long the request."""
     computed_tokens: _builtins.int
@@ -115,6 +283,8 @@ class NodeCounters(_message.Message):
     """KV sent by a prefill node, or received by a decode node."""
     preemptions: _builtins.int
     """Sequences that a decode node gave up because its pool was full."""
+    exposed_transfer_seconds: _builtins.float
+    """Time that a decode node's transfers went on after their prefill had ended."""
     def __init__(
         self,
         *,
@@ -122,10 +292,11 @@ class NodeCounters(_message.Message):
         computed_tokens: _builtins.int = ...,
         kv_bytes: _builtins.int = ...,
         preemptions: _builtins.int = ...,
+        exposed_transfer_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["computed_tokens", b"computed_tokens", "kv_bytes", b"kv_bytes", "preemptions", b"preemptions", "progress", b"progress"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["computed_tokens", b"computed_tokens", "exposed_transfer_seconds", b"exposed_transfer_seconds", "kv_bytes", b"kv_bytes", "preemptions", b"preemptions", "progress", b"progress"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -148,10 +319,14 @@ class NodeStatus(_message.Message):
     KV_TOKENS_HELD_FIELD_NUMBER: _builtins.int
     KV_TOKENS_CACHED_FIELD_NUMBER: _builtins.int
     KV_TOKENS_TOTAL_FIELD_NUMBER: _builtins.int
-    BACKLOG_SECONDS_FIELD_NUMBER: _builtins.int
+    QUEUE_FIELD_NUMBER: _builtins.int
     COST_FIELD_NUMBER: _builtins.int
     COUNTERS_FIELD_NUMBER: _builtins.int
-    STREAMING_FIELD_NUMBER: _builtins.int
+    DECODE_FIELD_NUMBER: _builtins.int
+    ADVERTISED_ADDRESS_FIELD_NUMBER: _builtins.int
+    CACHES_PREFIXES_FIELD_NUMBER: _builtins.int
+    PREFIXES_FIELD_NUMBER: _builtins.int
+    COMING_FIELD_NUMBER: _builtins.int
     role: Global___NodeRole.ValueType
     state: Global___NodeState.ValueType
     protocol_version: _builtins.int
@@ -165,16 +340,15 @@ class NodeStatus(_message.Message):
     running: _builtins.int
     """Requests that hold KV."""
     waiting: _builtins.int
-    """Requests that wait for room, and hold nothing."""
+    """Requests that wait for room or for their turn, and hold nothing."""
     kv_tokens_held: _builtins.int
     """Room taken by live requests."""
     kv_tokens_cached: _builtins.int
     """Room taken by prefixes that no request holds."""
     kv_tokens_total: _builtins.int
-    backlog_seconds: _builtins.float
-    """The compute that the listed requests need here before each has its next token."""
-    streaming: _builtins.int
-    """Running requests that have begun their output, which a prefill on this node would hold up."""
+    advertised_address: _builtins.str
+    """HOST:PORT at which other nodes reach this one. If empty, where the router does."""
+    caches_prefixes: _builtins.bool
     @_builtins.property
     def identity(self) -> _common_pb2.NodeIdentity: ...
     @_builtins.property
@@ -184,9 +358,21 @@ class NodeStatus(_message.Message):
         """
 
     @_builtins.property
+    def queue(self) -> _containers.RepeatedCompositeFieldContainer[Global___QueuedWork]:
+        """In the order that it will run."""
+
+    @_builtins.property
     def cost(self) -> Global___CostModel: ...
     @_builtins.property
     def counters(self) -> Global___NodeCounters: ...
+    @_builtins.property
+    def decode(self) -> Global___DecodeLoad: ...
+    @_builtins.property
+    def prefixes(self) -> Global___PrefixChanges:
+        """Since the last status of this stream. The first one adds all that the node holds."""
+
+    @_builtins.property
+    def coming(self) -> _containers.RepeatedCompositeFieldContainer[Global___ComingPrefix]: ...
     def __init__(
         self,
         *,
@@ -203,14 +389,18 @@ class NodeStatus(_message.Message):
         kv_tokens_held: _builtins.int = ...,
         kv_tokens_cached: _builtins.int = ...,
         kv_tokens_total: _builtins.int = ...,
-        backlog_seconds: _builtins.float = ...,
+        queue: _abc.Iterable[Global___QueuedWork] | None = ...,
         cost: Global___CostModel | None = ...,
         counters: Global___NodeCounters | None = ...,
-        streaming: _builtins.int = ...,
+        decode: Global___DecodeLoad | None = ...,
+        advertised_address: _builtins.str = ...,
+        caches_prefixes: _builtins.bool = ...,
+        prefixes: Global___PrefixChanges | None = ...,
+        coming: _abc.Iterable[Global___ComingPrefix] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cost", b"cost", "counters", b"counters", "identity", b"identity"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cost", b"cost", "counters", b"counters", "decode", b"decode", "identity", b"identity", "prefixes", b"prefixes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_seconds", b"backlog_seconds", "cost", b"cost", "counters", b"counters", "device", b"device", "identity", b"identity", "kernels", b"kernels", "kv_tokens_cached", b"kv_tokens_cached", "kv_tokens_held", b"kv_tokens_held", "kv_tokens_total", b"kv_tokens_total", "max_model_len", b"max_model_len", "protocol_version", b"protocol_version", "request_ids", b"request_ids", "role", b"role", "running", b"running", "state", b"state", "streaming", b"streaming", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["advertised_address", b"advertised_address", "caches_prefixes", b"caches_prefixes", "coming", b"coming", "cost", b"cost", "counters", b"counters", "decode", b"decode", "device", b"device", "identity", b"identity", "kernels", b"kernels", "kv_tokens_cached", b"kv_tokens_cached", "kv_tokens_held", b"kv_tokens_held", "kv_tokens_total", b"kv_tokens_total", "max_model_len", b"max_model_len", "prefixes", b"prefixes", "protocol_version", b"protocol_version", "queue", b"queue", "request_ids", b"request_ids", "role", b"role", "running", b"running", "state", b"state", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

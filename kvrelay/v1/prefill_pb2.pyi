@@ -30,6 +30,7 @@ class _KvDtypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_KvDtype.Value
     KV_DTYPE_FLOAT32: _KvDtype.ValueType  # 1
     KV_DTYPE_BFLOAT16: _KvDtype.ValueType  # 2
     KV_DTYPE_FLOAT16: _KvDtype.ValueType  # 3
+    KV_DTYPE_INT8: _KvDtype.ValueType  # 4
 
 class KvDtype(_KvDtype, metaclass=_KvDtypeEnumTypeWrapper):
     """Element types of KV on the wire, all little-endian."""
@@ -38,6 +39,7 @@ KV_DTYPE_UNSPECIFIED: KvDtype.ValueType  # 0
 KV_DTYPE_FLOAT32: KvDtype.ValueType  # 1
 KV_DTYPE_BFLOAT16: KvDtype.ValueType  # 2
 KV_DTYPE_FLOAT16: KvDtype.ValueType  # 3
+KV_DTYPE_INT8: KvDtype.ValueType  # 4
 Global___KvDtype: _TypeAlias = KvDtype  # noqa: Y015
 
 @_typing.final
@@ -48,9 +50,19 @@ class PrefillRequest(_message.Message):
     EXPECTED_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     HELD_TOKENS_FIELD_NUMBER: _builtins.int
+    AGE_SECONDS_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     held_tokens: _builtins.int
     """The caller already holds the KV of this many leading tokens, so it is not sent."""
+    age_seconds: _builtins.float
+    """These three are as in DecodeRequest."""
+    priority: _builtins.int
+    cache_salt: _builtins.bytes
+    dtype: Global___KvDtype.ValueType
+    """KV_DTYPE_INT8 asks for that. Otherwise the node chooses."""
     @_builtins.property
     def expected(self) -> _common_pb2.NodeIdentity: ...
     @_builtins.property
@@ -66,10 +78,14 @@ class PrefillRequest(_message.Message):
         expected: _common_pb2.NodeIdentity | None = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         held_tokens: _builtins.int = ...,
+        age_seconds: _builtins.float = ...,
+        priority: _builtins.int = ...,
+        cache_salt: _builtins.bytes = ...,
+        dtype: Global___KvDtype.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expected", b"expected"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["expected", b"expected", "held_tokens", b"held_tokens", "request_id", b"request_id", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_seconds", b"age_seconds", "cache_salt", b"cache_salt", "dtype", b"dtype", "expected", b"expected", "held_tokens", b"held_tokens", "priority", b"priority", "request_id", b"request_id", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -138,6 +154,7 @@ class KvChunk(_message.Message):
     DATA_FIELD_NUMBER: _builtins.int
     SCALES_FIELD_NUMBER: _builtins.int
     CHECKSUM_FIELD_NUMBER: _builtins.int
+    BACK_TO_BACK_FIELD_NUMBER: _builtins.int
     layer: _builtins.int
     dtype: Global___KvDtype.ValueType
     data: _builtins.bytes
@@ -145,9 +162,13 @@ class KvChunk(_message.Message):
     RoPE applied, and their channels are in the order of the Hugging Face checkpoint.
     """
     scales: _builtins.bytes
-    """For integer dtypes, the float32 multipliers [head, 2, position]. Empty for floating-point ones."""
+    """For integer dtypes, the float32 multipliers [head, 2, position + head_dim]: a value is scaled by
+    its position's and by its channel's. Empty for floating-point ones.
+    """
     checksum: _builtins.int
     """XXH3-64, with seed 0, of data followed by scales."""
+    back_to_back: _builtins.bool
+    """It was ready when the one before it left, so the time between the two is the link's."""
     @_builtins.property
     def heads(self) -> Global___Range:
         """KV heads, numbered across the whole model however a node splits them."""
@@ -164,10 +185,11 @@ class KvChunk(_message.Message):
         data: _builtins.bytes = ...,
         scales: _builtins.bytes = ...,
         checksum: _builtins.int = ...,
+        back_to_back: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["heads", b"heads", "positions", b"positions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "data", b"data", "dtype", b"dtype", "heads", b"heads", "layer", b"layer", "positions", b"positions", "scales", b"scales"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["back_to_back", b"back_to_back", "checksum", b"checksum", "data", b"data", "dtype", b"dtype", "heads", b"heads", "layer", b"layer", "positions", b"positions", "scales", b"scales"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -181,19 +203,23 @@ class Commit(_message.Message):
 
     COMPUTE_SECONDS_FIELD_NUMBER: _builtins.int
     WAITED_SECONDS_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     compute_seconds: _builtins.float
     """How long the pass computed."""
     waited_seconds: _builtins.float
-    """The rest of the call: waiting for room, for other passes and for the link."""
+    """How long it waited for room and for other passes. The rest of the call went on the link."""
+    cached_tokens: _builtins.int
+    """The leading tokens that were found in the prefix cache."""
     def __init__(
         self,
         *,
         compute_seconds: _builtins.float = ...,
         waited_seconds: _builtins.float = ...,
+        cached_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["compute_seconds", b"compute_seconds", "waited_seconds", b"waited_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "compute_seconds", b"compute_seconds", "waited_seconds", b"waited_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

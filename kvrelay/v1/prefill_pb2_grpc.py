@@ -46,10 +46,12 @@ class PrefillServicer:
 
     def Prefill(self, request, context):
         """Streams each layer's KV while later layers are computed, and ends in a commit. Without the
-        commit the transfer has failed. The open stream is the lease: cancelling it frees the work.
+        commit the transfer has failed. The open stream is the lease: cancelling it pauses the pass,
+        which a later call with the same prefix may take up.
 
         Fails with FAILED_PRECONDITION for another identity, INVALID_ARGUMENT for a malformed request,
-        and OUT_OF_RANGE for more tokens than the node's max_model_len.
+        OUT_OF_RANGE for more tokens than the node's max_model_len, and RESOURCE_EXHAUSTED when its
+        queue is full.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

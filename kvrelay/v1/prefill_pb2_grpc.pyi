@@ -33,10 +33,12 @@ class PrefillStub:
     def __new__(cls, channel: _aio.Channel) -> PrefillAsyncStub: ...
     Prefill: _grpc.UnaryStreamMultiCallable[_prefill_pb2.PrefillRequest, _prefill_pb2.PrefillResponse]
     """Streams each layer's KV while later layers are computed, and ends in a commit. Without the
-    commit the transfer has failed. The open stream is the lease: cancelling it frees the work.
+    commit the transfer has failed. The open stream is the lease: cancelling it pauses the pass,
+    which a later call with the same prefix may take up.
 
     Fails with FAILED_PRECONDITION for another identity, INVALID_ARGUMENT for a malformed request,
-    and OUT_OF_RANGE for more tokens than the node's max_model_len.
+    OUT_OF_RANGE for more tokens than the node's max_model_len, and RESOURCE_EXHAUSTED when its
+    queue is full.
     """
 
 @_typing.type_check_only
@@ -44,10 +46,12 @@ class PrefillAsyncStub(PrefillStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Prefill: _aio.UnaryStreamMultiCallable[_prefill_pb2.PrefillRequest, _prefill_pb2.PrefillResponse]  # type: ignore[assignment]
     """Streams each layer's KV while later layers are computed, and ends in a commit. Without the
-    commit the transfer has failed. The open stream is the lease: cancelling it frees the work.
+    commit the transfer has failed. The open stream is the lease: cancelling it pauses the pass,
+    which a later call with the same prefix may take up.
 
     Fails with FAILED_PRECONDITION for another identity, INVALID_ARGUMENT for a malformed request,
-    and OUT_OF_RANGE for more tokens than the node's max_model_len.
+    OUT_OF_RANGE for more tokens than the node's max_model_len, and RESOURCE_EXHAUSTED when its
+    queue is full.
     """
 
 class PrefillServicer(metaclass=_abc_1.ABCMeta):
@@ -58,10 +62,12 @@ class PrefillServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_prefill_pb2.PrefillResponse], _abc.AsyncIterator[_prefill_pb2.PrefillResponse]]:
         """Streams each layer's KV while later layers are computed, and ends in a commit. Without the
-        commit the transfer has failed. The open stream is the lease: cancelling it frees the work.
+        commit the transfer has failed. The open stream is the lease: cancelling it pauses the pass,
+        which a later call with the same prefix may take up.
 
         Fails with FAILED_PRECONDITION for another identity, INVALID_ARGUMENT for a malformed request,
-        and OUT_OF_RANGE for more tokens than the node's max_model_len.
+        OUT_OF_RANGE for more tokens than the node's max_model_len, and RESOURCE_EXHAUSTED when its
+        queue is full.
         """
 
 def add_PrefillServicer_to_server(servicer: PrefillServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -10,8 +10,8 @@ from starlette.requests import ClientDisconnect
 from router.errors import ApiError, InvalidRequest
 from router.http_api.bodies import Body, ChatBody, CompletionBody
 from router.http_api.formats import ChatFormat, CompletionFormat, Format, Json, error_json
+from router.http_api.mesh_json import mesh_json
 from router.http_api.replies import Reply, StreamedReply, error_response
-from router.mesh.node import Node
 from router.request import Arrival
 from router.service import Service
 
@@ -52,7 +52,7 @@ def create_app(service: Service) -> FastAPI:
 
     @app.get("/mesh")
     async def mesh() -> Json:
-        return {"nodes": [_node_json(node) for node in service.registry]}
+        return {"nodes": mesh_json(service.registry)}
 
     @app.exception_handler(ApiError)
     async def refuse(request: Request, error: ApiError) -> Response:
@@ -69,7 +69,7 @@ def create_app(service: Service) -> FastAPI:
 async def _generate(
     service: Service, request: Request, body_type: type[Body], format_type: type[Format]
 ) -> Response:
-    arrival = Arrival()
+    arrival = Arrival.with_headers(request.headers)
     try:
         body = body_type.read(await request.body())
         generation = await service.accept(arrival, body.to_prompt(), body)
@@ -81,25 +81,3 @@ async def _generate(
     if body.stream:
         return StreamedReply(generation, format, body.stream_options)
     return Reply(generation, format)
-
-
-def _node_json(node: Node) -> Json:
-    status = node.status
-    return {
-        "address": node.address,
-        "role": node.role,
-        "state": node.state,
-        "reason": node.reason,
-        "device": status.device,
-        "kernels": status.kernels,
-        "max_model_len": status.max_model_len,
-        "running": status.running,
-        "waiting": status.waiting,
-        "backlog_seconds": node.backlog_seconds,
-        "kv_tokens_held": status.kv_tokens_held,
-        "kv_tokens_cached": status.kv_tokens_cached,
-        "kv_tokens_total": status.kv_tokens_total,
-        "computed_tokens": status.counters.computed_tokens,
-        "kv_bytes": status.counters.kv_bytes,
-        "preemptions": status.counters.preemptions,
-    }

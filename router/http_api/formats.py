@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 from kvrelay.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, Logprob
-from router.errors import ApiError
+from router.errors import ApiError, Overloaded
 from router.model import Model
 from router.service import Generation
 from router.text.output import Delta
@@ -18,6 +18,8 @@ _LOWEST_LOGPROB = -9999.0  # JSON has no -inf
 
 def error_json(error: ApiError) -> Json:
     kind = "invalid_request_error" if error.http_status < 500 else "server_error"
+    if isinstance(error, Overloaded):
+        kind = "rate_limit_error"
     return {
         "error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}
     }
@@ -61,6 +63,7 @@ class Format(ABC):
             "prompt_tokens": prompt,
             "completion_tokens": output,
             "total_tokens": prompt + output,
+            "prompt_tokens_details": {"cached_tokens": self._generation.cached_tokens},
         }
 
     def _choice(self, delta: Delta, text_fields: Json) -> Json:

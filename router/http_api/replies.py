@@ -30,7 +30,7 @@ _STREAM_HEADERS = {
 
 
 def error_response(error: ApiError, headers: Mapping[str, str] | None = None) -> Response:
-    return JSONResponse(error_json(error), error.http_status, headers)
+    return JSONResponse(error_json(error), error.http_status, {**(headers or {}), **error.headers})
 
 
 class Reply(Response):

@@ -7,24 +7,26 @@ emitted so far.
 import asyncio
 import itertools
 import logging
+import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
 
 import grpc
 
+from kvrelay.internal.prefix import block_keys
 from kvrelay.v1.common_pb2 import (
     FINISH_REASON_LENGTH,
     FINISH_REASON_STOP,
     FINISH_REASON_UNSPECIFIED,
-    Fingerprint,
 )
 from kvrelay.v1.decode_pb2 import DecodeRequest, Interruption, PrefillTarget, Tokens
-from router.errors import InvalidRequest, Unavailable
-from router.mesh.policy import Demand, Route, choose_route
+from router.errors import InvalidRequest, Overloaded
+from router.mesh.candidate import Demand, Rules
+from router.mesh.estimate import Route
+from router.mesh.policy import choose_route
 from router.mesh.registry import Registry
 from router.mesh.retries import Retries, describe
 from router.request import ValidRequest
-from router.settings import Disaggregate
 
 logger = logging.getLogger(__name__)
 
@@ -43,29 +45,35 @@ class _Interrupted(Exception):
 
 
 class Dispatch:
-    def __init__(self, request: ValidRequest, registry: Registry, mode: Disaggregate) -> None:
+    def __init__(self, request: ValidRequest, registry: Registry, rules: Rules) -> None:
         self.first_route: Route | None = None  # gave the first token, or is being tried for it
+        self.predicted_ttft_seconds = 0.0  # on that route, from the request's arrival
+        self.cached_tokens = 0
         self._request = request
         self._registry = registry
-        self._mode = mode
+        self._rules = rules
         self._retries = Retries()
         self._emitted: list[int] = []
-        self._fingerprint: Fingerprint | None = None
+        self._weights: str | None = None
 
     async def tokens(self) -> AsyncGenerator[Tokens, None]:
         """Ends after a message with a finish reason, or raises. Closing it frees the nodes."""
         request_id = self._request.arrival.id
         for attempt in itertools.count():
             self._registry.check_serving()
-            if (route := self._choose()) is None:
-                raise Unavailable("No ready decode node can serve this request.")
+            demand = self._demand()
+            if (route := self._choose(demand)) is None:
+                raise self._retries.no_route()
             if not self._emitted:
+                self.predicted_ttft_seconds = self._request.arrival.age_seconds + route.ttft_seconds
+                if not attempt:  # after that, work has been spent
+                    _check_slo(self.predicted_ttft_seconds, self._rules.ttft_slo)
                 self.first_route = route
             # A status may still list the last attempt, which must not cancel this one's booking.
             call_id = f"{request_id}.{attempt}" if attempt else request_id
             emitted_before = len(self._emitted)
             try:
-                async with aclosing(self._attempt(route, call_id)) as messages:
+                async with aclosing(self._attempt(demand, route, call_id)) as messages:
                     async for tokens in messages:
                         yield tokens
                 return
@@ -79,32 +87,40 @@ class Dispatch:
     def _length(self) -> int:
         return len(self._request.prompt_token_ids) + len(self._emitted)
 
-    def _choose(self) -> Route | None:
+    def _demand(self) -> Demand:
         request = self._request
         # Few open-ended answers reach the end of the context, so a small node may begin one.
         output = len(self._emitted) + 1 if request.open_ended else request.max_tokens
-        demand = Demand(
+        return Demand(
             tokens=self._length,
             length=len(request.prompt_token_ids) + output,
-            fingerprint=self._fingerprint,
+            keys=block_keys([*request.prompt_token_ids, *self._emitted][:-1], request.salt),
+            arrival=request.arrival.at,
+            priority=request.priority,
+            weights=self._weights,
             broken_links=self._retries.broken_links,
         )
-        # However many prefill nodes fail, the request gets one attempt that needs none.
-        mode = "never" if self._retries.last_chance else self._mode
-        prefills = self._registry.candidates("prefill")
-        for decodes in self._retries.decode_choices(self._registry.candidates("decode")):
-            if route := choose_route(demand, prefills, decodes, mode):
+
+    def _choose(self, demand: Demand) -> Route | None:
+        registry, rules = self._registry, self._rules
+        if self._retries.last_chance:  # however many prefill nodes fail, one attempt needs none
+            rules = rules._replace(disaggregate="never")
+        prefills, now, turn = registry.candidates("prefill"), time.monotonic(), next(registry.turns)
+        for decodes in self._retries.decode_choices(registry.candidates("decode")):
+            if route := choose_route(demand, prefills, decodes, rules, now, turn):
                 return route
         return None
 
-    async def _attempt(self, route: Route, call_id: str) -> AsyncGenerator[Tokens, None]:
+    async def _attempt(
+        self, demand: Demand, route: Route, call_id: str
+    ) -> AsyncGenerator[Tokens, None]:
         """One Decode.Generate call. Nothing waits between the choice of route and its booking."""
         decode = self._registry.node("decode", route.decode.node.address)
-        decode.book(call_id, route.decode.work_seconds)
-        prefill = None
+        booked = [decode.ledger]
         if route.prefill:
-            prefill = self._registry.node("prefill", route.prefill.node.address)
-            prefill.book(call_id, route.prefill.work_seconds)
+            booked.append(self._registry.node("prefill", route.prefill.node.address).ledger)
+        for ledger in booked:
+            ledger.book(call_id, demand, route, time.monotonic())
         try:
             with _rpc_errors(), decode.generate(self._decode_request(route, call_id)) as responses:
                 async for response in responses:
@@ -112,8 +128,8 @@ class Dispatch:
                         raise _Interrupted(response.interruption)
                     if not response.HasField("tokens"):
                         continue
-                    if prefill:  # a short pass can come and go between two statuses
-                        prefill.release(call_id)
+                    if route.prefill:  # a short pass can come and go between two statuses
+                        booked[1].release(call_id)
                     tokens = response.tokens
                     self._record(tokens, route)
                     if tokens.finish_reason == FINISH_REASON_LENGTH and self._can_outgrow(route):
@@ -125,15 +141,14 @@ class Dispatch:
                         return
             raise _Interrupted.by_failure("the stream ended early")
         finally:
-            decode.release(call_id)
-            if prefill:
-                prefill.release(call_id)
+            for ledger in booked:
+                ledger.release(call_id)
 
     def _decode_request(self, route: Route, call_id: str) -> DecodeRequest:
         request = self._request
         target = None
         if leg := route.prefill:
-            target = PrefillTarget(address=leg.node.address, expected=leg.node.identity)
+            target = PrefillTarget(address=leg.node.peer_address, expected=leg.node.identity)
         return DecodeRequest(
             request_id=call_id,
             expected=route.decode.node.identity,
@@ -145,6 +160,10 @@ class Dispatch:
             top_logprobs=request.top_logprobs,
             prefill=target,
             age_seconds=request.arrival.age_seconds,
+            priority=request.priority,
+            cache_salt=request.salt,
+            max_stall_seconds=self._rules.max_stall_seconds,
+            expected_seconds=route.ttft_seconds,
         )
 
     def _record(self, tokens: Tokens, route: Route) -> None:
@@ -152,7 +171,7 @@ class Dispatch:
         if tokens.index != len(emitted):
             raise _Interrupted.by_failure(f"sent token {tokens.index} in place of {len(emitted)}")
         if not emitted:
-            self._fingerprint = route.decode.node.identity.fingerprint
+            self._weights, self.cached_tokens = route.decode.node.weights, tokens.cached_tokens
         emitted.extend(tokens.token_ids)
         # A complete answer must never be resumed, even if the node's last message is lost.
         if emitted and emitted[-1] in self._request.stop_token_ids:
@@ -164,7 +183,17 @@ class Dispatch:
         """Whether the answer has only met this node's limit, and a larger node can go on."""
         unfinished = len(self._emitted) < self._request.max_tokens
         at_limit = self._length >= route.decode.node.max_model_len
-        return unfinished and at_limit and self._choose() is not None
+        return unfinished and at_limit and self._choose(self._demand()) is not None
+
+
+def _check_slo(predicted: float, slo: float | None) -> None:
+    if slo is not None and predicted > slo:
+        raise Overloaded(
+            f"The first token would take about {predicted:.3g} s, and this server's limit is "
+            f"{slo:g} s. Try again later, or with a shorter prompt.",
+            code="ttft_slo_exceeded",
+            retry_seconds=predicted - slo,
+        )
 
 
 @contextmanager
@@ -178,7 +207,11 @@ def _rpc_errors() -> Iterator[None]:
 
 
 def _log(call_id: str, route: Route, interruption: Interruption) -> None:
-    routine = interruption.cause in (Interruption.CAUSE_PREEMPTED, Interruption.CAUSE_DRAINING)
+    routine = interruption.cause in (
+        Interruption.CAUSE_PREEMPTED,
+        Interruption.CAUSE_DRAINING,
+        Interruption.CAUSE_FULL,
+    )
     logger.log(
         logging.DEBUG if routine else logging.WARNING,
         "Request %s on %s, prefill %s: %s",

@@ -1,7 +1,8 @@
-"""One prefill or decode node: its latest status, the load booked on it, and calls to it."""
+"""One prefill or decode node: its status stream, and calls to it."""
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Literal
@@ -16,7 +17,7 @@ from kvrelay.v1.decode_pb2_grpc import DecodeStub
 from kvrelay.v1.node_pb2 import NodeStatus
 from kvrelay.v1.node_pb2_grpc import NodeStub
 from router.errors import Unavailable
-from router.mesh.policy import Candidate
+from router.mesh.ledger import Ledger
 
 logger = logging.getLogger(__name__)
 
@@ -34,12 +35,13 @@ class Node:
     ) -> None:
         self.address = address
         self.role = role
-        self.state: State = "down"
+        self.ledger = Ledger(address)
+        self.boot_id = ""
+        self.listed = True  # a name still resolves to it
         self.reason: str | None = "not reached yet"  # why it is down
-        self.status = NodeStatus()  # empty while it is down
+        self._state: State = "down"
         self._expected = expected
         self._on_change = on_change
-        self._bookings: dict[str, float] = {}  # seconds, by request id
         self._channel = open_channel(address)
         self._decode = DecodeStub(self._channel)
         self._calls: set[grpc.aio.Call] = set()
@@ -47,28 +49,12 @@ class Node:
         self._watcher = asyncio.create_task(self._watch())
 
     @property
-    def backlog_seconds(self) -> float:
-        return self.status.backlog_seconds + sum(self._bookings.values())
+    def state(self) -> State:
+        return "draining" if self._state == "ready" and not self.listed else self._state
 
-    def candidate(self) -> Candidate:
-        unheld = self.status.kv_tokens_total - self.status.kv_tokens_held
-        return Candidate(
-            address=self.address,
-            identity=self.status.identity,
-            max_model_len=self.status.max_model_len,
-            cost=self.status.cost,
-            backlog_seconds=self.backlog_seconds,
-            requests=self.status.running + self.status.waiting + len(self._bookings),
-            free_tokens=0 if self.status.waiting else unheld,
-            streaming=self.status.streaming,
-        )
-
-    def book(self, request_id: str, seconds: float) -> None:
-        """Counts work as backlog until the node's status lists it, or it is released."""
-        self._bookings[request_id] = seconds
-
-    def release(self, request_id: str) -> None:
-        self._bookings.pop(request_id, None)
+    @property
+    def unused(self) -> bool:
+        return not self._calls
 
     @contextmanager
     def generate(self, request: DecodeRequest) -> Iterator[AsyncIterable[DecodeResponse]]:
@@ -105,16 +91,17 @@ class Node:
                 reason = "its status stream ended"
             except grpc.aio.AioRpcError as error:
                 reason = f"unreachable: {error.details()}"
-            self._update("down", NodeStatus(), reason)
+            self.ledger.forget()
+            self._update("down", reason)
             await asyncio.sleep(_RECONNECT_SECONDS)
 
     def _take(self, status: NodeStatus) -> None:
         if mismatch := self._mismatch(status):
-            self._update("down", NodeStatus(), f"refused: {mismatch}")
+            self._update("down", f"refused: {mismatch}")
             return
-        for request_id in status.request_ids:
-            self.release(request_id)
-        self._update("ready" if status.state == node_pb2.NODE_STATE_READY else "draining", status)
+        self.ledger.take(status, time.monotonic())
+        self.boot_id = status.identity.boot_id
+        self._update("ready" if status.state == node_pb2.NODE_STATE_READY else "draining")
 
     def _mismatch(self, status: NodeStatus) -> str | None:
         theirs, ours = status.identity.fingerprint, self._expected
@@ -128,10 +115,10 @@ class Node:
                 return f"its {what} is {found}, and this router expects {expected}"
         return None
 
-    def _update(self, state: State, status: NodeStatus, reason: str | None = None) -> None:
-        news = (state, reason) != (self.state, self.reason)
-        was_up = self.state != "down"
-        self.state, self.status, self.reason = state, status, reason
+    def _update(self, state: State, reason: str | None = None) -> None:
+        news = (state, reason) != (self._state, self.reason)
+        was_up = self._state != "down"
+        self._state, self.reason = state, reason
         if not news:
             return
         # Processes start in any order, so a node that is not there yet is no cause for alarm.

@@ -1,117 +1,113 @@
-"""Chooses the nodes for a request. Pure: no clock, no I/O, and nothing remembered."""
+"""Chooses the nodes for a request. Pure: no clock, no I/O, and nothing remembered.
 
-from collections.abc import Iterator, Sequence, Set
-from dataclasses import dataclass
+A route's score is its predicted time to first token, plus the seconds that it costs others.
+"""
 
-from kvrelay.internal.cost import compute_seconds
-from kvrelay.v1.common_pb2 import Fingerprint, NodeIdentity
-from kvrelay.v1.node_pb2 import CostModel
-from router.settings import Disaggregate
+from collections.abc import Iterator, Sequence
 
-# Under `auto`, the longest prefill that a decode node may do itself. Beside live streams it must be
-# too short to notice. Without any, it must still not hold up those that begin in the meantime.
-LOCAL_SECONDS_BESIDE_STREAMS = 0.1
-LOCAL_SECONDS_WITHOUT_STREAMS = 1.0
-# Roughly what a remote prefill adds: the call, the last layer's transfer, and one more step.
-HANDOVER_SECONDS = 0.02
+from router.mesh.candidate import Candidate, Demand, Rules
+from router.mesh.estimate import (
+    Leg,
+    Route,
+    decode_leg,
+    last_step_seconds,
+    local_seconds,
+    prefill_leg,
+    remote_seconds,
+)
+from router.settings import Policy
 
+# Compute that is spent is not there for the next request. This settles near ties in favour of the
+# node that has the prefix, or that is faster.
+_WORK_CHARGE = 0.25
+# A second taken from a live stream counts as this many of waiting for a first token.
+_STALL_CHARGE = 2.0
+# The nodes of each kind that are tried in pairs. More than a request can have broken links.
+_SHORTLIST = 6
 
-@dataclass(frozen=True, kw_only=True)
-class Candidate:
-    """A ready node, with the load that this router has booked on it counted in."""
-
-    address: str
-    identity: NodeIdentity
-    max_model_len: int
-    cost: CostModel
-    backlog_seconds: float
-    requests: int
-    free_tokens: int  # of KV, that a new request could have at once
-    streaming: int  # requests that have begun their output
-
-
-@dataclass(frozen=True, kw_only=True)
-class Demand:
-    tokens: int  # to compute before the next one is drawn: the prompt, and any output so far
-    length: int  # that the decode node must be able to hold
-    fingerprint: Fingerprint | None = None  # of the weights that wrote the output so far
-    broken_links: Set[tuple[str, str]] = frozenset()  # (prefill, decode) addresses
-
-
-@dataclass(frozen=True)
-class Leg:
-    """One node's part in a route."""
-
-    node: Candidate
-    work_seconds: float
-
-    @property
-    def seconds(self) -> float:
-        return self.node.backlog_seconds + self.work_seconds
-
-
-@dataclass(frozen=True)
-class Route:
-    decode: Leg
-    prefill: Leg | None = None  # None leaves the prompt to the decode node
-
-    @property
-    def ttft_seconds(self) -> float:
-        return self.decode.seconds + (
-            self.prefill.seconds + HANDOVER_SECONDS if self.prefill else 0
-        )
-
-    @property
-    def prefill_name(self) -> str:
-        return self.prefill.node.address if self.prefill else "local"
+_Scored = tuple[float, Route]
 
 
 def choose_route(
-    demand: Demand, prefills: Sequence[Candidate], decodes: Sequence[Candidate], mode: Disaggregate
+    demand: Demand,
+    prefills: Sequence[Candidate],
+    decodes: Sequence[Candidate],
+    rules: Rules,
+    now: float,
+    turn: int = 0,
 ) -> Route | None:
-    """The route of the allowed kind with the earliest first token. None if no decode node fits."""
-    decodes = [node for node in decodes if _can_decode(node, demand)]
-    if not decodes:
+    """None if no decode node fits. `turn` counts the choices, for the policies that take turns."""
+    decodes = [
+        node
+        for node in decodes
+        if demand.length <= node.max_model_len and demand.weights in (None, node.weights)
+    ]
+    legs = [decode_leg(node, demand, now) for node in _narrow(decodes, rules.policy, turn)]
+    if not legs:
         return None
-    local = [Route(_leg(node, 0, demand.tokens)) for node in decodes]
-    routes: list[Route] = []
-    if mode != "never" and demand.tokens > 1:
-        routes += _remote_routes(demand, prefills, decodes)
-    if mode == "auto" and routes:
-        routes += [route for route in local if _holds_up_little(route.decode)]
-    return min(routes or local, key=lambda route: _rank(route, demand))
+    # A decode node that lacks only the last token has nothing to fetch.
+    local = [leg for leg in legs if leg.cached == demand.tokens - 1]
+    lacking = [leg for leg in legs if leg.cached < demand.tokens - 1]
+    routes: list[_Scored] = []
+    if rules.disaggregate != "never":
+        for weights in dict.fromkeys(leg.node.weights for leg in lacking):
+            takers = [leg for leg in lacking if leg.node.weights == weights]
+            routes += _remote_routes(demand, prefills, takers, rules, now, turn)
+    routes += _local_routes(local if routes and rules.disaggregate == "always" else legs, rules)
+
+    if rules.ttft_slo is not None:
+        allowed = demand.arrival + rules.ttft_slo - now
+        timely = [each for each in routes if each[1].ttft_seconds <= allowed]
+        routes = timely or [(route.ttft_seconds, route) for _, route in routes]
+    return min(routes, key=lambda each: (each[0], each[1].decode.node.requests))[1]
 
 
-def _holds_up_little(leg: Leg) -> bool:
-    limit = LOCAL_SECONDS_BESIDE_STREAMS if leg.node.streaming else LOCAL_SECONDS_WITHOUT_STREAMS
-    return leg.work_seconds < limit
+def _narrow(nodes: Sequence[Candidate], policy: Policy, turn: int) -> Sequence[Candidate]:
+    if policy == "ttft" or not nodes:
+        return nodes
+    if policy == "least-requests":
+        fewest = min(node.requests for node in nodes)
+        nodes = [node for node in nodes if node.requests == fewest]
+    return [nodes[turn % len(nodes)]]
 
 
-def _can_decode(node: Candidate, demand: Demand) -> bool:
-    same_weights = demand.fingerprint is None or demand.fingerprint == node.identity.fingerprint
-    return same_weights and demand.length <= node.max_model_len
+def _local_routes(decodes: list[Leg], rules: Rules) -> Iterator[_Scored]:
+    for leg in decodes:
+        seconds = local_seconds(leg, rules.max_stall_seconds)
+        # The longer it takes, the likelier that more streams begin in the meantime.
+        stalled = _STALL_CHARGE * leg.node.requests + min(leg.work / 4, 0.5)
+        yield seconds + leg.work * (_WORK_CHARGE + stalled), Route(leg, None, seconds)
 
 
 def _remote_routes(
-    demand: Demand, prefills: Sequence[Candidate], decodes: Sequence[Candidate]
-) -> Iterator[Route]:
-    """Each decode node with the best prefill node that can feed it."""
-    split = demand.tokens - 1  # the decode node computes the last token, since it alone samples
-    legs = [_leg(node, 0, split) for node in prefills if split <= node.max_model_len]
-    legs.sort(key=lambda leg: (leg.seconds, leg.node.requests))
-    for decode in decodes:
-        for leg in legs:
-            broken = (leg.node.address, decode.address) in demand.broken_links
-            if not broken and leg.node.identity.fingerprint == decode.identity.fingerprint:
-                yield Route(_leg(decode, split, demand.tokens), leg)
-                break
+    demand: Demand,
+    prefills: Sequence[Candidate],
+    decodes: list[Leg],
+    rules: Rules,
+    now: float,
+    turn: int,
+) -> Iterator[_Scored]:
+    """The likeliest pairs, for decode nodes of the same weights."""
+    tokens, stall, weights = demand.tokens, rules.max_stall_seconds, decodes[0].node.weights
+
+    def decode_seconds(leg: Leg) -> tuple[float, int]:
+        transfer = (tokens - leg.cached) * leg.node.default_link
+        return leg.ready + transfer + last_step_seconds(leg, stall), leg.node.requests
+
+    decodes = sorted(decodes, key=decode_seconds)[:_SHORTLIST]
+    fitting = [n for n in prefills if tokens - 1 <= n.max_model_len and n.weights == weights]
+    if broken := demand.broken_links:
+        fitting = [
+            n for n in fitting if any((n.address, d.node.address) not in broken for d in decodes)
+        ]
+    legs = [prefill_leg(node, demand, now) for node in _narrow(fitting, rules.policy, turn)]
+    legs.sort(key=lambda leg: (leg.wait + leg.work + _charge(leg), leg.node.requests))
+    for prefill in legs[:_SHORTLIST]:
+        for decode in decodes:
+            if (prefill.node.address, decode.node.address) not in broken:
+                seconds = remote_seconds(decode, prefill, tokens, stall)
+                yield seconds + _charge(prefill), Route(decode, prefill, seconds)
 
 
-def _leg(node: Candidate, begin: int, end: int) -> Leg:
-    return Leg(node, compute_seconds(node.cost, begin, end))
-
-
-def _rank(route: Route, demand: Demand) -> tuple[bool, float, int]:
-    """Waiting for room lasts until another stream ends, which no backlog tells."""
-    decode = route.decode.node
-    return decode.free_tokens < demand.tokens, route.ttft_seconds, decode.requests
+def _charge(prefill: Leg) -> float:
+    return prefill.work * (_WORK_CHARGE + prefill.overtaken)

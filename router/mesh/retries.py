@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from kvrelay.v1.decode_pb2 import Interruption
-from router.errors import Unavailable
-from router.mesh.policy import Candidate, Route
+from router.errors import ApiError, Overloaded, Unavailable
+from router.mesh.candidate import Candidate
+from router.mesh.estimate import Route
 
 # Failures in a row, with no token between them. Bounded, since the request may be their cause.
 MAX_RETRIES = 3
@@ -20,25 +21,40 @@ class Retries:
         self.broken_links: set[tuple[str, str]] = set()
         self._failed: set[str] = set()  # boot ids, so that a restarted node has a clean record
         self._draining: set[str] = set()
+        self._full: set[str] = set()
         self._failures = 0
 
     @property
     def last_chance(self) -> bool:
         return self._failures == MAX_RETRIES
 
-    def decode_choices(self, ready: Sequence[Candidate]) -> list[list[Candidate]]:
+    def decode_choices(self, ready: Sequence[Candidate]) -> list[Sequence[Candidate]]:
         """The sets of decode nodes to try, in order. One that has failed is a last resort."""
-        # A node says that it is draining before its status does.
-        usable = [node for node in ready if node.identity.boot_id not in self._draining]
+        if not (self._draining or self._full or self._failed):
+            return [ready]
+        closed = self._draining | self._full  # a node says so before its status does
+        usable = [node for node in ready if node.identity.boot_id not in closed]
         return [[node for node in usable if node.identity.boot_id not in self._failed], usable]
+
+    def no_route(self) -> ApiError:
+        if self._full:
+            return Overloaded(
+                "The decode nodes' queues are full.", code="queue_full", retry_seconds=1
+            )
+        return Unavailable("No ready decode node can serve this request.")
 
     def record(self, route: Route, interruption: Interruption, *, progressed: bool) -> float:
         """Returns the seconds to wait before the next attempt, or raises if none is left."""
         decode = route.decode.node
         if progressed:
-            self._failures = 0
+            self._failures, self._full = 0, set()
         if interruption.cause == Interruption.CAUSE_DRAINING:
             self._draining.add(decode.identity.boot_id)
+            return 0
+        if interruption.cause == Interruption.CAUSE_FULL:
+            self._full.add(decode.identity.boot_id)
+            if len(self._full) > MAX_RETRIES:  # those were the likeliest to have room
+                raise self.no_route()
             return 0
         if interruption.cause == Interruption.CAUSE_PREEMPTED:
             return 0 if progressed else _PAUSE_SECONDS

@@ -7,6 +7,7 @@ import grpc
 import pytest
 
 from decode_node.service import DecodeNode
+from decode_node.settings import DecodeSettings
 from engine.loader import load_engine
 from engine.settings import EngineSettings
 from kvrelay.internal.kv_wire import checksum
@@ -15,6 +16,8 @@ from kvrelay.v1.decode_pb2 import DecodeRequest, Interruption
 from kvrelay.v1.decode_pb2_grpc import DecodeStub
 from kvrelay.v1.prefill_pb2 import PrefillResponse
 from prefill_node.service import PrefillNode
+from prefill_node.settings import PrefillSettings
+from tests.router.scripted import until
 
 PROMPT = list(range(1000, 1070))
 
@@ -34,13 +37,14 @@ def engines(load):
 
 @pytest.fixture
 async def generate(engines):
-    async with decode_node(engines[0]) as generate:
+    async with decode_node(engines[0], enable_prefix_caching=False) as generate:
         yield generate
 
 
 @asynccontextmanager
-async def decode_node(engine):
-    node = DecodeNode(engine, max_seqs=4, max_tokens=16)
+async def decode_node(engine, **settings):
+    limits = {"max_num_seqs": 4, "max_num_batched_tokens": 16}
+    node = DecodeNode(engine, DecodeSettings(model="", **limits | settings))
     async with node.serving("127.0.0.1", 0) as address, open_channel(address) as channel:
 
         async def generate(**fields):
@@ -48,11 +52,12 @@ async def decode_node(engine):
             request = DecodeRequest(expected=node.identity, **usual | fields)
             return [response async for response in DecodeStub(channel).Generate(request)]
 
+        generate.load = node.load
         yield generate
 
 
 @asynccontextmanager
-async def prefill_node(engine, tamper=lambda messages: None):
+async def prefill_node(engine, tamper=lambda messages: None, **settings):
     class Tampering(PrefillNode):
         async def _responses(self, request):
             messages = [message async for message in super()._responses(request)]
@@ -60,7 +65,7 @@ async def prefill_node(engine, tamper=lambda messages: None):
             for message in messages:
                 yield message
 
-    node = Tampering(engine)
+    node = Tampering(engine, PrefillSettings(model="", **settings))
     async with node.serving("127.0.0.1", 0) as address:
         yield {"address": address, "expected": node.identity}
 
@@ -110,6 +115,7 @@ async def test_kv_of_another_precision_or_from_the_reference_is_taken(load, gene
         (changed(positions={"begin": 1}), "out of order"),
         (changed(positions={"end": 68}), "size"),
         (changed(dtype=99), "dtype"),
+        (changed(scales=bytes(4)), "size"),
         (lambda messages: messages.insert(0, messages[0]), "out of order"),
         (lambda messages: messages.pop(1), "before all"),
         (lambda messages: messages.pop(), "without a commit"),
@@ -122,11 +128,35 @@ async def test_a_bad_transfer_gives_no_token(engines, generate, tamper, complain
     assert complaint in response.interruption.detail
 
 
+async def test_kv_enters_the_cache_only_after_its_commit(engines):
+    async with decode_node(engines[0]) as generate:
+        async with prefill_node(engines[1], lambda messages: messages.pop()) as target:
+            await generate(prefill=target)
+        first, second = await generate(), await generate()
+    assert (first[0].tokens.cached_tokens, second[0].tokens.cached_tokens) == (0, 64)
+    assert tokens_of(first) == tokens_of(second)
+
+
+@pytest.mark.parametrize("side", ["prefill", "decode"])
+async def test_either_end_can_ask_for_int8(engines, generate, side):
+    (exact, *_) = await generate(top_logprobs=0)
+    asks = {"prefill": {}, "decode": {}, side: {"kv_wire_dtype": "int8"}}
+    async with (
+        prefill_node(engines[1], **asks["prefill"]) as target,
+        decode_node(engines[0], **asks["decode"]) as generate,
+    ):
+        (rounded, *_) = await generate(prefill=target, top_logprobs=0)
+        runs = 3 * 2 * 2  # layers, heads, keys and values
+        assert generate.load().counters.kv_bytes == runs * (69 * 16 + 4 * (69 + 16))
+    error = rounded.tokens.logprobs[0].chosen.logprob - exact.tokens.logprobs[0].chosen.logprob
+    assert 0 < abs(error) < 0.1
+
+
 class StalledPrefill(PrefillNode):
     """Begins its reply, and never ends it."""
 
     def __init__(self, engine):
-        super().__init__(engine)
+        super().__init__(engine, PrefillSettings(model=""))
         self.stalled, self.cancelled = asyncio.Event(), asyncio.Event()
 
     async def _responses(self, request):
@@ -165,6 +195,22 @@ async def test_an_older_stream_takes_the_pages_of_a_younger_transfer(load, engin
         await asyncio.wait_for(node.cancelled.wait(), 30)
 
 
+async def test_a_full_queue_turns_away_its_most_junior(engines):
+    node = StalledPrefill(engines[1])
+    limits = {"max_num_seqs": 1, "max_waiting_requests": 1}
+    async with node.serving("127.0.0.1", 0) as address, decode_node(engines[0], **limits) as ask:
+        holder = asyncio.create_task(ask(prefill={"address": address, "expected": node.identity}))
+        await node.stalled.wait()
+        usual = asyncio.create_task(ask())
+        await until(lambda: ask.load().waiting)
+        urgent = asyncio.create_task(ask(priority=-1))
+        assert [r.interruption.cause for r in await usual] == [Interruption.CAUSE_FULL]
+        resumed = asyncio.create_task(ask(emitted_token_ids=[5]))
+        await until(lambda: ask.load().waiting == 2)
+        holder.cancel()
+        assert (len(tokens_of(await urgent)), len(tokens_of(await resumed))) == (8, 7)
+
+
 async def test_an_absent_prefill_node_is_named(generate):
     with listen("127.0.0.1", 0) as closed:
         address = f"127.0.0.1:{closed.getsockname()[1]}"
@@ -194,6 +240,7 @@ async def test_a_stream_ends_at_a_stop_token_or_the_end_of_the_context(generate)
         ({"max_tokens": 0}, "INVALID_ARGUMENT"),
         ({"sampling": {"top_p": 1, "temperature": float("nan")}}, "INVALID_ARGUMENT"),
         ({"age_seconds": float("nan")}, "INVALID_ARGUMENT"),
+        ({"max_stall_seconds": float("nan")}, "INVALID_ARGUMENT"),
     ],
 )
 async def test_a_bad_call_is_refused(generate, fields, code):

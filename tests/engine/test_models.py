@@ -1,5 +1,6 @@
 """Random checkpoints through the static cache and then the paged one, against transformers."""
 
+import itertools
 import json
 import random
 
@@ -34,14 +35,15 @@ VARIANTS = {
 TOKENS = random.Random(0).choices(range(301), k=450)
 
 
-def last_logits(folder, count, **settings):
+def last_logits(folder, count, cached=(), **settings):
     """Prefills all but `count` tokens, moves the KV into shuffled pages, and runs the rest."""
     settings |= {"model": str(folder), "cache_dir": str(folder / "cache"), "pin_threads": False}
     engine = load_engine(EngineSettings(dtype="float32", **settings))
     backend, split = engine.backend, len(TOKENS) - count
-    static, paged = StaticKv(engine.kv_shape, 512, 512, 2), PagedKv(engine.kv_shape, 15)
-    *_, end = full_pass.full_pass(backend, TOKENS[:split], static.tensor, 1, threads=1)
-    assert end == (engine.config.layers, 1)
+    static, paged = StaticKv(engine.kv_shape, 512, 2), PagedKv(engine.kv_shape, 15)
+    for first, stop in itertools.pairwise([0, *cached, split]):
+        *_, end = full_pass.full_pass(backend, TOKENS[first:stop], first, static.tensor, 1, 1)
+        assert end == (engine.config.layers, 1)
     table = random.Random(1).sample(range(15), 15)
     for layer in range(engine.config.layers):
         for part in (range(45), range(45, split)):
@@ -66,6 +68,16 @@ def test_logits_equal_transformers(tmp_path, monkeypatch, variant):
         for count in (1, 9):
             actual = last_logits(tmp_path, count, kernels=kernels)
             torch.testing.assert_close(actual, expected[-count:], rtol=0, atol=5e-4)
+
+
+@pytest.mark.parametrize("kernels", [*BUILDS, "reference"])
+def test_a_pass_goes_on_from_a_cached_prefix(tmp_path, monkeypatch, kernels):
+    monkeypatch.setattr(full_pass, "_PAIRS_PER_THREAD", 5_000)
+    save_tiny_llama(tmp_path, vocab_size=301)
+    expected = load_oracle(tmp_path)(torch.tensor([TOKENS])).logits[0, -1:]
+    for cached in ([32], [96, 416], [448]):
+        actual = last_logits(tmp_path, 1, cached, kernels=kernels)
+        torch.testing.assert_close(actual, expected, rtol=0, atol=5e-4)
 
 
 def test_the_older_spelling_of_rope_means_the_same(tmp_path):

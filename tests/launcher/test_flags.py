@@ -69,6 +69,7 @@ def test_a_repeated_flag_is_a_list_in_its_variable(variable):
     "settings",
     [
         RouterSettings(model="a b", decode=("a:1", "[::1]:2"), served_model_name="--a, b"),
+        RouterSettings(model="m", ttft_slo=0.25, policy="round-robin"),
         DecodeSettings(
             model="m",
             port=0,
@@ -76,6 +77,8 @@ def test_a_repeated_flag_is_a_list_in_its_variable(variable):
             kv_cache_memory_bytes=12_345_678_901,
             cpus=CpuList((0, 1, 5)),
             pin_threads=False,
+            enable_prefix_caching=False,
+            advertise_address="[::1]",
         ),
     ],
 )
@@ -85,7 +88,7 @@ def test_settings_survive_the_way_to_a_child(settings):
 
 def test_serve_takes_every_roles_flags_but_the_nodes_addresses():
     not_for_serve = {flag for flag, commands in offered_flags().items() if "serve" not in commands}
-    assert not_for_serve == {"--prefill", "--decode"}
+    assert not_for_serve == {"--prefill", "--decode", "--advertise-address"}
     assert CliRunner().invoke(cli.app, ["serve", "m", "--local-nodes=2"]).exit_code == 2
 
 
@@ -106,6 +109,9 @@ def test_serve_has_the_routers_ports_and_every_other_default_of_a_role():
         ("prefill m --cpus 3-1", "such as 0-3,8, not '3-1'"),
         ("prefill m --max-model-len lots", "expected a positive number"),
         ("router m --decode localhost", "expected HOST:PORT"),
+        ("router m --ttft-slo soon", "such as 2, 2.5s or 500ms"),
+        ("router m --ttft-slo 0", "positive time"),
+        ("prefill m --advertise-address 0.0.0.0", "that others can reach"),
     ],
 )
 def test_a_bad_flag_is_named(arguments, message):

@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ class Answer(NamedTuple):
     tokens: list[int]
     logprobs: list
     prefill: str
+    cached: int
 
 
 @dataclass
@@ -28,7 +30,9 @@ class Mesh:
     stub: InferenceStub
 
     def start(self, prompt, **options):
-        options = {"temperature": 0, "ignore_eos": True, "top_logprobs": 5} | options
+        """Unless it is given a cache_salt, it finds nothing cached."""
+        usual = {"temperature": 0, "ignore_eos": True, "top_logprobs": 5}
+        options = usual | {"cache_salt": uuid.uuid4().hex} | options
         return self.stub.Generate(GenerateRequest(tokens={"ids": prompt}, options=options))
 
     def generate(self, prompt, **options):
@@ -38,6 +42,7 @@ class Mesh:
             [token for message in messages for token in message.token_ids],
             [entry for message in messages for entry in message.logprobs],
             dict(call.initial_metadata())["x-kvrelay-prefill"],
+            messages[-1].usage.cached_tokens,
         )
 
     def generate_together(self, prompts, **options):

@@ -1,37 +1,175 @@
-import psutil
-import torch
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from engine.kv.shape import KvShape
-from engine.kv.static import StaticKv
+from kvrelay.internal.cost import Cost
+from kvrelay.internal.prefix import block_keys
+from prefill_node.load import describe
 from prefill_node.scheduler import Job, Scheduler
+from prefill_node.slots import Slots
+from tests.prompts import related_prompts
 
-SHAPE = KvShape(layers=32, heads=8, dim=128, dtype=torch.bfloat16)  # an 8B model's
+COST = Cost(0, 0.01, 0)
 
 
-def test_the_earliest_due_runs_and_no_later_job_takes_its_room():
-    kv = StaticKv(SHAPE, max_positions=100, budget_tokens=100, slots=4)
-    scheduler = Scheduler(kv)
-    long, short = Job(tokens=[0] * 60, due=5), Job(tokens=[0] * 10, due=1)
-    large, late = Job(tokens=[0] * 50, due=6), Job(tokens=[0] * 5, due=7)
-    for job in (long, short, large, late):
-        scheduler.add(job)
-    assert scheduler.next_job() is short
-    assert (large.slot, late.slot, kv.held_tokens) == (None, None, 70)
+def make_scheduler(total=10_000, slots=8, truncate=lambda slot, tokens: None):
+    return Scheduler(Slots(slots, total, truncate), lambda: COST)
 
-    short.computed = True
+
+def add(scheduler, tokens, arrival=0, **fields):
+    job = Job(tokens=tokens, keys=block_keys(tokens, b""), arrival=arrival, **fields)
+    scheduler.add(job)
+    return job
+
+
+def complete(scheduler):
+    job = scheduler.next_job()
+    wanted = job in scheduler.jobs
+    scheduler.finish(job)
+    if wanted:
+        scheduler.remove(job)
+    return job
+
+
+def test_short_prompts_overtake_unless_priority_says_otherwise():
+    scheduler = make_scheduler()
+    long = add(scheduler, [1] * 1000)
     assert scheduler.next_job() is long
-    scheduler.remove(long)
-    assert scheduler.next_job() is large
-    assert len({short.slot, large.slot, late.slot} - {None}) == 3
+    short, lazy = add(scheduler, [2] * 100, 1), add(scheduler, [3] * 10, 1, priority=1)
+    urgent = add(scheduler, [4] * 2000, 2, priority=-1)
+    assert [each.seconds for each in describe(scheduler, 2).queue] == [20, 1, 10, 0.1]
+    assert [complete(scheduler) for _ in range(4)] == [urgent, short, long, lazy]
 
 
-def test_static_kv_costs_only_the_tokens_in_it():
-    def resident():
-        return psutil.Process().memory_info().rss
+def test_endless_short_prompts_do_not_starve_a_long_one():
+    scheduler = make_scheduler()
+    long = add(scheduler, [1] * 1000)  # ten seconds of work
+    for now in range(100):
+        add(scheduler, [2 + now] * 100, now)
+        if complete(scheduler) is long:
+            break
+    assert 30 < now <= 40
 
-    kv = StaticKv(SHAPE, max_positions=131_072, budget_tokens=1024, slots=64)  # 1 TiB
-    before, slot, content = resident(), kv.acquire(512), 512 * SHAPE.token_bytes
-    kv.tensor[slot, :, :, :, :512] = 1
-    assert 0.9 * content < resident() - before < 1.2 * content
-    kv.release(slot)
-    assert resident() - before < 0.2 * content
+
+def test_no_later_job_takes_the_room_that_an_earlier_one_waits_for():
+    scheduler = make_scheduler(total=100)
+    holder = add(scheduler, [1] * 60, priority=2)
+    scheduler.next_job()
+    large, small = add(scheduler, [2] * 50), add(scheduler, [3] * 5, priority=1)
+    assert [complete(scheduler) for _ in range(3)] == [holder, large, small]
+
+
+def test_a_follower_lends_its_turn_to_a_pass_whose_caller_has_gone():
+    scheduler = make_scheduler()
+    leader = add(scheduler, [1] * 640 + [2] * 10, priority=5)
+    scheduler.next_job()
+    scheduler.remove(leader)
+    assert scheduler.next_job() is None
+    other, follower = add(scheduler, [3] * 2000), add(scheduler, [1] * 640 + [4] * 10)
+    scheduler.expire(leader)
+    assert [complete(scheduler) for _ in range(3)] == [leader, follower, other]
+    assert follower.begin == 640
+
+
+def test_a_short_prompt_does_not_wait_for_a_long_one_that_starts_alike():
+    scheduler = make_scheduler()
+    add(scheduler, [1] * 5000)
+    scheduler.next_job()
+    short = add(scheduler, [1] * 100)
+    assert scheduler.next_job() is short
+
+
+def test_a_hit_extends_an_idle_slot_and_a_fork_copies():
+    scheduler = make_scheduler()
+    add(scheduler, [1] * 320)
+    slot = complete(scheduler).lease.slot
+    add(scheduler, [1] * 640)
+    assert complete(scheduler).lease.slot is slot
+    add(scheduler, [1] * 64 + [2] * 64)
+    lease = scheduler.next_job().lease
+    assert (lease.source, lease.cached) == (slot, 64)
+    assert lease.slot is not slot
+
+
+def test_the_longest_unused_prefix_is_evicted():
+    scheduler = make_scheduler(total=1000)
+    for token in (1, 2, 3, 1, 4):
+        add(scheduler, [token] * 320)
+        complete(scheduler)
+    held = [scheduler.slots.prefixes.blocks_of(block_keys([t] * 320, b"")) for t in (1, 2, 3, 4)]
+    assert held == [10, 0, 10, 10]
+
+
+class Traffic(RuleBasedStateMachine):
+    """Plays the runner, with each slot's tokens standing for its KV."""
+
+    TOTAL = 420
+
+    def __init__(self):
+        super().__init__()
+        self.memory = {index: [] for index in range(4)}
+        self.scheduler = make_scheduler(self.TOTAL, len(self.memory), self.truncate)
+
+    def truncate(self, slot, tokens):
+        del self.memory[slot][tokens:]
+
+    @rule(tokens=related_prompts(), priority=st.integers(0, 1))
+    def arrive(self, tokens, priority):
+        add(self.scheduler, tokens, priority=priority)
+
+    @precondition(lambda self: self.scheduler.jobs)
+    @rule(data=st.data())
+    def leave(self, data):
+        self.scheduler.remove(data.draw(st.sampled_from(self.scheduler.jobs)))
+
+    @precondition(lambda self: self.scheduler.paused)
+    @rule()
+    def expire(self):
+        self.scheduler.expire(self.scheduler.paused[0])
+
+    @rule(pieces=st.integers(1, 5))
+    def step(self, pieces):
+        for _ in range(pieces):
+            if job := self.scheduler.next_job():
+                self.run_half(job, job.lease)
+
+    def run_half(self, job, lease):
+        kv = self.memory[lease.slot.index]
+        if lease.source:
+            kv[:] = self.memory[lease.source.index][: lease.cached]
+            self.scheduler.slots.release_source(lease)
+        assert kv[: lease.cached] == job.tokens[: lease.cached]
+        job.share += 0.5
+        new = job.tokens[lease.cached :]
+        kv[lease.cached : len(job.tokens)] = new if job.share == 1 else [None] * len(new)
+        if job.share == 1:
+            self.scheduler.finish(job)
+
+    @invariant()
+    def a_sender_finds_its_own_kv(self):
+        for job in self.scheduler.jobs:
+            if job.computed:
+                assert self.memory[job.lease.slot.index][: len(job.tokens)] == job.tokens
+
+    @invariant()
+    def memory_keeps_to_the_budget(self):
+        status = describe(self.scheduler, 0)
+        used = status.kv_tokens_held + status.kv_tokens_cached
+        assert sum(map(len, self.memory.values())) <= used <= self.TOTAL
+
+    def teardown(self):
+        scheduler = self.scheduler
+        for _ in range(4 * (len(scheduler.jobs) + len(scheduler.paused))):
+            self.step(1)
+            for job in scheduler.jobs:
+                if job.computed:
+                    scheduler.remove(job)
+        assert not scheduler.jobs, "some never finish"
+        with scheduler.slots.prefixes.watch() as changes:
+            add(scheduler, [9] * self.TOTAL)
+            assert scheduler.next_job(), "room was lost"
+            assert not changes().added
+
+
+TestTraffic = Traffic.TestCase
+TestTraffic.settings = settings(max_examples=100, stateful_step_count=40)

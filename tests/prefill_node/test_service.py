@@ -1,4 +1,5 @@
 import asyncio
+import re
 import threading
 
 import grpc
@@ -9,11 +10,16 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 from engine.loader import load_engine
 from engine.ops.cpu.backend import NativeWorkspace
 from engine.settings import EngineSettings
+from kvrelay.internal.prefix import block_keys
 from kvrelay.internal.rpc import open_channel
-from kvrelay.v1.prefill_pb2 import KvChunk, PrefillRequest
+from kvrelay.v1.node_pb2 import WatchRequest
+from kvrelay.v1.node_pb2_grpc import NodeStub
+from kvrelay.v1.prefill_pb2 import PrefillRequest, PrefillResponse
 from kvrelay.v1.prefill_pb2_grpc import PrefillStub
 from prefill_node import service
 from prefill_node.service import PrefillNode
+from prefill_node.settings import PrefillSettings
+from tests.router.scripted import until
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +34,9 @@ def engine(tiny_model, tmp_path_factory):
 
 @pytest.fixture
 async def node(engine):
-    node = PrefillNode(engine)
+    node = PrefillNode(
+        engine, PrefillSettings(model="", max_waiting_requests=3, advertise_address="me")
+    )
     async with node.serving("127.0.0.1", 0) as address, open_channel(address) as channel:
         node.channel = channel
         yield node
@@ -71,10 +79,10 @@ async def test_the_first_layer_arrives_before_any_later_one_is_computed(node, ga
     assert rest[2].HasField("commit")
 
 
-async def test_a_cancelled_pass_stops_and_frees_its_slot(node, gate):
-    call = prefill(node, range(4000))
+async def abandon(node, gate, tokens):
+    call = prefill(node, tokens)
     await call.read()
-    assert node.load().kv_tokens_held == 4000
+    assert node.load().kv_tokens_held == len(tokens)
     call.cancel()
     await asyncio.sleep(0.3)
     gate.set()
@@ -82,9 +90,51 @@ async def test_a_cancelled_pass_stops_and_frees_its_slot(node, gate):
     assert (node.load().running, node.load().counters.computed_tokens) == (0, 0)
 
 
+async def test_a_cancelled_pass_pauses_and_a_retry_takes_it_up(node, gate):
+    await abandon(node, gate, range(4000))
+    assert node.load().kv_tokens_cached == 4000
+    *_, last = [message async for message in prefill(node, range(4000))]
+    assert (last.commit.cached_tokens, node.load().counters.computed_tokens) == (4000, 4000)
+
+
+async def test_a_paused_pass_is_dropped_in_time(node, gate, monkeypatch):
+    monkeypatch.setattr(service, "PAUSE_SECONDS", 0.1)
+    await abandon(node, gate, range(4000))
+    await until(lambda: not node.load().kv_tokens_cached)
+
+
+async def test_a_full_queue_refuses(node, gate):
+    calls = [prefill(node, range(100))]
+    await calls[0].read()
+    calls += [prefill(node, range(i, 100)) for i in range(1, 5)]
+    reads = [asyncio.ensure_future(call.read()) for call in calls[1:]]
+    (refused,), rest = await asyncio.wait(reads, return_when=asyncio.FIRST_COMPLETED)
+    assert refused.exception().code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+    gate.set()
+    await asyncio.gather(*rest)
+
+
+async def test_each_watcher_is_told_the_whole_cache_and_then_its_changes(node):
+    async def keys_of(tokens):
+        _ = [message async for message in prefill(node, tokens)]
+        return set(block_keys(tokens, b""))
+
+    old = await keys_of(list(range(100)))
+    watch = NodeStub(node.channel).Watch(WatchRequest())
+    status = await watch.read()
+    assert set(status.prefixes.added) == old
+    assert re.fullmatch(r"me:[1-9]\d+", status.advertised_address)
+    new = await keys_of(list(range(200))) - old
+    while not (status := await watch.read()).prefixes.added:
+        pass
+    assert set(status.prefixes.added) == new
+
+
 async def test_a_reader_that_stalls_and_then_leaves_is_no_error(node, monkeypatch, caplog):
-    chunks = [KvChunk(data=bytes(1 << 20))] * 100  # more than flow control lets through
-    monkeypatch.setattr(service, "layer_chunks", lambda *_: chunks)
+    chunks = [
+        PrefillResponse(chunk={"data": bytes(1 << 20)})
+    ] * 100  # more than flow control lets through
+    monkeypatch.setattr(service, "layer_chunks", lambda *_, **__: chunks)
     call = prefill(node, range(10))
     await call.read()
     await asyncio.sleep(0.5)

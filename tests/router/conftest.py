@@ -61,7 +61,7 @@ class Rig:
             role: tuple(node.address for node in self.nodes if node.role == role)
             for role in ("prefill", "decode")
         }
-        settings = RouterSettings(model="", port=0, grpc_port=0, **addresses, **options)
+        settings = RouterSettings(model="", port=0, grpc_port=0, **addresses | options)
         self.endpoints = await self._stack.enter_async_context(serving(settings, self.model))
         # Plain HTTP, so loading the certificate store would only cost time.
         client = httpx.AsyncClient(base_url=self.endpoints.url, trust_env=False, verify=False)

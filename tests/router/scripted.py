@@ -40,7 +40,7 @@ class Call:
         """Sends the answer's next tokens in one message. Returns whether that ended it."""
         request = self.request
         room = self._node.status.max_model_len - len(request.prompt_token_ids)
-        tokens = Tokens(index=self._index)
+        tokens = Tokens(index=self._index, cached_tokens=self._node.cached_tokens)
         while len(tokens.token_ids) < count and not tokens.finish_reason:
             token_id = self._node.answer[self._index % len(self._node.answer)]
             self._index += 1
@@ -90,11 +90,14 @@ def hangs(after=0):
 class ScriptedNode:
     """Runs one of `scripts` for each call, and when none is left, gives the whole answer."""
 
-    def __init__(self, role, fingerprint, answer, *, weights="weights", **status):
+    def __init__(
+        self, role, fingerprint, answer, *, weights="weights", backlog_seconds=0, **status
+    ):
         self.role = role
         self.answer = answer
         self.scripts = []
         self.calls = []
+        self.cached_tokens = 0
         self.address = "127.0.0.1:0"
         defaults = {
             "role": f"NODE_ROLE_{role.upper()}",
@@ -102,11 +105,19 @@ class ScriptedNode:
             "protocol_version": rpc.PROTOCOL_VERSION,
             "max_model_len": 1000,
             "cost": {"per_token_seconds": 0.01},
+            "decode": {"room_tokens": 10_000, "room_requests": 100},
         }
         self.status = node_pb2.NodeStatus(**defaults | status)
         self.status.identity.fingerprint.CopyFrom(fingerprint)
         self.status.identity.fingerprint.weights = weights
+        self.set_backlog(backlog_seconds)
         self._running = AsyncExitStack()
+
+    def set_backlog(self, seconds):
+        """Work that nothing overtakes."""
+        del self.status.queue[:]
+        if seconds:
+            self.status.queue.add(priority=-100, seconds=seconds)
 
     async def start(self):
         """A later start is a restart at the same address."""
@@ -115,10 +126,8 @@ class ScriptedNode:
             "kvrelay.v1.Node": partial(node_pb2_grpc.add_NodeServicer_to_server, self),
             "kvrelay.v1.Decode": partial(decode_pb2_grpc.add_DecodeServicer_to_server, self),
         }
-        port = int(self.address.partition(":")[2])
-        server = await self._running.enter_async_context(
-            rpc.run_server("127.0.0.1", port, services)
-        )
+        host, _, port = self.address.partition(":")
+        server = await self._running.enter_async_context(rpc.run_server(host, int(port), services))
         self.address = server.address
 
     async def stop(self):

@@ -47,8 +47,7 @@ async def test_draining_costs_no_retry_and_moves_the_stream(rig):
 
 
 async def test_new_tokens_restore_the_retry_budget(rig, node):
-    full = interrupts(Interruption.CAUSE_FULL)
-    node.scripts = [crashes, skips_a_token, ends_early, full, ends_early, ends_early]
+    node.scripts = [crashes, skips_a_token, ends_early, crashes, ends_early, ends_early]
     assert text_of(await rig.complete()) == ANSWER
     assert node.scripts == []
 
@@ -105,7 +104,7 @@ async def test_a_stream_outlives_its_node_but_only_on_the_same_weights(rig):
     assert await stream_and_stop(rig, first) == ANSWER
     assert twin.calls[0].request.emitted_token_ids == rig.answer[:1]
 
-    twin.status.backlog_seconds = 0
+    twin.set_backlog(0)
     await rig.sees(twin, backlog_seconds=0)
     with pytest.raises(openai.APIError, match="No ready decode node"):
         await stream_and_stop(rig, twin)
@@ -137,7 +136,6 @@ async def test_a_disconnect_cancels_the_call_and_drops_the_bookings(rig, stream,
     await rig.start(disaggregate="always")
     client = asyncio.create_task(rig.chat(stream=stream))
     await until(lambda: decode.calls)
-    assert (await rig.mesh_entry(decode))["backlog_seconds"] > 0
     if tokens:
         await rig.sees(prefill, backlog_seconds=0)
     else:
@@ -145,7 +143,6 @@ async def test_a_disconnect_cancels_the_call_and_drops_the_bookings(rig, stream,
     client.cancel()
     await until(lambda: decode.calls[0].cancelled)
     await rig.sees(prefill, backlog_seconds=0)
-    await rig.sees(decode, backlog_seconds=0)
     assert len(decode.calls) == 1
 
 

@@ -1,26 +1,47 @@
 import pytest
 
-from kvrelay.v1.common_pb2 import Fingerprint, NodeIdentity
-from kvrelay.v1.node_pb2 import CostModel
-from router.mesh.policy import HANDOVER_SECONDS, Candidate, Demand, choose_route
+from kvrelay.internal.prefix import block_keys
+from kvrelay.v1.node_pb2 import NodeStatus
+from router.mesh.candidate import Demand, Rules
+from router.mesh.estimate import HANDOVER_SECONDS
+from router.mesh.ledger import Ledger
+from router.mesh.policy import choose_route
+
+KEYS = block_keys([1] * 8000, b"")
 
 
-def candidate(address, *, per_token=0.001, backlog=0.0, holds=10_000, weights="w", **load):
-    return Candidate(
-        address=address,
-        identity=NodeIdentity(fingerprint=Fingerprint(weights=weights)),
-        max_model_len=holds,
-        cost=CostModel(per_token_seconds=per_token),
-        backlog_seconds=backlog,
-        **{"requests": 0, "streaming": 0, "free_tokens": holds} | load,
-    )
+def node(address, *, per_token=0.001, backlog=0, holds=10_000, weights="w", held=0, **status):
+    """Nothing overtakes its backlog. It holds the first `held` tokens of every demand."""
+    decode = {"room_tokens": holds, "room_requests": 99, "hold_seconds": 30, "kv_layers": 10}
+    usual = {
+        "identity": {"fingerprint": {"weights": weights}},
+        "max_model_len": holds,
+        "kv_tokens_total": holds,
+        "cost": {"per_token_seconds": per_token},
+        "queue": [{"priority": -9, "seconds": backlog}] if backlog else [],
+        "caches_prefixes": True,
+        "prefixes": {"added": KEYS[: held // 32]},
+        "decode": decode | status.pop("decode", {}),
+    }
+    ledger = Ledger(address)
+    ledger.take(NodeStatus(**usual | status), now=0)
+    return ledger
 
 
-def chosen(prefills, decodes, mode="always", tokens=1000, **demand):
-    route = choose_route(
-        Demand(tokens=tokens, length=tokens + 10, **demand), prefills, decodes, mode
-    )
-    return route and (route.prefill_name, route.decode.node.address)
+def demand_of(tokens, **fields):
+    usual = {"tokens": tokens, "length": tokens + 10, "keys": KEYS[: (tokens - 1) // 32]}
+    return Demand(**usual | fields)
+
+
+def route(prefills, decodes, mode="always", tokens=1000, *, rules=None, now=0, turn=0, **demand):
+    candidates = [[each.candidate() for each in nodes] for nodes in (prefills, decodes)]
+    rules = Rules(mode, **rules or {})
+    return choose_route(demand_of(tokens, **demand), *candidates, rules, now, turn)
+
+
+def chosen(*args, **fields):
+    best = route(*args, **fields)
+    return best and (best.prefill_name, best.decode.node.address)
 
 
 @pytest.mark.parametrize(
@@ -29,65 +50,124 @@ def chosen(prefills, decodes, mode="always", tokens=1000, **demand):
         ("always", 1, "local"),
         ("always", 2, "p"),
         ("never", 5000, "local"),
-        ("auto", 999, "local"),
-        ("auto", 1001, "p"),
+        ("auto", 100, "local"),
+        ("auto", 1000, "p"),
     ],
 )
 def test_the_mode_decides_where_to_prefill(mode, tokens, prefill):
-    assert chosen([candidate("p")], [candidate("d")], mode, tokens) == (prefill, "d")
+    assert chosen([node("p")], [node("d")], mode, tokens) == (prefill, "d")
 
 
-def test_auto_spares_live_streams_and_otherwise_takes_the_sooner_route():
-    busy_prefill, streaming = [candidate("p", backlog=5)], [candidate("d", streaming=1)]
-    assert chosen(busy_prefill, streaming, "auto", 99) == ("local", "d")
-    assert chosen(busy_prefill, streaming, "auto", 101) == ("p", "d")
-    assert chosen(busy_prefill, [candidate("d")], "auto", 500) == ("local", "d")
-    assert chosen([candidate("p", per_token=0.0005)], [candidate("d")], "auto", 500) == ("p", "d")
+def test_auto_charges_a_local_prefill_for_the_streams_that_it_holds_up():
+    def serving(streams):
+        return [node("d", running=streams, decode={"streaming": streams, "step_seconds": 0.01})]
+
+    busy = [node("p", backlog=2)]
+    assert chosen(busy, serving(1), "auto", 500) == ("local", "d")
+    assert chosen(busy, serving(4), "auto", 500) == ("p", "d")
+    assert chosen(busy, serving(4), "auto", 50) == ("local", "d")
+    assert chosen(busy, serving(1), "auto", 500, rules={"max_stall_seconds": 0.002}) == ("p", "d")
 
 
 def test_a_decode_node_with_room_beats_a_quieter_one_without():
-    full, roomy = candidate("full", free_tokens=999), candidate("roomy", backlog=1)
-    assert chosen([candidate("p")], [full, roomy]) == ("p", "roomy")
-    assert chosen([candidate("p")], [full]) == ("p", "full")
+    full, roomy = node("full", running=3, decode={"room_tokens": 999}), node("roomy", backlog=1)
+    assert chosen([node("p")], [full, roomy]) == ("p", "roomy")
+    assert chosen([node("p")], [full]) == ("p", "full")
 
 
-def test_the_prediction_is_backlog_plus_own_work_on_both_nodes():
-    prefill = candidate("p", per_token=0.01, backlog=3)
-    decode = candidate("d", per_token=0.5, backlog=20)
-    demand = Demand(tokens=101, length=200)
-    remote = choose_route(demand, [prefill], [decode], "always")
-    assert remote.ttft_seconds == pytest.approx(3 + 1 + HANDOVER_SECONDS + 20 + 0.5)
-    assert choose_route(demand, [prefill], [decode], "never").ttft_seconds == 20 + 50.5
+def test_the_prediction_adds_backlog_work_link_and_step():
+    prefill = [node("p", per_token=0.01, backlog=3)]
+    for link, exposed in [(0.001, 0.01), (0.05, 4)]:  # hidden but for a layer, and not
+        decode = [node("d", per_token=0.5, decode={"link_token_seconds": {"p": link}})]
+        seconds = route(prefill, decode, tokens=101, now=1).ttft_seconds
+        assert seconds == pytest.approx(2 + 1 + exposed + HANDOVER_SECONDS + 0.5)
+    assert route([], [node("d", per_token=0.5, backlog=20)], tokens=101).ttft_seconds == 70.5
+
+
+def test_only_the_work_that_will_run_first_is_waited_for():
+    prefill = [node("p", queue=[{"rank_seconds": 5, "seconds": 5}])]
+    waits = [
+        route(prefill, [node("d")], tokens=tokens, priority=priority).prefill.wait
+        for tokens, priority in [(1000, 0), (6000, 0), (1000, 1), (6000, -1)]
+    ]
+    assert waits == [0, 5, 5, 0]
 
 
 def test_a_busy_fast_node_takes_long_prompts_and_an_idle_slow_one_short_ones():
-    nodes = [candidate("fast", backlog=1), candidate("slow", per_token=0.003)]
+    nodes = [node("fast", backlog=1), node("slow", per_token=0.003)]
     for tokens, best in [(100, "slow"), (1000, "fast")]:
-        assert chosen(nodes, [candidate("d")], tokens=tokens) == (best, "d")
+        assert chosen(nodes, [node("d")], tokens=tokens) == (best, "d")
         assert chosen([], nodes, tokens=tokens) == ("local", best)
 
 
-def test_a_tie_goes_to_the_node_with_fewer_requests():
-    nodes = [candidate("busy", requests=3), candidate("idle")]
-    assert chosen(nodes, nodes) == ("idle", "idle")
+def test_a_slow_link_is_avoided():
+    decode = node("d", decode={"link_token_seconds": {"far": 0.01}})
+    assert chosen([node("far"), node("near", backlog=1)], [decode]) == ("near", "d")
+
+
+def test_a_prefix_draws_a_request_until_the_wait_outweighs_it():
+    decodes = [
+        node(f"d{i}", held=960 * (i == 17), decode={"default_link_token_seconds": 1e-4})
+        for i in range(20)
+    ]
+    for backlog, best in [(0.5, "holder"), (2, "idle")]:
+        prefills = [node("idle"), node("holder", held=960, backlog=backlog)]
+        assert chosen(prefills, decodes) == (best, "d17")
+    assert chosen(prefills, decodes, "auto") == ("local", "d17")
+    assert chosen(prefills, decodes, tokens=961) == ("local", "d17")
+
+
+def test_what_a_node_holds_is_forgotten_with_its_status_stream():
+    ledger = node("d", held=960)
+    status = NodeStatus(max_model_len=2000, prefixes={"removed": KEYS[20:30]})
+    ledger.take(status, 0)
+    assert route([], [ledger]).decode.cached == 640
+    ledger.forget()
+    ledger.take(status, 0)
+    assert route([], [ledger]).decode.cached == 0
+
+
+@pytest.mark.parametrize(("keys", "nodes_used"), [(KEYS[:30], 1), ((), 4)])
+def test_a_burst_spreads_unless_it_shares_a_prefix(keys, nodes_used):
+    ledgers = {name: node(name) for name in "abcdwxyz"}
+    prefills, decodes, used = list(ledgers.values())[:4], list(ledgers.values())[4:], set()
+    for request_id in "1234":
+        best = route(prefills, decodes, keys=keys)
+        for leg in (best.prefill, best.decode):
+            ledgers[leg.node.address].book(request_id, demand_of(1000, keys=keys), best, 0)
+            used.add(leg.node.address)
+    assert len(used & set("abcd")) == nodes_used
+    assert keys or len(used) == 8
+
+
+def test_a_route_within_the_slo_beats_a_cheaper_one_outside_it():
+    nodes = [node("p", backlog=2)], [node("d", running=9, decode={"streaming": 9})]
+    assert chosen(*nodes, "auto") == ("p", "d")
+    assert chosen(*nodes, "auto", rules={"ttft_slo": 2}) == ("local", "d")
+
+
+def test_the_plain_policies_go_by_turns_and_by_counts():
+    nodes = [node("a", running=1), node("b", backlog=9), node("c")]
+    for policy, order in [("round-robin", "abca"), ("least-requests", "bcbc")]:
+        picks = [chosen(nodes, nodes, rules={"policy": policy}, turn=turn) for turn in range(4)]
+        assert picks == [(name, name) for name in order]
 
 
 def test_only_nodes_that_can_hold_the_request_are_used():
-    decodes = [candidate("small", holds=1009), candidate("large", holds=1010, backlog=9)]
-    assert chosen([candidate("p", holds=999)], decodes) == ("p", "large")
-    assert chosen([candidate("p", holds=998)], decodes) == ("local", "large")
-    assert chosen([candidate("p")], decodes[:1]) is None
+    decodes = [node("small", holds=1009), node("large", holds=1010, backlog=9)]
+    assert chosen([node("p", holds=999)], decodes) == ("p", "large")
+    assert chosen([node("p", holds=998)], decodes) == ("local", "large")
+    assert chosen([node("p")], decodes[:1]) is None
 
 
 def test_other_weights_are_neither_paired_nor_resumed_on():
-    prefills = [candidate("p", weights="new")]
-    decodes = [candidate("old"), candidate("new", weights="new", backlog=9)]
+    prefills = [node("p", weights="new")]
+    decodes = [node("old"), node("new", weights="new", backlog=9)]
     assert chosen(prefills, decodes) == ("p", "new")
-    assert chosen(prefills, decodes, fingerprint=Fingerprint(weights="w")) == ("local", "old")
+    assert chosen(prefills, decodes, weights="w") == ("local", "old")
 
 
 def test_a_broken_link_rules_out_the_pair_but_neither_node():
-    prefills = [candidate("p1"), candidate("p2", backlog=2)]
-    decodes = [candidate("d1"), candidate("d2", backlog=1)]
+    prefills, decodes = [node("p1"), node("p2", backlog=2)], [node("d1"), node("d2", backlog=1)]
     assert chosen(prefills, decodes, broken_links={("p1", "d1")}) == ("p1", "d2")
     assert chosen(prefills, decodes[:1], broken_links={("p1", "d1")}) == ("p2", "d1")

@@ -61,44 +61,55 @@ async def test_mesh_shows_the_status(rig):
         "kv_tokens_total": 5,
         "backlog_seconds": 6.5,
         "max_model_len": 7,
+        "cost": {"fixed_seconds": 1, "per_token_seconds": 2, "per_token_squared_seconds": 3},
     }
-    counters = {"computed_tokens": 8, "kv_bytes": 9, "preemptions": 10}
-    node = await rig.add("prefill", counters=counters, **shown)
+    counters = {
+        "computed_tokens": 8,
+        "kv_bytes": 9,
+        "preemptions": 10,
+        "exposed_transfer_seconds": 11,
+    }
+    links = {"link_token_seconds": {"a:1": 0.5}}
+    node = await rig.add("prefill", counters=counters, decode=links, **shown)
     await rig.start()
     identity = {"address": node.address, "role": "prefill", "state": "ready", "reason": None}
-    assert await rig.mesh_entry(node) == identity | shown | counters
+    assert await rig.mesh_entry(node) == identity | shown | counters | links
 
 
 async def test_headers_name_the_route_and_its_prediction(rig):
-    prefill = await rig.add("prefill", backlog_seconds=2)
-    decode = await rig.add("decode", backlog_seconds=0.5, streaming=1)
+    prefill = await rig.add("prefill", backlog_seconds=20, advertised_address="prefill.example:1")
+    decode = await rig.add("decode", cost={"per_token_seconds": 0.5})
     await rig.start()
-    long, short = await rig.complete([5] * 50, stream=True), await rig.complete([5] * 3)
-    for reply, call, route in [
-        (long, decode.calls[0], (prefill.address, decode.address, "3020")),
-        (short, decode.calls[1], ("local", decode.address, "530")),
+    long, short = await rig.complete([5] * 500, stream=True), await rig.complete([5] * 3)
+    for reply, call, source, seconds in [
+        (long, decode.calls[0], prefill.address, 20 + 5 + 0.5),
+        (short, decode.calls[1], "local", 1.5),
     ]:
-        names = ("prefill", "decode", "predicted-ttft-ms")
-        assert tuple(reply.headers[f"x-kvrelay-{name}"] for name in names) == route
+        assert reply.headers["x-kvrelay-prefill"] == source
+        assert reply.headers["x-kvrelay-decode"] == decode.address
+        predicted = int(reply.headers["x-kvrelay-predicted-ttft-ms"]) / 1000
+        assert predicted == pytest.approx(seconds, abs=0.4)
         assert reply.headers["x-request-id"] == call.request.request_id
-    assert decode.calls[0].request.prefill.address == prefill.address
+    assert decode.calls[0].request.prefill.address == "prefill.example:1"
     assert decode.calls[0].request.prefill.expected == prefill.status.identity
     assert not decode.calls[1].request.HasField("prefill")
 
 
 async def test_a_burst_spreads_by_speed_and_nothing_is_counted_twice(rig):
-    fast = await rig.add("decode", cost={"per_token_seconds": 0.125})
-    slow = await rig.add("decode", cost={"per_token_seconds": 0.375})
-    fast.scripts, slow.scripts = [hangs()] * 8, [hangs()] * 8
-    await rig.start()
-    burst = asyncio.gather(*(rig.complete([5] * 8) for _ in range(8)))
-    await until(lambda: len(fast.calls + slow.calls) == 8)
-    assert (len(fast.calls), len(slow.calls)) == (6, 2)
-    await rig.sees(fast, backlog_seconds=6)
+    fast = await rig.add("prefill", cost={"per_token_seconds": 1})
+    slow = await rig.add("prefill", cost={"per_token_seconds": 3})
+    decode = await rig.add("decode")
+    decode.scripts = [hangs()] * 8
+    await rig.start(disaggregate="always")
+    burst = asyncio.gather(*(rig.complete([5] * 9) for _ in range(8)))
+    await until(lambda: len(decode.calls) == 8)
+    await rig.sees(fast, backlog_seconds=6 * 8)
+    await rig.sees(slow, backlog_seconds=2 * 24)
 
-    fast.status.request_ids.extend(call.request.request_id for call in fast.calls[:4])
-    fast.status.backlog_seconds = 3.5
-    await rig.sees(fast, backlog_seconds=3.5 + 2)
+    sent = [c.request.request_id for c in decode.calls if c.request.prefill.address == fast.address]
+    fast.status.request_ids.extend(sent[:4])
+    fast.set_backlog(30)
+    await rig.sees(fast, backlog_seconds=30 + 2 * 8)
     burst.cancel()
     with pytest.raises(asyncio.CancelledError):
         await burst

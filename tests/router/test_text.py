@@ -73,6 +73,8 @@ def test_sentencepiece_keeps_a_leading_space_only_after_text(sentencepiece, prom
 
 def answer_in_messages(tokenizer, token_ids, stops, sizes):
     request = ValidRequest(
+        priority=0,
+        salt=b"",
         arrival=Arrival(),
         prompt_token_ids=[100],
         continues_prompt=True,

@@ -1,0 +1,41 @@
+"""The nodes as `GET /mesh` shows them."""
+
+from router.http_api.formats import Json
+from router.mesh.ledger import Ledger
+from router.mesh.node import Role, State
+from router.mesh.registry import Registry
+
+
+def mesh_json(registry: Registry) -> list[Json]:
+    nodes = [_entry(node.ledger, node.role, node.state, node.reason) for node in registry]
+    names = registry.unresolved.items()
+    return nodes + [_entry(Ledger(name), role, "down", reason) for (role, name), reason in names]
+
+
+def _entry(ledger: Ledger, role: Role, state: State, reason: str | None) -> Json:
+    status = ledger.status
+    return {
+        "address": ledger.address,
+        "role": role,
+        "state": state,
+        "reason": reason,
+        "device": status.device,
+        "kernels": status.kernels,
+        "max_model_len": status.max_model_len,
+        "running": status.running,
+        "waiting": status.waiting,
+        "backlog_seconds": ledger.backlog_seconds,
+        "cost": {
+            "fixed_seconds": status.cost.fixed_seconds,
+            "per_token_seconds": status.cost.per_token_seconds,
+            "per_token_squared_seconds": status.cost.per_token_squared_seconds,
+        },
+        "link_token_seconds": dict(status.decode.link_token_seconds),
+        "kv_tokens_held": status.kv_tokens_held,
+        "kv_tokens_cached": status.kv_tokens_cached,
+        "kv_tokens_total": status.kv_tokens_total,
+        "computed_tokens": status.counters.computed_tokens,
+        "kv_bytes": status.counters.kv_bytes,
+        "exposed_transfer_seconds": status.counters.exposed_transfer_seconds,
+        "preemptions": status.counters.preemptions,
+    }

@@ -1,0 +1,46 @@
+import psutil
+import pytest
+import torch
+
+from engine.kv import int8
+from engine.kv.paged import PagedKv
+from engine.kv.shape import KvShape
+from engine.kv.static import StaticKv
+
+
+def test_static_kv_costs_only_the_tokens_in_it():
+    def grown():
+        return (psutil.Process().memory_info().rss - before) / (512 * shape.token_bytes)
+
+    shape = KvShape(layers=32, heads=8, dim=128, dtype=torch.bfloat16)  # an 8B model's
+    kv = StaticKv(shape, max_positions=131_072, slots=256)  # 4 TiB
+    before = psutil.Process().memory_info().rss
+    kv.tensor[3, :, :, :, :512] = 1
+    assert 0.9 < grown() < 1.2
+    kv.truncate(3, 250)
+    assert 0.4 < grown() < 0.7
+    assert all(kv.read(3, layer, range(250)).min() == 1 for layer in range(32))
+    kv.truncate(3, 0)
+    assert grown() < 0.3
+
+
+@pytest.mark.parametrize(
+    ("first", "count"), [(0, 1), (0, 96), (5, 10), (5, 27), (31, 70), (32, 33)]
+)
+def test_a_paged_write_lands_on_its_own_positions_only(first, count):
+    kv, table = PagedKv(KvShape(2, 3, 16, torch.bfloat16), blocks=5), [4, 0, 3, 1]
+    values, expected = torch.randn(2, 2, count, 16), torch.zeros_like(kv.tensor)
+    kv.write(table, 1, 1, first, values)
+    for at in range(first, first + count):
+        expected[table[at // 32], 1, 1:, :, at % 32] = values[:, :, at - first]
+    assert torch.equal(kv.tensor, expected)
+
+
+def test_int8_keeps_small_values_beside_a_large_channel_and_a_large_position():
+    kv = torch.randn(2, 2, 200, 64, generator=torch.Generator().manual_seed(0))
+    kv[0, :, :, 3] *= 100
+    kv[1, :, 0] *= 100
+    kv[1, 1, :, 9] = kv[0, 0, 7] = 0
+    error = (int8.dequantize(*int8.quantize(kv)) - kv)[:, :, 1:, 4:]
+    assert error[0].abs().max() < 0.02
+    assert error[1].square().mean().sqrt() < 0.15  # one scale for each channel would give 0.2
