@@ -12,11 +12,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from launcher.ports import reserved_port
 
 Arrivals = list[tuple[float, int]]  # when each chunk came, and the tokens so far
 
+_KVRELAY = [sys.executable, "-m", "launcher"]
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -25,10 +27,35 @@ def random_prompt(length: int) -> list[int]:
     return random.choices(range(1000, 30000), k=length)
 
 
+class Answer(NamedTuple):
+    seconds: float
+    body: dict[str, Any]
+    headers: dict[str, str]
+
+    @property
+    def predicted_seconds(self) -> float:
+        return float(self.headers["x-kvrelay-predicted-ttft-ms"]) / 1000
+
+    @property
+    def cached_tokens(self) -> int:
+        return int(self.body["usage"]["prompt_tokens_details"]["cached_tokens"])
+
+
 @dataclass(frozen=True)
 class Server:
-    url: str
+    address: str
     pid: int
+
+    def complete(self, prompt: list[int], **fields: Any) -> Answer:
+        """One token unless told otherwise, so its time is the time to first token."""
+        started = time.perf_counter()
+        with self._post({"prompt": prompt, "max_tokens": 1} | fields) as reply:
+            body = json.load(reply)
+        return Answer(time.perf_counter() - started, body, dict(reply.headers))
+
+    def nodes(self) -> list[dict[str, Any]]:
+        with _direct.open(f"http://{self.address}/mesh") as reply:
+            return list(json.load(reply)["nodes"])
 
     def stream(
         self, prompt: list[int], tokens: int, into: Arrivals, stop: threading.Event | None = None
@@ -36,16 +63,10 @@ class Server:
         body = {
             "prompt": prompt,
             "max_tokens": tokens,
-            "temperature": 0,
-            "ignore_eos": True,
             "stream": True,
             "stream_options": {"include_usage": True, "continuous_usage_stats": True},
         }
-        headers = {"Content-Type": "application/json"}
-        request = urllib.request.Request(
-            f"{self.url}/v1/completions", json.dumps(body).encode(), headers
-        )
-        with _direct.open(request) as reply:
+        with self._post(body) as reply:
             for line in reply:
                 if stop and stop.is_set():
                     return into
@@ -59,16 +80,42 @@ class Server:
         prompt, started = random_prompt(length), time.perf_counter()
         return self.stream(prompt, 1, [])[0][0] - started
 
+    def _post(self, body: dict[str, Any]) -> Any:
+        content = json.dumps({"temperature": 0, "ignore_eos": True} | body).encode()
+        url, headers = f"http://{self.address}/v1/completions", {"Content-Type": "application/json"}
+        return _direct.open(urllib.request.Request(url, content, headers))
+
 
 @contextmanager
 def kvrelay_server(model: str, *flags: str) -> Iterator[Server]:
-    command = [sys.executable, "-m", "launcher", "serve", model, "--grpc-port=0", *flags]
-    with server(command, ready="Serving ") as running:
+    with server([*_KVRELAY, "serve", model, "--grpc-port=0", *flags], ready="Serving ") as running:
         yield running
 
 
 @contextmanager
-def server(command: Sequence[str], ready: str) -> Iterator[Server]:
+def kvrelay_node(
+    role: str, model: str, *flags: str, host: str = "127.0.0.1", under: Sequence[str] = ()
+) -> Iterator[str]:
+    """Yields its address. `under` is a command that runs it."""
+    command = [*under, *_KVRELAY, role, model, f"--host={host}", "--kv-cache-memory-bytes=2G"]
+    with server([*command, *flags], ready="Ready on", host=host) as running:
+        yield running.address
+
+
+@contextmanager
+def kvrelay_router(
+    model: str, prefill: Sequence[str], decode: str, *flags: str
+) -> Iterator[Server]:
+    nodes = [f"--decode={decode}", *(f"--prefill={address}" for address in prefill)]
+    command = [*_KVRELAY, "router", model, "--grpc-port=0", *nodes, *flags]
+    with server(command, ready="Listening at") as router:
+        while any(node["state"] != "ready" for node in router.nodes()):
+            time.sleep(0.05)
+        yield router
+
+
+@contextmanager
+def server(command: Sequence[str], ready: str, host: str = "127.0.0.1") -> Iterator[Server]:
     """Yields once the server has printed `ready`."""
     with (
         reserved_port("127.0.0.1") as port,
@@ -80,6 +127,6 @@ def server(command: Sequence[str], ready: str) -> Iterator[Server]:
                 if process.poll() is not None:
                     raise RuntimeError(f"The server did not start:\n{output[-3000:]}")
                 time.sleep(0.05)
-            yield Server(f"http://127.0.0.1:{port}", process.pid)
+            yield Server(f"{host}:{port}", process.pid)
         finally:
             process.terminate()

@@ -15,11 +15,11 @@ from tokenizers import Tokenizer
 from benchmarks import report
 from engine.batch import Batch, Draw, Entry
 from engine.kv.paged import PagedKv
-from engine.kv.shape import BLOCK_TOKENS
 from engine.loader import load_engine
 from engine.ops.backend import Capacity, run_whole
 from engine.settings import EngineSettings
 from kvrelay.internal.checkpoint import Checkpoint
+from kvrelay.internal.prefix import BLOCK_TOKENS
 
 PIECE = 512
 SCORED = PIECE // 2 - 1

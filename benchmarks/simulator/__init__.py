@@ -1,0 +1,1 @@
+"""A simulated mesh: the real policy, ledgers and schedulers, with measured costs for compute."""

@@ -1,0 +1,58 @@
+"""The speeds that simulated nodes run at, fitted to timings of real ones."""
+
+import statistics
+from collections.abc import Mapping
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from benchmarks.client import kvrelay_server
+from benchmarks.contenders import Work, over_http
+from engine.config import ModelConfig
+from kvrelay.internal.checkpoint import Checkpoint
+from kvrelay.internal.cost import Cost
+
+
+class Speeds(NamedTuple):
+    prompt: Cost
+    step: float  # seconds for a decode step of one row, with no context
+    row: float  # for each further row
+    context: float  # for each token in the context of a row
+
+    def times(self, factor: float) -> Self:
+        """A node that is so many times as fast."""
+        prompt = Cost(*(term / factor for term in self.prompt))
+        return type(self)(prompt, self.step / factor, self.row / factor, self.context / factor)
+
+
+class Wire(NamedTuple):
+    layers: int
+    token_bytes: int
+
+    @classmethod
+    def of(cls, model: str) -> Self:
+        c = ModelConfig.parse(Checkpoint.find(model, weights=False).config)
+        return cls(c.layers, c.layers * c.kv_heads * c.head_dim * 2 * 2)
+
+
+def fit_prompt_cost(seconds: Mapping[int, float], fixed: float) -> Cost:
+    """From the times of prompts of several lengths, with the least relative error."""
+    rows = [[n / t, n * n / t] for n, t in seconds.items()]
+    linear, squared = np.linalg.lstsq(rows, [1 - fixed / t for t in seconds.values()])[0]
+    return Cost(fixed, float(linear), max(float(squared), 0.0))
+
+
+def measure_speeds(model: str) -> Speeds:
+    """Of one node on all of this machine's cores."""
+    with over_http(kvrelay_server(model, "--prefill-nodes=0")) as measure:
+
+        def seconds(work: Work) -> float:
+            rate = statistics.median(measure(work) for _ in range(3))
+            return (work.streams or work.context) / rate
+
+        short, long, many = (seconds(Work(*size)) for size in [(128, 1), (4096, 1), (128, 16)])
+        prompts = {length: seconds(Work(length)) for length in (256, 1024, 4096)}
+    context, mean_context = (long - short) / (4096 - 128), 128 + 64
+    step = short - mean_context * context
+    row = (many - short) / 15 - mean_context * context
+    return Speeds(fit_prompt_cost(prompts, fixed=step), step, row, context)
