@@ -132,10 +132,11 @@ def _calibrate(backend: Backend, kv_shape: KvShape, pool: _native.Pool) -> Speed
         times: list[float] = []
         deadline = time.perf_counter() + within
         while len(times) < 2 or (len(times) < 20 and time.perf_counter() < deadline):
-            started, cores = time.perf_counter(), pool.width()
+            started, used, cores = time.perf_counter(), time.process_time(), pool.width()
             run_whole(backend, workspace, Batch([entry]), cache.tensor)
-            # A lent core may have come or gone, and too few would flatter the node.
-            times.append((time.perf_counter() - started) * max(cores, pool.width()))
+            on_the_clock = (time.perf_counter() - started) * max(cores, pool.width())
+            # CPU time leaves out what other processes, which are starting too, took of the cores.
+            times.append(min(on_the_clock, time.process_time() - used or on_the_clock))
         return min(times)
 
     one = core_seconds(Entry([0], 0, [0], Draw()), within=0.1)

@@ -20,8 +20,9 @@ from router.settings import Policy
 # Compute that is spent is not there for the next request. This settles near ties in favour of the
 # node that has the prefix, or that is faster.
 _WORK_CHARGE = 0.25
-# A second taken from a live stream counts as this many of waiting for a first token.
-_STALL_CHARGE = 2.0
+# For a second taken from a request that is already there. More than 1, since it then stays longer
+# in the way of others too.
+_DELAY_CHARGE = 2.0
 # The nodes of each kind that are tried in pairs. More than a request can have broken links.
 _SHORTLIST = 6
 
@@ -75,7 +76,7 @@ def _local_routes(decodes: list[Leg], rules: Rules) -> Iterator[_Scored]:
     for leg in decodes:
         seconds = local_seconds(leg, rules.max_stall_seconds)
         # The longer it takes, the likelier that more streams begin in the meantime.
-        stalled = _STALL_CHARGE * leg.node.requests + min(leg.work / 4, 0.5)
+        stalled = _DELAY_CHARGE * leg.node.requests + min(leg.work / 4, 1)
         yield seconds + leg.work * (_WORK_CHARGE + stalled), Route(leg, None, seconds)
 
 
@@ -110,4 +111,4 @@ def _remote_routes(
 
 
 def _charge(prefill: Leg) -> float:
-    return prefill.work * (_WORK_CHARGE + prefill.overtaken)
+    return prefill.work * (_WORK_CHARGE + _DELAY_CHARGE * prefill.overtaken)
