@@ -33,8 +33,11 @@ class Candidate:
     requests: int
     ranks: Sequence[Rank]  # of the prompts that wait for compute, in order
     ends_at: Sequence[float]  # for each of those
+    busy_until: float  # the last of those
+    crowded_token_seconds: float  # a token's time if it were shared with each request here
     held: Container[bytes]
     coming: Sequence[Coming]
+    coming_keys: Container[bytes]
 
     # Of a decode node.
     streaming: int

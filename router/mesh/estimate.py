@@ -1,7 +1,4 @@
-"""Predicts a request's time to first token on a route, by the rules that the nodes follow.
-
-This runs for every node at every request, so it keeps to tuples and arithmetic.
-"""
+"""Predicts a request's time to first token on a route, by the rules that the nodes follow."""
 
 from bisect import bisect_right
 from typing import NamedTuple
@@ -70,10 +67,10 @@ def remote_seconds(decode: Leg, prefill: Leg, tokens: int, max_stall: float) -> 
     # Layers leave while later ones are computed.
     exposed = max(transfer / node.kv_layers, transfer - prefill.work)
     computed = max(decode.ready, prefill.wait) + prefill.work
-    return computed + exposed + HANDOVER_SECONDS + last_step_seconds(decode, max_stall)
+    return computed + exposed + HANDOVER_SECONDS + _last_step_seconds(decode, max_stall)
 
 
-def last_step_seconds(decode: Leg, max_stall: float) -> float:
+def _last_step_seconds(decode: Leg, max_stall: float) -> float:
     """The step of the prompt's last token, and half of the one that is running."""
     node = decode.node
     if decode.overtaken or decode.wait > decode.ready:  # the steps have prompts in them
@@ -85,15 +82,13 @@ def _leg(node: Candidate, demand: Demand, end: int, now: float, room_wait: float
     keys, awaited = demand.keys, 0.0
     blocks = held = held_blocks(keys, node.held)
     for leader, tokens_left, ends_at, priority in node.coming:
-        # Most have another prefix, which the first key that is lacking shows.
-        if held < len(leader) and held < len(keys) and leader[held] == keys[held]:
-            shared = blocks_to_await(keys, end - held * BLOCK_TOKENS, held, leader, tokens_left)
-            if shared > blocks and (priority is None or priority <= demand.priority):
-                blocks, awaited = shared, max(ends_at - now, 0.0)
+        shared = blocks_to_await(keys, end - held * BLOCK_TOKENS, held, leader, tokens_left)
+        if shared > blocks and (priority is None or priority <= demand.priority):
+            blocks, awaited = shared, max(ends_at - now, 0.0)
     work = node.cost.seconds(blocks * BLOCK_TOKENS, end)
-    wait = ready = awaited if awaited > room_wait else room_wait
+    wait = ready = max(awaited, room_wait)
     overtaken = 0
-    if node.ranks and node.ends_at[-1] > now:
+    if node.busy_until > now:
         ahead = bisect_right(node.ranks, rank(demand.priority, awaited + work, demand.arrival))
         overtaken = len(node.ranks) - ahead
         if ahead:

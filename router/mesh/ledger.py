@@ -31,11 +31,12 @@ class Ledger:
         self._candidate: Candidate | None = None
 
     def take(self, status: NodeStatus, now: float) -> None:
-        self.status, self._at, self._candidate = status, now, None
+        self.status, self._at = status, now
         self._held.difference_update(status.prefixes.removed)
         self._held.update(status.prefixes.added)
         for request_id in status.request_ids if self._bookings else ():
             self.release(request_id)
+        self._candidate = self._describe()  # now, so that no request waits for it
 
     def forget(self) -> None:
         """The status stream has ended. The next one starts again from nothing."""
@@ -88,7 +89,7 @@ class Ledger:
 
     def _describe(self) -> Candidate:
         status, bookings, queue = self.status, self._bookings.values(), self._queue()
-        decode, cost = status.decode, Cost.of(status.cost)
+        decode, cost, coming = status.decode, Cost.of(status.cost), self._coming()
         ends_at, clock = [], 0.0
         for work in queue:
             clock = max(clock, work.since) + work.seconds
@@ -105,8 +106,11 @@ class Ledger:
             requests=requests,
             ranks=[work.rank for work in queue],
             ends_at=ends_at,
+            busy_until=clock,
+            crowded_token_seconds=cost.linear * (requests + 1),
             held=self._held,
-            coming=self._coming(),
+            coming=coming,
+            coming_keys={key for each in coming for key in each.keys},
             streaming=decode.streaming,
             step_seconds=step + cost.linear * (requests - decode.streaming + 1),
             room_tokens=decode.room_tokens - sum(each.tokens for each in bookings),

@@ -10,12 +10,11 @@ from router.mesh.estimate import (
     Leg,
     Route,
     decode_leg,
-    last_step_seconds,
     local_seconds,
     prefill_leg,
     remote_seconds,
 )
-from router.settings import Policy
+from router.mesh.shortlist import by_turns, promising
 
 # Compute that is spent is not there for the next request. This settles near ties in favour of the
 # node that has the prefix, or that is faster.
@@ -23,8 +22,6 @@ _WORK_CHARGE = 0.25
 # For a second taken from a request that is already there. More than 1, since it then stays longer
 # in the way of others too.
 _DELAY_CHARGE = 2.0
-# The nodes of each kind that are tried in pairs. More than a request can have broken links.
-_SHORTLIST = 6
 
 _Scored = tuple[float, Route]
 
@@ -43,18 +40,23 @@ def choose_route(
         for node in decodes
         if demand.length <= node.max_model_len and demand.weights in (None, node.weights)
     ]
-    legs = [decode_leg(node, demand, now) for node in _narrow(decodes, rules.policy, turn)]
-    if not legs:
-        return None
-    # A decode node that lacks only the last token has nothing to fetch.
-    local = [leg for leg in legs if leg.cached == demand.tokens - 1]
-    lacking = [leg for leg in legs if leg.cached < demand.tokens - 1]
+    decodes = by_turns(decodes, rules.policy, turn)
+    legs: list[Leg] = []
     routes: list[_Scored] = []
-    if rules.disaggregate != "never":
-        for weights in dict.fromkeys(leg.node.weights for leg in lacking):
-            takers = [leg for leg in lacking if leg.node.weights == weights]
-            routes += _remote_routes(demand, prefills, takers, rules, now, turn)
-    routes += _local_routes(local if routes and rules.disaggregate == "always" else legs, rules)
+    for weights in dict.fromkeys(node.weights for node in decodes):
+        alike = promising([node for node in decodes if node.weights == weights], demand, now)
+        legs += (group := [decode_leg(node, demand, now) for node in alike])
+        # A decode node that lacks only the last token has nothing to fetch.
+        lacking = [leg for leg in group if leg.cached < demand.tokens - 1]
+        if lacking and rules.disaggregate != "never":
+            sources = by_turns(_able_to_feed(lacking, prefills, demand), rules.policy, turn)
+            passes = [prefill_leg(node, demand, now) for node in promising(sources, demand, now)]
+            routes += _remote_routes(demand, passes, lacking, rules)
+    if routes and rules.disaggregate == "always":
+        legs = [leg for leg in legs if leg.cached == demand.tokens - 1]
+    routes += _local_routes(legs, rules)
+    if not routes:
+        return None
 
     if rules.ttft_slo is not None:
         allowed = demand.arrival + rules.ttft_slo - now
@@ -63,13 +65,14 @@ def choose_route(
     return min(routes, key=lambda each: (each[0], each[1].decode.node.requests))[1]
 
 
-def _narrow(nodes: Sequence[Candidate], policy: Policy, turn: int) -> Sequence[Candidate]:
-    if policy == "ttft" or not nodes:
-        return nodes
-    if policy == "least-requests":
-        fewest = min(node.requests for node in nodes)
-        nodes = [node for node in nodes if node.requests == fewest]
-    return [nodes[turn % len(nodes)]]
+def _able_to_feed(
+    decodes: list[Leg], prefills: Sequence[Candidate], demand: Demand
+) -> list[Candidate]:
+    weights, tokens = decodes[0].node.weights, demand.tokens - 1
+    nodes = [node for node in prefills if node.weights == weights and tokens <= node.max_model_len]
+    if broken := demand.broken_links:
+        return [n for n in nodes if any((n.address, d.node.address) not in broken for d in decodes)]
+    return nodes
 
 
 def _local_routes(decodes: list[Leg], rules: Rules) -> Iterator[_Scored]:
@@ -81,34 +84,11 @@ def _local_routes(decodes: list[Leg], rules: Rules) -> Iterator[_Scored]:
 
 
 def _remote_routes(
-    demand: Demand,
-    prefills: Sequence[Candidate],
-    decodes: list[Leg],
-    rules: Rules,
-    now: float,
-    turn: int,
+    demand: Demand, prefills: list[Leg], decodes: list[Leg], rules: Rules
 ) -> Iterator[_Scored]:
-    """The likeliest pairs, for decode nodes of the same weights."""
-    tokens, stall, weights = demand.tokens, rules.max_stall_seconds, decodes[0].node.weights
-
-    def decode_seconds(leg: Leg) -> tuple[float, int]:
-        transfer = (tokens - leg.cached) * leg.node.default_link
-        return leg.ready + transfer + last_step_seconds(leg, stall), leg.node.requests
-
-    decodes = sorted(decodes, key=decode_seconds)[:_SHORTLIST]
-    fitting = [n for n in prefills if tokens - 1 <= n.max_model_len and n.weights == weights]
-    if broken := demand.broken_links:
-        fitting = [
-            n for n in fitting if any((n.address, d.node.address) not in broken for d in decodes)
-        ]
-    legs = [prefill_leg(node, demand, now) for node in _narrow(fitting, rules.policy, turn)]
-    legs.sort(key=lambda leg: (leg.wait + leg.work + _charge(leg), leg.node.requests))
-    for prefill in legs[:_SHORTLIST]:
+    for prefill in prefills:
+        charge = prefill.work * (_WORK_CHARGE + _DELAY_CHARGE * prefill.overtaken)
         for decode in decodes:
-            if (prefill.node.address, decode.node.address) not in broken:
-                seconds = remote_seconds(decode, prefill, tokens, stall)
-                yield seconds + _charge(prefill), Route(decode, prefill, seconds)
-
-
-def _charge(prefill: Leg) -> float:
-    return prefill.work * (_WORK_CHARGE + _DELAY_CHARGE * prefill.overtaken)
+            if (prefill.node.address, decode.node.address) not in demand.broken_links:
+                seconds = remote_seconds(decode, prefill, demand.tokens, rules.max_stall_seconds)
+                yield seconds + charge, Route(decode, prefill, seconds)
