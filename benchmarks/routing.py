@@ -22,6 +22,7 @@ from benchmarks.simulator.costs import Speeds, Wire, fit_prompt_cost
 from benchmarks.simulator.mesh import Mesh, simulate
 from benchmarks.simulator.traffic import Request
 from router.mesh.candidate import Rules
+from router.mesh.estimate import HANDOVER_SECONDS
 from router.settings import Policy
 
 LENGTHS = [64] * 4 + [256] * 3 + [768] * 2 + [2048]
@@ -83,12 +84,13 @@ def compare(
         with kvrelay_router(model, [prefill], decode, ALWAYS) as router:
             times = times_alone(router)
             step = router.nodes()[-1]["cost"]["fixed_seconds"]
-        medians = {length: statistics.median(values) for length, values in times.items()}
+        rest = step + HANDOVER_SECONDS  # of the time to first token, beside the prefill
+        medians = {length: statistics.median(values) - rest for length, values in times.items()}
         noise += [
             abs(a - b) / b for each in times.values() for a, b in itertools.permutations(each, 2)
         ]
         means.append(statistics.mean(medians[length] for length in LENGTHS))
-        cost = fit_prompt_cost({length: t - step for length, t in medians.items()}, fixed=step)
+        cost = fit_prompt_cost(medians, fixed=step)
         speeds.append(Speeds(cost, step, cost.linear, 0))
     rate = LOAD * sum(1 / mean for mean in means)
     setting = {"slowdown": means[1] / means[0], "requests_per_s": rate, **spread("noise", noise)}

@@ -1,5 +1,7 @@
 """Describes a decode node's work to routers. It only reads, so any thread may call it."""
 
+import itertools
+import math
 from typing import Any
 
 from decode_node.scheduler import Scheduler
@@ -7,29 +9,27 @@ from decode_node.sequence import Sequence, State
 from decode_node.timings import Timings
 from kvrelay.internal.prefix import BLOCK_TOKENS
 from kvrelay.internal.queueing import AGEING
-from kvrelay.v1.node_pb2 import NODE_ROLE_DECODE, NodeStatus
+from kvrelay.v1.node_pb2 import NODE_ROLE_DECODE, DecodeLoad, NodeStatus
 
 
 def describe(scheduler: Scheduler[Any], timings: Timings, now: float) -> NodeStatus:
     sequences: list[Sequence] = scheduler.sequences.copy()
     pool, cost = scheduler.pool, scheduler.cost()
-    waiting = [each for each in sequences if each.state is State.WAITING]
+    waiting = sum(each.state is State.WAITING for each in sequences)
     status = NodeStatus(
         role=NODE_ROLE_DECODE,
-        running=len(sequences) - len(waiting),
-        waiting=len(waiting),
+        running=len(sequences) - waiting,
+        waiting=waiting,
         request_ids=[each.request_id for each in sequences],
         kv_tokens_held=pool.held * BLOCK_TOKENS,
         kv_tokens_cached=pool.cached * BLOCK_TOKENS,
         kv_tokens_total=pool.size * BLOCK_TOKENS,
         cost=cost.message(),
-        decode=timings.message(),
+        decode=timings.message(now),
     )
     prompts = [each for each in sequences if not each.has_output]
     status.decode.streaming = len(sequences) - len(prompts)
-    status.decode.room_requests = scheduler.limits.running - len(sequences)
-    wanted = sum(len(each.tokens) - each.cached for each in waiting)
-    status.decode.room_tokens = pool.free * BLOCK_TOKENS - wanted
+    _add_room(status.decode, scheduler, sequences, now)
 
     local = [(each.rank(cost), each.seconds_left(cost)) for each in prompts if not each.remote]
     for (priority, order), seconds in sorted(local):
@@ -41,3 +41,18 @@ def describe(scheduler: Scheduler[Any], timings: Timings, now: float) -> NodeSta
                 keys=each.keys, tokens=each.pending, seconds=seconds, priority=each.priority
             )
     return status
+
+
+def _add_room(
+    load: DecodeLoad, scheduler: Scheduler[Any], sequences: list[Sequence], now: float
+) -> None:
+    waiting = (each for each in sequences if each.state is State.WAITING)
+    for priority, group in itertools.groupby(waiting, lambda each: each.priority):
+        sizes = [len(each.tokens) - each.cached for each in group]
+        load.waiters.add(priority=priority, requests=len(sizes), tokens=sum(sizes))
+    load.room_requests = scheduler.limits.running - len(sequences)
+    load.room_tokens = scheduler.pool.free * BLOCK_TOKENS - sum(w.tokens for w in load.waiters)
+    if (blocks := scheduler.transfer_limit()) < math.inf:
+        ends = [each.expected_at for each in sequences if each.state is State.RECEIVING]
+        load.transfer_limit_tokens = max(0, int(blocks)) * BLOCK_TOKENS
+        load.transfer_wait_seconds = min(ends, default=now) - now

@@ -16,6 +16,7 @@ from kvrelay.internal.queueing import blocks_to_await
 _TRANSFER_SHARE = 1 / 3
 # However tight the limit on stalls, a prompt advances by this many tokens in a step.
 _LEAST_CHUNK = 8
+_MAKING = (State.RUNNING, State.RECEIVING)
 
 S = TypeVar("S", bound=Sequence)
 
@@ -41,6 +42,7 @@ class Scheduler(Generic[S]):
         self.cost = cost
         self.sequences: list[S] = []  # by seniority
         self._transfers: list[S] = []
+        self._admission_due = False  # a long queue is too costly to go through at every step
 
     def add(self, sequence: S) -> None:
         bisect.insort(self.sequences, sequence, key=lambda each: each.seniority)
@@ -49,6 +51,7 @@ class Scheduler(Generic[S]):
     def advance(self, sequence: S, count: int) -> None:
         """The KV of so many more tokens is in its pages. Those that are full enter the cache."""
         full = sequence.computed // BLOCK_TOKENS
+        self._admission_due |= sequence.pending > 1  # it may have followers
         sequence.computed += count
         if sequence.salt is None:
             return
@@ -69,10 +72,19 @@ class Scheduler(Generic[S]):
             self.pool.give_back(sequence.blocks)
             sequence.blocks, sequence.state = [], State.DONE
             self.sequences.remove(sequence)
+            self._admission_due = True
+
+    def transfer_limit(self) -> float:
+        """The most blocks that a new transfer may reserve now."""
+        sizes = [-(-each.pending // BLOCK_TOKENS) for each in self._in(State.RECEIVING)]
+        largest = max(sizes, default=0)
+        room = self.pool.size * _TRANSFER_SHARE - (sum(sizes) - largest)
+        return room if largest > room else math.inf
 
     def schedule(self) -> Step[S]:
         preempted = self._grow()
-        self._admit()
+        if self._admission_due:
+            self._admit()
         refused = [
             each for each in self._in(State.WAITING)[self.limits.waiting :] if not each.resumed
         ]
@@ -120,44 +132,45 @@ class Scheduler(Generic[S]):
 
     def _admit(self) -> None:
         """Pins a sequence's cached prefix and reserves the rest, or leaves it with nothing."""
+        self._admission_due = False
         if not (waiting := self._in(State.WAITING)):
             return
         pool, active = self.pool, len(self.sequences) - len(waiting)
-        reserved = [-(-each.pending // BLOCK_TOKENS) for each in self._in(State.RECEIVING)]
+        leaders = [each for each in self._in(*_MAKING) if each.pending > 1]
+        transfer_limit = self.transfer_limit()
         for sequence in waiting:
             if active >= self.limits.running:
                 break
-            if self._follows(sequence):
+            if self._follows(sequence, leaders):
                 continue
             prefix = sequence.keys[: sequence.cached // BLOCK_TOKENS]
             needed = sequence.missing_blocks - len(prefix)
             # A spare page for each of the others, or this one would soon be preempted again.
             if needed + pool.idle_among(prefix) + active > pool.free:
                 break
-            if sequence.remote and sequence.cached < len(sequence.tokens) - 1:
-                sizes = [*reserved, needed]
-                if sum(sizes) - max(sizes) > pool.size * _TRANSFER_SHARE:
-                    continue
-                reserved, sequence.state = sizes, State.RECEIVING
-                self._transfers.append(sequence)
-            else:
-                sequence.state = State.RUNNING
+            fetches = sequence.remote and sequence.cached < len(sequence.tokens) - 1
+            if fetches and needed > transfer_limit:
+                continue
+            sequence.state = State.RECEIVING if fetches else State.RUNNING
             sequence.blocks = pool.pin(prefix) + pool.take(needed)
             sequence.computed = sequence.cached
             active += 1
+            leaders.append(sequence)
+            if fetches:
+                self._transfers.append(sequence)
+                transfer_limit = self.transfer_limit()
 
-    def _follows(self, sequence: S) -> bool:
+    def _follows(self, sequence: S, leaders: list[S]) -> bool:
         """Finds the sequence's prefix, and returns whether another is still making it."""
-        making = (State.RUNNING, State.RECEIVING)
         leader = sequence.leader
-        if leader and leader.state in making and leader.computed < sequence.cached:
+        if leader and leader.state in _MAKING and leader.computed < sequence.cached:
             return True
         # The last token is always computed, for its logits.
         keys = sequence.keys[: (len(sequence.tokens) - 1) // BLOCK_TOKENS]
         blocks = held = self.pool.prefixes.blocks_of(keys)
         new, leader = len(sequence.tokens) - held * BLOCK_TOKENS, None
-        for other in self._in(*making):
-            if other.pending > 1 and other.priority <= sequence.priority:
+        for other in leaders:
+            if other.priority <= sequence.priority:
                 shared = blocks_to_await(keys, new, held, other.keys, other.pending)
                 if shared > blocks:
                     blocks, leader = shared, other
@@ -165,4 +178,6 @@ class Scheduler(Generic[S]):
         return leader is not None
 
     def _in(self, *states: State) -> list[S]:
-        return [each for each in self.sequences if each.state in states]
+        return [
+            each for each in self.sequences.copy() if each.state in states
+        ]  # other threads ask too

@@ -1,12 +1,23 @@
 """What a decode node has measured of its steps, its requests and its links."""
 
+import math
+from typing import NamedTuple
+
 from kvrelay.v1.node_pb2 import DecodeLoad
 
 _GUESSED_LINK_BYTES_PER_SECOND = 1e9
 _GUESSED_HOLD_SECONDS = 5.0
 _LINK_MEMORY_SECONDS = 2.0  # of transfer, over which a measurement fades
 _LEAST_LINK_SECONDS = 0.01  # less says more about the scheduler than about the link
+# A link that looks slow gets no transfer to prove otherwise, so while it is unused that fades.
+_LINK_FADE_SECONDS = 300
 _MOST_LINKS = 1024
+
+
+class _Link(NamedTuple):
+    seconds: float
+    tokens: float
+    at: float
 
 
 class Timings:
@@ -14,8 +25,8 @@ class Timings:
         self.step_seconds = 0.0
         self._hold_seconds = _GUESSED_HOLD_SECONDS
         self._kv_layers = kv_layers
-        self._token_bytes = token_bytes
-        self._links: dict[str, tuple[float, float]] = {}  # seconds and tokens; latest last
+        self._guess = token_bytes / _GUESSED_LINK_BYTES_PER_SECOND
+        self._links: dict[str, _Link] = {}  # the latest used last
 
     def note_step(self, seconds: float) -> None:
         """One without a prompt in it."""
@@ -24,23 +35,30 @@ class Timings:
     def note_hold(self, seconds: float) -> None:
         self._hold_seconds += (seconds - self._hold_seconds) * 0.1
 
-    def note_link(self, address: str, seconds: float, tokens: float) -> None:
+    def note_link(self, address: str, seconds: float, tokens: float, now: float) -> None:
         """The KV of so many tokens came from `address`, with nothing but the link to slow it."""
-        old_seconds, old_tokens = self._links.pop(address, (0.0, 0.0))
-        kept = _LINK_MEMORY_SECONDS / (_LINK_MEMORY_SECONDS + seconds)
-        self._links[address] = old_seconds * kept + seconds, old_tokens * kept + tokens
+        old = self._links.pop(address, _Link(0, 0, now))
+        if old.seconds >= _LEAST_LINK_SECONDS:  # one hiccup must not pass for a slow link
+            seconds = min(seconds, 10 * tokens * old.seconds / old.tokens)
+        kept = math.exp(-seconds / _LINK_MEMORY_SECONDS - (now - old.at) / _LINK_FADE_SECONDS)
+        self._links[address] = _Link(old.seconds * kept + seconds, old.tokens * kept + tokens, now)
         if len(self._links) > _MOST_LINKS:
             del self._links[next(iter(self._links))]
 
-    def message(self) -> DecodeLoad:
+    def message(self, now: float) -> DecodeLoad:
         return DecodeLoad(
             step_seconds=self.step_seconds,
             hold_seconds=self._hold_seconds,
             link_token_seconds={
-                address: seconds / tokens
-                for address, (seconds, tokens) in self._links.items()
-                if seconds >= _LEAST_LINK_SECONDS
+                address: self._token_seconds(link, now)
+                for address, link in self._links.items()
+                if link.seconds >= _LEAST_LINK_SECONDS
             },
-            default_link_token_seconds=self._token_bytes / _GUESSED_LINK_BYTES_PER_SECOND,
+            default_link_token_seconds=self._guess,
             kv_layers=self._kv_layers,
         )
+
+    def _token_seconds(self, link: _Link, now: float) -> float:
+        measured = link.seconds / link.tokens
+        faded = 1 - math.exp((link.at - now) / _LINK_FADE_SECONDS)
+        return measured * math.pow(min(1, self._guess / measured), faded)

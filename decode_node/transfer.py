@@ -73,7 +73,7 @@ class Fetcher:
                 if chunk.back_to_back:
                     share = (chunk.heads.end - chunk.heads.begin) / (shape.layers * shape.heads)
                     positions = chunk.positions.end - chunk.positions.begin
-                    self.timings.note_link(target.address, now - last, share * positions)
+                    self.timings.note_link(target.address, now - last, share * positions, now)
                 last = now
             elif response.HasField("commit"):
                 receiver.commit()

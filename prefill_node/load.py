@@ -7,6 +7,9 @@ from kvrelay.internal.queueing import AGEING
 from kvrelay.v1.node_pb2 import NODE_ROLE_PREFILL, NodeStatus
 from prefill_node.scheduler import Job, Scheduler
 
+# Keys are sent for this many of the jobs that run first, which keeps a status small.
+_KEYED_JOBS = 32
+
 
 def describe(scheduler: Scheduler[Any], now: float) -> NodeStatus:
     jobs: list[Job] = scheduler.jobs
@@ -37,9 +40,10 @@ def describe(scheduler: Scheduler[Any], now: float) -> NodeStatus:
                 seconds = min(seconds, cost.seconds(begin, len(each.tokens)))
             status.queue.add(priority=priority, rank_seconds=order - AGEING * now, seconds=seconds)
             listed.add(each)
-            ahead.update(each.keys)
+            if len(listed) <= _KEYED_JOBS:
+                ahead.update(each.keys)
 
-    for job in (*jobs, *scheduler.paused):
+    for job in (*jobs[:_KEYED_JOBS], *scheduler.paused):
         if job.keys and not job.computed and not job.leader:
             status.coming.add(keys=job.keys, tokens=job.tokens_left, seconds=job.seconds_left(cost))
     return status

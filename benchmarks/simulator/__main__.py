@@ -15,7 +15,7 @@ from benchmarks.simulator.traffic import TRAFFIC, Traffic
 from router.mesh.candidate import Rules
 
 SIZES = (8, 64, 256)
-SPEEDS = (1, 0.5, 2, 1)  # of the nodes in turn, as multiples of the measured one
+SPEEDS = (1.5, 0.5, 1.25, 0.75)  # of the nodes in turn, as multiples of the measured one
 _ATTAINMENT = 0.9
 _LEAST_REQUESTS = 600  # that are judged in a run
 _PRECISION = 1.06  # of the search
@@ -30,7 +30,11 @@ _SHARES, _STALLS = (0.25, 0.5, 0.75), (0.025, 0.05, 0.1)
 # Each is run with every setup at the smallest size, and with its best one at the others.
 CONTENDERS = {
     "ttft": [Setup(Rules("auto", "ttft", t), share) for share in _SHARES for t in _STALLS],
-    "round-robin": [Setup(Rules("always", "round-robin"), share) for share in _SHARES],
+    "round-robin": [
+        Setup(Rules(mode, "round-robin", 0.05), share)
+        for share in _SHARES
+        for mode in ("auto", "always")
+    ],
     "not disaggregated": [Setup(Rules("never", "ttft", t), 0) for t in _STALLS],
 }
 
@@ -76,7 +80,11 @@ def contend(speeds: Speeds, wire: Wire, kind: str, name: str) -> list[dict[str, 
         }
         setup, (rate, outcomes) = max(tried.items(), key=lambda item: item[1][0])
         row = {"simulation": kind, "nodes": nodes, "routing": name, "requests_per_s": rate}
-        row |= {"prefill_share": setup.prefill_share, "max_stall_s": setup.rules.max_stall_seconds}
+        row |= {
+            "disaggregate": setup.rules.disaggregate,
+            "prefill_share": setup.prefill_share,
+            "max_stall_s": setup.rules.max_stall_seconds,
+        }
         if outcomes:
             decisions = statistics.quantiles([1e3 * o.decision_seconds for o in outcomes], n=100)
             row |= {"decision_median_ms": decisions[49], "decision_p99_ms": decisions[98]}

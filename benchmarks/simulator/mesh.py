@@ -1,5 +1,6 @@
 """Simulated routers, which play a trace of requests to simulated nodes."""
 
+import gc
 import itertools
 import math
 import time
@@ -64,6 +65,8 @@ class _Router:
     def send(self, request_id: str, outcome: Outcome) -> None:
         request, now, ledgers = outcome.request, self._clock.now, self._ledgers
         tokens = request.tokens()
+        gc.disable()  # the simulator's heap is not a router's
+        started = time.perf_counter()
         keys = block_keys(tokens, b"")
         demand = Demand(
             tokens=len(tokens),
@@ -71,14 +74,14 @@ class _Router:
             keys=keys[: (len(tokens) - 1) // BLOCK_TOKENS],
             arrival=now,
         )
-        started = time.perf_counter()
         prefills = [ledgers[name].candidate() for name in self._prefills]
         decodes = [ledgers[name].candidate() for name in self._decodes]
         route = choose_route(demand, prefills, decodes, self._rules, now, next(self._turns))
         outcome.decision_seconds = time.perf_counter() - started
+        gc.enable()
         assert route
         outcome.predicted = route.ttft_seconds
-        booked = [ledgers[leg.node.address] for leg in (route.decode, route.prefill) if leg]
+        booked = [ledgers[leg.node.address] for leg in route.legs]
         for ledger in booked:
             ledger.book(request_id, demand, route, now)
 

@@ -227,6 +227,9 @@ class DecodeLoad(_message.Message):
     LINK_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
     DEFAULT_LINK_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
     KV_LAYERS_FIELD_NUMBER: _builtins.int
+    WAITERS_FIELD_NUMBER: _builtins.int
+    TRANSFER_LIMIT_TOKENS_FIELD_NUMBER: _builtins.int
+    TRANSFER_WAIT_SECONDS_FIELD_NUMBER: _builtins.int
     streaming: _builtins.int
     """Running requests that have begun their output, which a prefill on this node would hold up."""
     step_seconds: _builtins.float
@@ -240,9 +243,18 @@ class DecodeLoad(_message.Message):
     """The guess for any other address."""
     kv_layers: _builtins.int
     """KV comes in this many parts, of which only the last cannot overlap the prefill."""
+    transfer_limit_tokens: _builtins.int
+    """Transfers get a share of the pool. If set, one of more tokens must wait for another to end,
+    which is expected in transfer_wait_seconds.
+    """
+    transfer_wait_seconds: _builtins.float
     @_builtins.property
     def link_token_seconds(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """The measured time to receive one token's KV, by the PrefillTarget address that it came from."""
+
+    @_builtins.property
+    def waiters(self) -> _containers.RepeatedCompositeFieldContainer[Global___Waiters]:
+        """The waiting requests, by priority. A request passes those with a higher number."""
 
     def __init__(
         self,
@@ -255,14 +267,44 @@ class DecodeLoad(_message.Message):
         link_token_seconds: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         default_link_token_seconds: _builtins.float = ...,
         kv_layers: _builtins.int = ...,
+        waiters: _abc.Iterable[Global___Waiters] | None = ...,
+        transfer_limit_tokens: _builtins.int | None = ...,
+        transfer_wait_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_transfer_limit_tokens", b"_transfer_limit_tokens", "transfer_limit_tokens", b"transfer_limit_tokens"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_transfer_limit_tokens", b"_transfer_limit_tokens", "default_link_token_seconds", b"default_link_token_seconds", "hold_seconds", b"hold_seconds", "kv_layers", b"kv_layers", "link_token_seconds", b"link_token_seconds", "room_requests", b"room_requests", "room_tokens", b"room_tokens", "step_seconds", b"step_seconds", "streaming", b"streaming", "transfer_limit_tokens", b"transfer_limit_tokens", "transfer_wait_seconds", b"transfer_wait_seconds", "waiters", b"waiters"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__transfer_limit_tokens: _TypeAlias = _typing.Literal["transfer_limit_tokens"]  # noqa: Y015
+    _WhichOneofArgType__transfer_limit_tokens: _TypeAlias = _typing.Literal["_transfer_limit_tokens", b"_transfer_limit_tokens"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__transfer_limit_tokens) -> _WhichOneofReturnType__transfer_limit_tokens | None: ...
+
+Global___DecodeLoad: _TypeAlias = DecodeLoad  # noqa: Y015
+
+@_typing.final
+class Waiters(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    priority: _builtins.int
+    requests: _builtins.int
+    tokens: _builtins.int
+    def __init__(
+        self,
+        *,
+        priority: _builtins.int = ...,
+        requests: _builtins.int = ...,
+        tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["default_link_token_seconds", b"default_link_token_seconds", "hold_seconds", b"hold_seconds", "kv_layers", b"kv_layers", "link_token_seconds", b"link_token_seconds", "room_requests", b"room_requests", "room_tokens", b"room_tokens", "step_seconds", b"step_seconds", "streaming", b"streaming"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["priority", b"priority", "requests", b"requests", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___DecodeLoad: _TypeAlias = DecodeLoad  # noqa: Y015
+Global___Waiters: _TypeAlias = Waiters  # noqa: Y015
 
 @_typing.final
 class NodeCounters(_message.Message):

@@ -8,6 +8,7 @@ from kvrelay.internal.cost import Cost
 from kvrelay.internal.prefix import Keys
 from kvrelay.internal.queueing import Rank
 from kvrelay.v1.common_pb2 import NodeIdentity
+from kvrelay.v1.node_pb2 import Waiters
 from router.settings import Disaggregate, Policy
 
 
@@ -44,6 +45,9 @@ class Candidate:
     step_seconds: float  # once the requests that it has are all streaming
     room_tokens: int
     room_requests: int
+    waiters: Sequence[Waiters]
+    transfer_limit: float  # in tokens; a larger transfer waits until transfer_room_at
+    transfer_room_at: float
     total_tokens: int
     hold_seconds: float
     links: Mapping[str, float]  # seconds for a token's KV, by the peer's address

@@ -55,6 +55,7 @@ class Dispatch:
         self._retries = Retries()
         self._emitted: list[int] = []
         self._weights: str | None = None
+        self._most_cached = len(request.prompt_token_ids)
 
     async def tokens(self) -> AsyncGenerator[Tokens, None]:
         """Ends after a message with a finish reason, or raises. Closing it frees the nodes."""
@@ -79,6 +80,8 @@ class Dispatch:
                 return
             except _Interrupted as stop:
                 _log(call_id, route, stop.interruption)
+                if not attempt:  # a retry finds this attempt's work, which is no cache hit
+                    self._most_cached = max(leg.cached for leg in route.legs if leg)
                 progressed = len(self._emitted) > emitted_before
                 pause = self._retries.record(route, stop.interruption, progressed=progressed)
             await asyncio.sleep(pause)
@@ -171,7 +174,8 @@ class Dispatch:
         if tokens.index != len(emitted):
             raise _Interrupted.by_failure(f"sent token {tokens.index} in place of {len(emitted)}")
         if not emitted:
-            self._weights, self.cached_tokens = route.decode.node.weights, tokens.cached_tokens
+            self._weights = route.decode.node.weights
+            self.cached_tokens = min(tokens.cached_tokens, self._most_cached)
         emitted.extend(tokens.token_ids)
         # A complete answer must never be resumed, even if the node's last message is lost.
         if emitted and emitted[-1] in self._request.stop_token_ids:

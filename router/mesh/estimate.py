@@ -29,6 +29,10 @@ class Route(NamedTuple):
     ttft_seconds: float
 
     @property
+    def legs(self) -> list[Leg]:
+        return [self.decode, self.prefill] if self.prefill else [self.decode]
+
+    @property
     def prefill_name(self) -> str:
         return self.prefill.node.address if self.prefill else "local"
 
@@ -39,15 +43,22 @@ def prefill_leg(node: Candidate, demand: Demand, now: float) -> Leg:
 
 
 def decode_leg(node: Candidate, demand: Demand, now: float) -> Leg:
-    """Where there is no room, it comes as the requests ahead end, and at least one must."""
-    room_wait = 0.0
-    if node.room_requests < 1 or node.room_tokens < demand.tokens:
-        cached = held_blocks(demand.keys, node.held) * BLOCK_TOKENS
-        tokens = (demand.tokens - cached - node.room_tokens) / max(node.total_tokens, 1)
-        places = (1 - node.room_requests) / max(node.requests + node.room_requests, 1)
-        if node.requests and (lacking := max(tokens, places)) > 0:
-            room_wait = node.hold_seconds * max(lacking, 1 / node.requests)
-    return _leg(node, demand, demand.tokens, now, room_wait)
+    return _leg(node, demand, demand.tokens, now, _room_wait(node, demand))
+
+
+def _room_wait(node: Candidate, demand: Demand) -> float:
+    """Room comes as the requests ahead end, and at least one must."""
+    passed = [each for each in node.waiters if each.priority > demand.priority]
+    room_tokens = node.room_tokens + sum(each.tokens for each in passed)
+    room_requests = node.room_requests + sum(each.requests for each in passed)
+    needed = demand.tokens - held_blocks(demand.keys, node.held) * BLOCK_TOKENS
+    lacking = max(
+        (needed - room_tokens) / max(node.total_tokens, 1),
+        (1 - room_requests) / max(node.requests + node.room_requests, 1),
+    )
+    if lacking <= 0 or not node.requests:
+        return 0.0
+    return node.hold_seconds * max(lacking, 1 / node.requests)
 
 
 def local_seconds(decode: Leg, max_stall: float) -> float:
@@ -60,13 +71,14 @@ def local_seconds(decode: Leg, max_stall: float) -> float:
     return turn + (decode.work - node.cost.fixed) * pace + node.step_seconds
 
 
-def remote_seconds(decode: Leg, prefill: Leg, tokens: int, max_stall: float) -> float:
-    node = decode.node
+def remote_seconds(decode: Leg, prefill: Leg, tokens: int, max_stall: float, now: float) -> float:
+    node, missing = decode.node, tokens - 1 - decode.cached
     link = node.links.get(prefill.node.peer_address, node.default_link)
-    transfer = (tokens - 1 - decode.cached) * link
+    transfer = missing * link
     # Layers leave while later ones are computed.
     exposed = max(transfer / node.kv_layers, transfer - prefill.work)
-    computed = max(decode.ready, prefill.wait) + prefill.work
+    reserved = node.transfer_room_at - now if missing > node.transfer_limit else 0
+    computed = max(decode.ready, reserved, prefill.wait) + prefill.work
     return computed + exposed + HANDOVER_SECONDS + _last_step_seconds(decode, max_stall)
 
 

@@ -1,5 +1,6 @@
 """A router's picture of one node: its latest status, and the load booked since. No I/O."""
 
+import math
 from typing import NamedTuple
 
 from kvrelay.internal.cost import Cost
@@ -96,6 +97,7 @@ class Ledger:
             ends_at.append(clock)
         requests = status.running + status.waiting + len(bookings)
         step = decode.step_seconds if decode.streaming else cost.fixed
+        limited = decode.HasField("transfer_limit_tokens")
         return Candidate(
             address=self.address,
             peer_address=status.advertised_address or self.address,
@@ -115,9 +117,12 @@ class Ledger:
             step_seconds=step + cost.linear * (requests - decode.streaming + 1),
             room_tokens=decode.room_tokens - sum(each.tokens for each in bookings),
             room_requests=decode.room_requests - len(bookings),
+            waiters=decode.waiters,
+            transfer_limit=decode.transfer_limit_tokens if limited else math.inf,
+            transfer_room_at=self._at + decode.transfer_wait_seconds,
             total_tokens=status.kv_tokens_total,
             hold_seconds=decode.hold_seconds,
-            links=decode.link_token_seconds,
+            links=dict(decode.link_token_seconds),
             default_link=decode.default_link_token_seconds,
             kv_layers=decode.kv_layers or 1,
         )

@@ -44,14 +44,15 @@ def choose_route(
     legs: list[Leg] = []
     routes: list[_Scored] = []
     for weights in dict.fromkeys(node.weights for node in decodes):
-        alike = promising([node for node in decodes if node.weights == weights], demand, now)
+        alike = promising([node for node in decodes if node.weights == weights], demand, now, {})
         legs += (group := [decode_leg(node, demand, now) for node in alike])
         # A decode node that lacks only the last token has nothing to fetch.
         lacking = [leg for leg in group if leg.cached < demand.tokens - 1]
         if lacking and rules.disaggregate != "never":
             sources = by_turns(_able_to_feed(lacking, prefills, demand), rules.policy, turn)
-            passes = [prefill_leg(node, demand, now) for node in promising(sources, demand, now)]
-            routes += _remote_routes(demand, passes, lacking, rules)
+            sources = promising(sources, demand, now, lacking[0].node.links)
+            passes = [prefill_leg(node, demand, now) for node in sources]
+            routes += _remote_routes(demand, passes, lacking, rules, now)
     if routes and rules.disaggregate == "always":
         legs = [leg for leg in legs if leg.cached == demand.tokens - 1]
     routes += _local_routes(legs, rules)
@@ -84,11 +85,12 @@ def _local_routes(decodes: list[Leg], rules: Rules) -> Iterator[_Scored]:
 
 
 def _remote_routes(
-    demand: Demand, prefills: list[Leg], decodes: list[Leg], rules: Rules
+    demand: Demand, prefills: list[Leg], decodes: list[Leg], rules: Rules, now: float
 ) -> Iterator[_Scored]:
+    stall = rules.max_stall_seconds
     for prefill in prefills:
         charge = prefill.work * (_WORK_CHARGE + _DELAY_CHARGE * prefill.overtaken)
         for decode in decodes:
             if (prefill.node.address, decode.node.address) not in demand.broken_links:
-                seconds = remote_seconds(decode, prefill, demand.tokens, rules.max_stall_seconds)
+                seconds = remote_seconds(decode, prefill, demand.tokens, stall, now)
                 yield seconds + charge, Route(decode, prefill, seconds)

@@ -1,6 +1,6 @@
 """Narrows the nodes of one kind to those that are worth a full prediction."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from kvrelay.internal.prefix import held_blocks
 from router.mesh.candidate import Candidate, Demand
@@ -20,10 +20,12 @@ def by_turns(nodes: Sequence[Candidate], policy: Policy, turn: int) -> Sequence[
     return [nodes[turn % len(nodes)]]
 
 
-def promising(nodes: Sequence[Candidate], demand: Demand, now: float) -> Sequence[Candidate]:
+def promising(
+    nodes: Sequence[Candidate], demand: Demand, now: float, links: Mapping[str, float]
+) -> Sequence[Candidate]:
     """The quietest, then the quietest of those with more of the prefix, and so on.
 
-    It costs about a microsecond a node, a tenth of a prediction.
+    `links` has the seconds to fetch a token's KV from each. This costs a tenth of a prediction.
     """
     if len(nodes) <= _QUIETEST:
         return nodes
@@ -31,7 +33,8 @@ def promising(nodes: Sequence[Candidate], demand: Demand, now: float) -> Sequenc
 
     def load(node: Candidate) -> tuple[bool, float]:
         backlog = node.busy_until - now if node.busy_until > now else 0
-        return node.room_tokens < tokens, backlog + tokens * node.crowded_token_seconds
+        pace = node.crowded_token_seconds + links.get(node.peer_address, 0)
+        return node.room_tokens < tokens, backlog + tokens * pace
 
     rest, count = sorted(nodes, key=load), _QUIETEST
     picked: list[Candidate] = []

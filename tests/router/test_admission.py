@@ -67,3 +67,9 @@ async def test_a_resumed_stream_reports_its_first_attempts_cache_hit(rig, node):
     node.cached_tokens, node.scripts = 32, [preempted]
     usage = (await rig.complete([5] * 70)).json()["usage"]
     assert usage["prompt_tokens_details"] == {"cached_tokens": 32}
+
+
+async def test_a_retry_does_not_report_its_own_work_as_a_cache_hit(rig, node):
+    node.cached_tokens, node.scripts = 64, [interrupts(Interruption.CAUSE_PREEMPTED)]
+    usage = (await rig.complete([5] * 70)).json()["usage"]
+    assert usage["prompt_tokens_details"] == {"cached_tokens": 0}

@@ -101,8 +101,9 @@ def test_a_busy_fast_node_takes_long_prompts_and_an_idle_slow_one_short_ones():
 
 
 def test_a_slow_link_is_avoided():
-    decode = node("d", decode={"link_token_seconds": {"far": 0.01}})
-    assert chosen([node("far"), node("near", backlog=1)], [decode]) == ("near", "d")
+    far = {f"far{i}": 0.01 for i in range(20)}
+    decode = node("d", decode={"link_token_seconds": far})
+    assert chosen([*map(node, far), node("near", backlog=1)], [decode]) == ("near", "d")
 
 
 def test_a_prefix_draws_a_request_until_the_wait_outweighs_it():
