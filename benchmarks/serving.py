@@ -65,9 +65,10 @@ def main() -> None:
             began = time.perf_counter()
             with kvrelay_server(args.model, f"--cache-dir={cache}") as server:
                 results.append(report.show({f"{start}_start_s": time.perf_counter() - began}))
-                if start == "second":
-                    results += [report.show(stall(server)) for _ in range(args.runs)]
+                if start == "first":  # before other requests have filled the prefix caches
                     results.append(report.show(memory(server)))
+                else:
+                    results += [report.show(stall(server)) for _ in range(args.runs)]
     report.save("serving", results)
 
 

@@ -62,9 +62,13 @@ class Runner:
                 for stream, count in scheduled
             ]
         )
-        started = time.perf_counter()
+        started = time.monotonic()
         run_whole(self._engine.backend, self._workspace, batch, self.kv.tensor)
-        self._note_time(scheduled, time.perf_counter() - started)
+        now = time.monotonic()
+        self._note_time(scheduled, now - started)
+        for stream, count in scheduled:
+            if count > 1:
+                stream.ran((now - started) * count / len(batch), now)
         self.counters.progress += 1
         self.counters.computed_tokens += len(batch)
         return list(batch.sampled.tolist())

@@ -7,7 +7,7 @@ from typing import Self
 
 from kvrelay.internal.cost import Cost
 from kvrelay.internal.prefix import BLOCK_TOKENS
-from kvrelay.internal.queueing import Rank, rank
+from kvrelay.internal.queueing import Rank, after_running, rank
 
 
 class State(Enum):
@@ -37,6 +37,10 @@ class Sequence:
     computed: int = 0  # leading tokens whose KV is in its pages
     leader: Self | None = None  # is making a prefix that this one waits for
     has_output: bool = False
+    waiting_since: float = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.waiting_since = self.arrival
 
     @property
     def pending(self) -> int:
@@ -55,4 +59,7 @@ class Sequence:
         return cost.seconds(max(self.cached, self.computed), len(self.tokens))
 
     def rank(self, cost: Cost) -> Rank:
-        return rank(self.priority, self.seconds_left(cost), self.arrival)
+        return rank(self.priority, self.seconds_left(cost), self.waiting_since)
+
+    def ran(self, seconds: float, now: float) -> None:
+        self.waiting_since = after_running(self.waiting_since, seconds, now)

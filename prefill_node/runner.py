@@ -41,7 +41,9 @@ class Runner:
             self._pieces[job] = self._run(job)
         started = time.monotonic()
         finished = next(self._pieces[job], True)
-        job.compute_seconds += time.monotonic() - started
+        now = time.monotonic()
+        job.compute_seconds += now - started
+        scheduler.ran(job, now - started, now)
         self.counters.progress += 1
         if finished:
             del self._pieces[job]

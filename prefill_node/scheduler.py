@@ -10,7 +10,7 @@ from typing import Generic, Self, TypeVar
 
 from kvrelay.internal.cost import Cost
 from kvrelay.internal.prefix import BLOCK_TOKENS, Keys
-from kvrelay.internal.queueing import Rank, blocks_to_await, rank
+from kvrelay.internal.queueing import Rank, after_running, blocks_to_await, rank
 from prefill_node.slots import Lease, Slots
 
 
@@ -19,7 +19,7 @@ class Job:
     request_id: str = ""
     tokens: list[int]
     keys: Keys
-    arrival: float
+    waiting_since: float
     priority: int = 0
     lease: Lease | None = None  # from the start of its pass until its KV has been sent
     share: float = 0.0  # of the pass that has run
@@ -38,7 +38,7 @@ class Job:
 
     def rank(self, cost: Cost) -> Rank:
         awaited = leader.seconds_left(cost) if (leader := self.leader) else 0
-        return rank(self.priority, awaited + self.seconds_left(cost), self.arrival)
+        return rank(self.priority, awaited + self.seconds_left(cost), self.waiting_since)
 
 
 J = TypeVar("J", bound=Job)
@@ -65,6 +65,11 @@ class Scheduler(Generic[J]):
             if job.lease and not job.computed:
                 return job
         return None
+
+    def ran(self, job: J, seconds: float, now: float) -> None:
+        for each in self.jobs:
+            if job in (each, each.leader):
+                each.waiting_since = after_running(each.waiting_since, seconds, now)
 
     def finish(self, job: J) -> None:
         assert job.lease

@@ -98,7 +98,7 @@ class PrefillNode(Node, PrefillServicer):
             request_id=request.request_id,
             tokens=tokens,
             keys=block_keys(tokens, request.cache_salt) if caching else (),
-            arrival=time.monotonic() - request.age_seconds,
+            waiting_since=time.monotonic() - request.age_seconds,
             priority=request.priority,
             on_layer=on_layer,
         )

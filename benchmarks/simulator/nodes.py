@@ -81,7 +81,9 @@ class PrefillNode(Node):
 
     def _catch_up(self) -> None:
         if (job := self._running) and self._alarm.when and (whole := self._whole_seconds(job)):
-            job.share = 1 - (self._alarm.when - self.clock.now) / whole
+            share = 1 - (self._alarm.when - self.clock.now) / whole
+            self._scheduler.ran(job, (share - job.share) * whole, self.clock.now)
+            job.share = share
 
     def _run_next(self) -> None:
         self._running = job = self._scheduler.next_job()
@@ -175,6 +177,9 @@ class DecodeNode(Node):
         if self._steps > 1:
             stream.tokens += [OUTPUT_TOKEN] * (self._steps - 1)
             stream.blocks += self._scheduler.pool.take(stream.missing_blocks)
+        if count > 1:
+            rows = sum(each for _, each in self._batch)
+            stream.ran(self._step_seconds * count / rows, self.clock.now)
         self._scheduler.advance(stream, count * self._steps)
         if stream.pending:
             return
@@ -204,7 +209,7 @@ class DecodeNode(Node):
                 request_id=stream.request_id,
                 tokens=tokens,
                 keys=stream.keys[: len(tokens) // BLOCK_TOKENS],
-                arrival=stream.arrival,
+                waiting_since=stream.arrival,
                 on_done=on_done,
             )
         )

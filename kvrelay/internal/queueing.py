@@ -11,9 +11,14 @@ Rank = tuple[int, float]
 AGEING = 0.25
 
 
-def rank(priority: int, seconds_left: float, arrival: float) -> Rank:
+def rank(priority: int, seconds_left: float, waiting_since: float) -> Rank:
     """The lowest runs first."""
-    return priority, seconds_left + AGEING * arrival
+    return priority, seconds_left + AGEING * waiting_since
+
+
+def after_running(waiting_since: float, seconds: float, now: float) -> float:
+    """Running uses up what waiting has earned, or a long prompt's last part would hold up all."""
+    return min(now, waiting_since + seconds / AGEING)
 
 
 def blocks_to_await(keys: Keys, new_tokens: int, held: int, leader: Keys, tokens_left: int) -> int:

@@ -111,7 +111,7 @@ class QueuedWork(_message.Message):
     SECONDS_FIELD_NUMBER: _builtins.int
     priority: _builtins.int
     rank_seconds: _builtins.float
-    """The compute that it is waiting for, less a quarter of its age."""
+    """The compute that it is waiting for, less the credit that waiting has earned it."""
     seconds: _builtins.float
     """Its own compute that is left."""
     def __init__(

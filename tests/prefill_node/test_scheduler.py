@@ -17,7 +17,7 @@ def make_scheduler(total=10_000, slots=8, truncate=lambda slot, tokens: None):
 
 
 def add(scheduler, tokens, arrival=0, **fields):
-    job = Job(tokens=tokens, keys=block_keys(tokens, b""), arrival=arrival, **fields)
+    job = Job(tokens=tokens, keys=block_keys(tokens, b""), waiting_since=arrival, **fields)
     scheduler.add(job)
     return job
 
@@ -49,6 +49,17 @@ def test_endless_short_prompts_do_not_starve_a_long_one():
         if complete(scheduler) is long:
             break
     assert 30 < now <= 40
+
+
+def test_a_long_prompt_that_has_been_running_is_overtaken_to_its_end():
+    scheduler = make_scheduler()
+    long = add(scheduler, [1] * 8000)
+    scheduler.next_job()
+    add(scheduler, [1] * 8010)  # a follower
+    long.share = 76 / 80
+    scheduler.ran(long, 76, now=76)
+    short = add(scheduler, [2] * 200, 76)
+    assert scheduler.next_job() is short
 
 
 def test_no_later_job_takes_the_room_that_an_earlier_one_waits_for():
