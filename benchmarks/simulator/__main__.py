@@ -30,11 +30,7 @@ _SHARES, _STALLS = (0.25, 0.5, 0.75), (0.025, 0.05, 0.1)
 # Each is run with every setup at the smallest size, and with its best one at the others.
 CONTENDERS = {
     "ttft": [Setup(Rules("auto", "ttft", t), share) for share in _SHARES for t in _STALLS],
-    "round-robin": [
-        Setup(Rules(mode, "round-robin", 0.05), share)
-        for share in _SHARES
-        for mode in ("auto", "always")
-    ],
+    "round-robin": [Setup(Rules("auto", "round-robin", 0.05), share) for share in _SHARES],
     "not disaggregated": [Setup(Rules("never", "ttft", t), 0) for t in _STALLS],
 }
 

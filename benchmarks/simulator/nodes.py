@@ -50,7 +50,8 @@ class Node:
         status.max_model_len, status.caches_prefixes = _KV_TOKENS, True
         for ledger in self.ledgers:
             ledger.take(status, self._sent_at)
-        self._status_alarm.set(self._sent_at + STATUS_SECONDS[1])
+        if status.request_ids:  # an idle node would only repeat itself
+            self._status_alarm.set(self._sent_at + STATUS_SECONDS[1])
 
 
 @dataclass(eq=False, kw_only=True)

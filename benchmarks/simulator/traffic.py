@@ -30,7 +30,7 @@ def _chat(rng: random.Random, at: float) -> Iterator[Request]:
 
 def _rag(rng: random.Random, at: float) -> Iterator[Request]:
     """One to three questions about a document."""
-    document = _new_text(rng, 2000, 6000)
+    document = _new_text(rng, 1500, 4000)
     for _ in range(rng.randint(1, 3)):
         yield Request(at, ((2, 64), document, _new_text(rng, 20, 80)), rng.randint(50, 150))
         at += rng.uniform(5, 25)
@@ -61,8 +61,9 @@ class Traffic(NamedTuple):
         return sorted(requests)
 
 
+# The slowest node can meet each target when it is idle, and has the earlier turns cached.
 TRAFFIC = {
-    "chat": Traffic(_chat, 1, ttft_target=2, gap_target=0.05, warm_up_seconds=12),
-    "rag": Traffic(_rag, 2, ttft_target=15, gap_target=0.05, warm_up_seconds=45),
-    "agent": Traffic(_agent, 4, ttft_target=3, gap_target=0.05, warm_up_seconds=25),
+    "chat": Traffic(_chat, 1, ttft_target=3, gap_target=0.05, warm_up_seconds=12),
+    "rag": Traffic(_rag, 2, ttft_target=25, gap_target=0.05, warm_up_seconds=50),
+    "agent": Traffic(_agent, 4, ttft_target=8, gap_target=0.05, warm_up_seconds=25),
 }
