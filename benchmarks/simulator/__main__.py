@@ -17,7 +17,7 @@ from router.mesh.candidate import Rules
 SIZES = (8, 64, 256)
 SPEEDS = (1.5, 0.5, 1.25, 0.75)  # of the nodes in turn, as multiples of the measured one
 _ATTAINMENT = 0.9
-_LEAST_REQUESTS = 600  # that are judged in a run
+_LEAST_REQUESTS = 400  # that are judged in a run
 _PRECISION = 1.06  # of the search
 
 
@@ -26,7 +26,7 @@ class Setup(NamedTuple):
     prefill_share: float
 
 
-_SHARES, _STALLS = (0.25, 0.5, 0.75), (0.025, 0.05, 0.1)
+_SHARES, _STALLS = (0.25, 0.5, 0.75), (0.025, 0.1)
 # Each is run with every setup at the smallest size, and with its best one at the others.
 CONTENDERS = {
     "ttft": [Setup(Rules("auto", "ttft", t), share) for share in _SHARES for t in _STALLS],
@@ -57,7 +57,7 @@ def best_rate(
     """Strides from the guess until it has passed the limit, then bisects. 0 if no rate will do."""
     low, high, rate = 0.0, math.inf, guess
     kept: list[Outcome] = []
-    while high > low * _PRECISION and rate > guess / 30:
+    while high > low * _PRECISION and rate > guess / stride**6:
         if outcomes := served(mesh, traffic, rate):
             low, kept = rate, outcomes
         else:
@@ -68,7 +68,7 @@ def best_rate(
 
 def contend(speeds: Speeds, wire: Wire, kind: str, name: str) -> list[dict[str, Any]]:
     traffic, setups, rows = TRAFFIC[kind], CONTENDERS[name], []
-    per_node, stride = 0.25, 2.0
+    per_node, stride = 0.3, 2.0
     for nodes in SIZES:
         tried = {
             setup: best_rate(build(setup, nodes, speeds, wire), traffic, per_node * nodes, stride)
@@ -76,16 +76,12 @@ def contend(speeds: Speeds, wire: Wire, kind: str, name: str) -> list[dict[str, 
         }
         setup, (rate, outcomes) = max(tried.items(), key=lambda item: item[1][0])
         row = {"simulation": kind, "nodes": nodes, "routing": name, "requests_per_s": rate}
-        row |= {
-            "disaggregate": setup.rules.disaggregate,
-            "prefill_share": setup.prefill_share,
-            "max_stall_s": setup.rules.max_stall_seconds,
-        }
+        row |= {"prefill_share": setup.prefill_share, "max_stall_s": setup.rules.max_stall_seconds}
         if outcomes:
             decisions = statistics.quantiles([1e3 * o.decision_seconds for o in outcomes], n=100)
             row |= {"decision_median_ms": decisions[49], "decision_p99_ms": decisions[98]}
         rows.append(report.show(row))
-        setups, per_node, stride = [setup], rate / nodes or per_node, 1.25
+        setups, per_node, stride = [setup], rate / nodes or per_node / 8, 1.25
     return rows
 
 
