@@ -34,8 +34,8 @@ SUITES = {
         Row(Work(128, 1), ("llama.cpp",), 1.5),
         Row(Work(128, 1, "int4"), ("llama.cpp",), 1.5),
         Row(Work(4096, 1), ("llama.cpp",), 3),
-        Row(Work(128, 16), ("openvino",), 1.5),
-        Row(Work(128, 16, "int8"), ("openvino",), 1.5),
+        Row(Work(32, 16), ("openvino",), 1.5),
+        Row(Work(32, 16, "int8"), ("openvino",), 1.5),
     ],
     "large": [Row(Work(1024), ALL_PEERS, 1), Row(Work(128, 1), ALL_PEERS, 1)],
 }
@@ -84,6 +84,7 @@ def main() -> None:
     parser.add_argument("--model", default=report.SMOLLM2)
     parser.add_argument("--load-format", default="auto")
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--only", default="", help="rows whose name has this text")
     parser.add_argument("--llama-bench", nargs=2, metavar=("PROGRAM", "MODEL-{}.gguf"))
     parser.add_argument("--openvino", nargs=2, metavar=("PYTHON", "FOLDER-{}"))
     parser.add_argument("--vllm", nargs=2, metavar=("PYTHON", "DTYPE"))
@@ -92,7 +93,7 @@ def main() -> None:
     checkpoint, results = Checkpoint.find(args.model, weights=True), []
     running: dict[tuple[str, str], Measure] = {}
     with ExitStack() as stack:
-        for row in SUITES[args.suite]:
+        for row in (each for each in SUITES[args.suite] if args.only in str(each.work)):
             keys = [(name, row.work.weights) for name in (row.ours, *row.peers)]
             for key in keys:
                 if key not in running and (contender := start(*key, str(checkpoint.folder), args)):

@@ -24,7 +24,8 @@ class Work(NamedTuple):
 
     @property
     def new_tokens(self) -> int:
-        return 128 if self.streams else 1
+        """Of many streams, the first must still be running well after the last has begun."""
+        return {0: 1, 1: 128}.get(self.streams, 320)
 
 
 Measure = Callable[[Work], float]

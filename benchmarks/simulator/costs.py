@@ -50,9 +50,9 @@ def measure_speeds(model: str) -> Speeds:
             rate = statistics.median(measure(work) for _ in range(3))
             return (work.streams or work.context) / rate
 
-        short, long, many = (seconds(Work(*size)) for size in [(128, 1), (4096, 1), (128, 16)])
+        short, long, many = (seconds(Work(*size)) for size in [(128, 1), (4096, 1), (32, 16)])
         prompts = {length: seconds(Work(length)) for length in (256, 1024, 4096)}
-    context, mean_context = (long - short) / (4096 - 128), 128 + 64
+    context, mean_context = (long - short) / (4096 - 128), 128 + 64  # of short and many
     step = short - mean_context * context
     row = (many - short) / 15 - mean_context * context
     return Speeds(fit_prompt_cost(prompts, fixed=step), step, row, context)
