@@ -13,6 +13,7 @@ import uvloop
 
 from benchmarks.client import server
 from kvrelay.internal import rpc
+from kvrelay.internal.membership import Membership
 
 _MESSAGE = bytes(range(256)) * 4096
 
@@ -43,7 +44,9 @@ async def _serve(host: str, port: int) -> None:
 
     methods: Any = {"Stream": grpc.unary_stream_rpc_method_handler(stream)}
     handlers = [grpc.method_handlers_generic_handler("Bare", methods)]
-    async with rpc.run_server(host, port, {"Bare": lambda s: s.add_generic_rpc_handlers(handlers)}):
+    async with rpc.run_server(
+        host, port, {"Bare": lambda s: s.add_generic_rpc_handlers(handlers)}, Membership().keys
+    ):
         print("Ready", flush=True)
         await asyncio.Future()
 

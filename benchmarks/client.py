@@ -1,5 +1,6 @@
 """Starts an OpenAI-compatible server on loopback, and times streams from it."""
 
+import http.client
 import json
 import random
 import subprocess
@@ -9,10 +10,12 @@ import threading
 import time
 import urllib.request
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import psutil
 
 from launcher.ports import reserved_port
 
@@ -56,6 +59,20 @@ class Server:
     def nodes(self) -> list[dict[str, Any]]:
         with _direct.open(f"http://{self.address}/mesh") as reply:
             return list(json.load(reply)["nodes"])
+
+    def pss_mb(self) -> float:
+        """Of all its processes, with shared pages counted once."""
+        parent = psutil.Process(self.pid)
+        processes = (parent, *parent.children(recursive=True))
+        return sum(each.memory_full_info().pss for each in processes) / 1e6
+
+    @contextmanager
+    def unread(self, prompt: list[int], tokens: int) -> Iterator[None]:
+        """Sends a request, and hangs up when the block is left."""
+        body = {"prompt": prompt, "max_tokens": tokens, "stream": True, "ignore_eos": True}
+        with closing(http.client.HTTPConnection(self.address)) as connection:
+            connection.request("POST", "/v1/completions", json.dumps(body))
+            yield
 
     def stream(
         self, prompt: list[int], tokens: int, into: Arrivals, stop: threading.Event | None = None

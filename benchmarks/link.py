@@ -42,7 +42,9 @@ def mesh(model: str, far: list[str], *prefill_flags: str) -> Iterator[Server]:
     """The decode node keeps no prefixes, so all of a prompt's KV crosses each time."""
     last = f"--cpus={max(os.sched_getaffinity(0))}"
     with (
-        kvrelay_node("prefill", model, *prefill_flags, host=FAR, under=far) as prefill,
+        kvrelay_node(
+            "prefill", model, "--insecure", *prefill_flags, host=FAR, under=far
+        ) as prefill,
         kvrelay_node("decode", model, last, "--no-enable-prefix-caching") as decode,
         kvrelay_router(model, [prefill], decode, "--disaggregate=always") as router,
     ):

@@ -9,8 +9,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import psutil
-
 from benchmarks import report
 from benchmarks.client import Arrivals, Server, kvrelay_server, random_prompt
 
@@ -48,9 +46,7 @@ def stall(server: Server) -> dict[str, Any]:
 
 def memory(server: Server) -> dict[str, Any]:
     server.first_token_seconds(8000)
-    parent = psutil.Process(server.pid)
-    sizes = [each.memory_full_info().pss for each in (parent, *parent.children(recursive=True))]
-    return {"pss_mb_after_8000_tokens": sum(sizes) / 1e6, "processes": len(sizes)}
+    return {"pss_mb_after_8000_tokens": server.pss_mb()}
 
 
 def main() -> None:

@@ -18,6 +18,8 @@ from kvrelay.v1.node_pb2 import NodeCounters
 
 # Fewer rows are bound by memory, and say nothing about the speed of a prefill.
 _TIMED_ROWS = 32
+# A stream with so many unread messages gives up its pages. It resumes once they are read.
+_UNREAD_MESSAGES = 256
 
 
 class Runner:
@@ -38,8 +40,7 @@ class Runner:
             stream.admitted_at = time.monotonic()
             stream.loop.call_soon_threadsafe(stream.reserved.set)
         for stream in preempted:
-            self.counters.preemptions += 1
-            self._outbox.interrupt(stream, Interruption(cause=Interruption.CAUSE_PREEMPTED))
+            self._preempt(stream)
         for stream in refused:
             self._outbox.interrupt(stream, Interruption(cause=Interruption.CAUSE_FULL))
         if not batch:
@@ -97,3 +98,10 @@ class Runner:
             if stream.finish_reason():
                 self.timings.note_hold(time.monotonic() - stream.admitted_at)
                 self.scheduler.release(stream)
+            elif stream.responses.qsize() >= _UNREAD_MESSAGES:
+                self.scheduler.release(stream)
+                self._preempt(stream)
+
+    def _preempt(self, stream: Stream) -> None:
+        self.counters.preemptions += 1
+        self._outbox.interrupt(stream, Interruption(cause=Interruption.CAUSE_PREEMPTED))

@@ -11,6 +11,7 @@ import grpc
 from decode_node.load import describe
 from decode_node.runner import Runner
 from decode_node.scheduler import Limits
+from decode_node.sequence import State
 from decode_node.settings import DecodeSettings
 from decode_node.stream import Stream
 from decode_node.transfer import Fetcher
@@ -18,9 +19,11 @@ from engine.loader import Engine
 from kvrelay.internal.compute_thread import ComputeThread
 from kvrelay.internal.node import Context, Node
 from kvrelay.internal.rpc import write_all
-from kvrelay.v1.decode_pb2 import DecodeRequest, DecodeResponse, PrefillTarget
+from kvrelay.v1.decode_pb2 import DecodeRequest, DecodeResponse, Interruption, PrefillTarget
 from kvrelay.v1.decode_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server
 from kvrelay.v1.node_pb2 import NodeStatus
+
+_MOVE = DecodeResponse(interruption=Interruption(cause=Interruption.CAUSE_DRAINING))
 
 
 class DecodeNode(Node, DecodeServicer):
@@ -30,16 +33,17 @@ class DecodeNode(Node, DecodeServicer):
         )
         self._engine = engine
         self._runner = runner = Runner(engine, limits)
-        as_int8 = settings.kv_wire_dtype == "int8"
-        self._fetcher = Fetcher(runner.kv, runner.counters, runner.timings, as_int8)
+        self._streams: set[Stream] = set()
         super().__init__(
             settings,
             engine.fingerprint,
             engine.config.vocab_size,
             engine.budget.max_model_len,
-            ComputeThread(runner.step, engine.pool),
+            ComputeThread(runner.step, engine.pool, engine.progress),
             runner.scheduler.pool.prefixes,
         )
+        as_int8 = settings.kv_wire_dtype == "int8"
+        self._fetcher = Fetcher(runner, self.membership, as_int8=as_int8)
 
     def services(self) -> dict[str, Callable[[grpc.aio.Server], None]]:
         own = {"kvrelay.v1.Decode": partial(add_DecodeServicer_to_server, self)}
@@ -49,7 +53,22 @@ class DecodeNode(Node, DecodeServicer):
         status = describe(self._runner.scheduler, self._runner.timings, time.monotonic())
         status.device, status.kernels = "cpu", self._engine.backend.name
         status.counters.CopyFrom(self._runner.counters)
+        status.decode.failed_links.update(self._fetcher.failed_links.reasons)
         return status
+
+    def open_calls(self) -> int:
+        return len(self._streams)
+
+    async def begin_drain(self) -> None:
+        """Requests that hold nothing lose nothing by moving at once."""
+        await super().begin_drain()
+        for stream in self._streams:
+            if stream.state is State.WAITING:
+                stream.responses.put_nowait(_MOVE)
+
+    def end_drain(self) -> None:
+        for stream in self._streams:
+            stream.responses.put_nowait(_MOVE)
 
     async def Generate(self, request: DecodeRequest, context: Context) -> None:  # type: ignore[override]
         stream = Stream.of(request, self.max_model_len, caching=self.settings.enable_prefix_caching)
@@ -61,7 +80,11 @@ class DecodeNode(Node, DecodeServicer):
     async def _responses(
         self, stream: Stream, target: PrefillTarget
     ) -> AsyncGenerator[DecodeResponse, None]:
+        if self.draining:
+            yield _MOVE
+            return
         scheduler = self._runner.scheduler
+        self._streams.add(stream)
         self.compute.submit(lambda: scheduler.add(stream))
         # A task of its own, so that a preemption can end it.
         transfer = asyncio.create_task(self._transfer(stream, target))
@@ -72,6 +95,7 @@ class DecodeNode(Node, DecodeServicer):
                 if response.HasField("interruption") or response.tokens.finish_reason:
                     return
         finally:
+            self._streams.remove(stream)
             transfer.cancel()
             transfer.add_done_callback(
                 lambda _: self.compute.submit(lambda: scheduler.release(stream))

@@ -31,6 +31,7 @@ from kvrelay.internal.cgroup import free_memory_bytes
 from kvrelay.internal.checkpoint import Checkpoint
 from kvrelay.internal.cpus import CpuList
 from kvrelay.internal.prefix import BLOCK_TOKENS
+from kvrelay.internal.weight_files import sample_digest
 from kvrelay.v1.common_pb2 import Fingerprint
 
 log = logging.getLogger(__name__)
@@ -47,6 +48,12 @@ class Engine:
     budget: KvBudget
     speed: Speedometer
     fingerprint: Fingerprint
+
+    def progress(self) -> int:
+        """Changes all through a step, however long that is."""
+        if self.backend.name == REFERENCE:  # torch counts nothing, but does not spin for long
+            return int(time.process_time())
+        return self.pool.progress()
 
 
 def load_engine(settings: EngineSettings) -> Engine:
@@ -67,7 +74,7 @@ def load_engine(settings: EngineSettings) -> Engine:
         works=lambda build: agrees_with_reference(build, pool, config, precision),
     )
 
-    free = free_memory_bytes()
+    free = settings.free_memory_bytes or free_memory_bytes()
 
     def budget_beside(weight_bytes: int) -> KvBudget:
         return plan_budget(settings, config.max_positions, kv_shape.token_bytes, weight_bytes, free)
@@ -81,6 +88,7 @@ def load_engine(settings: EngineSettings) -> Engine:
         config=checkpoint.config_digest(),
         tokenizer=checkpoint.tokenizer_digest(),
         weights=source.digest() if dummy else _cached_digest(cache, source),
+        weight_sample="" if dummy else sample_digest(checkpoint),
     )
     backend: Backend
     if kernels == REFERENCE:

@@ -35,6 +35,9 @@ class EngineSettings(CommonSettings):
     )
 
     local_nodes: int = flag(1, "Nodes that share this host's memory.", minimum=1, hidden=True)
+    free_memory_bytes: int | None = flag(
+        None, "What was free before any local node began, for one that restarts.", hidden=True
+    )
     weight_copies: int = flag(1, "NUMA nodes that hold the weights.", minimum=1, hidden=True)
     borrow_cpus: CpuList | None = flag(
         None, "Other nodes' CPUs, used while they idle.", parse=CpuList.parse, hidden=True

@@ -1,33 +1,50 @@
-"""Child processes that never outlive their parent."""
+"""Child processes: started, restarted with backoff, and stopped in order."""
 
 import contextlib
-import ctypes
+import logging
 import os
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
-from typing import Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import NoReturn, Self
 
 from kvrelay.internal.errors import SetupError
+from kvrelay.internal.settings import CommonSettings
+from launcher.flags import as_arguments, as_variables
+from launcher.orphans import PARENT_VARIABLE
 
-_PARENT_VARIABLE = "_KVRELAY_PARENT_PID"
-_PR_SET_PDEATHSIG = 1
+log = logging.getLogger(__name__)
+
 _POLL_SECONDS = 0.1
-_STOP_SECONDS = 8  # container runtimes kill after 10
+_EXIT_SECONDS = 8  # for all of them, after the router has drained
+_PAUSE_SECONDS = (0.25, 16.0)  # before a restart. It doubles, unless the child had run steadily.
+_STEADY_SECONDS = 60
 
 
-def die_with_parent() -> None:
-    """Called in a child: has the kernel kill it when its parent ends, in whatever way."""
-    parent = os.environ.pop(_PARENT_VARIABLE, None)
-    if parent is None:
-        return
-    libc = ctypes.CDLL(None, use_errno=True)
-    if libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL)) != 0:
-        raise OSError(ctypes.get_errno(), "prctl(PR_SET_PDEATHSIG) failed")
-    if os.getppid() != int(parent):  # it ended before the kernel was asked
-        sys.exit(1)
+class _Child:
+    def __init__(self, name: str, spawn: Callable[[], subprocess.Popen[bytes]]) -> None:
+        self.name = name
+        self.process = spawn()
+        self._spawn = spawn
+        self._started_at = time.monotonic()
+        self._restart_at: float | None = None
+        self._pause = 0.0
+
+    def keep_running(self) -> None:
+        now = time.monotonic()
+        if (status := self.process.poll()) is None:
+            return
+        if self._restart_at is None:
+            steady = now - self._started_at > _STEADY_SECONDS
+            shortest, longest = _PAUSE_SECONDS
+            self._pause = shortest if steady else min(max(2 * self._pause, shortest), longest)
+            self._restart_at = now + self._pause
+            ending = _describe_end(status)
+            log.warning("The %s %s. Starting it again in %g s", self.name, ending, self._pause)
+        elif now >= self._restart_at:
+            self.process, self._started_at, self._restart_at = self._spawn(), now, None
 
 
 class Children:
@@ -36,9 +53,10 @@ class Children:
     Use it from the main thread: the kernel kills a child when the thread that started it ends.
     """
 
-    def __init__(self, environment: Mapping[str, str]) -> None:
-        self._environment = {**environment, _PARENT_VARIABLE: str(os.getpid())}
-        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+    def __init__(self, environment: Mapping[str, str], drain_seconds: float) -> None:
+        self._environment = {**environment, PARENT_VARIABLE: str(os.getpid())}
+        self._stop_seconds = drain_seconds + _EXIT_SECONDS
+        self._children: list[_Child] = []
 
     def __enter__(self) -> Self:
         return self
@@ -47,34 +65,46 @@ class Children:
         try:
             self._ask_to_stop()
         finally:  # out of time, or a second Ctrl-C
-            for process in self._processes.values():
-                process.kill()
-                process.wait()
+            for child in self._children:
+                child.process.kill()
+                child.process.wait()
 
-    def start(self, name: str, arguments: Sequence[str], pass_fds: Sequence[int] = ()) -> None:
-        self._processes[name] = subprocess.Popen(
-            # -P, or a `router` or `engine` in the working directory would be imported.
-            [sys.executable, "-P", "-m", "launcher", *arguments],
-            env=self._environment,
-            stdin=subprocess.DEVNULL,
-            pass_fds=pass_fds,
-            start_new_session=True,  # Ctrl-C reaches only the parent, which keeps the order
-        )
+    def start(
+        self, name: str, command: str, settings: CommonSettings, pass_fds: Sequence[int] = ()
+    ) -> None:
+        def spawn() -> subprocess.Popen[bytes]:
+            return subprocess.Popen(
+                # -P, or a `router` or `engine` in the working directory would be imported.
+                [sys.executable, "-P", "-m", "launcher", command, *as_arguments(settings)],
+                env=self._environment | as_variables(settings),
+                stdin=subprocess.DEVNULL,
+                pass_fds=pass_fds,
+                start_new_session=True,  # Ctrl-C reaches only the parent, which keeps the order
+            )
+
+        self._children.append(_Child(name, spawn))
 
     def watch(self) -> None:
         """Waits a moment, then raises SetupError if a child has ended."""
         time.sleep(_POLL_SECONDS)
-        for name, process in self._processes.items():
-            if (status := process.poll()) is not None:
-                raise SetupError(f"The {name} {_describe_end(status)}, so the rest were stopped.")
+        for child in self._children:
+            if (status := child.process.poll()) is not None:
+                ending = _describe_end(status)
+                raise SetupError(f"The {child.name} {ending}, so the rest were stopped.")
+
+    def keep_running(self) -> NoReturn:
+        while True:
+            time.sleep(_POLL_SECONDS)
+            for child in self._children:
+                child.keep_running()
 
     def _ask_to_stop(self) -> None:
         """The last to start is the first to stop, so none sees what it depends on go away."""
-        deadline = time.monotonic() + _STOP_SECONDS
-        for process in reversed(self._processes.values()):
-            process.terminate()
+        deadline = time.monotonic() + self._stop_seconds
+        for child in reversed(self._children):
+            child.process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(deadline - time.monotonic())
+                child.process.wait(deadline - time.monotonic())
 
 
 def _describe_end(status: int) -> str:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import resource
 import signal
 import sys
 from typing import Annotated
@@ -47,6 +48,9 @@ def main() -> None:
     # exception would have to wait for the threads of a download.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: os._exit(0))
+    # A request is a connection, and the usual soft limit of 1024 is below what may wait.
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     try:
         app(prog_name="kvrelay")
     except SetupError as error:

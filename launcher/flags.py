@@ -42,11 +42,11 @@ def as_command(run: Callable[[S], None], leave_out: Collection[str] = ()) -> Cal
 
 
 def as_arguments(settings: CommonSettings) -> list[str]:
-    """The arguments that give these settings, when no variable is set."""
+    """The arguments that give these settings, beside `as_variables` and no other variable."""
     arguments = [settings.model]
     for field in dataclasses.fields(settings):
         value = getattr(settings, field.name)
-        if field.name == "model" or value == field.default:
+        if field.name == "model" or value == field.default or _is_secret(field):
             continue
         if isinstance(value, bool):
             arguments.append(flag_name(field.name if value else f"no_{field.name}"))
@@ -54,6 +54,19 @@ def as_arguments(settings: CommonSettings) -> list[str]:
             items = value if field.type == _REPEATED else [value]
             arguments += [f"{flag_name(field.name)}={item}" for item in items]
     return arguments
+
+
+def as_variables(settings: CommonSettings) -> dict[str, str]:
+    """The secrets, since every user of a machine can read a command line."""
+    return {
+        variable_name(field.name): value if isinstance(value, str) else ",".join(value)
+        for field in dataclasses.fields(settings)
+        if _is_secret(field) and (value := getattr(settings, field.name))
+    }
+
+
+def _is_secret(field: dataclasses.Field[Any]) -> bool:
+    return "flag" in field.metadata and field.metadata["flag"].secret
 
 
 def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
@@ -72,7 +85,7 @@ def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
         min=flag.minimum,
         max=flag.maximum,
         hidden=flag.hidden,
-        parser=_parser(flag.parse or str, repeated) if flag.parse or repeated else None,
+        parser=_parser(flag, repeated) if flag.parse or repeated else None,
     )
     annotation = Annotated[list[str] | None if repeated else field.type, option]  # type: ignore[valid-type]
     return inspect.Parameter(
@@ -80,14 +93,19 @@ def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
     )
 
 
-def _parser(parse: Callable[[str], Any], repeated: bool) -> Callable[[object], Any]:
+def _parser(flag: Flag, repeated: bool) -> Callable[[object], Any]:
+    parse = flag.parse or str
+
     def parse_value(value: object) -> Any:
         text = str(value)  # typer passes defaults through here too
         try:
             if repeated:  # typer splits a variable at spaces only
-                return [parse(item) for item in text.split(",") if item]
+                # An empty key, from a shell's unset variable say, must not mean no keys.
+                items = [item for item in text.split(",") if item]
+                return [parse(item) for item in items or ([""] if flag.secret else [])]
             return parse(text)
         except ValueError as error:
-            raise typer.BadParameter(f"{error}, not {text!r}.") from error
+            given = "" if flag.secret else f", not {text!r}"
+            raise typer.BadParameter(f"{error}{given}.") from error
 
     return parse_value

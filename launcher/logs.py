@@ -1,8 +1,12 @@
 """Log lines that say which process wrote them, since those of `serve` share a terminal."""
 
 import logging
+import re
+import traceback
+from typing import Any
 
 _OWN_PACKAGES = ("kvrelay", "engine", "prefill_node", "decode_node", "router", "launcher")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 class _Formatter(logging.Formatter):
@@ -14,6 +18,21 @@ class _Formatter(logging.Formatter):
         time = self.formatTime(record, self.datefmt)
         level = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
         return f"{time} {self._process:<13} {level}{super().format(record)}"
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        """One line, so that text from elsewhere can neither forge a line nor drive a terminal."""
+        return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], record.message.rstrip())
+
+    def formatException(self, info: Any) -> str:
+        """Without the exception's own text, which may quote a prompt."""
+        kind, error, trace = info
+        causes = [
+            *getattr(error, "exceptions", ()),
+            *filter(None, [getattr(error, "__cause__", None)]),
+        ]
+        before = [self.formatException((type(c), c, c.__traceback__)) for c in causes]
+        own = "".join(["Traceback:\n", *traceback.format_tb(trace), getattr(kind, "__name__", "")])
+        return "\n".join([*before, own])
 
 
 def log_as(process: str) -> None:

@@ -3,12 +3,14 @@
 import http.client
 import json
 import shlex
+import ssl
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.rpc import join_address
+from router.settings import RouterSettings
 
 _LOOPBACK_OF_WILDCARD = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
 _MESH_TIMEOUT_SECONDS = 2
@@ -22,13 +24,15 @@ _EXAMPLES: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class RouterClient:
-    host: str  # that the router listens on
-    port: int
-    model: str
+    settings: RouterSettings
+
+    @property
+    def model(self) -> str:
+        return self.settings.served_model_name or self.settings.model
 
     @property
     def url(self) -> str:
-        return f"http://{self._address}"
+        return f"{'https' if self.settings.ssl_certfile else 'http'}://{self._address}"
 
     def ready_nodes(self) -> set[str]:
         """Their addresses. Empty while the router itself is starting."""
@@ -55,18 +59,31 @@ class RouterClient:
 
     @property
     def _address(self) -> str:
-        return join_address(_LOOPBACK_OF_WILDCARD.get(self.host, self.host), self.port)
+        host = self.settings.host
+        return join_address(_LOOPBACK_OF_WILDCARD.get(host, host), self.settings.port)
 
     def _curl(self, path: str, body: dict[str, Any]) -> str:
         header = "content-type: application/json"
-        return shlex.join(["curl", "-N", self.url + path, "-H", header, "-d", json.dumps(body)])
+        line = shlex.join(["curl", "-N", self.url + path, "-H", header, "-d", json.dumps(body)])
+        line += ' -H "authorization: Bearer $KVRELAY_API_KEY"' if self.settings.api_key else ""
+        return line + (" --insecure" if self.settings.ssl_certfile else "")
+
+    def _connect(self, timeout: float | None) -> http.client.HTTPConnection:
+        # http.client ignores proxy variables, which must not apply here.
+        if not self.settings.ssl_certfile:
+            return http.client.HTTPConnection(self._address, timeout=timeout)
+        # The server is a child of this process, and its certificate is for its public name.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        return http.client.HTTPSConnection(self._address, timeout=timeout, context=context)
 
     def _call(
         self, method: str, path: str, body: object = None, timeout: float | None = None
     ) -> tuple[int, Any]:
-        # http.client ignores proxy variables, which must not apply here.
-        with closing(http.client.HTTPConnection(self._address, timeout=timeout)) as connection:
-            content = json.dumps(body) if body else None
-            connection.request(method, path, content, {"content-type": "application/json"})
+        headers = {"content-type": "application/json"}
+        if keys := self.settings.api_key:
+            headers["authorization"] = f"Bearer {keys[0]}"
+        with closing(self._connect(timeout)) as connection:
+            connection.request(method, path, json.dumps(body) if body else None, headers)
             reply = connection.getresponse()
             return reply.status, json.load(reply)

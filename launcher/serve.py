@@ -3,15 +3,17 @@
 import dataclasses
 import logging
 import os
+import secrets
 import signal
 from contextlib import ExitStack, suppress
 
 from decode_node.settings import DecodeSettings
 from engine.settings import EngineSettings
+from kvrelay.internal.cgroup import free_memory_bytes
 from kvrelay.internal.checkpoint import Checkpoint
 from kvrelay.internal.errors import SetupError
 from launcher.children import Children
-from launcher.flags import as_arguments, variable_name
+from launcher.flags import variable_name
 from launcher.logs import log_as
 from launcher.placement import MeshPlacement, place_mesh
 from launcher.ports import reserved_port
@@ -29,6 +31,9 @@ _LOOPBACK = "127.0.0.1"
 def run(settings: ServeSettings) -> None:
     """Run a router with prefill and decode nodes, all on this machine."""
     log_as("serve")
+    settings.public_tls()  # a bad file should not cost a download and a load first
+    # Other users of this machine can reach loopback too.
+    settings = dataclasses.replace(settings, mesh_token=secrets.token_urlsafe(32))
     placement = place_mesh(
         read_topology(), settings.cpus, settings.prefill_nodes, settings.decode_nodes
     )
@@ -40,13 +45,12 @@ def run(settings: ServeSettings) -> None:
         settings = _fetch_model(settings)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.default_int_handler)
-        with Children(_environment_without_flags()) as children:
+        with Children(_environment_without_flags(), settings.drain_timeout) as children:
             settings = _start_nodes(settings, placement, children, resources)
             router = settings.for_role(RouterSettings)
-            children.start("router", ["router", *as_arguments(router)])
+            children.start("router", "router", router)
             _announce_when_ready(router, children)
-            while True:
-                children.watch()
+            children.keep_running()
 
 
 def _reserve_public_ports(settings: ServeSettings, resources: ExitStack) -> ServeSettings:
@@ -75,7 +79,7 @@ def _fetch_model(settings: ServeSettings) -> ServeSettings:
 
 
 def _environment_without_flags() -> dict[str, str]:
-    """Children get all settings as arguments. A variable could undo one left at its default."""
+    """Children are given all settings. An inherited variable could undo a default."""
     flags = {variable_name(field.name) for field in dataclasses.fields(ServeSettings)}
     return {name: value for name, value in os.environ.items() if name not in flags}
 
@@ -87,6 +91,7 @@ def _start_nodes(
     # A file without a name, which goes with the last process that has it open.
     marks = os.memfd_create("kvrelay-core-marks")
     resources.callback(os.close, marks)
+    free = free_memory_bytes()
     roles = [("prefill", PrefillSettings, mesh.prefill), ("decode", DecodeSettings, mesh.decode)]
     addresses: dict[str, list[str]] = {"prefill": [], "decode": []}
     for role, role_settings, placements in roles:
@@ -97,13 +102,14 @@ def _start_nodes(
                 host=_LOOPBACK,
                 port=port,
                 local_nodes=len(mesh.prefill) + len(mesh.decode),
+                free_memory_bytes=free,
                 weight_copies=mesh.pools,
                 cpus=placement.cpus,
                 borrow_cpus=placement.borrow_cpus or None,
                 pin_threads=placement.pin_threads,
                 core_marks=f"/proc/self/fd/{marks}",
             )
-            children.start(f"{role} node on port {port}", [role, *as_arguments(node)], [marks])
+            children.start(f"{role} node on port {port}", role, node, [marks])
             addresses[role].append(f"{_LOOPBACK}:{port}")
     return dataclasses.replace(
         settings, prefill=tuple(addresses["prefill"]), decode=tuple(addresses["decode"])
@@ -111,7 +117,7 @@ def _start_nodes(
 
 
 def _announce_when_ready(router: RouterSettings, children: Children) -> None:
-    client = RouterClient(router.host, router.port, router.served_model_name or router.model)
+    client = RouterClient(router)
     while not client.ready_nodes() >= {*router.prefill, *router.decode}:
         children.watch()
     log.info("Warming up")

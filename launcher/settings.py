@@ -28,7 +28,8 @@ class ServeSettings(RouterSettings, DecodeSettings, PrefillSettings):
         """The fields that `serve` sets for its children, and so does not offer."""
         flags = {field.name: field.metadata.get("flag") for field in dataclasses.fields(cls)}
         hidden = {name for name, it in flags.items() if it and it.hidden}
-        return {"prefill", "decode", "advertise_address"} | hidden
+        mesh = {name for name in flags if name.startswith("mesh_")}
+        return {"prefill", "decode", "advertise_address", "insecure"} | mesh | hidden
 
     def for_role(self, role: type[S], **decided: Any) -> S:
         given = {field.name: getattr(self, field.name) for field in dataclasses.fields(role)}

@@ -1,12 +1,12 @@
 """The process behind `kvrelay prefill`."""
 
 from engine.loader import load_engine
-from kvrelay.internal.node import run_until_signalled
-from kvrelay.internal.rpc import listen
+from kvrelay.internal.membership import check_listening
+from kvrelay.internal.node_process import run_until_signalled
 from prefill_node.service import PrefillNode
 from prefill_node.settings import PrefillSettings
 
 
 def run(settings: PrefillSettings) -> None:
-    listen(settings.host, settings.port).close()  # a busy port should not cost a load first
+    check_listening(settings, settings.port)
     run_until_signalled(PrefillNode(load_engine(settings), settings), settings.host, settings.port)

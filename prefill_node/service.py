@@ -34,7 +34,7 @@ class PrefillNode(Node, PrefillServicer):
             engine.fingerprint,
             engine.config.vocab_size,
             engine.budget.max_model_len,
-            ComputeThread(self._runner.step, engine.pool),
+            ComputeThread(self._runner.step, engine.pool, engine.progress),
             self._runner.scheduler.slots.prefixes,
         )
 
@@ -48,11 +48,16 @@ class PrefillNode(Node, PrefillServicer):
         status.counters.CopyFrom(self._runner.counters)
         return status
 
+    def open_calls(self) -> int:
+        return len(self._calls)
+
     async def Prefill(self, request: PrefillRequest, context: Context) -> None:  # type: ignore[override]
         tokens = request.token_ids
         await self.check_call(context, request, tokens, len(tokens))
         if request.held_tokens > len(tokens):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "held_tokens is past the prompt.")
+        if self.draining:
+            await context.abort(grpc.StatusCode.ABORTED, "The node is draining.")
         if sum(not job.lease for job in self._calls) >= self.settings.max_waiting_requests:
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "The queue is full.")
         await write_all(context, self._responses(request))

@@ -23,6 +23,30 @@ class InvalidRequest(ApiError):
     grpc_status = grpc.StatusCode.INVALID_ARGUMENT
 
 
+class Unauthorized(ApiError):
+    http_status = 401
+    grpc_status = grpc.StatusCode.UNAUTHENTICATED
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, code="invalid_api_key")
+        self.headers["www-authenticate"] = "Bearer"
+
+
+class TooSlow(InvalidRequest):
+    http_status = 408
+
+
+class TooLarge(InvalidRequest):
+    http_status = 413
+
+
+class ContextExceeded(InvalidRequest):
+    def __init__(self, limit: int, detail: str, *, param: str | None = None) -> None:
+        # Clients match on the first sentence, to know that they should shorten the history.
+        message = f"This model's maximum context length is {limit} tokens. {detail}"
+        super().__init__(message, param=param, code="context_length_exceeded")
+
+
 class NotFound(ApiError):
     http_status = 404
     grpc_status = grpc.StatusCode.NOT_FOUND
@@ -40,3 +64,16 @@ class Overloaded(ApiError):
 class Unavailable(ApiError):
     http_status = 503
     grpc_status = grpc.StatusCode.UNAVAILABLE
+
+
+class ShuttingDown(Unavailable):
+    def __init__(self) -> None:
+        super().__init__("The router is shutting down.")
+
+
+class GivenUp(Unavailable):
+    """The request may be what makes nodes fail, so OpenAI's clients are told not to repeat it."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, code="retries_exhausted")
+        self.headers["x-should-retry"] = "false"

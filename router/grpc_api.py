@@ -30,8 +30,11 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
             {key: str(value) for key, value in context.invocation_metadata() or ()}
         )
         try:
-            generation = await self._service.accept(arrival, _prompt(request), _options(request))
-            await write_all(context, _responses(generation, context))
+            with self._service.admit() as count:
+                count(request.ByteSize())
+                prompt, options = _prompt(request), _options(request)
+                generation = await self._service.accept(arrival, prompt, options)
+                await write_all(context, _responses(generation, context))
         except ApiError as error:
             headers = arrival.headers | error.headers
             await context.abort(error.grpc_status, str(error), tuple(headers.items()))

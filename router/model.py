@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from kvrelay.internal.checkpoint import Checkpoint
+from kvrelay.internal.weight_files import sample_digest
 from kvrelay.v1.common_pb2 import Fingerprint
-from router.errors import InvalidRequest
+from router.errors import ContextExceeded, InvalidRequest
 from router.request import Chat, Prompt
 from router.settings import RouterSettings
 from router.text.template import ChatTemplate, special_tokens
@@ -26,7 +27,9 @@ class Model:
     def load(cls, settings: RouterSettings) -> "Model":
         checkpoint = Checkpoint.find(settings.model, settings.revision, weights=False)
         fingerprint = Fingerprint(
-            config=checkpoint.config_digest(), tokenizer=checkpoint.tokenizer_digest()
+            config=checkpoint.config_digest(),
+            tokenizer=checkpoint.tokenizer_digest(),
+            weight_sample=sample_digest(checkpoint),
         )
         tokenizer = Tokenizer.load(checkpoint)
         return cls(
@@ -40,10 +43,10 @@ class Model:
             max_positions=checkpoint.config.get("max_position_embeddings"),
         )
 
-    def encode(self, prompt: Prompt) -> list[int]:
+    def encode(self, prompt: Prompt, limit: int | None = None) -> list[int]:
         """The prompt's token ids. Slow for a long one, and safe to call from any thread."""
         param = "messages" if isinstance(prompt, Chat) else "prompt"
-        token_ids = self._tokenize(prompt)
+        token_ids = prompt if isinstance(prompt, list) else self._tokenize(prompt, limit)
         if not token_ids:
             raise InvalidRequest("The prompt is empty.", param=param)
         for token_id in (min(token_ids), max(token_ids)):
@@ -54,20 +57,23 @@ class Model:
                 )
         return token_ids
 
-    def _tokenize(self, prompt: Prompt) -> list[int]:
-        if isinstance(prompt, list):
-            return prompt
-        if isinstance(prompt, str):
-            return self.tokenizer.encode(prompt, add_special_tokens=True) if prompt else []
+    def _tokenize(self, prompt: str | Chat, limit: int | None) -> list[int]:
+        text = prompt if isinstance(prompt, str) else self._render(prompt)
+        # Tokenising the largest body would take many seconds, and gigabytes.
+        if limit and len(text) > limit * self.tokenizer.longest_token:
+            raise ContextExceeded(limit, f"A prompt of {len(text)} characters has more.")
+        # A template writes its own BOS.
+        special = isinstance(prompt, str)
+        return self.tokenizer.encode(text, add_special_tokens=special) if text else []
+
+    def _render(self, chat: Chat) -> str:
         if self.template is None:
             raise InvalidRequest(
                 f"{self.name} has no chat template. "
                 "Use /v1/completions, or start the server with --chat-template.",
                 param="messages",
             )
-        # The template writes its own BOS.
-        text = self.template.render(prompt.messages)
-        return self.tokenizer.encode(text, add_special_tokens=False)
+        return self.template.render(chat.messages)
 
 
 def _eos_token_ids(checkpoint: Checkpoint, tokenizer: Tokenizer) -> frozenset[int]:

@@ -10,11 +10,13 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from kvrelay.internal.keys import presented_key
 from kvrelay.v1.decode_pb2 import Sampling
 from router.errors import InvalidRequest
 
 TokenLimit = Annotated[int, Field(ge=1, lt=2**32)]
 LogprobCount = Annotated[int, Field(ge=0, le=20)]
+_ShortText = Annotated[str, Field(max_length=1024)]
 
 
 class Schema(BaseModel):
@@ -48,11 +50,11 @@ class Options(Schema):
     temperature: float = Field(1.0, ge=0, le=100)
     top_p: float = Field(1.0, ge=0, le=1)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stop: list[str] = Field([], max_length=256)  # each is searched for at every token
+    stop: list[_ShortText] = Field([], max_length=256)  # each is searched for at every token
     ignore_eos: bool = False
     top_logprobs: LogprobCount | None = None  # None asks for no logprobs at all
     priority: int = Field(0, ge=-(2**31), lt=2**31)
-    cache_salt: str = ""
+    cache_salt: _ShortText = ""
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -80,10 +82,7 @@ class Arrival:
 
     @classmethod
     def with_headers(cls, headers: Mapping[str, str]) -> Self:
-        authorization = headers.get("authorization", "")
-        scheme, _, key = authorization.partition(" ")
-        key = key.strip() if scheme.lower() == "bearer" else authorization
-        return cls(api_key=key or headers.get("x-api-key", ""))
+        return cls(api_key=presented_key(headers))
 
     def salt(self, cache_salt: str) -> bytes:
         """Keeps clients from timing each other's prompts. Nodes see only this, never the key."""

@@ -2,20 +2,20 @@
 
 import asyncio
 import logging
-import signal
-import socket
-from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
-import uvicorn
 import uvloop
 
 from kvrelay.internal import rpc
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.settings import parse_address
+from kvrelay.internal.signals import StopSignals
+from kvrelay.internal.tls import Tls
 from router.grpc_api import SERVICE_NAME, InferenceService
 from router.http_api.app import create_app
+from router.http_api.server import serve_http
 from router.mesh.registry import Registry
 from router.model import Model
 from router.service import Service
@@ -23,92 +23,65 @@ from router.settings import RouterSettings
 
 logger = logging.getLogger(__name__)
 
-# At shutdown, how long a client that has stopped reading gets to take its error event.
-_GRACE_SECONDS = 2
-# Longer than clients and load balancers keep an idle connection, so that they close it first.
-_KEEP_ALIVE_SECONDS = 620
-
 
 @dataclass(frozen=True)
-class Endpoints:
+class Running:
     url: str
     grpc_address: str
+    service: Service
 
 
 def run(settings: RouterSettings) -> None:
-    """Serves until SIGTERM or SIGINT."""
+    """Serves until SIGTERM or SIGINT, and then drains."""
     _check_addresses(settings)
+    if not (settings.api_key or rpc.is_loopback(settings.host)):
+        logger.warning("There is no --api-key, so anyone who reaches this router can use it")
     uvloop.run(_serve_until_signal(settings, Model.load(settings)))
 
 
 async def _serve_until_signal(settings: RouterSettings, model: Model) -> None:
-    stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with serving(settings, model) as endpoints:
-        logger.info("Listening at %s, gRPC at %s", endpoints.url, endpoints.grpc_address)
-        await stop.wait()
+    signals = StopSignals()
+    async with serving(settings, model) as running:
+        logger.info("Listening at %s, gRPC at %s", running.url, running.grpc_address)
+        await signals.wait()
+        service = running.service
+        service.registry.begin_drain()
+        await signals.let_finish(lambda: service.admission.open_requests, settings.drain_timeout)
 
 
 @asynccontextmanager
-async def serving(settings: RouterSettings, model: Model) -> AsyncIterator[Endpoints]:
+async def serving(settings: RouterSettings, model: Model) -> AsyncIterator[Running]:
+    tls = settings.public_tls()
     async with AsyncExitStack() as stack:
-        registry = Registry(model.fingerprint, settings.prefill, settings.decode)
+        registry = Registry(model.fingerprint, settings)
         service = Service(model, registry, settings)
         try:
-            grpc_address = await stack.enter_async_context(_serve_grpc(service, settings))
-            url = await stack.enter_async_context(_serve_http(service, settings))
-            yield Endpoints(url, grpc_address)
+            grpc_address = await stack.enter_async_context(_serve_grpc(service, settings, tls))
+            app = create_app(service, settings.allowed_origins)
+            url = await stack.enter_async_context(serve_http(app, settings))
+            yield Running(url, grpc_address, service)
         finally:
             # Before the fronts stop, so that they can still tell each open stream why it ends.
             await registry.close()
 
 
 @asynccontextmanager
-async def _serve_grpc(service: Service, settings: RouterSettings) -> AsyncIterator[str]:
+async def _serve_grpc(
+    service: Service, settings: RouterSettings, tls: Tls | None
+) -> AsyncIterator[str]:
     async def report_health() -> None:
         async for can_serve in service.registry.serving_changes():
             await server.set_serving(can_serve)
 
     services = {SERVICE_NAME: InferenceService(service).add_to}
-    async with rpc.run_server(settings.host, settings.grpc_port, services) as server:
+    async with rpc.run_server(
+        settings.host, settings.grpc_port, services, service.keys, tls, settings.max_body_bytes
+    ) as server:
         reporter = asyncio.create_task(report_health())
         try:
             yield server.address
         finally:
             reporter.cancel()
-
-
-@asynccontextmanager
-async def _serve_http(service: Service, settings: RouterSettings) -> AsyncIterator[str]:
-    config = uvicorn.Config(
-        create_app(service),
-        http="httptools",
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        log_level=logging.WARNING,
-        access_log=False,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=_GRACE_SECONDS,
-    )
-    server = _HttpServer(config)
-    with rpc.listen(settings.host, settings.port) as listener:
-        # Connections inherit this. Without it a token can wait 40 ms for the last one's ACK.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        running = asyncio.create_task(server.serve([listener]))
-        try:
-            yield f"http://{rpc.join_address(settings.host, listener.getsockname()[1])}"
-        finally:
-            server.should_exit = True
-            await running
-
-
-class _HttpServer(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        # uvicorn's own handler would wait for every stream, then raise the signal again.
-        yield
 
 
 def _check_addresses(settings: RouterSettings) -> None:

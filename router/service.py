@@ -2,12 +2,14 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Callable
+from contextlib import AbstractContextManager, aclosing
 from dataclasses import dataclass
 
+from kvrelay.internal.keys import Keys
 from kvrelay.v1.decode_pb2 import Sampling
-from router.errors import InvalidRequest, NotFound
+from router.admission import Admission
+from router.errors import ContextExceeded, NotFound, ShuttingDown
 from router.mesh.candidate import Rules
 from router.mesh.dispatch import Dispatch
 from router.mesh.registry import Registry
@@ -66,13 +68,21 @@ class Service:
     def __init__(self, model: Model, registry: Registry, settings: RouterSettings) -> None:
         self.model = model
         self.registry = registry
+        self.admission = Admission(settings)
+        self.keys = Keys(settings.api_key, "The API key is missing or wrong.")
         self._settings = settings
         self._rules = Rules(
             settings.disaggregate, settings.policy, settings.max_stall_ms / 1000, settings.ttft_slo
         )
 
+    def admit(self) -> AbstractContextManager[Callable[[int], None]]:
+        """A request stays in this block from its first byte to its answer's last."""
+        if self.registry.draining:
+            raise ShuttingDown
+        return self.admission.admit()
+
     def context_limit(self) -> int | None:
-        """The model's own limit stands in while no decode node is ready."""
+        """The model's own limit stands in while there is no decode node."""
         served = self.registry.longest_sequence() or self.model.max_positions
         return min(filter(None, [served, self._settings.max_model_len]), default=None)
 
@@ -85,8 +95,8 @@ class Service:
                 param="model",
                 code="model_not_found",
             )
-        token_ids = await asyncio.to_thread(model.encode, prompt)
-        self.registry.check_serving()
+        token_ids = await asyncio.to_thread(model.encode, prompt, self.context_limit())
+        self.registry.check_expected(1)
         request = ValidRequest(
             arrival=arrival,
             prompt_token_ids=token_ids,
@@ -116,11 +126,10 @@ def _fit(prompt_tokens: int, max_tokens: int | None, limit: int) -> int:
     """The limit on output tokens. Nothing is truncated: what does not fit is refused."""
     output = max_tokens or max(limit - prompt_tokens, 1)
     if prompt_tokens + output > limit:
-        # Clients match on the first sentence, to know that they should shorten the history.
-        raise InvalidRequest(
-            f"This model's maximum context length is {limit} tokens. The request needs "
-            f"{prompt_tokens + output}: {prompt_tokens} of prompt and {output} of output.",
+        raise ContextExceeded(
+            limit,
+            f"The request needs {prompt_tokens + output}: "
+            f"{prompt_tokens} of prompt and {output} of output.",
             param="max_tokens" if prompt_tokens < limit else None,
-            code="context_length_exceeded",
         )
     return output

@@ -1,12 +1,32 @@
 """The flags of `kvrelay router`."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
-from kvrelay.internal.settings import CommonSettings, flag, parse_address, parse_seconds
+from kvrelay.internal.errors import SetupError
+from kvrelay.internal.settings import (
+    CommonSettings,
+    flag,
+    parse_address,
+    parse_positive_seconds,
+    parse_seconds,
+    parse_secret,
+    parse_size,
+)
+from kvrelay.internal.tls import Tls
 
 Disaggregate = Literal["auto", "always", "never"]
 Policy = Literal["ttft", "round-robin", "least-requests"]
+
+
+def parse_origin(text: str) -> str:
+    """Also takes an item of a JSON list, which is how vLLM's flag is spelt."""
+    origin = r"\*|[a-z][a-z0-9+.-]*://(?:\[[0-9a-f:]+\]|[\w.-]+)(?::[0-9]+)?"
+    match = re.fullmatch(rf"""\[?["']?({origin})/?["']?\]?""", text.strip())
+    if not match:
+        raise ValueError("expected * or an origin, such as https://chat.example.com")
+    return match[1]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,8 +49,28 @@ class RouterSettings(CommonSettings):
     ttft_slo: float | None = flag(
         None,
         "Refuse a request whose first token is predicted to take longer, such as 2s or 500ms.",
-        parse=parse_seconds,
+        parse=parse_positive_seconds,
     )
+    resume_timeout: float = flag(
+        30.0, "Seconds that requests wait for a lost decode node to return.", parse=parse_seconds
+    )
+    api_key: tuple[str, ...] = flag(
+        (), "A key that clients must present. Repeats.", parse=parse_secret, secret=True
+    )
+    ssl_certfile: str | None = flag(None, "Certificate for TLS on the HTTP and gRPC ports.")
+    ssl_keyfile: str | None = flag(None, "That certificate's private key.")
+    allowed_origins: tuple[str, ...] = flag(
+        (), "An origin whose web pages may call the API (CORS), or *. Repeats.", parse=parse_origin
+    )
+    max_body_bytes: int = flag(16 << 20, "Largest request.", parse=parse_size)
+    max_concurrent_requests: int = flag(4096, "Most requests that a router has open.", minimum=1)
     served_model_name: str | None = flag(None, "The model's name in the API. Default: MODEL.")
     model_root: str | None = flag(None, "MODEL as the user gave it.", hidden=True)
     chat_template: str | None = flag(None, "A Jinja file to use as the chat template.")
+
+    def public_tls(self) -> Tls | None:
+        if self.ssl_certfile is None and self.ssl_keyfile is None:
+            return None
+        if not (self.ssl_certfile and self.ssl_keyfile):
+            raise SetupError("TLS needs both --ssl-certfile and --ssl-keyfile.")
+        return Tls.load(self.ssl_certfile, self.ssl_keyfile)

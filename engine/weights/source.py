@@ -11,6 +11,7 @@ from torch import Tensor
 from engine.ops.program import Matrix, Vector
 from kvrelay.internal.checkpoint import Checkpoint
 from kvrelay.internal.errors import SetupError
+from kvrelay.internal.weight_files import weight_paths
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -36,9 +37,7 @@ def read_vector(source: Source, vector: Vector) -> Tensor:
 
 class Safetensors:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        index = checkpoint.read_json("model.safetensors.index.json", required=False)
-        names = sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]
-        self._paths = [checkpoint.folder / name for name in names]
+        self._paths = weight_paths(checkpoint)
         self._homes = {name: path for path in self._paths for name in _tensor_names(path)}
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:

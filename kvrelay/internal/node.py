@@ -1,30 +1,27 @@
-"""What prefill and decode nodes do alike: their identity, their status stream and their life."""
+"""What prefill and decode nodes do alike: their identity, their state and their status stream."""
 
 import asyncio
 import contextlib
-import logging
 import math
 import secrets
-import signal
-import sys
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from functools import partial
 from typing import Any
 
 import grpc
-import uvloop
 
+import kvrelay
 from kvrelay.internal import rpc
 from kvrelay.internal.compute_thread import ComputeThread
+from kvrelay.internal.membership import Membership
 from kvrelay.internal.prefix import HeldPrefixes
 from kvrelay.internal.settings import NodeSettings
-from kvrelay.v1 import node_pb2_grpc
+from kvrelay.internal.watchdog import Watchdog
+from kvrelay.v1 import node_pb2, node_pb2_grpc
 from kvrelay.v1.common_pb2 import Fingerprint, NodeIdentity
 from kvrelay.v1.decode_pb2 import DecodeRequest
-from kvrelay.v1.node_pb2 import NODE_STATE_READY, NodeStatus, WatchRequest
+from kvrelay.v1.node_pb2 import NodeState, NodeStatus, WatchRequest
 from kvrelay.v1.prefill_pb2 import PrefillRequest
-
-log = logging.getLogger(__name__)
 
 Context = grpc.aio.ServicerContext[Any, Any]
 Request = DecodeRequest | PrefillRequest
@@ -49,10 +46,14 @@ class Node(node_pb2_grpc.NodeServicer):
         self.identity = NodeIdentity(boot_id=secrets.token_hex(8), fingerprint=fingerprint)
         self.max_model_len = max_model_len
         self.compute = compute
+        self.membership = Membership.of(settings)
+        self.watchdog = Watchdog(compute)
+        self.draining = False
         self._vocab_size = vocab_size
         self._prefixes = prefixes
         self._advertised_address = ""
         self._changed = asyncio.Event()
+        self._server: rpc.Server | None = None
 
     def services(self) -> dict[str, Callable[[grpc.aio.Server], None]]:
         return {"kvrelay.v1.Node": partial(node_pb2_grpc.add_NodeServicer_to_server, self)}
@@ -60,6 +61,23 @@ class Node(node_pb2_grpc.NodeServicer):
     def load(self) -> NodeStatus:
         """The role's part of the status."""
         raise NotImplementedError
+
+    def open_calls(self) -> int:
+        raise NotImplementedError
+
+    async def begin_drain(self) -> None:
+        """From now on, new calls are turned away."""
+        self.draining = True
+        await self._report_state()
+
+    def end_drain(self) -> None:
+        """The calls that are still open have had their time."""
+
+    @property
+    def state(self) -> NodeState.ValueType:
+        if self.watchdog.stuck:
+            return node_pb2.NODE_STATE_STUCK
+        return node_pb2.NODE_STATE_DRAINING if self.draining else node_pb2.NODE_STATE_READY
 
     async def Watch(self, request: WatchRequest, context: Context) -> None:  # type: ignore[override]
         await rpc.write_all(context, self._statuses())
@@ -71,8 +89,8 @@ class Node(node_pb2_grpc.NodeServicer):
                 # After the load, so that a prefix is never between coming and held.
                 status.prefixes.CopyFrom(prefix_changes())
                 status.identity.CopyFrom(self.identity)
-                status.state = NODE_STATE_READY
-                status.protocol_version = rpc.PROTOCOL_VERSION
+                status.state = self.state
+                status.protocol_version, status.release = rpc.PROTOCOL_VERSION, kvrelay.__version__
                 status.max_model_len = self.max_model_len
                 status.advertised_address = self._advertised_address
                 status.caches_prefixes = self.settings.enable_prefix_caching
@@ -121,18 +139,27 @@ class Node(node_pb2_grpc.NodeServicer):
         def announce() -> None:
             loop.call_soon_threadsafe(self._announce)
 
+        keys, tls = self.membership.keys, self.membership.tls
         async with (
-            rpc.run_server(host, port, self.services()) as server,
+            rpc.run_server(host, port, self.services(), keys, tls) as server,
             asyncio.TaskGroup() as tasks,
         ):
+            self._server = server
             if advertised := self.settings.advertise_address:
                 self._advertised_address = _with_port(advertised, server.address)
             tasks.create_task(asyncio.to_thread(self.compute.run, announce))
+            watching = tasks.create_task(self.watchdog.run(self._report_state))
             try:
-                await server.set_serving(True)
+                await self._report_state()
                 yield server.address
             finally:
+                watching.cancel()
                 self.compute.stop()
+
+    async def _report_state(self) -> None:
+        self._announce()
+        if self._server:
+            await self._server.set_serving(self.state == node_pb2.NODE_STATE_READY)
 
     def _announce(self) -> None:
         self._changed.set()
@@ -142,17 +169,3 @@ class Node(node_pb2_grpc.NodeServicer):
 def _with_port(host_or_address: str, listening: str) -> str:
     has_port = ":" in host_or_address.rpartition("]")[2]
     return host_or_address if has_port else f"{host_or_address}:{listening.rpartition(':')[2]}"
-
-
-def run_until_signalled(node: Node, host: str, port: int) -> None:
-    async def main() -> None:
-        stop = asyncio.Event()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        async with node.serving(host, port) as address:
-            log.info("Ready on %s", address)
-            await stop.wait()
-
-    # Between steps the compute thread needs the GIL, and by default would wait up to 5 ms for it.
-    sys.setswitchinterval(0.0005)
-    uvloop.run(main())

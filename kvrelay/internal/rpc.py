@@ -1,5 +1,6 @@
 """Channels and servers, with the options that the mesh depends on."""
 
+import ipaddress
 import socket
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import aclosing, asynccontextmanager
@@ -11,14 +12,19 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from kvrelay.internal.errors import SetupError
+from kvrelay.internal.keys import KeyInterceptor, Keys
+from kvrelay.internal.tls import Tls
 
 PROTOCOL_VERSION = 1
 
 T = TypeVar("T")
 
+# The default of 4 MB is about a million token ids.
+_MESSAGE_BYTES = 64 << 20
+# For calls that have ended to reach their callers, when a server stops.
+_FLUSH_SECONDS = 0.2
+
 _SHARED_OPTIONS = [
-    # The default of 4 MB is about a million token ids.
-    ("grpc.max_receive_message_length", 64 << 20),
     # Both ends ping, so that a frozen peer's streams, and the leases that they are, end.
     ("grpc.keepalive_time_ms", 3_000),
     ("grpc.keepalive_timeout_ms", 6_000),
@@ -26,11 +32,14 @@ _SHARED_OPTIONS = [
     ("grpc.http2.max_pings_without_data", 0),
 ]
 _CHANNEL_OPTIONS = [
+    ("grpc.max_receive_message_length", _MESSAGE_BYTES),
     ("grpc.enable_http_proxy", 0),
     # A connection per channel, so that KV never queues ahead of control traffic.
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1_000),
+    # Despite its name, the time that a connection gets to open. The default is 20 s.
+    ("grpc.min_reconnect_backoff_ms", 5_000),
 ]
 _SERVER_OPTIONS = [
     # Otherwise a second process binds the same port without an error, and takes half the calls.
@@ -44,8 +53,22 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def open_channel(address: str) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(address, _SHARED_OPTIONS + _CHANNEL_OPTIONS)
+def is_loopback(host: str) -> bool:
+    """Whether only this machine can reach a server that listens there."""
+    try:
+        found = socket.getaddrinfo(host, None)
+    except (OSError, UnicodeError):
+        return False
+    return all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)
+
+
+def open_channel(address: str, tls: Tls | None = None, name: str = "") -> grpc.aio.Channel:
+    """Under TLS, the server's certificate must have `name`."""
+    options = _SHARED_OPTIONS + _CHANNEL_OPTIONS
+    if tls is None:
+        return grpc.aio.insecure_channel(address, options)
+    named = [*options, ("grpc.ssl_target_name_override", name)]
+    return grpc.aio.secure_channel(address, tls.for_channel(), named)
 
 
 async def write_all(
@@ -89,25 +112,36 @@ class Server:
 
 @asynccontextmanager
 async def run_server(
-    host: str, port: int, services: Mapping[str, Callable[[grpc.aio.Server], None]]
+    host: str,
+    port: int,
+    services: Mapping[str, Callable[[grpc.aio.Server], None]],
+    keys: Keys,
+    tls: Tls | None = None,
+    message_bytes: int = _MESSAGE_BYTES,
 ) -> AsyncIterator[Server]:
     """Serves `services` (full name: the function that adds it), with health and reflection.
 
     Health starts as NOT_SERVING. Leaving the block cancels the calls that are still open.
     """
     listen(host, port).close()  # grpcio's own error does not say why a port cannot be had
-    server = grpc.aio.server(options=_SHARED_OPTIONS + _SERVER_OPTIONS)
+    limit = ("grpc.max_receive_message_length", min(message_bytes, 2**31 - 1))
+    server = grpc.aio.server(
+        options=[*_SHARED_OPTIONS, *_SERVER_OPTIONS, limit], interceptors=[KeyInterceptor(keys)]
+    )
     for add in services.values():
         add(server)
     health_service = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
     names = [*services, health.SERVICE_NAME, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(names, server)
-    port = server.add_insecure_port(join_address(host, port))
+    if tls:
+        port = server.add_secure_port(join_address(host, port), tls.for_server())
+    else:
+        port = server.add_insecure_port(join_address(host, port))
     running = Server(join_address(host, port), health_service, tuple(services))
     await running.set_serving(False)
     await server.start()
     try:
         yield running
     finally:
-        await server.stop(grace=None)
+        await server.stop(_FLUSH_SECONDS)

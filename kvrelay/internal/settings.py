@@ -20,10 +20,12 @@ class Flag:
     # Reads the typed text, or raises ValueError. It must take back str() of its own result.
     parse: Callable[[str], Any] | None = None
     hidden: bool = False  # set by `serve` for its children
+    secret: bool = False  # never printed, and never on a child's command line
 
 
 def flag(default: T, help: str, **details: Any) -> T:
-    return dataclasses.field(default=default, metadata={"flag": Flag(help, **details)})
+    shown = Flag(help, **details)
+    return dataclasses.field(default=default, repr=not shown.secret, metadata={"flag": shown})
 
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
@@ -51,10 +53,23 @@ def parse_seconds(text: str) -> float:
     try:
         seconds = float(text[:-2]) / 1000 if text.endswith("ms") else float(text.removesuffix("s"))
     except ValueError:
-        seconds = 0
-    if not 0 < seconds < math.inf:
-        raise ValueError("expected a positive time, such as 2, 2.5s or 500ms")
+        seconds = math.nan
+    if not 0 <= seconds < math.inf:
+        raise ValueError("expected a time, such as 2, 2.5s or 500ms")
     return seconds
+
+
+def parse_positive_seconds(text: str) -> float:
+    if seconds := parse_seconds(text):
+        return seconds
+    raise ValueError("expected a positive time")
+
+
+def parse_secret(text: str) -> str:
+    """It must fit in a header."""
+    if not re.fullmatch(r"[!-~]{1,1024}", text := text.strip()):
+        raise ValueError("expected 1 to 1024 visible ASCII characters, with no space")
+    return text
 
 
 _ADDRESS = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9_.-]+)(?::([0-9]{1,5}))?")
@@ -86,6 +101,21 @@ class CommonSettings:
         "Longest prompt plus output, in tokens. Default: the model's limit, shrunk to fit memory.",
         parse=parse_size,
     )
+    drain_timeout: float = flag(
+        30.0, "Seconds that open requests get to finish after SIGTERM.", parse=parse_seconds
+    )
+    mesh_token: str | None = flag(
+        None,
+        "The secret that routers and nodes share. Prefer its variable, or a file.",
+        parse=parse_secret,
+        secret=True,
+    )
+    mesh_token_file: str | None = flag(None, "A file that holds the mesh token.")
+    mesh_tls_cert: str | None = flag(
+        None, "This process's certificate, for mutual TLS in the mesh."
+    )
+    mesh_tls_key: str | None = flag(None, "That certificate's private key.")
+    mesh_tls_ca: str | None = flag(None, "The authority that signs the mesh's certificates.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +127,7 @@ class NodeSettings(CommonSettings):
         "HOST or HOST:PORT at which other nodes reach this one. Default: where the router does.",
         parse=parse_host_or_address,
     )
+    insecure: bool = flag(False, "Listen beyond loopback with neither a mesh token nor TLS.")
     enable_prefix_caching: bool = flag(True, "Keep the KV of past requests for later ones.")
     kv_wire_dtype: Literal["auto", "int8"] = flag(
         "auto", "int8 halves the KV on the wire, and rounds it. Either end can ask for it."

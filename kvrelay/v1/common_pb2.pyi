@@ -56,22 +56,28 @@ class Fingerprint(_message.Message):
     CONFIG_FIELD_NUMBER: _builtins.int
     TOKENIZER_FIELD_NUMBER: _builtins.int
     WEIGHTS_FIELD_NUMBER: _builtins.int
+    WEIGHT_SAMPLE_FIELD_NUMBER: _builtins.int
     config: _builtins.str
     """The architecture's settings, RoPE included."""
     tokenizer: _builtins.str
     """The vocabulary and the rules that split text."""
     weights: _builtins.str
-    """Every tensor of the checkpoint. A router holds no weights, and leaves this empty."""
+    """Every tensor of the checkpoint."""
+    weight_sample: _builtins.str
+    """The first 4 KiB of every tensor, which a router with the files at hand can afford to read.
+    Empty for random weights.
+    """
     def __init__(
         self,
         *,
         config: _builtins.str = ...,
         tokenizer: _builtins.str = ...,
         weights: _builtins.str = ...,
+        weight_sample: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "tokenizer", b"tokenizer", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "tokenizer", b"tokenizer", "weight_sample", b"weight_sample", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

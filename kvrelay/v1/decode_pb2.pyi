@@ -246,7 +246,7 @@ class Interruption(_message.Message):
         DESCRIPTOR: _descriptor.EnumDescriptor
         CAUSE_UNSPECIFIED: Interruption._Cause.ValueType  # 0
         CAUSE_PREEMPTED: Interruption._Cause.ValueType  # 1
-        """The pool filled up, and requests ahead of it needed the pages."""
+        """The pool filled up, and requests ahead of it needed the pages. Or its tokens went unread."""
         CAUSE_PREFILL_FAILED: Interruption._Cause.ValueType  # 2
         """The prefill node refused, sent bad KV, or ended without a commit."""
         CAUSE_PREFILL_UNREACHABLE: Interruption._Cause.ValueType  # 3
@@ -259,7 +259,7 @@ class Interruption(_message.Message):
     class Cause(_Cause, metaclass=_CauseEnumTypeWrapper): ...
     CAUSE_UNSPECIFIED: Interruption.Cause.ValueType  # 0
     CAUSE_PREEMPTED: Interruption.Cause.ValueType  # 1
-    """The pool filled up, and requests ahead of it needed the pages."""
+    """The pool filled up, and requests ahead of it needed the pages. Or its tokens went unread."""
     CAUSE_PREFILL_FAILED: Interruption.Cause.ValueType  # 2
     """The prefill node refused, sent bad KV, or ended without a commit."""
     CAUSE_PREFILL_UNREACHABLE: Interruption.Cause.ValueType  # 3

@@ -48,9 +48,9 @@ class InferenceServicer:
         """Continues a prompt as a stream of text. The initial metadata has the x-request-id and
         x-kvrelay-* headers of the HTTP API. Cancelling the call frees the request.
 
-        Fails with INVALID_ARGUMENT for bad input, NOT_FOUND for another model, UNAVAILABLE when no
-        node can serve, and RESOURCE_EXHAUSTED, with retry-after in the trailing metadata, when the
-        mesh is too busy.
+        Fails with UNAUTHENTICATED without a valid API key, INVALID_ARGUMENT for bad input, NOT_FOUND
+        for another model, UNAVAILABLE when no node can serve, and RESOURCE_EXHAUSTED, with retry-after
+        in the trailing metadata, when the mesh is too busy.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

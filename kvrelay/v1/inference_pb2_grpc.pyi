@@ -35,9 +35,9 @@ class InferenceStub:
     """Continues a prompt as a stream of text. The initial metadata has the x-request-id and
     x-kvrelay-* headers of the HTTP API. Cancelling the call frees the request.
 
-    Fails with INVALID_ARGUMENT for bad input, NOT_FOUND for another model, UNAVAILABLE when no
-    node can serve, and RESOURCE_EXHAUSTED, with retry-after in the trailing metadata, when the
-    mesh is too busy.
+    Fails with UNAUTHENTICATED without a valid API key, INVALID_ARGUMENT for bad input, NOT_FOUND
+    for another model, UNAVAILABLE when no node can serve, and RESOURCE_EXHAUSTED, with retry-after
+    in the trailing metadata, when the mesh is too busy.
     """
 
 @_typing.type_check_only
@@ -47,9 +47,9 @@ class InferenceAsyncStub(InferenceStub):
     """Continues a prompt as a stream of text. The initial metadata has the x-request-id and
     x-kvrelay-* headers of the HTTP API. Cancelling the call frees the request.
 
-    Fails with INVALID_ARGUMENT for bad input, NOT_FOUND for another model, UNAVAILABLE when no
-    node can serve, and RESOURCE_EXHAUSTED, with retry-after in the trailing metadata, when the
-    mesh is too busy.
+    Fails with UNAUTHENTICATED without a valid API key, INVALID_ARGUMENT for bad input, NOT_FOUND
+    for another model, UNAVAILABLE when no node can serve, and RESOURCE_EXHAUSTED, with retry-after
+    in the trailing metadata, when the mesh is too busy.
     """
 
 class InferenceServicer(metaclass=_abc_1.ABCMeta):
@@ -62,9 +62,9 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         """Continues a prompt as a stream of text. The initial metadata has the x-request-id and
         x-kvrelay-* headers of the HTTP API. Cancelling the call frees the request.
 
-        Fails with INVALID_ARGUMENT for bad input, NOT_FOUND for another model, UNAVAILABLE when no
-        node can serve, and RESOURCE_EXHAUSTED, with retry-after in the trailing metadata, when the
-        mesh is too busy.
+        Fails with UNAUTHENTICATED without a valid API key, INVALID_ARGUMENT for bad input, NOT_FOUND
+        for another model, UNAVAILABLE when no node can serve, and RESOURCE_EXHAUSTED, with retry-after
+        in the trailing metadata, when the mesh is too busy.
         """
 
 def add_InferenceServicer_to_server(servicer: InferenceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

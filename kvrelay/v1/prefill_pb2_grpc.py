@@ -50,8 +50,8 @@ class PrefillServicer:
         which a later call with the same prefix may take up.
 
         Fails with FAILED_PRECONDITION for another identity, INVALID_ARGUMENT for a malformed request,
-        OUT_OF_RANGE for more tokens than the node's max_model_len, and RESOURCE_EXHAUSTED when its
-        queue is full.
+        OUT_OF_RANGE for more tokens than the node's max_model_len, RESOURCE_EXHAUSTED when its queue
+        is full, and ABORTED while it drains.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -37,8 +37,8 @@ class PrefillStub:
     which a later call with the same prefix may take up.
 
     Fails with FAILED_PRECONDITION for another identity, INVALID_ARGUMENT for a malformed request,
-    OUT_OF_RANGE for more tokens than the node's max_model_len, and RESOURCE_EXHAUSTED when its
-    queue is full.
+    OUT_OF_RANGE for more tokens than the node's max_model_len, RESOURCE_EXHAUSTED when its queue
+    is full, and ABORTED while it drains.
     """
 
 @_typing.type_check_only
@@ -50,8 +50,8 @@ class PrefillAsyncStub(PrefillStub):
     which a later call with the same prefix may take up.
 
     Fails with FAILED_PRECONDITION for another identity, INVALID_ARGUMENT for a malformed request,
-    OUT_OF_RANGE for more tokens than the node's max_model_len, and RESOURCE_EXHAUSTED when its
-    queue is full.
+    OUT_OF_RANGE for more tokens than the node's max_model_len, RESOURCE_EXHAUSTED when its queue
+    is full, and ABORTED while it drains.
     """
 
 class PrefillServicer(metaclass=_abc_1.ABCMeta):
@@ -66,8 +66,8 @@ class PrefillServicer(metaclass=_abc_1.ABCMeta):
         which a later call with the same prefix may take up.
 
         Fails with FAILED_PRECONDITION for another identity, INVALID_ARGUMENT for a malformed request,
-        OUT_OF_RANGE for more tokens than the node's max_model_len, and RESOURCE_EXHAUSTED when its
-        queue is full.
+        OUT_OF_RANGE for more tokens than the node's max_model_len, RESOURCE_EXHAUSTED when its queue
+        is full, and ABORTED while it drains.
         """
 
 def add_PrefillServicer_to_server(servicer: PrefillServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,24 +1,45 @@
 """The HTTP routes."""
 
 import time
+from collections.abc import Sequence
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from router.errors import ApiError, InvalidRequest
 from router.http_api.bodies import Body, ChatBody, CompletionBody
 from router.http_api.formats import ChatFormat, CompletionFormat, Format, Json, error_json
+from router.http_api.guard import Guard
 from router.http_api.mesh_json import mesh_json
 from router.http_api.replies import Reply, StreamedReply, error_response
 from router.request import Arrival
 from router.service import Service
 
+_EXPOSED_HEADERS = [
+    "retry-after",
+    "x-request-id",
+    "x-should-retry",
+    "x-kvrelay-decode",
+    "x-kvrelay-prefill",
+    "x-kvrelay-predicted-ttft-ms",
+]
 
-def create_app(service: Service) -> FastAPI:
+
+def create_app(service: Service, allowed_origins: Sequence[str]) -> FastAPI:
     # Bodies are read by hand, to mend them first, so a generated schema would be empty.
     app = FastAPI(openapi_url=None)
+    app.add_middleware(Guard, service)
+    if allowed_origins:  # outside the guard, since a browser's preflight has no key
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=allowed_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=_EXPOSED_HEADERS,
+        )
     started = int(time.time())
 
     @app.post("/v1/chat/completions")

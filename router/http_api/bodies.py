@@ -1,16 +1,15 @@
 """The request bodies of the OpenAI endpoints."""
 
-import json
-import re
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, ConfigDict, Field, field_validator, model_validator
 
 from router.errors import InvalidRequest
 from router.http_api import unbuilt
+from router.http_api.json_body import read_json
 from router.request import Chat, LogprobCount, Options, Prompt, Schema, TokenLimit
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
+MAX_MESSAGES = 10_000
 
 
 class StreamOptions(Schema):
@@ -26,7 +25,7 @@ class Body(Options):
 
     @classmethod
     def read(cls, raw: bytes) -> Self:
-        fields = _read_json(raw)
+        fields = read_json(raw)
         unbuilt.refuse_unbuilt(fields, cls.unbuilt_fields)
         return cls.parse(fields)
 
@@ -54,7 +53,7 @@ class Message(Schema):
 class ChatBody(Body):
     unbuilt_fields = unbuilt.CHAT
 
-    messages: list[Message] = Field(min_length=1)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     max_tokens: TokenLimit | None = Field(
         None, validation_alias=AliasChoices("max_completion_tokens", "max_tokens")
     )
@@ -108,19 +107,3 @@ def _part_text(part: Any) -> str:
         case {"type": str(kind)} if kind != "text":
             raise ValueError(f"Only text parts are supported, and this one is {kind[:50]!r}")
     raise ValueError('A content part should be {"type": "text", "text": "..."}')
-
-
-def _read_json(raw: bytes) -> dict[str, Any]:
-    try:
-        fields = json.loads(raw)
-        # Half an emoji is mended, not refused: an agent would send the same history for ever.
-        mended, count = _SURROGATE.subn("\ufffd", json.dumps(fields, ensure_ascii=False))
-        if count:
-            fields = json.loads(mended)
-    except RecursionError as error:
-        raise InvalidRequest("The body is nested too deeply.") from error
-    except ValueError as error:
-        raise InvalidRequest(f"The body is not valid JSON: {error}.") from error
-    if not isinstance(fields, dict):
-        raise InvalidRequest("The body should be a JSON object.")
-    return fields

@@ -1,8 +1,9 @@
 """The nodes as `GET /mesh` shows them."""
 
 from router.http_api.formats import Json
+from router.mesh.expectation import Role
 from router.mesh.ledger import Ledger
-from router.mesh.node import Role, State
+from router.mesh.node import State
 from router.mesh.registry import Registry
 
 
@@ -19,6 +20,7 @@ def _entry(ledger: Ledger, role: Role, state: State, reason: str | None) -> Json
         "role": role,
         "state": state,
         "reason": reason,
+        "release": status.release,
         "device": status.device,
         "kernels": status.kernels,
         "max_model_len": status.max_model_len,
@@ -31,6 +33,7 @@ def _entry(ledger: Ledger, role: Role, state: State, reason: str | None) -> Json
             "per_token_squared_seconds": status.cost.per_token_squared_seconds,
         },
         "link_token_seconds": dict(status.decode.link_token_seconds),
+        "failed_links": dict(status.decode.failed_links),
         "kv_tokens_held": status.kv_tokens_held,
         "kv_tokens_cached": status.kv_tokens_cached,
         "kv_tokens_total": status.kv_tokens_total,

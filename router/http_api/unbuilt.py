@@ -22,6 +22,7 @@ _SHARED: NeutralValues = {
     "guided_json": [],
     "guided_regex": [],
     "include_stop_str_in_output": [False],
+    "kv_transfer_params": [{}],
     "logit_bias": [{}],
     "min_p": [0],
     "min_tokens": [0],

@@ -28,7 +28,6 @@ class Candidate:
     address: str
     peer_address: str  # where other nodes reach it
     identity: NodeIdentity
-    weights: str  # their digest; the rest of the fingerprint is the router's own
     max_model_len: int
     cost: Cost
     requests: int
@@ -62,7 +61,6 @@ class Demand:
     keys: Keys = ()  # of all those tokens but the last, which is never taken from a cache
     arrival: float = 0.0
     priority: int = 0
-    weights: str | None = None  # that wrote the output so far
     broken_links: Set[tuple[str, str]] = frozenset()  # (prefill, decode) addresses
 
 

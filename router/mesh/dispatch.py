@@ -8,10 +8,9 @@ import asyncio
 import itertools
 import logging
 import time
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, contextmanager
-
-import grpc
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import replace
 
 from kvrelay.internal.prefix import block_keys
 from kvrelay.v1.common_pb2 import (
@@ -20,9 +19,11 @@ from kvrelay.v1.common_pb2 import (
     FINISH_REASON_UNSPECIFIED,
 )
 from kvrelay.v1.decode_pb2 import DecodeRequest, Interruption, PrefillTarget, Tokens
-from router.errors import InvalidRequest, Overloaded
+from router.errors import Overloaded
+from router.mesh.call import Interrupted
 from router.mesh.candidate import Demand, Rules
 from router.mesh.estimate import Route
+from router.mesh.node import Node
 from router.mesh.policy import choose_route
 from router.mesh.registry import Registry
 from router.mesh.retries import Retries, describe
@@ -31,17 +32,7 @@ from router.request import ValidRequest
 logger = logging.getLogger(__name__)
 
 _OUTGROWN = Interruption(cause=Interruption.CAUSE_PREEMPTED, detail="it outgrew the node")
-
-
-class _Interrupted(Exception):
-    """An attempt has ended before the answer did."""
-
-    def __init__(self, interruption: Interruption) -> None:
-        self.interruption = interruption
-
-    @classmethod
-    def by_failure(cls, detail: str) -> "_Interrupted":
-        return cls(Interruption(detail=detail))
+_LOOK_SECONDS = 0.1  # between looks for a decode node
 
 
 class Dispatch:
@@ -54,17 +45,19 @@ class Dispatch:
         self._rules = rules
         self._retries = Retries()
         self._emitted: list[int] = []
-        self._weights: str | None = None
         self._most_cached = len(request.prompt_token_ids)
 
     async def tokens(self) -> AsyncGenerator[Tokens, None]:
         """Ends after a message with a finish reason, or raises. Closing it frees the nodes."""
         request_id = self._request.arrival.id
         for attempt in itertools.count():
-            self._registry.check_serving()
             demand = self._demand()
-            if (route := self._choose(demand)) is None:
-                raise self._retries.no_route()
+            while (route := self._choose(demand)) is None:
+                self._retries.raise_if_any_was_full()
+                self._registry.check_expected(demand.length)
+                if not attempt and self._rules.ttft_slo is not None:
+                    self._registry.check_serving()  # rather than wait past the limit
+                await asyncio.sleep(_LOOK_SECONDS)
             if not self._emitted:
                 self.predicted_ttft_seconds = self._request.arrival.age_seconds + route.ttft_seconds
                 if not attempt:  # after that, work has been spent
@@ -78,7 +71,7 @@ class Dispatch:
                     async for tokens in messages:
                         yield tokens
                 return
-            except _Interrupted as stop:
+            except Interrupted as stop:
                 _log(call_id, route, stop.interruption)
                 if not attempt:  # a retry finds this attempt's work, which is no cache hit
                     self._most_cached = max(leg.cached for leg in route.legs if leg)
@@ -100,14 +93,13 @@ class Dispatch:
             keys=block_keys([*request.prompt_token_ids, *self._emitted][:-1], request.salt),
             arrival=request.arrival.at,
             priority=request.priority,
-            weights=self._weights,
-            broken_links=self._retries.broken_links,
         )
 
     def _choose(self, demand: Demand) -> Route | None:
         registry, rules = self._registry, self._rules
-        if self._retries.last_chance:  # however many prefill nodes fail, one attempt needs none
+        if self._retries.must_prefill_locally:
             rules = rules._replace(disaggregate="never")
+        demand = replace(demand, broken_links=self._retries.broken_links | registry.broken_links())
         prefills, now, turn = registry.candidates("prefill"), time.monotonic(), next(registry.turns)
         for decodes in self._retries.decode_choices(registry.candidates("decode")):
             if route := choose_route(demand, prefills, decodes, rules, now, turn):
@@ -119,33 +111,35 @@ class Dispatch:
     ) -> AsyncGenerator[Tokens, None]:
         """One Decode.Generate call. Nothing waits between the choice of route and its booking."""
         decode = self._registry.node("decode", route.decode.node.address)
-        booked = [decode.ledger]
+        nodes = [decode]
         if route.prefill:
-            booked.append(self._registry.node("prefill", route.prefill.node.address).ledger)
-        for ledger in booked:
-            ledger.book(call_id, demand, route, time.monotonic())
+            nodes.append(self._registry.node("prefill", route.prefill.node.address))
+        call = decode.generate(self._decode_request(route, call_id))
+
+        def let_go(node: Node) -> None:
+            node.ledger.release(call_id)
+            node.calls.discard(call)
+
         try:
-            with _rpc_errors(), decode.generate(self._decode_request(route, call_id)) as responses:
-                async for response in responses:
-                    if response.HasField("interruption"):
-                        raise _Interrupted(response.interruption)
-                    if not response.HasField("tokens"):
-                        continue
-                    if route.prefill:  # a short pass can come and go between two statuses
-                        booked[1].release(call_id)
-                    tokens = response.tokens
-                    self._record(tokens, route)
+            for node in nodes:
+                node.ledger.book(call_id, demand, route, time.monotonic())
+                node.calls.add(call)
+            async with aclosing(call.tokens()) as messages:
+                async for tokens in messages:
+                    if len(nodes) > 1:  # the prefill node's part is over
+                        let_go(nodes.pop())
+                    self._record(tokens)
                     if tokens.finish_reason == FINISH_REASON_LENGTH and self._can_outgrow(route):
                         tokens.finish_reason = FINISH_REASON_UNSPECIFIED
                         yield tokens
-                        raise _Interrupted(_OUTGROWN)
+                        raise Interrupted(_OUTGROWN)
                     yield tokens
                     if tokens.finish_reason:
                         return
-            raise _Interrupted.by_failure("the stream ended early")
         finally:
-            for ledger in booked:
-                ledger.release(call_id)
+            call.end()
+            for node in nodes:
+                let_go(node)
 
     def _decode_request(self, route: Route, call_id: str) -> DecodeRequest:
         request = self._request
@@ -169,12 +163,11 @@ class Dispatch:
             expected_seconds=route.ttft_seconds,
         )
 
-    def _record(self, tokens: Tokens, route: Route) -> None:
+    def _record(self, tokens: Tokens) -> None:
         emitted = self._emitted
         if tokens.index != len(emitted):
-            raise _Interrupted.by_failure(f"sent token {tokens.index} in place of {len(emitted)}")
+            raise Interrupted.by_failure(f"sent token {tokens.index} in place of {len(emitted)}")
         if not emitted:
-            self._weights = route.decode.node.weights
             self.cached_tokens = min(tokens.cached_tokens, self._most_cached)
         emitted.extend(tokens.token_ids)
         # A complete answer must never be resumed, even if the node's last message is lost.
@@ -187,7 +180,7 @@ class Dispatch:
         """Whether the answer has only met this node's limit, and a larger node can go on."""
         unfinished = len(self._emitted) < self._request.max_tokens
         at_limit = self._length >= route.decode.node.max_model_len
-        return unfinished and at_limit and self._choose(self._demand()) is not None
+        return unfinished and at_limit and self._length < self._registry.longest_sequence()
 
 
 def _check_slo(predicted: float, slo: float | None) -> None:
@@ -198,16 +191,6 @@ def _check_slo(predicted: float, slo: float | None) -> None:
             code="ttft_slo_exceeded",
             retry_seconds=predicted - slo,
         )
-
-
-@contextmanager
-def _rpc_errors() -> Iterator[None]:
-    try:
-        yield
-    except grpc.aio.AioRpcError as error:
-        if error.code() == grpc.StatusCode.INVALID_ARGUMENT:  # every node would say the same
-            raise InvalidRequest(f"The decode node refused: {error.details()}") from error
-        raise _Interrupted.by_failure(f"{error.code().name}: {error.details()}") from error
 
 
 def _log(call_id: str, route: Route, interruption: Interruption) -> None:

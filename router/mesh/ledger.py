@@ -102,7 +102,6 @@ class Ledger:
             address=self.address,
             peer_address=status.advertised_address or self.address,
             identity=status.identity,
-            weights=status.identity.fingerprint.weights,
             max_model_len=status.max_model_len,
             cost=cost,
             requests=requests,

@@ -1,131 +1,144 @@
-"""One prefill or decode node: its status stream, and calls to it."""
+"""One prefill or decode node: its status stream, and the calls that depend on it."""
 
 import asyncio
 import logging
+import math
 import time
-from collections.abc import AsyncIterable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Literal
 
 import grpc
 
-from kvrelay.internal.rpc import PROTOCOL_VERSION, open_channel
+from kvrelay.internal.membership import Membership
 from kvrelay.v1 import node_pb2
-from kvrelay.v1.common_pb2 import Fingerprint
-from kvrelay.v1.decode_pb2 import DecodeRequest, DecodeResponse
+from kvrelay.v1.decode_pb2 import DecodeRequest, Interruption
 from kvrelay.v1.decode_pb2_grpc import DecodeStub
 from kvrelay.v1.node_pb2 import NodeStatus
 from kvrelay.v1.node_pb2_grpc import NodeStub
-from router.errors import Unavailable
+from router.errors import ShuttingDown
+from router.mesh.call import Call, Interrupted
+from router.mesh.expectation import Expectation, Role
 from router.mesh.ledger import Ledger
 
 logger = logging.getLogger(__name__)
 
-Role = Literal["prefill", "decode"]
 State = Literal["ready", "draining", "down"]
 
-SHUTTING_DOWN = "The router is shutting down."
+# Statuses come twice a second. Pings would miss a node whose Python hangs, since C answers them.
+SILENCE_SECONDS = 6.0
 _RECONNECT_SECONDS = 0.2
-_ROLES = {node_pb2.NODE_ROLE_PREFILL: "prefill", node_pb2.NODE_ROLE_DECODE: "decode"}
 
 
 class Node:
     def __init__(
-        self, address: str, role: Role, expected: Fingerprint, on_change: Callable[[], None]
+        self,
+        address: str,
+        role: Role,
+        expected: Expectation,
+        membership: Membership,
+        on_change: Callable[[], None],
     ) -> None:
         self.address = address
         self.role = role
         self.ledger = Ledger(address)
-        self.boot_id = ""
+        self.calls: set[Call] = set()  # that end if it hangs
         self.listed = True  # a name still resolves to it
         self.reason: str | None = "not reached yet"  # why it is down
+        self.failed_links: dict[str, str] = {}
+        # These outlast the status stream.
+        self.boot_id = self.weights = ""
+        self.max_model_len = 0
+        self.last_up = -math.inf
+
         self._state: State = "down"
+        self._logged: tuple[State, str | None] | None = None
         self._expected = expected
+        self._metadata = membership.metadata
         self._on_change = on_change
-        self._channel = open_channel(address)
+        self._channel = membership.open_channel(address)
         self._decode = DecodeStub(self._channel)
-        self._calls: set[grpc.aio.Call] = set()
-        self._closed = False
         self._watcher = asyncio.create_task(self._watch())
 
     @property
     def state(self) -> State:
         return "draining" if self._state == "ready" and not self.listed else self._state
 
-    @property
-    def unused(self) -> bool:
-        return not self._calls
-
-    @contextmanager
-    def generate(self, request: DecodeRequest) -> Iterator[AsyncIterable[DecodeResponse]]:
-        """The call is the lease on the node's pages. Leaving the block ends it."""
-        call = self._decode.Generate(request)
-        self._calls.add(call)
-        try:
-            yield call
-        except asyncio.CancelledError:
-            # grpcio raises this for a cancelled call too, though nobody cancelled its reader.
-            task = asyncio.current_task()
-            if self._closed and task and not task.cancelling():
-                raise Unavailable(SHUTTING_DOWN) from None
-            raise
-        finally:
-            self._calls.discard(call)
-            call.cancel()
+    def generate(self, request: DecodeRequest) -> Call:
+        return Call(self._decode.Generate(request, metadata=self._metadata))
 
     async def close(self) -> None:
-        """Stops watching. The readers of open calls get Unavailable."""
-        self._closed = True
         self._watcher.cancel()
-        for call in self._calls:
-            call.cancel()
+        for call in self.calls:
+            call.end(ShuttingDown())
         await asyncio.wait([self._watcher])
         await self._channel.close()
 
     async def _watch(self) -> None:
-        stub = NodeStub(self._channel)
         while True:
             try:
-                async for status in stub.Watch(node_pb2.WatchRequest()):
-                    self._take(status)
-                reason = "its status stream ended"
+                await self._read_statuses()
+                self._update("down", "its status stream ended")
+            except TimeoutError:
+                self._give_up(f"silent: no status for {SILENCE_SECONDS:g} s")
             except grpc.aio.AioRpcError as error:
-                reason = f"unreachable: {error.details()}"
+                refused = error.code() is grpc.StatusCode.UNAUTHENTICATED
+                self._update(
+                    "down", f"{'refused' if refused else 'unreachable'}: {error.details()}"
+                )
             self.ledger.forget()
-            self._update("down", reason)
+            self.failed_links = {}
             await asyncio.sleep(_RECONNECT_SECONDS)
 
+    async def _read_statuses(self) -> None:
+        statuses = NodeStub(self._channel).Watch(node_pb2.WatchRequest(), metadata=self._metadata)
+        try:
+            async with asyncio.timeout(SILENCE_SECONDS) as silence:
+                async for status in statuses:
+                    if not silence.expired():
+                        silence.reschedule(asyncio.get_running_loop().time() + SILENCE_SECONDS)
+                    self._take(status)
+        finally:
+            statuses.cancel()
+
     def _take(self, status: NodeStatus) -> None:
-        if mismatch := self._mismatch(status):
+        if mismatch := self._expected.mismatch(self.address, self.role, status):
             self._update("down", f"refused: {mismatch}")
             return
-        self.ledger.take(status, time.monotonic())
-        self.boot_id = status.identity.boot_id
+        self.ledger.take(status, now := time.monotonic())
+        self.boot_id, self.weights = status.identity.boot_id, status.identity.fingerprint.weights
+        self.max_model_len = status.max_model_len
+        known, self.failed_links = self.failed_links, dict(status.decode.failed_links)
+        for peer in self.failed_links.keys() - known.keys():
+            reason = self.failed_links[peer]
+            logger.warning("The link from %s to prefill %s fails: %s", self.address, peer, reason)
+        if status.state == node_pb2.NODE_STATE_STUCK:
+            self._give_up("stuck: it has work, and its compute threads get nowhere")
+            return
+        if self.listed:
+            self.last_up = now
         self._update("ready" if status.state == node_pb2.NODE_STATE_READY else "draining")
 
-    def _mismatch(self, status: NodeStatus) -> str | None:
-        theirs, ours = status.identity.fingerprint, self._expected
-        for what, found, expected in [
-            ("protocol version", status.protocol_version, PROTOCOL_VERSION),
-            ("role", _ROLES.get(status.role, "unknown"), self.role),
-            ("config digest", theirs.config, ours.config),
-            ("tokenizer digest", theirs.tokenizer, ours.tokenizer),
-        ]:
-            if found != expected:
-                return f"its {what} is {found}, and this router expects {expected}"
-        return None
+    def _give_up(self, reason: str) -> None:
+        """A call to a node that hangs would not fail by itself."""
+        self._update("down", reason)
+        interruption = Interruption(detail=f"{self.address} is {reason}")
+        if self.role == "prefill":
+            interruption.cause = Interruption.CAUSE_PREFILL_UNREACHABLE
+        for call in self.calls:
+            call.end(Interrupted(interruption))
 
     def _update(self, state: State, reason: str | None = None) -> None:
-        news = (state, reason) != (self._state, self.reason)
-        was_up = self._state != "down"
-        self._state, self.reason = state, reason
-        if not news:
+        was, self._state, self.reason = self._state, state, reason
+        if state != was:
+            self._on_change()
+        # The wording of a failure to connect changes from try to try, and is no news.
+        refusal = reason if reason and reason.startswith("refused") else None
+        if (state, refusal) == self._logged:
             return
-        # Processes start in any order, so a node that is not there yet is no cause for alarm.
-        if reason and (was_up or reason.startswith("refused")):
+        self._logged = state, refusal
+        # Processes start in any order, and a node that has drained is expected to go.
+        if refusal or (reason and was == "ready"):
             logger.warning("The %s node %s: %s", self.role, self.address, reason)
         else:
-            logger.info(
-                "The %s node %s: %s", self.role, self.address, "awaited" if reason else state
-            )
-        self._on_change()
+            news = "awaited" if reason else state
+            logger.info("The %s node %s: %s", self.role, self.address, news)

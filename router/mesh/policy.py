@@ -35,24 +35,17 @@ def choose_route(
     turn: int = 0,
 ) -> Route | None:
     """None if no decode node fits. `turn` counts the choices, for the policies that take turns."""
-    decodes = [
-        node
-        for node in decodes
-        if demand.length <= node.max_model_len and demand.weights in (None, node.weights)
-    ]
-    decodes = by_turns(decodes, rules.policy, turn)
-    legs: list[Leg] = []
+    decodes = [node for node in decodes if demand.length <= node.max_model_len]
+    decodes = promising(by_turns(decodes, rules.policy, turn), demand, now, {})
+    legs = [decode_leg(node, demand, now) for node in decodes]
     routes: list[_Scored] = []
-    for weights in dict.fromkeys(node.weights for node in decodes):
-        alike = promising([node for node in decodes if node.weights == weights], demand, now, {})
-        legs += (group := [decode_leg(node, demand, now) for node in alike])
-        # A decode node that lacks only the last token has nothing to fetch.
-        lacking = [leg for leg in group if leg.cached < demand.tokens - 1]
-        if lacking and rules.disaggregate != "never":
-            sources = by_turns(_able_to_feed(lacking, prefills, demand), rules.policy, turn)
-            sources = promising(sources, demand, now, lacking[0].node.links)
-            passes = [prefill_leg(node, demand, now) for node in sources]
-            routes += _remote_routes(demand, passes, lacking, rules, now)
+    # A decode node that lacks only the last token has nothing to fetch.
+    lacking = [leg for leg in legs if leg.cached < demand.tokens - 1]
+    if lacking and rules.disaggregate != "never":
+        sources = by_turns(_able_to_feed(lacking, prefills, demand), rules.policy, turn)
+        sources = promising(sources, demand, now, lacking[0].node.links)
+        passes = [prefill_leg(node, demand, now) for node in sources]
+        routes += _remote_routes(demand, passes, lacking, rules, now)
     if routes and rules.disaggregate == "always":
         legs = [leg for leg in legs if leg.cached == demand.tokens - 1]
     routes += _local_routes(legs, rules)
@@ -69,8 +62,7 @@ def choose_route(
 def _able_to_feed(
     decodes: list[Leg], prefills: Sequence[Candidate], demand: Demand
 ) -> list[Candidate]:
-    weights, tokens = decodes[0].node.weights, demand.tokens - 1
-    nodes = [node for node in prefills if node.weights == weights and tokens <= node.max_model_len]
+    nodes = [node for node in prefills if demand.tokens - 1 <= node.max_model_len]
     if broken := demand.broken_links:
         return [n for n in nodes if any((n.address, d.node.address) not in broken for d in decodes)]
     return nodes

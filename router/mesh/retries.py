@@ -1,16 +1,22 @@
-"""What one request has learnt from its failures, and whether it may try again."""
+"""What one request has learnt from its failures, and whether it may try again.
+
+Failures are bounded, since the request may be their cause.
+"""
 
 from collections.abc import Sequence
 
 from kvrelay.v1.decode_pb2 import Interruption
-from router.errors import ApiError, Overloaded, Unavailable
+from router.errors import GivenUp, Overloaded
 from router.mesh.candidate import Candidate
 from router.mesh.estimate import Route
 
-# Failures in a row, with no token between them. Bounded, since the request may be their cause.
-MAX_RETRIES = 3
-# Long enough for a dead or restarted node's status to catch up. Doubles with each failure.
-_PAUSE_SECONDS = 0.05
+# These two count failures with no token between them.
+MAX_DECODE_FAILURES = 3  # and the request fails
+MAX_PREFILL_FAILURES = 2  # and a decode node computes the prompt
+MAX_DECODE_FAILURES_IN_ALL = 8
+MAX_FULL_NODES = 4  # the first ones tried were the likeliest to have room
+# Long enough for a dead or restarted node's status to catch up.
+_PAUSE_SECONDS = 0.1
 
 _PREFILL_CAUSES = (Interruption.CAUSE_PREFILL_FAILED, Interruption.CAUSE_PREFILL_UNREACHABLE)
 
@@ -22,11 +28,11 @@ class Retries:
         self._failed: set[str] = set()  # boot ids, so that a restarted node has a clean record
         self._draining: set[str] = set()
         self._full: set[str] = set()
-        self._failures = 0
+        self._prefill_failures = self._decode_failures = self._decode_failures_in_all = 0
 
     @property
-    def last_chance(self) -> bool:
-        return self._failures == MAX_RETRIES
+    def must_prefill_locally(self) -> bool:
+        return self._prefill_failures >= MAX_PREFILL_FAILURES
 
     def decode_choices(self, ready: Sequence[Candidate]) -> list[Sequence[Candidate]]:
         """The sets of decode nodes to try, in order. One that has failed is a last resort."""
@@ -36,39 +42,44 @@ class Retries:
         usable = [node for node in ready if node.identity.boot_id not in closed]
         return [[node for node in usable if node.identity.boot_id not in self._failed], usable]
 
-    def no_route(self) -> ApiError:
+    def raise_if_any_was_full(self) -> None:
         if self._full:
-            return Overloaded(
+            raise Overloaded(
                 "The decode nodes' queues are full.", code="queue_full", retry_seconds=1
             )
-        return Unavailable("No ready decode node can serve this request.")
 
     def record(self, route: Route, interruption: Interruption, *, progressed: bool) -> float:
         """Returns the seconds to wait before the next attempt, or raises if none is left."""
         decode = route.decode.node
         if progressed:
-            self._failures, self._full = 0, set()
+            self._prefill_failures, self._decode_failures, self._full = 0, 0, set()
         if interruption.cause == Interruption.CAUSE_DRAINING:
             self._draining.add(decode.identity.boot_id)
             return 0
         if interruption.cause == Interruption.CAUSE_FULL:
             self._full.add(decode.identity.boot_id)
-            if len(self._full) > MAX_RETRIES:  # those were the likeliest to have room
-                raise self.no_route()
+            if len(self._full) >= MAX_FULL_NODES:
+                self.raise_if_any_was_full()
             return 0
         if interruption.cause == Interruption.CAUSE_PREEMPTED:
             return 0 if progressed else _PAUSE_SECONDS
         if interruption.cause in _PREFILL_CAUSES and route.prefill:
             self.broken_links.add((route.prefill.node.address, decode.address))
-        else:
-            self._failed.add(decode.identity.boot_id)
-        if self.last_chance:
-            raise Unavailable(
-                f"The request failed {MAX_RETRIES + 1} times in a row. "
-                f"Last, on {decode.address}: {describe(interruption)}"
+            self._prefill_failures += 1
+            return _PAUSE_SECONDS
+
+        self._failed.add(decode.identity.boot_id)
+        self._decode_failures += 1
+        self._decode_failures_in_all += 1
+        if (
+            self._decode_failures >= MAX_DECODE_FAILURES
+            or self._decode_failures_in_all >= MAX_DECODE_FAILURES_IN_ALL
+        ):
+            raise GivenUp(
+                f"Decode nodes failed {self._decode_failures_in_all} times on this request. "
+                f"Last, {decode.address}: {describe(interruption)}"
             )
-        self._failures += 1
-        return _PAUSE_SECONDS * (1 << (self._failures - 1))
+        return _PAUSE_SECONDS * self._decode_failures**2
 
 
 def describe(interruption: Interruption) -> str:

@@ -28,6 +28,7 @@ class Tokenizer:
         backend.no_padding()
         self._backend = backend
         self.size = backend.get_vocab_size()
+        self.longest_token = max(map(len, backend.get_vocab()))  # in characters
         added = backend.get_added_tokens_decoder()
         self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
         # Decoders treat a text's first token specially, so a token is decoded behind this anchor.

@@ -8,6 +8,7 @@ import pytest
 
 from decode_node.service import DecodeNode
 from decode_node.settings import DecodeSettings
+from decode_node.stream import Stream
 from engine.loader import load_engine
 from engine.settings import EngineSettings
 from kvrelay.internal.kv_wire import checksum
@@ -52,7 +53,7 @@ async def decode_node(engine, **settings):
             request = DecodeRequest(expected=node.identity, **usual | fields)
             return [response async for response in DecodeStub(channel).Generate(request)]
 
-        generate.load = node.load
+        generate.node, generate.load = node, node.load
         yield generate
 
 
@@ -247,3 +248,37 @@ async def test_a_bad_call_is_refused(generate, fields, code):
     with pytest.raises(grpc.aio.AioRpcError) as refusal:
         await generate(**fields)
     assert refusal.value.code().name == code
+
+
+async def test_a_stream_that_is_not_read_gives_up_its_pages(engines, monkeypatch):
+    monkeypatch.setattr("decode_node.runner._UNREAD_MESSAGES", 3)
+    monkeypatch.setattr("decode_node.outbox._MESSAGE_SECONDS", 0)
+    node = DecodeNode(engines[0], DecodeSettings(model=""))
+    request = DecodeRequest(prompt_token_ids=[1], max_tokens=99, sampling={"top_p": 1})
+    async with node.serving("127.0.0.1", 0):
+        responses = node._responses(Stream.of(request, 100, caching=False), request.prefill)
+        first = await anext(responses)
+        await until(lambda: not node.load().kv_tokens_held)
+        *unread, last = [response async for response in responses]
+    assert last.interruption.cause == Interruption.CAUSE_PREEMPTED
+    assert [r.tokens.index for r in (first, *unread)] == list(range(1 + len(unread)))
+
+
+async def test_a_draining_node_moves_the_waiting_and_lets_the_running_go_on(engines):
+    prefill = StalledPrefill(engines[1])
+    async with (
+        prefill.serving("127.0.0.1", 0) as address,
+        decode_node(engines[0], max_num_seqs=1) as ask,
+    ):
+        running = asyncio.create_task(
+            ask(prefill={"address": address, "expected": prefill.identity})
+        )
+        await prefill.stalled.wait()
+        waiting = asyncio.create_task(ask())
+        await until(lambda: ask.load().waiting)
+        await ask.node.begin_drain()
+        moved = [*await waiting, *await ask()]
+        assert not running.done()
+        ask.node.end_drain()
+        moved += await running
+    assert [r.interruption.cause for r in moved] == [Interruption.CAUSE_DRAINING] * 3

@@ -122,3 +122,10 @@ def test_a_step_of_any_length_allocates_nothing(tmp_path):
     subprocess.run(compile, input=COUNTING_ALLOCATOR, text=True, check=True)
     environment = os.environ | {"LD_PRELOAD": str(library)}
     subprocess.run([sys.executable, "-c", COUNT_ALLOCATIONS, library], env=environment, check=True)
+
+
+def test_progress_counts_the_tiles_inside_a_step():
+    node = Node([0], [], None)
+    before = node.pool.progress()
+    node.step()
+    assert node.pool.progress() - before > len(PROGRAM.instructions)

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from decode_node.settings import DecodeSettings
 from kvrelay.internal.cpus import CpuList
 from launcher import cli
-from launcher.flags import as_arguments, as_command
+from launcher.flags import as_arguments, as_command, as_variables
 from launcher.settings import ServeSettings
 from prefill_node.settings import PrefillSettings
 from router.settings import RouterSettings
@@ -86,9 +86,26 @@ def test_settings_survive_the_way_to_a_child(settings):
     assert parse(type(settings), *as_arguments(settings)) == settings
 
 
-def test_serve_takes_every_roles_flags_but_the_nodes_addresses():
+def test_secrets_reach_a_child_by_variables_and_are_never_printed():
+    settings = RouterSettings(model="m", api_key=("key-1", "key-2"), mesh_token="key-3")
+    assert parse(RouterSettings, *as_arguments(settings), **as_variables(settings)) == settings
+    refused = CliRunner().invoke(cli.app, ["router", "m", "--api-key=key-1 key-2"]).stderr
+    assert "no space" in refused
+    assert "key-" not in f"{as_arguments(settings)} {settings} {refused}"
+
+
+@pytest.mark.parametrize(
+    "text", ['["https://a.test", "http://[::1]"]', "https://a.test/,http://[::1]"]
+)
+def test_origins_may_be_spelt_as_for_vllm(text):
+    origins = parse(RouterSettings, "m", f"--allowed-origins={text}").allowed_origins
+    assert origins == ("https://a.test", "http://[::1]")
+
+
+def test_serve_takes_every_roles_flags_but_those_that_join_them():
     not_for_serve = {flag for flag, commands in offered_flags().items() if "serve" not in commands}
-    assert not_for_serve == {"--prefill", "--decode", "--advertise-address"}
+    own = {flag for flag in not_for_serve if not flag.startswith("--mesh-")}
+    assert own == {"--prefill", "--decode", "--advertise-address", "--insecure"}
     assert CliRunner().invoke(cli.app, ["serve", "m", "--local-nodes=2"]).exit_code == 2
 
 
@@ -111,6 +128,9 @@ def test_serve_has_the_routers_ports_and_every_other_default_of_a_role():
         ("router m --decode localhost", "expected HOST:PORT"),
         ("router m --ttft-slo soon", "such as 2, 2.5s or 500ms"),
         ("router m --ttft-slo 0", "positive time"),
+        ("router m --api-key=", "'--api-key'"),
+        ("router m --allowed-origins a.test", "such as https://"),
+        ("decode m --drain-timeout -1", "expected a time"),
         ("prefill m --advertise-address 0.0.0.0", "that others can reach"),
     ],
 )

@@ -16,6 +16,8 @@ import httpx
 import psutil
 import pytest
 
+from tests.certificates import self_issued
+
 KVRELAY = Path(sys.executable).with_name("kvrelay")
 SMALL = ["--port=0", "--grpc-port=0", "--max-model-len=128", "--kv-cache-memory-bytes=16MiB"]
 
@@ -25,7 +27,7 @@ class Serve(subprocess.Popen):
         self.banner = ""
         while "curl" not in self.banner:
             self.banner += self.stdout.readline() or pytest.fail(self.stderr.read())
-        self.url = re.search(r"http://\S+", self.banner)[0]
+        self.url = re.search(r"https?://\S+", self.banner)[0]
 
     def children(self, count):
         """By role, once all have started."""
@@ -37,10 +39,10 @@ class Serve(subprocess.Popen):
             assert self.poll() is None, self.stderr.read()
             time.sleep(0.005)
 
-    def try_curl_line(self):
+    def try_curl_line(self, **variables):
         """The events that the printed command streams."""
         line = self.banner.splitlines()[-1]
-        environment = os.environ | {"no_proxy": "*"}
+        environment = os.environ | {"no_proxy": "*"} | variables
         output = subprocess.check_output(line, shell=True, text=True, env=environment)
         *events, last = re.findall(r"^data: (.*)", output, re.MULTILINE)
         assert last == "[DONE]"
@@ -166,16 +168,26 @@ def test_no_child_outlives_serve(tiny_model, stop, ready):
     assert not re.search(r"^\S+ \S+ +error:", log, re.MULTILINE)
 
 
-def test_a_child_that_dies_ends_serve_and_is_named(tiny_model):
-    with serve(tiny_model) as process:
+def test_a_guarded_mesh_restarts_its_children_and_keeps_its_secrets(tiny_model, tmp_path):
+    certificate, key, _ = self_issued("public.test", tmp_path)
+    tls = f"--ssl-certfile={certificate}", f"--ssl-keyfile={key}"
+    with serve(tiny_model, *tls, KVRELAY_API_KEY="sesame") as process:
         process.wait_until_ready()
-        children = process.children(3)
-        port = flags_of(children["prefill"])["--port"]
-        children["prefill"].kill()
-        assert process.wait() == 1
-        assert survivors(children.values()) == []
-        last_line = process.stderr.read().splitlines()[-1]
-    assert f"prefill node on port {port} ended on signal 9" in last_line
+        before = process.children(3)
+        token = before["decode"].environ()["KVRELAY_MESH_TOKEN"]
+        assert "KVRELAY_API_KEY" not in before["decode"].environ()
+        visible = str([child.cmdline() for child in before.values()])
+        port = flags_of(before["prefill"])["--port"]
+        before["prefill"].kill()
+        before["decode"].terminate()
+        assert survivors([before["prefill"], before["decode"]]) == []
+        assert process.try_curl_line(KVRELAY_API_KEY="sesame")  # it waits for the new decode node
+        assert len({*before.values(), *process.children(3).values()}) == 5
+        process.terminate()
+        visible += process.banner + process.communicate()[1]
+    assert f"prefill node on port {port} ended on signal 9" in visible
+    assert "exited with status 0. Starting it again" in visible
+    assert not any(secret in visible for secret in (token, "sesame"))
 
 
 def test_a_node_that_cannot_start_says_why(tiny_model):
@@ -207,6 +219,13 @@ def test_a_bad_model_is_one_line(tmp_path):
 @pytest.mark.parametrize("command", ["serve", "prefill", "decode"])
 def test_a_cpu_that_is_not_there_is_one_line(command):
     assert "--cpus names 99999" in error_of(command, "./missing", "--cpus=99999")
+
+
+@pytest.mark.parametrize("command", ["prefill", "decode"])
+def test_an_unguarded_node_beyond_loopback_does_not_start(command):
+    log = subprocess.run([KVRELAY, command, "./missing", "--host=0.0.0.0"], capture_output=True)
+    assert log.returncode == 1
+    assert b"--insecure" in log.stderr.splitlines()[-1]
 
 
 def test_help_loads_no_server():

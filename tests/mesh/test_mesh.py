@@ -92,3 +92,23 @@ def test_a_burst_spreads_over_every_node(tiny_model):
         moved = [node["kv_bytes"] - before[node["address"]] for node in mesh.nodes()]
     assert len(moved) == 4
     assert min(moved) >= 1999 * TOKEN_BYTES
+
+
+def test_a_crowd_far_larger_than_the_pool_all_finishes(tiny_model):
+    with serve(tiny_model, "--disaggregate=always", *flags(512)) as mesh:
+        prompts = [prompt_of(90, seed) for seed in range(64)]  # the pool fits four
+        crowded = mesh.generate_together(prompts, max_tokens=38)
+        for prompt, answer in list(zip(prompts, crowded, strict=True))[::8]:
+            assert answer.tokens == mesh.generate(prompt, max_tokens=38).tokens
+        assert {len(answer.tokens) for answer in crowded} == {38}
+
+        # Each prefix is half of the pool, so neither can grow while the other is held.
+        documents = [prompt_of(256, seed) for seed in (100, 101)]
+        for document in documents:
+            mesh.generate(document[:-1], max_tokens=1, cache_salt="kept")
+        questions = [document + prompt_of(100) for document in documents]
+        together = mesh.generate_together(questions, max_tokens=100, cache_salt="kept")
+        assert max(answer.cached for answer in together) >= 224
+        for question, answer in zip(questions, together, strict=True):
+            assert answer.tokens == mesh.generate(question, max_tokens=100).tokens
+        mesh.settled()

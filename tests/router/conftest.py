@@ -61,10 +61,13 @@ class Rig:
             role: tuple(node.address for node in self.nodes if node.role == role)
             for role in ("prefill", "decode")
         }
-        settings = RouterSettings(model="", port=0, grpc_port=0, **addresses | options)
+        usual = {"port": 0, "grpc_port": 0, "resume_timeout": 0}
+        settings = RouterSettings(model="", **usual | addresses | options)
         self.endpoints = await self._stack.enter_async_context(serving(settings, self.model))
         # Plain HTTP, so loading the certificate store would only cost time.
         client = httpx.AsyncClient(base_url=self.endpoints.url, trust_env=False, verify=False)
+        if settings.api_key:
+            client.headers["authorization"] = f"Bearer {settings.api_key[0]}"
         self.http = await self._stack.enter_async_context(client)
         self.sdk = openai.AsyncOpenAI(
             base_url=f"{self.endpoints.url}/v1", api_key="none", max_retries=0, http_client=client

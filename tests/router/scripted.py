@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack
 from functools import partial
 
 from kvrelay.internal import rpc
+from kvrelay.internal.membership import Membership
 from kvrelay.v1 import decode_pb2_grpc, node_pb2, node_pb2_grpc
 from kvrelay.v1.common_pb2 import (
     FINISH_REASON_LENGTH,
@@ -98,6 +99,7 @@ class ScriptedNode:
         self.scripts = []
         self.calls = []
         self.cached_tokens = 0
+        self.silent = False
         self.address = "127.0.0.1:0"
         defaults = {
             "role": f"NODE_ROLE_{role.upper()}",
@@ -127,7 +129,9 @@ class ScriptedNode:
             "kvrelay.v1.Decode": partial(decode_pb2_grpc.add_DecodeServicer_to_server, self),
         }
         host, _, port = self.address.partition(":")
-        server = await self._running.enter_async_context(rpc.run_server(host, int(port), services))
+        server = await self._running.enter_async_context(
+            rpc.run_server(host, int(port), services, Membership().keys)
+        )
         self.address = server.address
 
     async def stop(self):
@@ -135,7 +139,8 @@ class ScriptedNode:
 
     async def Watch(self, request, context):
         while True:
-            await context.write(self.status)
+            if not self.silent:
+                await context.write(self.status)
             await asyncio.sleep(0.02)
 
     async def Generate(self, request, context):

@@ -212,7 +212,7 @@ async def test_a_long_prefill_gets_headers_and_comments(rig, node, monkeypatch):
 async def test_other_requests_are_served_while_one_is_tokenised(rig, node, monkeypatch):
     entered, released = threading.Event(), threading.Event()
 
-    def slow_encode(model, prompt):
+    def slow_encode(model, prompt, limit):
         entered.set()
         assert released.wait(5)
         return [5]

@@ -10,11 +10,10 @@ from router.mesh.policy import choose_route
 KEYS = block_keys([1] * 8000, b"")
 
 
-def node(address, *, per_token=0.001, backlog=0, holds=10_000, weights="w", held=0, **status):
+def node(address, *, per_token=0.001, backlog=0, holds=10_000, held=0, **status):
     """Nothing overtakes its backlog. It holds the first `held` tokens of every demand."""
     decode = {"room_tokens": holds, "room_requests": 99, "hold_seconds": 30, "kv_layers": 10}
     usual = {
-        "identity": {"fingerprint": {"weights": weights}},
         "max_model_len": holds,
         "kv_tokens_total": holds,
         "cost": {"per_token_seconds": per_token},
@@ -159,13 +158,6 @@ def test_only_nodes_that_can_hold_the_request_are_used():
     assert chosen([node("p", holds=999)], decodes) == ("p", "large")
     assert chosen([node("p", holds=998)], decodes) == ("local", "large")
     assert chosen([node("p")], decodes[:1]) is None
-
-
-def test_other_weights_are_neither_paired_nor_resumed_on():
-    prefills = [node("p", weights="new")]
-    decodes = [node("old"), node("new", weights="new", backlog=9)]
-    assert chosen(prefills, decodes) == ("p", "new")
-    assert chosen(prefills, decodes, weights="w") == ("local", "old")
 
 
 def test_a_broken_link_rules_out_the_pair_but_neither_node():

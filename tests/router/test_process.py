@@ -45,7 +45,7 @@ async def process(rig, model_folder):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
-async def test_a_router_serves_without_torch_and_a_signal_fails_its_streams(rig, process, stop):
+async def test_a_router_serves_without_torch_and_drains_until_a_second_signal(rig, process, stop):
     [node] = rig.nodes
     log = ""
     while not (ports := re.search(r"at (http\S+), gRPC at (\S+)", log)) or "ready" not in log:
@@ -59,11 +59,25 @@ async def test_a_router_serves_without_torch_and_a_signal_fails_its_streams(rig,
         open_channel(ports[2]) as channel,
     ):
         assert (await http.post(path, json=body)).status_code == 200
-        node.scripts = [hangs(after=1)] * 3
+        go_on = asyncio.Event()
+
+        async def slow(call):
+            await go_on.wait()
+            await call.finish()
+
+        node.scripts = [slow, *[hangs(after=1)] * 3]
+        finishing = asyncio.create_task(http.post(path, json=body))
+        await until(lambda: len(node.calls) == 2)
         plain = asyncio.create_task(http.post(path, json=body))
         call = InferenceStub(channel).Generate(GenerateRequest(text="Hi"))
         async with http.stream("POST", path, json=body | {"stream": True}) as streamed:
-            await until(lambda: len(node.calls) == 4)
+            await until(lambda: len(node.calls) == 5)
+            process.send_signal(stop)
+            assert b"Draining" in await process.stdout.readline()
+            refusal(await http.get("/health"), 503)
+            assert "shutting down" in refusal(await http.post(path, json=body), 503)
+            go_on.set()
+            assert (await finishing).status_code == 200
             process.send_signal(stop)
             last = [line async for line in streamed.aiter_lines() if line][-1]
         assert "shutting down" in json.loads(last.removeprefix("data: "))["error"]["message"]

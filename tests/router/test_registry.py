@@ -52,6 +52,7 @@ async def test_a_node_that_does_not_match_is_refused_with_the_reason(rig, caplog
 
 async def test_mesh_shows_the_status(rig):
     shown = {
+        "release": "0.1.0",
         "device": "cpu",
         "kernels": "avx2",
         "running": 1,
@@ -69,7 +70,7 @@ async def test_mesh_shows_the_status(rig):
         "preemptions": 10,
         "exposed_transfer_seconds": 11,
     }
-    links = {"link_token_seconds": {"a:1": 0.5}}
+    links = {"link_token_seconds": {"a:1": 0.5}, "failed_links": {"b:1": "cut"}}
     node = await rig.add("prefill", counters=counters, decode=links, **shown)
     await rig.start()
     identity = {"address": node.address, "role": "prefill", "state": "ready", "reason": None}

@@ -26,6 +26,7 @@ class Pool {
   // nears its end: long ones stream memory best, and short ones end together. One caller at a time.
   template <class Body>
   void run(long count, long most, const Body& body) {
+    issued_.store(issued_.load(std::memory_order_relaxed) + count, std::memory_order_relaxed);
     if (count == 1) return body(Range{0, 1});
     auto call = [](const void* erased, Range tiles) { (*static_cast<const Body*>(erased))(tiles); };
     run(Job{call, &body, count}, most);
@@ -36,6 +37,8 @@ class Pool {
   void rest();
   // The threads that a job started now could use.
   int width() const;
+  // The tiles done so far, roughly. It stands still only if the threads do. Any thread may ask.
+  long progress() const { return issued_ - unfinished_; }
 
  private:
   struct Job {
@@ -66,6 +69,7 @@ class Pool {
   std::atomic<long> most_{1}, shares_{1};
   Job job_{};
   alignas(64) std::atomic<long> unfinished_{0};
+  alignas(64) std::atomic<long> issued_{0};
 };
 
 }  // namespace kvrelay

@@ -1,0 +1,51 @@
+"""The prefill nodes that this one has failed to get KV from. Routers avoid those pairs."""
+
+import asyncio
+import contextlib
+import logging
+
+import grpc
+
+from kvrelay.internal.membership import Membership
+from kvrelay.v1.node_pb2 import WatchRequest
+from kvrelay.v1.node_pb2_grpc import NodeStub
+
+log = logging.getLogger(__name__)
+
+_PROBE_SECONDS = 1.0
+_ANSWER_SECONDS = 5.0
+_FORGET_SECONDS = 600.0  # since the address may be gone for good
+
+
+class FailedLinks:
+    def __init__(self, membership: Membership) -> None:
+        self.reasons: dict[str, str] = {}  # by the prefill node's address
+        self._membership = membership
+        self._probes: set[asyncio.Task[None]] = set()
+
+    def add(self, address: str, reason: str) -> None:
+        """It stays until a probe gets through, so that no request has to find out."""
+        if address not in self.reasons:
+            log.warning("The link to the prefill node %s has failed: %s", address, reason)
+            self._probes.add(probe := asyncio.create_task(self._probe(address)))
+            probe.add_done_callback(self._probes.remove)
+        self.reasons[address] = reason
+
+    async def _probe(self, address: str) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_FORGET_SECONDS):
+                while not await self._answers(address):
+                    pass
+            log.info("The prefill node %s answers again", address)
+        del self.reasons[address]
+
+    async def _answers(self, address: str) -> bool:
+        await asyncio.sleep(_PROBE_SECONDS)
+        with contextlib.suppress(grpc.aio.AioRpcError):
+            async with self._membership.open_channel(address) as channel:
+                # Unlike a health check, this tries the token too.
+                async for _ in NodeStub(channel).Watch(
+                    WatchRequest(), metadata=self._membership.metadata, timeout=_ANSWER_SECONDS
+                ):
+                    return True
+        return False

@@ -1,0 +1,44 @@
+"""A node's life as a process: it serves until it is signalled, and then drains."""
+
+import asyncio
+import faulthandler
+import logging
+import sys
+
+import uvloop
+
+from kvrelay.internal.node import Node
+from kvrelay.internal.signals import StopSignals, wait_until
+
+log = logging.getLogger(__name__)
+
+# A node that hangs for so long prints its threads' stacks and exits with 1, to be started again.
+_FATAL_SECONDS = 60
+# For the streams that are moved to tell their routers so.
+_HANDOVER_SECONDS = 1
+
+
+def run_until_signalled(node: Node, host: str, port: int) -> None:
+    async def main() -> None:
+        signals = StopSignals()
+        alive = asyncio.create_task(_die_if_hung(node))
+        async with node.serving(host, port) as address:
+            log.info("Ready on %s", address)
+            await signals.wait()
+            await node.begin_drain()
+            await signals.let_finish(node.open_calls, node.settings.drain_timeout)
+            node.end_drain()
+            await wait_until(lambda: not node.open_calls(), _HANDOVER_SECONDS)
+            alive.cancel()  # its timer runs on, in case the compute thread never ends
+
+    # Between steps the compute thread needs the GIL, and by default would wait up to 5 ms for it.
+    sys.setswitchinterval(0.0005)
+    uvloop.run(main())
+
+
+async def _die_if_hung(node: Node) -> None:
+    """The timer is a thread in C, so it also fires if the GIL is never released."""
+    while True:
+        if not node.watchdog.stuck:
+            faulthandler.dump_traceback_later(_FATAL_SECONDS, exit=True)
+        await asyncio.sleep(1)

@@ -1,0 +1,51 @@
+"""Bounds the requests that a router has open, and so its memory."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from router.errors import Overloaded, TooLarge
+from router.settings import RouterSettings
+
+# All open requests together may be as large as so many of the largest.
+_LARGEST_BODIES = 32
+
+
+class Admission:
+    def __init__(self, settings: RouterSettings) -> None:
+        self.open_requests = 0
+        self._open_bytes = 0
+        self._most_requests = settings.max_concurrent_requests
+        self._most_bytes = settings.max_body_bytes
+
+    def check_size(self, size: int) -> None:
+        if size > self._most_bytes:
+            raise TooLarge(
+                f"The body is larger than this server's limit of {self._most_bytes} bytes.",
+                code="body_too_large",
+            )
+
+    @contextmanager
+    def admit(self) -> Iterator[Callable[[int], None]]:
+        """Yields a function that counts the request's bytes as they arrive."""
+        size = 0
+
+        def count(more: int) -> None:
+            nonlocal size
+            self.check_size(size + more)
+            if self._open_bytes + more > _LARGEST_BODIES * self._most_bytes:
+                raise _full("too many large requests")
+            size += more
+            self._open_bytes += more
+
+        if self.open_requests >= self._most_requests:
+            raise _full(f"its limit of {self._most_requests} requests")
+        self.open_requests += 1
+        try:
+            yield count
+        finally:
+            self.open_requests -= 1
+            self._open_bytes -= size
+
+
+def _full(what: str) -> Overloaded:
+    return Overloaded(f"The router has {what} open.", code="queue_full", retry_seconds=1)

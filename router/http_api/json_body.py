@@ -1,0 +1,39 @@
+"""Reads a body as JSON, within limits."""
+
+import itertools
+import json
+import re
+from typing import Any
+
+from router.errors import InvalidRequest
+
+MAX_DEPTH = 64
+MAX_CONTAINERS = 200_000  # an empty one is 3 bytes of a body, and 60 of memory
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+# A string, or anything else but a bracket. It never backtracks, so it takes linear time.
+_ALL_BUT_BRACKETS = re.compile(r'(?:"[^"\\]*+(?:\\.[^"\\]*+)*+"?|[^"\[\]{}]++)++', re.DOTALL)
+
+
+def read_json(raw: bytes) -> dict[str, Any]:
+    try:
+        text = raw.decode("utf-8-sig", errors="surrogatepass")
+        _check_structure(text)
+        fields = json.loads(text)
+    except ValueError as error:
+        raise InvalidRequest(f"The body is not valid JSON: {error}.") from error
+    if not isinstance(fields, dict):
+        raise InvalidRequest("The body should be a JSON object.")
+    # Half an emoji is mended, not refused: an agent would send the same history for ever.
+    mended, count = _SURROGATE.subn("\ufffd", json.dumps(fields, ensure_ascii=False))
+    return json.loads(mended) if count else fields
+
+
+def _check_structure(text: str) -> None:
+    # With a count, so that a body of nothing but small containers is not read to its end.
+    brackets = _ALL_BUT_BRACKETS.sub("", text, count=2 * MAX_CONTAINERS + 1)
+    steps = (1 if bracket in "[{" else -1 for bracket in brackets[: 2 * MAX_CONTAINERS])
+    if max(itertools.accumulate(steps), default=0) > MAX_DEPTH:
+        raise InvalidRequest(f"The body is nested more than {MAX_DEPTH} deep.")
+    if len(brackets) > 2 * MAX_CONTAINERS:
+        raise InvalidRequest(f"The body has more than {MAX_CONTAINERS} objects and arrays.")

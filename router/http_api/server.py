@@ -1,0 +1,79 @@
+"""Runs the HTTP app on uvicorn."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+import uvicorn
+from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from kvrelay.internal import rpc
+from router.settings import RouterSettings
+
+_MAX_HEAD_BYTES = 64 << 10
+# At shutdown, how long a client that has stopped reading gets to take its error event.
+_GRACE_SECONDS = 2
+# Longer than clients and load balancers keep an idle connection, so that they close it first.
+_KEEP_ALIVE_SECONDS = 620
+# A client that takes no byte for so long has gone, and must not keep its place.
+_UNREAD_SECONDS = 600
+
+
+@asynccontextmanager
+async def serve_http(app: ASGIApp, settings: RouterSettings) -> AsyncIterator[str]:
+    """Yields the URL."""
+    config = uvicorn.Config(
+        app,
+        http=_Protocol,
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level=logging.WARNING,
+        access_log=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=_GRACE_SECONDS,
+        ssl_certfile=settings.ssl_certfile,
+        ssl_keyfile=settings.ssl_keyfile,
+    )
+    server = _Server(config)
+    with rpc.listen(settings.host, settings.port) as listener:
+        # Connections inherit these. Without the first, a token can wait 40 ms for an ACK.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _UNREAD_SECONDS)
+        running = asyncio.create_task(server.serve([listener]))
+        try:
+            address = rpc.join_address(settings.host, listener.getsockname()[1])
+            yield f"{'https' if config.is_ssl else 'http'}://{address}"
+        finally:
+            server.should_exit = True
+            await running
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        # uvicorn's own handler would wait for every stream, then raise the signal again.
+        yield
+
+
+class _Protocol(HttpToolsProtocol):
+    """uvicorn's own keeps headers of any size, and no key is asked for until they have ended."""
+
+    _head_bytes = 0
+
+    def data_received(self, data: bytes) -> None:
+        self._head_bytes += len(data)
+        super().data_received(data)
+        if self._head_bytes > _MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The headers are longer than {_MAX_HEAD_BYTES} bytes.")
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)

@@ -1,0 +1,41 @@
+"""What a node must be to join this router's mesh."""
+
+from typing import Literal
+
+from kvrelay.internal.rpc import PROTOCOL_VERSION
+from kvrelay.v1 import node_pb2
+from kvrelay.v1.common_pb2 import Fingerprint
+
+Role = Literal["prefill", "decode"]
+
+_ROLES = {node_pb2.NODE_ROLE_PREFILL: "prefill", node_pb2.NODE_ROLE_DECODE: "decode"}
+
+
+class Expectation:
+    def __init__(self, own: Fingerprint) -> None:
+        self._own = own
+        # A router reads a sample of the weights at most, so the first decode node sets this.
+        self.weights = ""
+        self._weights_from = ""
+
+    def mismatch(self, address: str, role: Role, status: node_pb2.NodeStatus) -> str | None:
+        theirs, ours = status.identity.fingerprint, self._own
+        checks = [
+            ("protocol version", status.protocol_version, PROTOCOL_VERSION),
+            ("role", _ROLES.get(status.role, "unknown"), role),
+            ("config digest", theirs.config, ours.config),
+            ("tokenizer digest", theirs.tokenizer, ours.tokenizer),
+        ]
+        if theirs.weight_sample and ours.weight_sample:
+            checks.append(("checkpoint's weight sample", theirs.weight_sample, ours.weight_sample))
+        for what, found, expected in checks:
+            if found != expected:
+                return f"its {what} is {found}, and this router expects {expected}"
+        if role == "decode" and not self.weights:
+            self.weights, self._weights_from = theirs.weights, address
+        if self.weights not in ("", theirs.weights):
+            return (
+                f"its checkpoint's weights digest is {theirs.weights}, and this router expects "
+                f"{self.weights}, as {self._weights_from} had. Restart the router to change that"
+            )
+        return None

@@ -1,0 +1,30 @@
+import itertools
+import subprocess
+import time
+
+from launcher import children
+
+
+def test_restarts_back_off_until_a_child_has_run_steadily(monkeypatch):
+    now, starts = 0.0, []
+
+    def spawn():
+        starts.append(now)
+        (process := subprocess.Popen(["false"])).wait()
+        return process
+
+    monkeypatch.setattr(time, "monotonic", lambda: now)
+    child = children._Child("node", spawn)
+    while len(starts) < 9:
+        child.keep_running()
+        child.keep_running()  # the first has started it, so this one sees it end
+        now += 0.25
+    assert [b - a for a, b in itertools.pairwise(starts)] == [0.25, 0.5, 1, 2, 4, 8, 16, 16]
+
+    now += 16
+    child.keep_running()
+    now += 100
+    child.keep_running()
+    now += 0.25
+    child.keep_running()
+    assert starts[-1] == now
