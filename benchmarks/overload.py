@@ -4,7 +4,7 @@ import argparse
 import statistics
 import time
 import urllib.error
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any
 
@@ -49,7 +49,8 @@ def flood(server: Server, seconds: int) -> dict[str, Any]:
     began = time.perf_counter()
     with ThreadPoolExecutor(32) as pool:
         rate = len(list(pool.map(send, range(128)))) / (time.perf_counter() - began)
-    sent, memory, began = [], [], time.perf_counter()
+    sent: list[Future[tuple[int, float]]] = []
+    memory, began = [], time.perf_counter()
     with ThreadPoolExecutor(1024) as pool:
         for sixth in range(1, 7):
             while (elapsed := time.perf_counter() - began) < seconds * sixth / 6:

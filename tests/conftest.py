@@ -1,11 +1,34 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from hypothesis import settings
 
 from kvrelay.internal.checkpoint import Checkpoint
 from tests.checkpoints import SMOLLM2, save_tiny_llama
+from tests.engine import sanitized_build
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def is_sanitized(item):
+    return "sanitized_library" in item.fixturenames
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=is_sanitized)  # last, so that its build has had the whole run
+
+
+@pytest.fixture(scope="session", autouse=True)
+def sanitized_building(request):
+    with ThreadPoolExecutor(1) as pool:
+        wanted = any(map(is_sanitized, request.session.items))
+        yield pool.submit(sanitized_build.build) if wanted else None
+
+
+@pytest.fixture
+def sanitized_library(sanitized_building):
+    return sanitized_building.result()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -46,7 +46,7 @@ class Load:
         try:
             return "right" if agree(stream.result(), self._expected[stream.job]) else "wrong"
         except (grpc.RpcError, RuntimeError) as error:
-            if stream.call.cancelled():
+            if stream.left:
                 return "disconnected"
             print(error, file=sys.stderr)
             return "failed"
@@ -83,7 +83,7 @@ def under_faults(mesh: Cluster, count: int, rng: random.Random) -> list[dict[str
                 node, fault = rng.choice(nodes), rng.choice([*FAULTS, "disconnect"])
                 if fault == "disconnect":
                     for number in rng.sample(range(CLIENTS), 3):
-                        load.open[number].call.cancel()
+                        load.open[number].leave()
                 else:
                     seconds.setdefault(f"{fault} {node.role}", []).append(
                         inflict(mesh, node, fault)

@@ -40,6 +40,7 @@ class Stream:
         self.tokens: list[TokenLogprobs] = []
         self.times: list[float] = []  # of its messages
         self.cached_tokens = 0
+        self.left = False
         self.call = stub.Generate(job.request(salt or uuid.uuid4().hex))
         reader = ThreadPoolExecutor(1)
         self._read = reader.submit(self._read_all)
@@ -49,6 +50,10 @@ class Stream:
         """Raises if the stream failed."""
         self._read.result()
         return self.tokens
+
+    def leave(self) -> None:
+        self.left = True
+        self.call.cancel()
 
     def _read_all(self) -> None:
         counted = 0
