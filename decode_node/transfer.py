@@ -36,7 +36,7 @@ class Fetcher:
         try:
             # A connection for each transfer costs about a millisecond. In return no transfer queues
             # behind another, none inherits a dead node's reconnect delay, and closing it cancels.
-            async with self._membership.open_channel(target.address) as channel:
+            async with self._membership.open_channel(target.address, bulk=True) as channel:
                 await self._receive(channel, stream, target)
             return None
         except BadTransferError as error:

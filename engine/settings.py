@@ -13,9 +13,6 @@ class EngineSettings(CommonSettings):
         "auto", "Type of the weights, the KV caches and the wire. auto is the model's 16-bit type."
     )
     quantization: Literal["int8", "int4"] | None = flag(None, "Quantise the weights at load.")
-    load_format: Literal["auto", "dummy"] = flag(
-        "auto", "dummy makes random weights from config.json, for benchmarks only."
-    )
     kv_cache_memory_bytes: int | None = flag(
         None,
         "Size of each node's KV cache. Default: half of the free memory, shared by local nodes.",

@@ -44,7 +44,11 @@ class _Child:
             ending = _describe_end(status)
             log.warning("The %s %s. Starting it again in %g s", self.name, ending, self._pause)
         elif now >= self._restart_at:
-            self.process, self._started_at, self._restart_at = self._spawn(), now, None
+            self._started_at, self._restart_at = now, None
+            try:
+                self.process = self._spawn()
+            except OSError as error:  # the old process stays, so this counts as another end
+                log.warning("The %s cannot be started: %s", self.name, error.strerror)
 
 
 class Children:
@@ -62,9 +66,12 @@ class Children:
         return self
 
     def __exit__(self, *_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         try:
-            self._ask_to_stop()
-        finally:  # out of time, or a second Ctrl-C
+            self._ask_to_stop(signal.SIGTERM, self._stop_seconds)
+        except KeyboardInterrupt:  # open streams are still told why they end
+            self._ask_to_stop(signal.SIGINT, _EXIT_SECONDS)
+        finally:  # out of time, or yet another Ctrl-C
             for child in self._children:
                 child.process.kill()
                 child.process.wait()
@@ -98,11 +105,11 @@ class Children:
             for child in self._children:
                 child.keep_running()
 
-    def _ask_to_stop(self) -> None:
+    def _ask_to_stop(self, number: int, seconds: float) -> None:
         """The last to start is the first to stop, so none sees what it depends on go away."""
-        deadline = time.monotonic() + self._stop_seconds
+        deadline = time.monotonic() + seconds
         for child in reversed(self._children):
-            child.process.terminate()
+            child.process.send_signal(number)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.process.wait(deadline - time.monotonic())
 

@@ -22,10 +22,14 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-app.command("serve")(as_command(serve.run, leave_out=ServeSettings.decided_by_serve()))
-app.command("prefill")(as_command(roles.run_prefill))
-app.command("decode")(as_command(roles.run_decode))
-app.command("router")(as_command(roles.run_router))
+_COMMANDS = {
+    "serve": as_command(serve.run, leave_out=ServeSettings.decided_by_serve()),
+    "prefill": as_command(roles.run_prefill),
+    "decode": as_command(roles.run_decode),
+    "router": as_command(roles.run_router),
+}
+for _name, _command in _COMMANDS.items():
+    app.command(_name, context_settings={"allow_extra_args": True})(_command)  # it refuses them
 
 
 def _print_version(asked: bool) -> None:

@@ -29,14 +29,17 @@ def as_command(run: Callable[[S], None], leave_out: Collection[str] = ()) -> Cal
     settings_class = typing.get_type_hints(run)["settings"]
     fields = [field for field in dataclasses.fields(settings_class) if field.name not in leave_out]
 
-    def command(**values: Any) -> None:
+    def command(context: typer.Context, **values: Any) -> None:
+        if context.args:  # not quoted, since it may be a second key
+            context.fail("There is an extra argument. To give a flag two values, repeat the flag.")
         for field in fields:
             if field.type == _REPEATED:
                 values[field.name] = tuple(itertools.chain(*values[field.name] or ()))
         run(settings_class(**values))
 
     # typer reads a command's flags from its signature, and its help from its docstring.
-    command.__signature__ = inspect.Signature([_parameter(field) for field in fields])  # type: ignore[attr-defined]
+    first = inspect.signature(command).parameters["context"]
+    command.__signature__ = inspect.Signature([first, *map(_parameter, fields)])  # type: ignore[attr-defined]
     command.__doc__ = run.__doc__
     return command
 

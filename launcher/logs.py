@@ -21,7 +21,10 @@ class _Formatter(logging.Formatter):
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         """One line, so that text from elsewhere can neither forge a line nor drive a terminal."""
-        return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], record.message.rstrip())
+        message = record.message.rstrip()
+        if record.name == "asyncio":  # its further lines quote the exception
+            message = message.partition("\n")[0]
+        return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], message)
 
     def formatException(self, info: Any) -> str:
         """Without the exception's own text, which may quote a prompt."""

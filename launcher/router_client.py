@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import shlex
 import ssl
 from contextlib import closing
@@ -65,7 +66,9 @@ class RouterClient:
     def _curl(self, path: str, body: dict[str, Any]) -> str:
         header = "content-type: application/json"
         line = shlex.join(["curl", "-N", self.url + path, "-H", header, "-d", json.dumps(body)])
-        line += ' -H "authorization: Bearer $KVRELAY_API_KEY"' if self.settings.api_key else ""
+        if keys := self.settings.api_key:
+            key = "$KVRELAY_API_KEY" if os.getenv("KVRELAY_API_KEY") in keys else "YOUR_KEY"
+            line += f' -H "authorization: Bearer {key}"'
         return line + (" --insecure" if self.settings.ssl_certfile else "")
 
     def _connect(self, timeout: float | None) -> http.client.HTTPConnection:

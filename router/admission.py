@@ -1,13 +1,16 @@
 """Bounds the requests that a router has open, and so its memory."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 from router.errors import Overloaded, TooLarge
 from router.settings import RouterSettings
 
 # All open requests together may be as large as so many of the largest.
 _LARGEST_BODIES = 32
+_LARGE_BYTES = 1 << 20
+_BREATH_SECONDS = 0.05
 
 
 class Admission:
@@ -16,6 +19,7 @@ class Admission:
         self._open_bytes = 0
         self._most_requests = settings.max_concurrent_requests
         self._most_bytes = settings.max_body_bytes
+        self._large = asyncio.Lock()
 
     def check_size(self, size: int) -> None:
         if size > self._most_bytes:
@@ -45,6 +49,16 @@ class Admission:
         finally:
             self.open_requests -= 1
             self._open_bytes -= size
+
+    @asynccontextmanager
+    async def turn_to_read(self, size: int) -> AsyncIterator[None]:
+        """Parsing holds the GIL, so large requests go one by one, and streams move in between."""
+        if size < _LARGE_BYTES:
+            yield
+            return
+        async with self._large:
+            await asyncio.sleep(_BREATH_SECONDS)
+            yield
 
 
 def _full(what: str) -> Overloaded:

@@ -32,8 +32,9 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
         try:
             with self._service.admit() as count:
                 count(request.ByteSize())
-                prompt, options = _prompt(request), _options(request)
-                generation = await self._service.accept(arrival, prompt, options)
+                async with self._service.admission.turn_to_read(request.ByteSize()):
+                    prompt, options = _prompt(request), _options(request)
+                    generation = await self._service.accept(arrival, prompt, options)
                 await write_all(context, _responses(generation, context))
         except ApiError as error:
             headers = arrival.headers | error.headers

@@ -29,7 +29,7 @@ class Model:
         fingerprint = Fingerprint(
             config=checkpoint.config_digest(),
             tokenizer=checkpoint.tokenizer_digest(),
-            weight_sample=sample_digest(checkpoint),
+            weight_sample="" if settings.load_format == "dummy" else sample_digest(checkpoint),
         )
         tokenizer = Tokenizer.load(checkpoint)
         return cls(
@@ -59,8 +59,7 @@ class Model:
 
     def _tokenize(self, prompt: str | Chat, limit: int | None) -> list[int]:
         text = prompt if isinstance(prompt, str) else self._render(prompt)
-        # Tokenising the largest body would take many seconds, and gigabytes.
-        if limit and len(text) > limit * self.tokenizer.longest_token:
+        if limit and self.tokenizer.surely_exceeds(text, limit):
             raise ContextExceeded(limit, f"A prompt of {len(text)} characters has more.")
         # A template writes its own BOS.
         special = isinstance(prompt, str)

@@ -73,6 +73,7 @@ def test_a_chunk_writes_its_own_box_or_nothing():
                 outcomes.add(str(error))
             else:
                 outcomes.add(chunk.dtype)
+                assert chunk.checksum == checksum(chunk.data, chunk.scales)
                 for at in range(chunk.positions.begin, chunk.positions.end):
                     assert at in WANTED
                     heads = slice(chunk.heads.begin, chunk.heads.end)
@@ -146,9 +147,14 @@ def test_a_flag_is_refused_or_survives_the_way_to_a_child(parse, words):
         assert parse(str(value)) == value
 
 
-@given(st.dictionaries(st.sampled_from(["authorization", "x-api-key"]), texts))
-def test_no_other_header_passes_for_a_key(headers):
-    assert not Keys(["k" * 13], "").admit(headers)
+near_keys = st.sampled_from(["", "k", "key", "keyy", "KEY", "key,key", "key\0"])
+
+
+@given(st.sampled_from(["Bearer ", "bearer  ", "Bearer", "Basic ", ""]), near_keys, near_keys)
+def test_only_the_whole_key_passes(scheme, bearer, other):
+    presented = (bearer if scheme.lower().startswith("bearer ") else "") or other
+    headers = {"authorization": scheme + bearer, "x-api-key": other}
+    assert Keys(["key"], "").admit(headers) == (presented == "key")
 
 
 @given(header=st.dictionaries(texts, st.fixed_dictionaries({"data_offsets": values})) | values)

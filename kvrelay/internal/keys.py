@@ -13,9 +13,8 @@ _Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any] | None"
 
 def presented_key(headers: Mapping[str, str]) -> str:
     """From HTTP headers or gRPC metadata, as OpenAI's clients or Anthropic's send it."""
-    authorization = headers.get("authorization", "")
-    scheme, _, key = authorization.partition(" ")
-    key = key.strip() if scheme.lower() == "bearer" else authorization
+    scheme, _, key = headers.get("authorization", "").partition(" ")
+    key = key.strip() if scheme.lower() == "bearer" else ""  # a proxy may have added its own
     return key or headers.get("x-api-key", "")
 
 

@@ -33,8 +33,8 @@ class Membership:
     def keys(self) -> Keys:
         return Keys([self.token] if self.token else [], "The mesh token is missing or wrong.")
 
-    def open_channel(self, address: str) -> grpc.aio.Channel:
-        return rpc.open_channel(address, self.tls, CERTIFICATE_NAME)
+    def open_channel(self, address: str, *, bulk: bool = False) -> grpc.aio.Channel:
+        return rpc.open_channel(address, self.tls, CERTIFICATE_NAME, bulk=bulk)
 
 
 def check_listening(settings: NodeSettings, port: int) -> None:

@@ -13,7 +13,8 @@ from kvrelay.internal.signals import StopSignals, wait_until
 log = logging.getLogger(__name__)
 
 # A node that hangs for so long prints its threads' stacks and exits with 1, to be started again.
-_FATAL_SECONDS = 60
+# It must leave time for that within a router's default --resume-timeout.
+_FATAL_SECONDS = 15
 # For the streams that are moved to tell their routers so.
 _HANDOVER_SECONDS = 1
 

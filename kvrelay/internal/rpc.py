@@ -41,6 +41,8 @@ _CHANNEL_OPTIONS = [
     # Despite its name, the time that a connection gets to open. The default is 20 s.
     ("grpc.min_reconnect_backoff_ms", 5_000),
 ]
+# A ping waits behind the data in flight. With a window that grows, a slow link would seem cut.
+_BULK_OPTIONS = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1 << 20)]
 _SERVER_OPTIONS = [
     # Otherwise a second process binds the same port without an error, and takes half the calls.
     ("grpc.so_reuseport", 0),
@@ -62,9 +64,11 @@ def is_loopback(host: str) -> bool:
     return all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)
 
 
-def open_channel(address: str, tls: Tls | None = None, name: str = "") -> grpc.aio.Channel:
+def open_channel(
+    address: str, tls: Tls | None = None, name: str = "", *, bulk: bool = False
+) -> grpc.aio.Channel:
     """Under TLS, the server's certificate must have `name`."""
-    options = _SHARED_OPTIONS + _CHANNEL_OPTIONS
+    options = _SHARED_OPTIONS + _CHANNEL_OPTIONS + (_BULK_OPTIONS if bulk else [])
     if tls is None:
         return grpc.aio.insecure_channel(address, options)
     named = [*options, ("grpc.ssl_target_name_override", name)]

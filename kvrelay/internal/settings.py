@@ -96,6 +96,9 @@ class CommonSettings:
     model: str  # a Hugging Face id or a folder: the commands' one positional argument
     host: str = flag("127.0.0.1", "Address to listen on.")
     revision: str | None = flag(None, "Branch, tag or commit of a Hugging Face model.")
+    load_format: Literal["auto", "dummy"] = flag(
+        "auto", "dummy makes random weights from config.json, for benchmarks only."
+    )
     max_model_len: int | None = flag(
         None,
         "Longest prompt plus output, in tokens. Default: the model's limit, shrunk to fit memory.",

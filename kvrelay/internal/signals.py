@@ -1,4 +1,7 @@
-"""SIGTERM and SIGINT: the first drains a process, and the second cuts the drain short."""
+"""SIGTERM or SIGINT drains a process, and a further SIGINT cuts the drain short.
+
+A further SIGTERM does not: a supervisor may send it to a whole group, whose leader passes it on.
+"""
 
 import asyncio
 import contextlib
@@ -13,18 +16,23 @@ _POLL_SECONDS = 0.02
 
 class StopSignals:
     def __init__(self) -> None:
-        self._received = asyncio.Semaphore(0)
+        self._stop = asyncio.Event()
+        self._hurry = False
         for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, self._received.release)
+            asyncio.get_running_loop().add_signal_handler(number, self._receive, number)
 
     async def wait(self) -> None:
-        await self._received.acquire()
+        await self._stop.wait()
 
     async def let_finish(self, open_requests: Callable[[], int], seconds: float) -> None:
-        """Returns when no request is open, when the time is up, or at the next signal."""
+        """Returns when no request is open, when the time is up, or at a SIGINT."""
         if count := open_requests():
-            log.info("Draining: up to %g s for %d open. Signal again to stop now.", seconds, count)
-        await wait_until(lambda: not open_requests() or not self._received.locked(), seconds)
+            log.info("Draining: up to %g s for %d open. SIGINT stops now.", seconds, count)
+        await wait_until(lambda: not open_requests() or self._hurry, seconds)
+
+    def _receive(self, number: int) -> None:
+        self._hurry |= self._stop.is_set() and number == signal.SIGINT
+        self._stop.set()
 
 
 async def wait_until(condition: Callable[[], bool], seconds: float) -> None:

@@ -92,8 +92,10 @@ async def _generate(
 ) -> Response:
     arrival = Arrival.with_headers(request.headers)
     try:
-        body = body_type.read(await request.body())
-        generation = await service.accept(arrival, body.to_prompt(), body)
+        raw = await request.body()
+        async with service.admission.turn_to_read(len(raw)):
+            body = body_type.read(raw)
+            generation = await service.accept(arrival, body.to_prompt(), body)
     except ApiError as error:
         return error_response(error, arrival.headers)
     except ClientDisconnect:

@@ -28,12 +28,14 @@ class Guard:
 
     async def _pass_on(self, scope: Scope, receive: Receive, send: Send) -> None:
         service, headers = self._service, Headers(scope=scope)
-        if scope["path"] not in _OPEN_PATHS and not service.keys.admit(headers):
+        is_open = scope["path"] in _OPEN_PATHS and scope["method"] != "POST"
+        if not (is_open or service.keys.admit(headers)):
             raise Unauthorized(service.keys.refusal)
         if scope["method"] != "POST":
             await self._app(scope, receive, send)
             return
-        service.admission.check_size(int(headers.get("content-length", 0)))
+        # int() refuses thousands of digits, even zeros.
+        service.admission.check_size(int(headers.get("content-length", "").lstrip("0") or 0))
         with service.admit() as count:
             await self._app(scope, _counted(receive, count), send)
 

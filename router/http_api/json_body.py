@@ -9,10 +9,14 @@ from router.errors import InvalidRequest
 
 MAX_DEPTH = 64
 MAX_CONTAINERS = 200_000  # an empty one is 3 bytes of a body, and 60 of memory
+MAX_COMMAS = 1_200_000  # outside strings: enough for a million token ids
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-# A string, or anything else but a bracket. It never backtracks, so it takes linear time.
-_ALL_BUT_BRACKETS = re.compile(r'(?:"[^"\\]*+(?:\\.[^"\\]*+)*+"?|[^"\[\]{}]++)++', re.DOTALL)
+_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+# These never backtrack, so they take linear time.
+_STRING = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?'
+_ALL_BUT_BRACKETS = re.compile(rf'(?:{_STRING}|[^"\[\]{{}}]++)++', re.DOTALL)
+_TOO_MANY_COMMAS = re.compile(rf'(?:(?:{_STRING}|[^",]++)*+,){{{MAX_COMMAS + 1}}}+', re.DOTALL)
 
 
 def read_json(raw: bytes) -> dict[str, Any]:
@@ -24,12 +28,16 @@ def read_json(raw: bytes) -> dict[str, Any]:
         raise InvalidRequest(f"The body is not valid JSON: {error}.") from error
     if not isinstance(fields, dict):
         raise InvalidRequest("The body should be a JSON object.")
+    if not (_ESCAPED_SURROGATE.search(text) or _SURROGATE.search(text)):
+        return fields
     # Half an emoji is mended, not refused: an agent would send the same history for ever.
     mended, count = _SURROGATE.subn("\ufffd", json.dumps(fields, ensure_ascii=False))
     return json.loads(mended) if count else fields
 
 
 def _check_structure(text: str) -> None:
+    if _TOO_MANY_COMMAS.match(text):
+        raise InvalidRequest(f"The body has more than {MAX_COMMAS} values.")
     # With a count, so that a body of nothing but small containers is not read to its end.
     brackets = _ALL_BUT_BRACKETS.sub("", text, count=2 * MAX_CONTAINERS + 1)
     steps = (1 if bracket in "[{" else -1 for bracket in brackets[: 2 * MAX_CONTAINERS])

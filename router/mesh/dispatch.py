@@ -177,10 +177,9 @@ class Dispatch:
             tokens.finish_reason = FINISH_REASON_LENGTH
 
     def _can_outgrow(self, route: Route) -> bool:
-        """Whether the answer has only met this node's limit, and a larger node can go on."""
+        """Whether the answer has only met this node's limit, and so needs a larger node."""
         unfinished = len(self._emitted) < self._request.max_tokens
-        at_limit = self._length >= route.decode.node.max_model_len
-        return unfinished and at_limit and self._length < self._registry.longest_sequence()
+        return unfinished and self._length >= route.decode.node.max_model_len
 
 
 def _check_slo(predicted: float, slo: float | None) -> None:

@@ -26,8 +26,9 @@ class Expectation:
             ("config digest", theirs.config, ours.config),
             ("tokenizer digest", theirs.tokenizer, ours.tokenizer),
         ]
-        if theirs.weight_sample and ours.weight_sample:
-            checks.append(("checkpoint's weight sample", theirs.weight_sample, ours.weight_sample))
+        if ours.weight_sample:
+            sample = theirs.weight_sample or "none"  # as with dummy weights
+            checks.append(("checkpoint's weight sample", sample, ours.weight_sample))
         for what, found, expected in checks:
             if found != expected:
                 return f"its {what} is {found}, and this router expects {expected}"

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import re
 import time
 from collections.abc import Callable
 from typing import Literal
@@ -26,6 +27,7 @@ State = Literal["ready", "draining", "down"]
 
 # Statuses come twice a second. Pings would miss a node whose Python hangs, since C answers them.
 SILENCE_SECONDS = 6.0
+_LOOK_SECONDS = 0.5
 _RECONNECT_SECONDS = 0.2
 
 
@@ -51,6 +53,7 @@ class Node:
         self.last_up = -math.inf
 
         self._state: State = "down"
+        self._quiet_seconds = 0.0
         self._logged: tuple[State, str | None] | None = None
         self._expected = expected
         self._metadata = membership.metadata
@@ -85,20 +88,33 @@ class Node:
                 self._update(
                     "down", f"{'refused' if refused else 'unreachable'}: {error.details()}"
                 )
+            except Exception:  # or it would keep its last state for ever
+                logger.exception("The status of %s cannot be used", self.address)
+                self._give_up("unreadable: its status cannot be used")
+                await asyncio.sleep(SILENCE_SECONDS)
             self.ledger.forget()
             self.failed_links = {}
             await asyncio.sleep(_RECONNECT_SECONDS)
 
     async def _read_statuses(self) -> None:
         statuses = NodeStub(self._channel).Watch(node_pb2.WatchRequest(), metadata=self._metadata)
-        try:
-            async with asyncio.timeout(SILENCE_SECONDS) as silence:
+        self._quiet_seconds = 0
+        async with asyncio.timeout(None) as silence:
+            timer = asyncio.create_task(self._expire_in_silence(silence))
+            try:
                 async for status in statuses:
-                    if not silence.expired():
-                        silence.reschedule(asyncio.get_running_loop().time() + SILENCE_SECONDS)
+                    self._quiet_seconds = 0
                     self._take(status)
-        finally:
-            statuses.cancel()
+            finally:
+                timer.cancel()
+                statuses.cancel()
+
+    async def _expire_in_silence(self, silence: asyncio.Timeout) -> None:
+        """Counted, not timed, so that a router that was itself held up does not blame its nodes."""
+        while self._quiet_seconds < SILENCE_SECONDS:
+            await asyncio.sleep(_LOOK_SECONDS)
+            self._quiet_seconds += _LOOK_SECONDS
+        silence.reschedule(0)
 
     def _take(self, status: NodeStatus) -> None:
         if mismatch := self._expected.mismatch(self.address, self.role, status):
@@ -133,6 +149,8 @@ class Node:
             self._on_change()
         # The wording of a failure to connect changes from try to try, and is no news.
         refusal = reason if reason and reason.startswith("refused") else None
+        if reason and re.search("tls|ssl|certificate|peer name", reason, re.IGNORECASE):
+            refusal = "TLS"
         if (state, refusal) == self._logged:
             return
         self._logged = state, refusal

@@ -28,6 +28,7 @@ class Retries:
         self._failed: set[str] = set()  # boot ids, so that a restarted node has a clean record
         self._draining: set[str] = set()
         self._full: set[str] = set()
+        self._was_taken = False  # by a node, so that a full queue is no longer cause for a 429
         self._prefill_failures = self._decode_failures = self._decode_failures_in_all = 0
 
     @property
@@ -43,7 +44,10 @@ class Retries:
         return [[node for node in usable if node.identity.boot_id not in self._failed], usable]
 
     def raise_if_any_was_full(self) -> None:
-        if self._full:
+        """Or lets a request that has had a place try those nodes again."""
+        if self._was_taken:
+            self._full = set()
+        elif self._full:
             raise Overloaded(
                 "The decode nodes' queues are full.", code="queue_full", retry_seconds=1
             )
@@ -53,6 +57,7 @@ class Retries:
         decode = route.decode.node
         if progressed:
             self._prefill_failures, self._decode_failures, self._full = 0, 0, set()
+        self._was_taken |= interruption.cause != Interruption.CAUSE_FULL
         if interruption.cause == Interruption.CAUSE_DRAINING:
             self._draining.add(decode.identity.boot_id)
             return 0
@@ -60,7 +65,7 @@ class Retries:
             self._full.add(decode.identity.boot_id)
             if len(self._full) >= MAX_FULL_NODES:
                 self.raise_if_any_was_full()
-            return 0
+            return _PAUSE_SECONDS if self._was_taken else 0
         if interruption.cause == Interruption.CAUSE_PREEMPTED:
             return 0 if progressed else _PAUSE_SECONDS
         if interruption.cause in _PREFILL_CAUSES and route.prefill:

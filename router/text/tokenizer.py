@@ -1,6 +1,7 @@
 """Text to token ids, and each token to the bytes that it stands for."""
 
 import functools
+import itertools
 import re
 
 import tokenizers
@@ -9,6 +10,7 @@ from kvrelay.internal.checkpoint import Checkpoint
 from kvrelay.internal.errors import SetupError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_SLICE = 1 << 19  # characters
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -28,7 +30,7 @@ class Tokenizer:
         backend.no_padding()
         self._backend = backend
         self.size = backend.get_vocab_size()
-        self.longest_token = max(map(len, backend.get_vocab()))  # in characters
+        self._longest_token = max(map(len, backend.get_vocab()))  # in characters
         added = backend.get_added_tokens_decoder()
         self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
         # Decoders treat a text's first token specially, so a token is decoded behind this anchor.
@@ -51,6 +53,15 @@ class Tokenizer:
         # The batch form releases the GIL, and the fast one computes no offsets.
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return encoding.ids
+
+    def surely_exceeds(self, text: str, tokens: int) -> bool:
+        """Spares tokenising the largest body whole, which takes many seconds, and gigabytes."""
+        if len(text) > tokens * self._longest_token:
+            return True
+        slices = (text[start : start + _SLICE] for start in range(0, len(text), _SLICE))
+        counts = (len(self.encode(each, add_special_tokens=False)) for each in slices)
+        # A cut changes the count a little, hence the margin.
+        return len(text) > 2 * _SLICE and any(n > 2 * tokens for n in itertools.accumulate(counts))
 
     def token_id(self, spelling: str) -> int | None:
         return self._backend.token_to_id(spelling)

@@ -10,6 +10,8 @@ def test_restarts_back_off_until_a_child_has_run_steadily(monkeypatch):
 
     def spawn():
         starts.append(now)
+        if len(starts) == 3:
+            raise BlockingIOError  # a start that fails is tried again like any other
         (process := subprocess.Popen(["false"])).wait()
         return process
 

@@ -91,6 +91,8 @@ def test_secrets_reach_a_child_by_variables_and_are_never_printed():
     assert parse(RouterSettings, *as_arguments(settings), **as_variables(settings)) == settings
     refused = CliRunner().invoke(cli.app, ["router", "m", "--api-key=key-1 key-2"]).stderr
     assert "no space" in refused
+    refused += CliRunner().invoke(cli.app, ["router", "m", "--api-key", "key-1", "key-2"]).stderr
+    assert "repeat the flag" in refused
     assert "key-" not in f"{as_arguments(settings)} {settings} {refused}"
 
 

@@ -2,7 +2,7 @@ import subprocess
 import sys
 
 PROGRAM = """
-import logging
+import asyncio, logging
 from launcher.logs import log_as
 
 log_as("router")
@@ -12,6 +12,15 @@ try:
     raise ExceptionGroup(prompt, [KeyError(prompt)]) from ValueError(prompt)
 except Exception:
     log.exception("Request 1 failed")
+
+async def fail():
+    raise ValueError(prompt)
+
+async def forget():
+    asyncio.create_task(fail())
+    await asyncio.sleep(0.01)
+
+asyncio.run(forget())
 """
 
 
@@ -19,4 +28,5 @@ def test_text_stays_on_its_line_and_a_traceback_quotes_nothing():
     log = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, text=True).stderr
     assert log.splitlines()[0].endswith(r"warning: Node a\n12:00:00 forged \x1b[2J")
     assert all(word in log for word in ("KeyError", "ValueError", "ExceptionGroup", "line 9"))
+    assert "never retrieved" in log
     assert "secret" not in log

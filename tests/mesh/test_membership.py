@@ -39,6 +39,7 @@ async def stack():
 def start_node(stack, tiny_model, tmp_path):
     async def start(role, model=tiny_model, **settings):
         loading = {"cache_dir": str(tmp_path), "max_model_len": 128, "pin_threads": False}
+        loading["load_format"] = settings.get("load_format", "auto")
         engine = load_engine(EngineSettings(model=str(model), **loading))
         node_class, settings_class = ROLES[role]
         node = node_class(engine, settings_class(model="", **settings))
@@ -105,7 +106,9 @@ async def test_a_decode_node_without_the_token_names_its_link(start_node, start_
     assert "mesh token" in entry["failed_links"][prefill]
 
 
-async def test_mutual_tls_lets_members_in_and_no_one_else(start_node, start_router, tmp_path):
+async def test_mutual_tls_lets_members_in_and_no_one_else(
+    start_node, start_router, tmp_path, caplog
+):
     ours = tls_settings(issue(trustme.CA(), CERTIFICATE_NAME, tmp_path / "ours"))
     theirs = tls_settings(self_issued(CERTIFICATE_NAME, tmp_path / "theirs"))
     theirs["mesh_tls_ca"] = ours["mesh_tls_ca"]  # they trust us, and we do not trust them
@@ -114,6 +117,7 @@ async def test_mutual_tls_lets_members_in_and_no_one_else(start_node, start_rout
     router = await start_router(prefill=(prefill,), decode=(decode, impostor), **ours)
     assert await prefilled_by(router) == prefill
     assert "handshake" in (await reasons(router))[impostor].lower()
+    assert f"{impostor}: unreachable" in caplog.text
 
     outsider = Membership.of(DecodeSettings(model="", **theirs))
     anonymous = Membership(tls=outsider.tls._replace(certificate=None, key=None))
@@ -126,7 +130,9 @@ async def test_another_checkpoint_is_refused_even_if_it_comes_first(
 ):
     other = await start_node("decode", save_tiny_llama(tmp_path / "other", seed=1))
     resharded = await start_node("decode", save_tiny_llama(tmp_path / "same", shard_size="50KB"))
-    found = await reasons(await start_router(decode=(other, resharded)))
+    dummy = await start_node("decode", load_format="dummy")
+    found = await reasons(await start_router(decode=(dummy, other, resharded)))
+    assert "weight sample is none" in found[dummy]
     assert found[resharded] is None
     assert "checkpoint" in found[other] and found[other] in caplog.text
 

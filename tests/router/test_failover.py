@@ -1,6 +1,7 @@
 """What a router does about nodes that hang, go and return."""
 
 import asyncio
+import time
 
 import openai
 import pytest
@@ -36,6 +37,30 @@ async def test_a_request_leaves_a_node_that_hangs(rig, monkeypatch, role, harm, 
     assert text_of(await reply) == ANSWER
     assert (await rig.mesh_entry(nodes[role]))["reason"].startswith(reason)
     await until(lambda: nodes["decode"].calls[0].cancelled)
+
+
+async def test_a_router_that_was_held_up_does_not_blame_its_nodes(rig, monkeypatch, caplog):
+    monkeypatch.setattr(node_module, "SILENCE_SECONDS", 2)
+    await rig.add("decode")
+    await rig.start()
+    time.sleep(2.5)  # noqa: ASYNC251
+    await asyncio.sleep(0.1)
+    assert "silent" not in caplog.text
+
+
+async def test_a_status_that_cannot_be_used_takes_its_node_down(rig, node, monkeypatch):
+    monkeypatch.setattr(node_module.Ledger, "take", None)
+    await rig.sees(node, state="down")
+
+
+async def test_a_request_that_was_moved_waits_for_a_full_queue(rig):
+    draining = await rig.add("decode")
+    full = await rig.add("decode", backlog_seconds=50)
+    draining.scripts = [interrupts(Interruption.CAUSE_DRAINING)]
+    full.scripts = [interrupts(Interruption.CAUSE_FULL)] * 3
+    await rig.start()
+    assert text_of(await rig.complete()) == ANSWER
+    assert (len(draining.calls), len(full.calls)) == (1, 4)
 
 
 async def test_a_stream_waits_for_its_node_with_a_stop_string_half_seen(rig):

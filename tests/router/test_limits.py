@@ -1,6 +1,7 @@
 """Past a limit comes a clear refusal, and the router goes on serving."""
 
 import asyncio
+import itertools
 import json
 
 import grpc
@@ -9,7 +10,7 @@ import pytest
 from kvrelay.internal.rpc import open_channel
 from router.http_api import guard
 from router.http_api.bodies import MAX_MESSAGES
-from router.http_api.json_body import MAX_CONTAINERS, MAX_DEPTH
+from router.http_api.json_body import MAX_COMMAS, MAX_CONTAINERS, MAX_DEPTH
 from tests.router.conftest import ANSWER, HELLO, refusal, text_of
 from tests.router.scripted import hangs, until
 from tests.router.test_grpc import generate
@@ -41,6 +42,7 @@ async def test_each_limit_is_met_exactly(rig):
     for fields, cause in [
         (lambda more: {"x": nested(MAX_DEPTH - 1 + more)}, "nested"),
         (lambda more: {"x": [[]] * (MAX_CONTAINERS - 4 + more)}, "objects and arrays"),
+        (lambda more: {"x": [","] * (MAX_COMMAS - 1 + more)}, "values"),
         (lambda more: {"messages": HELLO * (MAX_MESSAGES + more)}, "messages"),
         (lambda more: {"stop": "x" * (1024 + more)}, "stop"),
         (lambda more: {"cache_salt": "x" * (1024 + more)}, "cache_salt"),
@@ -55,6 +57,21 @@ async def test_a_text_that_cannot_fit_is_refused_without_being_tokenised(rig, no
     assert "maximum context length is 1000" in refusal(await rig.complete("a " * 4_000_000))
 
 
+async def test_large_texts_are_tokenised_in_turn_and_only_so_far(rig, monkeypatch):
+    def noting(text, **options):
+        texts.append(text)
+        return encode(text, **options)
+
+    await rig.add("decode", max_model_len=131_072)
+    await rig.start()
+    texts, encode = [], rig.model.tokenizer.encode
+    monkeypatch.setattr(rig.model.tokenizer, "encode", noting)
+    for reply in await asyncio.gather(*(rig.complete(word * 2_000_000) for word in ("a ", "b "))):
+        assert "maximum context length is 131072" in refusal(reply)
+    assert sum(map(len, texts)) < 3_000_000
+    assert len(list(itertools.groupby(text[0] for text in texts))) == 2
+
+
 async def test_a_large_body_is_refused_however_it_is_sent(rig, send_raw):
     async def chunks():
         for _ in range(100):
@@ -66,6 +83,8 @@ async def test_a_large_body_is_refused_however_it_is_sent(rig, send_raw):
     assert "5000 bytes" in refusal(await rig.http.post("/v1/completions", content=chunks()), 413)
     announced = await send_raw(HEAD + b"content-length: 99999999999\r\n\r\n")
     assert b" 413 " in await announced.readline()
+    padded = await send_raw(HEAD + b"content-length: " + b"0" * 5000 + b"\r\n\r\n")
+    assert b" 400 " in await padded.readline()
     async with open_channel(rig.endpoints.grpc_address) as channel:
         assert await generate(channel, text="a" * 5000).code() == grpc.StatusCode.RESOURCE_EXHAUSTED
     assert text_of(await rig.complete()) == ANSWER

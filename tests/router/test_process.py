@@ -45,7 +45,7 @@ async def process(rig, model_folder):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
-async def test_a_router_serves_without_torch_and_drains_until_a_second_signal(rig, process, stop):
+async def test_a_router_serves_without_torch_and_drains_until_a_further_sigint(rig, process, stop):
     [node] = rig.nodes
     log = ""
     while not (ports := re.search(r"at (http\S+), gRPC at (\S+)", log)) or "ready" not in log:
@@ -76,9 +76,11 @@ async def test_a_router_serves_without_torch_and_drains_until_a_second_signal(ri
             assert b"Draining" in await process.stdout.readline()
             refusal(await http.get("/health"), 503)
             assert "shutting down" in refusal(await http.post(path, json=body), 503)
+            process.terminate()  # as a supervisor may, and it changes nothing
+            await asyncio.sleep(0.2)
             go_on.set()
             assert (await finishing).status_code == 200
-            process.send_signal(stop)
+            process.send_signal(signal.SIGINT)
             last = [line async for line in streamed.aiter_lines() if line][-1]
         assert "shutting down" in json.loads(last.removeprefix("data: "))["error"]["message"]
         assert "shutting down" in refusal(await plain, 503)
