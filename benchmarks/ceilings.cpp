@@ -1,4 +1,4 @@
-// Prints what all cores together can do: float32 FLOP/s, then bytes read from memory per second.
+// Prints what all cores together can do: FLOP/s, then bytes read from memory per second.
 #include <omp.h>
 
 #include <algorithm>
@@ -6,6 +6,7 @@
 #include <vector>
 
 #if defined(__AVX512F__)
+#include <immintrin.h>
 using Vec = float __attribute__((vector_size(64)));
 #elif defined(__AVX2__)
 using Vec = float __attribute__((vector_size(32)));
@@ -33,7 +34,7 @@ double best_rate(double each, const Work& work) {
 
 int main() {
   constexpr long kChains = 12, kRounds = 1 << 25;  // enough chains to hide a multiply-add's latency
-  const double flops = best_rate(2.0 * kChains * kRounds * sizeof(Vec) / 4, [](int) {
+  double flops = best_rate(2.0 * kChains * kRounds * sizeof(Vec) / 4, [](int) {
     Vec chains[kChains], total{};
     for (Vec& chain : chains) chain = opaque - Vec{};
     for (long round = 0; round < kRounds; round++) {
@@ -43,6 +44,21 @@ int main() {
     for (const Vec& chain : chains) total += chain;
     return total;
   });
+
+#if defined(__AVX512BF16__)
+  const auto pair_dots = [](int) {
+    const auto pairs = (__m512bh)(opaque - Vec{});
+    Vec chains[kChains], total{};
+    for (Vec& chain : chains) chain = opaque - Vec{};
+    for (long round = 0; round < kRounds; round++) {
+#pragma GCC unroll 12
+      for (Vec& chain : chains) chain = _mm512_dpbf16_ps(chain, pairs, pairs);
+    }
+    for (const Vec& chain : chains) total += chain;
+    return total;
+  };
+  flops = std::max(flops, best_rate(4.0 * kChains * kRounds * sizeof(Vec) / 4, pair_dots));
+#endif
 
   // Far more than any cache, read as four streams a thread.
   const long quarter = (1L << 30) / sizeof(Vec) / omp_get_max_threads() - 65;

@@ -13,7 +13,7 @@ from kvrelay.internal.checkpoint import Checkpoint
 
 
 class Ceilings(NamedTuple):
-    flops: float  # float32 on vector units; matrix tiles and integers can go beyond it
+    flops: float  # on vector units, in float32 or bfloat16; tiles and integers can go beyond it
     read_bytes: float
 
     @classmethod
