@@ -20,6 +20,10 @@ class Interrupted(Exception):
         return cls(Interruption(detail=detail))
 
 
+class Hung(Interrupted):
+    """The node is silent or stuck, and may yet recover."""
+
+
 class Call:
     """It is the lease on the nodes' memory, until it is ended."""
 

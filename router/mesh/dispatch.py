@@ -76,7 +76,7 @@ class Dispatch:
                 if not attempt:  # a retry finds this attempt's work, which is no cache hit
                     self._most_cached = max(leg.cached for leg in route.legs if leg)
                 progressed = len(self._emitted) > emitted_before
-                pause = self._retries.record(route, stop.interruption, progressed=progressed)
+                pause = self._retries.record(route, stop, progressed=progressed)
             await asyncio.sleep(pause)
 
     @property

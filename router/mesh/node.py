@@ -17,7 +17,7 @@ from kvrelay.v1.decode_pb2_grpc import DecodeStub
 from kvrelay.v1.node_pb2 import NodeStatus
 from kvrelay.v1.node_pb2_grpc import NodeStub
 from router.errors import ShuttingDown
-from router.mesh.call import Call, Interrupted
+from router.mesh.call import Call, Hung
 from router.mesh.expectation import Expectation, Role
 from router.mesh.ledger import Ledger
 
@@ -141,7 +141,7 @@ class Node:
         if self.role == "prefill":
             interruption.cause = Interruption.CAUSE_PREFILL_UNREACHABLE
         for call in self.calls:
-            call.end(Interrupted(interruption))
+            call.end(Hung(interruption))
 
     def _update(self, state: State, reason: str | None = None) -> None:
         was, self._state, self.reason = self._state, state, reason

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from kvrelay.v1.decode_pb2 import Interruption
 from router.errors import GivenUp, Overloaded
+from router.mesh.call import Hung, Interrupted
 from router.mesh.candidate import Candidate
 from router.mesh.estimate import Route
 
@@ -26,6 +27,7 @@ class Retries:
         # Pairs, not nodes: the link between two healthy nodes can be cut.
         self.broken_links: set[tuple[str, str]] = set()
         self._failed: set[str] = set()  # boot ids, so that a restarted node has a clean record
+        self._hung: set[str] = set()  # those of them that count, unless they come back to life
         self._draining: set[str] = set()
         self._full: set[str] = set()
         self._was_taken = False  # by a node, so that a full queue is no longer cause for a 429
@@ -37,6 +39,10 @@ class Retries:
 
     def decode_choices(self, ready: Sequence[Candidate]) -> list[Sequence[Candidate]]:
         """The sets of decode nodes to try, in order. One that has failed is a last resort."""
+        if self._hung:
+            recovered = self._hung & {node.identity.boot_id for node in ready}
+            self._hung -= recovered
+            self._decode_failures -= len(recovered)
         if not (self._draining or self._full or self._failed):
             return [ready]
         closed = self._draining | self._full  # a node says so before its status does
@@ -52,11 +58,12 @@ class Retries:
                 "The decode nodes' queues are full.", code="queue_full", retry_seconds=1
             )
 
-    def record(self, route: Route, interruption: Interruption, *, progressed: bool) -> float:
+    def record(self, route: Route, stop: Interrupted, *, progressed: bool) -> float:
         """Returns the seconds to wait before the next attempt, or raises if none is left."""
-        decode = route.decode.node
+        decode, interruption = route.decode.node, stop.interruption
         if progressed:
-            self._prefill_failures, self._decode_failures, self._full = 0, 0, set()
+            self._prefill_failures = self._decode_failures = 0
+            self._full, self._hung = set(), set()
         self._was_taken |= interruption.cause != Interruption.CAUSE_FULL
         if interruption.cause == Interruption.CAUSE_DRAINING:
             self._draining.add(decode.identity.boot_id)
@@ -74,6 +81,8 @@ class Retries:
             return _PAUSE_SECONDS
 
         self._failed.add(decode.identity.boot_id)
+        if isinstance(stop, Hung):
+            self._hung.add(decode.identity.boot_id)
         self._decode_failures += 1
         self._decode_failures_in_all += 1
         if (

@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from kvrelay.v1.decode_pb2 import DecodeResponse, Interruption
-from kvrelay.v1.node_pb2 import NODE_STATE_STUCK
+from kvrelay.v1.node_pb2 import NODE_STATE_READY, NODE_STATE_STUCK
 from router.mesh import node as node_module
 from router.mesh.retries import MAX_DECODE_FAILURES, MAX_DECODE_FAILURES_IN_ALL
 from tests.router.conftest import ANSWER, HELLO, events, refusal, text_of
@@ -114,6 +114,21 @@ async def test_a_poisonous_request_reaches_few_nodes_and_the_sdk_does_not_repeat
     with pytest.raises(openai.InternalServerError, match="failed 3 times"):
         await rig.sdk.with_options(max_retries=2).chat.completions.create(model="", messages=HELLO)
     assert sum(len(node.calls) for node in nodes) == MAX_DECODE_FAILURES
+
+
+@pytest.mark.parametrize("recovers", [True, False])
+async def test_a_hang_counts_against_a_request_unless_the_same_process_recovers(rig, recovers):
+    node = await rig.add("decode")
+    node.scripts = [hangs()] * MAX_DECODE_FAILURES
+    await rig.start(resume_timeout=60)
+    reply = asyncio.create_task(rig.complete())
+    for count in range(1, MAX_DECODE_FAILURES + 1):
+        await until(lambda count=count: len(node.calls) == count)
+        get_stuck(node)
+        await rig.sees(node, state="down")
+        node.status.identity.boot_id += "" if recovers else "-again"
+        node.status.state = NODE_STATE_READY
+    assert (await reply).status_code == (200 if recovers else 503)
 
 
 async def test_a_token_between_failures_does_not_buy_retries_for_ever(rig, node):
