@@ -28,10 +28,6 @@ class RouterClient:
     settings: RouterSettings
 
     @property
-    def model(self) -> str:
-        return self.settings.served_model_name or self.settings.model
-
-    @property
     def url(self) -> str:
         return f"{'https' if self.settings.ssl_certfile else 'http'}://{self._address}"
 
@@ -46,7 +42,7 @@ class RouterClient:
     def warm_up(self) -> str:
         """Sends a real request, and returns a curl command that streams the same."""
         for path, example in _EXAMPLES.items():
-            body = {"model": self.model, **example}
+            body = {"model": self.settings.model_name, **example}
             try:
                 status, reply = self._call("POST", path, body | {"max_tokens": 2})
             except _FAILURES as error:

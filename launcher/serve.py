@@ -68,13 +68,12 @@ def _fetch_model(settings: ServeSettings) -> ServeSettings:
     weights = settings.load_format != "dummy"
     checkpoint = Checkpoint.find(settings.model, settings.revision, weights=weights)
     checkpoint.read_json("config.json")  # one error here, instead of one from each child
-    name = settings.served_model_name or settings.model
     return dataclasses.replace(
         settings,
         model=str(checkpoint.folder),
         model_root=settings.model,
         revision=None,
-        served_model_name=name,
+        served_model_name=settings.model_name,
     )
 
 
@@ -127,4 +126,4 @@ def _announce_when_ready(router: RouterSettings, children: Children) -> None:
         children.watch()  # a child that has ended is the better explanation
         raise
     where = f"{client.url} (gRPC on port {router.grpc_port})"
-    print(f"\nServing {client.model} at {where}. Try:\n\n  {curl}\n", flush=True)
+    print(f"\nServing {router.model_name} at {where}. Try:\n\n  {curl}\n", flush=True)

@@ -31,8 +31,8 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
         )
         try:
             with self._service.admit() as count:
-                count(request.ByteSize())
-                async with self._service.admission.turn_to_read(request.ByteSize()):
+                count(size := request.ByteSize())
+                async with self._service.admission.turn_to_read(size):
                     prompt, options = _prompt(request), _options(request)
                     generation = await self._service.accept(arrival, prompt, options)
                 await write_all(context, _responses(generation, context))

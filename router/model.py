@@ -33,7 +33,7 @@ class Model:
         )
         tokenizer = Tokenizer.load(checkpoint)
         return cls(
-            name=settings.served_model_name or settings.model,
+            name=settings.model_name,
             root=settings.model_root or settings.model,
             fingerprint=fingerprint,
             tokenizer=tokenizer,

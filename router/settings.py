@@ -68,6 +68,10 @@ class RouterSettings(CommonSettings):
     model_root: str | None = flag(None, "MODEL as the user gave it.", hidden=True)
     chat_template: str | None = flag(None, "A Jinja file to use as the chat template.")
 
+    @property
+    def model_name(self) -> str:
+        return self.served_model_name or self.model
+
     def public_tls(self) -> Tls | None:
         if self.ssl_certfile is None and self.ssl_keyfile is None:
             return None

@@ -36,7 +36,7 @@ def read_json(raw: bytes) -> dict[str, Any]:
 
 
 def _check_structure(text: str) -> None:
-    if _TOO_MANY_COMMAS.match(text):
+    if len(text) > MAX_COMMAS and _TOO_MANY_COMMAS.match(text):
         raise InvalidRequest(f"The body has more than {MAX_COMMAS} values.")
     # With a count, so that a body of nothing but small containers is not read to its end.
     brackets = _ALL_BUT_BRACKETS.sub("", text, count=2 * MAX_CONTAINERS + 1)

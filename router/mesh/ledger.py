@@ -31,6 +31,10 @@ class Ledger:
         self._bookings: dict[str, _Booking] = {}
         self._candidate: Candidate | None = None
 
+    @property
+    def peer_address(self) -> str:
+        return self.status.advertised_address or self.address
+
     def take(self, status: NodeStatus, now: float) -> None:
         self.status, self._at = status, now
         self._held.difference_update(status.prefixes.removed)
@@ -100,7 +104,7 @@ class Ledger:
         limited = decode.HasField("transfer_limit_tokens")
         return Candidate(
             address=self.address,
-            peer_address=status.advertised_address or self.address,
+            peer_address=self.peer_address,
             identity=status.identity,
             max_model_len=status.max_model_len,
             cost=cost,

@@ -5,7 +5,7 @@ import logging
 import math
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Literal
 
 import grpc
@@ -46,7 +46,6 @@ class Node:
         self.calls: set[Call] = set()  # that end if it hangs
         self.listed = True  # a name still resolves to it
         self.reason: str | None = "not reached yet"  # why it is down
-        self.failed_links: dict[str, str] = {}
         # These outlast the status stream.
         self.boot_id = self.weights = ""
         self.max_model_len = 0
@@ -65,6 +64,10 @@ class Node:
     @property
     def state(self) -> State:
         return "draining" if self._state == "ready" and not self.listed else self._state
+
+    @property
+    def failed_links(self) -> Mapping[str, str]:
+        return self.ledger.status.decode.failed_links
 
     def generate(self, request: DecodeRequest) -> Call:
         return Call(self._decode.Generate(request, metadata=self._metadata))
@@ -93,7 +96,6 @@ class Node:
                 self._give_up("unreadable: its status cannot be used")
                 await asyncio.sleep(SILENCE_SECONDS)
             self.ledger.forget()
-            self.failed_links = {}
             await asyncio.sleep(_RECONNECT_SECONDS)
 
     async def _read_statuses(self) -> None:
@@ -120,11 +122,11 @@ class Node:
         if mismatch := self._expected.mismatch(self.address, self.role, status):
             self._update("down", f"refused: {mismatch}")
             return
+        known = set(self.failed_links)
         self.ledger.take(status, now := time.monotonic())
         self.boot_id, self.weights = status.identity.boot_id, status.identity.fingerprint.weights
         self.max_model_len = status.max_model_len
-        known, self.failed_links = self.failed_links, dict(status.decode.failed_links)
-        for peer in self.failed_links.keys() - known.keys():
+        for peer in set(self.failed_links) - known:
             reason = self.failed_links[peer]
             logger.warning("The link from %s to prefill %s fails: %s", self.address, peer, reason)
         if status.state == node_pb2.NODE_STATE_STUCK:

@@ -58,7 +58,7 @@ class Registry:
         """The (prefill, decode) addresses that decode nodes have reported."""
         failed = [(peer, node.address) for node in self for peer in node.failed_links]
         prefills = self._ready("prefill") if failed else []
-        named = {node.ledger.candidate().peer_address: node.address for node in prefills}
+        named = {node.ledger.peer_address: node.address for node in prefills}
         return {(named[peer], decode) for peer, decode in failed if peer in named}
 
     def longest_sequence(self) -> int:
