@@ -1,6 +1,5 @@
 """Child processes: started, restarted with backoff, and stopped in order."""
 
-import contextlib
 import logging
 import os
 import signal
@@ -51,8 +50,15 @@ class _Child:
                 log.warning("The %s cannot be started: %s", self.name, error.strerror)
 
 
+class _Stop(Exception):
+    pass
+
+
 class Children:
     """Runs `kvrelay` subcommands, and stops them all when the block is left.
+
+    SIGTERM or SIGINT leaves the block, at the next `watch`. Their handler must not raise: an
+    exception inside Popen.poll can leave its lock held, and then every wait lasts for ever.
 
     Use it from the main thread: the kernel kills a child when the thread that started it ends.
     """
@@ -61,20 +67,22 @@ class Children:
         self._environment = {**environment, PARENT_VARIABLE: str(os.getpid())}
         self._stop_seconds = drain_seconds + _EXIT_SECONDS
         self._children: list[_Child] = []
+        self._urgency = 0  # 1 once told to stop, and one more for each further Ctrl-C
 
     def __enter__(self) -> Self:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._receive)
         return self
 
-    def __exit__(self, *_: object) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        try:
-            self._ask_to_stop(signal.SIGTERM, self._stop_seconds)
-        except KeyboardInterrupt:  # open streams are still told why they end
-            self._ask_to_stop(signal.SIGINT, _EXIT_SECONDS)
-        finally:  # out of time, or yet another Ctrl-C
-            for child in self._children:
-                child.process.kill()
-                child.process.wait()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> bool:
+        self._urgency = max(self._urgency, 1)
+        self._ask_to_stop(signal.SIGTERM, self._stop_seconds, urgency=1)
+        if self._urgency > 1:  # open streams are still told why they end
+            self._ask_to_stop(signal.SIGINT, _EXIT_SECONDS, urgency=2)
+        for child in self._children:
+            child.process.kill()
+            child.process.wait()
+        return kind is _Stop
 
     def start(
         self, name: str, command: str, settings: CommonSettings, pass_fds: Sequence[int] = ()
@@ -93,7 +101,7 @@ class Children:
 
     def watch(self) -> None:
         """Waits a moment, then raises SetupError if a child has ended."""
-        time.sleep(_POLL_SECONDS)
+        self._pause()
         for child in self._children:
             if (status := child.process.poll()) is not None:
                 ending = _describe_end(status)
@@ -101,17 +109,28 @@ class Children:
 
     def keep_running(self) -> NoReturn:
         while True:
-            time.sleep(_POLL_SECONDS)
+            self._pause()
             for child in self._children:
                 child.keep_running()
 
-    def _ask_to_stop(self, number: int, seconds: float) -> None:
+    def _receive(self, number: int, _: object) -> None:
+        if number == signal.SIGINT or not self._urgency:
+            self._urgency += 1
+
+    def _pause(self) -> None:
+        time.sleep(_POLL_SECONDS)
+        if self._urgency:
+            raise _Stop
+
+    def _ask_to_stop(self, number: int, seconds: float, urgency: int) -> None:
         """The last to start is the first to stop, so none sees what it depends on go away."""
         deadline = time.monotonic() + seconds
         for child in reversed(self._children):
             child.process.send_signal(number)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                child.process.wait(deadline - time.monotonic())
+            while child.process.poll() is None and time.monotonic() < deadline:
+                if self._urgency > urgency:
+                    return
+                time.sleep(_POLL_SECONDS / 10)
 
 
 def _describe_end(status: int) -> str:

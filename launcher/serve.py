@@ -4,8 +4,8 @@ import dataclasses
 import logging
 import os
 import secrets
-import signal
-from contextlib import ExitStack, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 from decode_node.settings import DecodeSettings
 from engine.settings import EngineSettings
@@ -40,11 +40,9 @@ def run(settings: ServeSettings) -> None:
     if settings.cpus:
         os.sched_setaffinity(0, settings.cpus)  # the router inherits it
 
-    with suppress(KeyboardInterrupt), ExitStack() as resources:
+    with ExitStack() as resources:
         settings = _reserve_public_ports(settings, resources)  # before a long download
         settings = _fetch_model(settings)
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, signal.default_int_handler)
         with Children(_environment_without_flags(), settings.drain_timeout) as children:
             settings = _start_nodes(settings, placement, children, resources)
             router = settings.for_role(RouterSettings)
@@ -120,10 +118,13 @@ def _announce_when_ready(router: RouterSettings, children: Children) -> None:
     while not client.ready_nodes() >= {*router.prefill, *router.decode}:
         children.watch()
     log.info("Warming up")
-    try:
-        curl = client.warm_up()
-    except SetupError:
+    thread = ThreadPoolExecutor(1)  # so that this one can still be told to stop
+    warming = thread.submit(client.warm_up)
+    thread.shutdown(wait=False)
+    while not warming.done():
+        children.watch()
+    if warming.exception():
         children.watch()  # a child that has ended is the better explanation
-        raise
+    curl = warming.result()
     where = f"{client.url} (gRPC on port {router.grpc_port})"
     print(f"\nServing {router.model_name} at {where}. Try:\n\n  {curl}\n", flush=True)

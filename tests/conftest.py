@@ -1,5 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
 from hypothesis import settings
 
@@ -37,6 +38,12 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KVRELAY_CACHE_DIR", str(tmp_path_factory.mktemp("packed")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def idle_channel():
+    """Closing the last channel would shut gRPC's threads down, with the GIL held and no timeout."""
+    return grpc.insecure_channel("127.0.0.1:1")  # it never connects
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 import itertools
 import subprocess
+import sys
 import time
 
 from launcher import children
@@ -30,3 +31,26 @@ def test_restarts_back_off_until_a_child_has_run_steadily(monkeypatch):
     now += 0.25
     child.keep_running()
     assert starts[-1] == now
+
+
+SIGNAL_INSIDE_POLL = """
+import signal, subprocess, sys
+from launcher import children
+
+def after_the_lock_is_taken(frame, event, function):
+    if event == "c_return" and function.__name__ == "acquire":
+        sys.setprofile(None)
+        signal.raise_signal(signal.SIGTERM)
+
+with children.Children({}, 0) as running:
+    child = children._Child("node", lambda: subprocess.Popen(["sleep", "50"]))
+    running._children.append(child)
+    sys.setprofile(after_the_lock_is_taken)
+    running.keep_running()
+print(child.process.returncode)
+"""
+
+
+def test_a_signal_that_lands_inside_a_poll_still_stops_everything():
+    status = subprocess.check_output([sys.executable, "-c", SIGNAL_INSIDE_POLL], timeout=40)
+    assert int(status) == -15

@@ -93,4 +93,8 @@ def serve(model, *flags):
                 yield Mesh(url, InferenceStub(channel))
         finally:
             process.terminate()
-        assert process.wait() == 0
+            try:
+                process.wait(60)
+            finally:
+                process.kill()  # or leaving the block would wait for ever
+        assert process.returncode == 0
