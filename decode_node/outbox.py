@@ -28,6 +28,7 @@ class Outbox:
         tokens.finish_reason = stream.finish_reason()
         if not stream.has_output:
             tokens.cached_tokens = max(stream.cached, stream.cached_remotely)
+            tokens.waited_seconds = stream.waited_here() + stream.waited_remotely
         if tokens.finish_reason or not stream.has_output:
             stream.has_output, self._due = True, 0.0
 

@@ -68,9 +68,13 @@ class Runner:
         now = time.monotonic()
         self._note_time(scheduled, now - started)
         for stream, count in scheduled:
+            share = (now - started) * count / len(batch)
+            stream.served_seconds += share
             if count > 1:
-                stream.ran((now - started) * count / len(batch), now)
+                stream.ran(share, now)
+                self.counters.prompt_seconds += share
         self.counters.progress += 1
+        self.counters.busy_seconds += now - started
         self.counters.computed_tokens += len(batch)
         return list(batch.sampled.tolist())
 
@@ -94,6 +98,8 @@ class Runner:
             logprobs = None
             if stream.top_logprobs is not None:
                 logprobs = token_logprobs(self._logits[row], token, stream.top_logprobs)
+            if not stream.has_output:
+                self.counters.waited_seconds += stream.waited_here()
             self._outbox.put_token(stream, logprobs)
             if stream.finish_reason():
                 self.timings.note_hold(time.monotonic() - stream.admitted_at)

@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Callable
 from functools import partial
 
 import grpc
+from opentelemetry.trace import Span, SpanKind, StatusCode
 
 from decode_node.load import describe
 from decode_node.runner import Runner
@@ -16,8 +17,9 @@ from decode_node.settings import DecodeSettings
 from decode_node.stream import Stream
 from decode_node.transfer import Fetcher
 from engine.loader import Engine
+from kvrelay.internal import traces
 from kvrelay.internal.compute_thread import ComputeThread
-from kvrelay.internal.node import Context, Node
+from kvrelay.internal.node import Context, Node, traced
 from kvrelay.internal.rpc import write_all
 from kvrelay.v1.decode_pb2 import DecodeRequest, DecodeResponse, Interruption, PrefillTarget
 from kvrelay.v1.decode_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server
@@ -75,10 +77,11 @@ class DecodeNode(Node, DecodeServicer):
         await self.check_call(context, request, stream.tokens, len(stream.tokens) + 1)
         if fault := _fault_in(request):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, fault)
-        await write_all(context, self._responses(stream, request.prefill))
+        with traced("decode", context, request) as span:
+            await write_all(context, self._responses(stream, request.prefill, span))
 
     async def _responses(
-        self, stream: Stream, target: PrefillTarget
+        self, stream: Stream, target: PrefillTarget, span: Span
     ) -> AsyncGenerator[DecodeResponse, None]:
         if self.draining:
             yield _MOVE
@@ -87,7 +90,7 @@ class DecodeNode(Node, DecodeServicer):
         self._streams.add(stream)
         self.compute.submit(lambda: scheduler.add(stream))
         # A task of its own, so that a preemption can end it.
-        transfer = asyncio.create_task(self._transfer(stream, target))
+        transfer = asyncio.create_task(self._transfer(stream, target, span))
         try:
             while True:
                 response = await stream.responses.get()
@@ -101,12 +104,14 @@ class DecodeNode(Node, DecodeServicer):
                 lambda _: self.compute.submit(lambda: scheduler.release(stream))
             )
 
-    async def _transfer(self, stream: Stream, target: PrefillTarget) -> None:
+    async def _transfer(self, stream: Stream, target: PrefillTarget, parent: Span) -> None:
         await stream.reserved.wait()  # never set for a stream that needs no transfer
-        if failure := await self._fetcher.fetch(stream, target):
-            stream.responses.put_nowait(DecodeResponse(interruption=failure))
-        else:
-            self.compute.submit(lambda: self._runner.scheduler.received(stream))
+        with traces.span("transfer", SpanKind.CLIENT, traces.as_parent(parent)) as span:
+            if failure := await self._fetcher.fetch(stream, target, span):
+                span.set_status(StatusCode.ERROR, failure.detail)
+                stream.responses.put_nowait(DecodeResponse(interruption=failure))
+            else:
+                self.compute.submit(lambda: self._runner.scheduler.received(stream))
 
 
 def _fault_in(request: DecodeRequest) -> str | None:

@@ -22,6 +22,10 @@ class Stream(Sequence):
     cache_salt: bytes  # for the prefill node, which may cache though this one does not
     cached_remotely: int = 0  # leading tokens that the prefill node found in its cache
     admitted_at: float = 0.0
+    # Where the time to its first token goes. What is left was spent waiting on this node.
+    received_at: float = field(default_factory=time.monotonic)
+    served_seconds: float = 0.0  # by its transfer, and by its part in steps
+    waited_remotely: float = 0.0  # of those, on the prefill node
     # These belong to the event loop.
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
     reserved: asyncio.Event = field(default_factory=asyncio.Event)
@@ -50,6 +54,10 @@ class Stream(Sequence):
             draw=Draw(sampling.temperature, sampling.top_p, sampling.seed, sampling.choice),
             top_logprobs=request.top_logprobs if request.HasField("top_logprobs") else None,
         )
+
+    def waited_here(self) -> float:
+        """At its first token."""
+        return max(time.monotonic() - self.received_at - self.served_seconds, 0)
 
     def finish_reason(self) -> common_pb2.FinishReason.ValueType:
         """After a new token. Zero while the stream goes on."""

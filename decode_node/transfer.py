@@ -4,11 +4,13 @@ import logging
 import time
 
 import grpc
+from opentelemetry.trace import Span
 
 from decode_node.links import FailedLinks
 from decode_node.receiver import BadTransferError, Receiver
 from decode_node.runner import Runner
 from decode_node.stream import Stream
+from kvrelay.internal import traces
 from kvrelay.internal.membership import Membership
 from kvrelay.v1.decode_pb2 import Interruption, PrefillTarget
 from kvrelay.v1.prefill_pb2 import KV_DTYPE_INT8, KV_DTYPE_UNSPECIFIED, PrefillRequest
@@ -27,7 +29,7 @@ class Fetcher:
         self._membership = membership
         self._as_int8 = as_int8
 
-    async def fetch(self, stream: Stream, target: PrefillTarget) -> Interruption | None:
+    async def fetch(self, stream: Stream, target: PrefillTarget, span: Span) -> Interruption | None:
         """Fills the stream's pages for all tokens but the last, or says why it could not.
 
         Pages are written only from this coroutine, so once it has ended nothing touches them.
@@ -37,7 +39,7 @@ class Fetcher:
             # A connection for each transfer costs about a millisecond. In return no transfer queues
             # behind another, none inherits a dead node's reconnect delay, and closing it cancels.
             async with self._membership.open_channel(target.address, bulk=True) as channel:
-                await self._receive(channel, stream, target)
+                await self._receive(channel, stream, target, span)
             return None
         except BadTransferError as error:
             detail = str(error)
@@ -48,12 +50,13 @@ class Fetcher:
                 cause = Interruption.CAUSE_PREFILL_UNREACHABLE
                 self.failed_links.add(target.address, detail)
         except Exception as error:  # nobody awaits this task, and the request would wait for ever
-            log.exception("The transfer for request %s failed", stream.request_id)
+            fields = {"request_id": stream.request_id}
+            log.exception("Request %(request_id)s: the transfer failed", fields)
             detail = repr(error)
         return Interruption(cause=cause, detail=f"{target.address}: {detail}")
 
     async def _receive(
-        self, channel: grpc.aio.Channel, stream: Stream, target: PrefillTarget
+        self, channel: grpc.aio.Channel, stream: Stream, target: PrefillTarget, span: Span
     ) -> None:
         tokens, shape = stream.tokens[:-1], self._kv.shape
         receiver = Receiver(self._kv, stream.blocks, range(stream.cached, len(tokens)))
@@ -68,8 +71,8 @@ class Fetcher:
             cache_salt=stream.cache_salt,
             dtype=KV_DTYPE_INT8 if self._as_int8 else KV_DTYPE_UNSPECIFIED,
         )
-        call = PrefillStub(channel).Prefill(request, metadata=self._membership.metadata)
-        async for response in call:
+        metadata = self._membership.metadata + traces.metadata(span)
+        async for response in PrefillStub(channel).Prefill(request, metadata=metadata):
             now = time.monotonic()
             if response.HasField("chunk"):
                 chunk = response.chunk
@@ -82,8 +85,11 @@ class Fetcher:
             elif response.HasField("commit"):
                 receiver.commit()
                 commit = response.commit
-                exposed = now - started - commit.compute_seconds - commit.waited_seconds
-                self._counters.exposed_transfer_seconds += max(exposed, 0)
+                exposed = max(now - started - commit.compute_seconds - commit.waited_seconds, 0)
+                self._counters.exposed_transfer_seconds += exposed
+                span.set_attribute("kvrelay.exposed_transfer_seconds", exposed)
+                stream.served_seconds += now - started
+                stream.waited_remotely = max(commit.waited_seconds, 0)
                 stream.cached_remotely = min(commit.cached_tokens, len(tokens))
                 return
         raise BadTransferError("the stream ended without a commit")

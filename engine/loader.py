@@ -4,6 +4,7 @@ import logging
 import os
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from engine.batch import Batch, Draw, Entry
 from engine.config import ModelConfig
 from engine.kv.budget import KvBudget, plan_budget, size
+from engine.kv.memory_claim import claim_budget
 from engine.kv.paged import PagedKv
 from engine.kv.shape import KvShape
 from engine.models import record_model
@@ -29,6 +31,7 @@ from engine.weights.precision import DTYPES, Precision
 from engine.weights.source import RandomWeights, Safetensors, Source
 from kvrelay.internal.cgroup import free_memory_bytes
 from kvrelay.internal.checkpoint import Checkpoint
+from kvrelay.internal.claims import Claims
 from kvrelay.internal.cpus import CpuList
 from kvrelay.internal.prefix import BLOCK_TOKENS
 from kvrelay.internal.weight_files import sample_digest
@@ -48,6 +51,7 @@ class Engine:
     budget: KvBudget
     speed: Speedometer
     fingerprint: Fingerprint
+    claims: Claims | None  # its claim on memory lasts as long as this does
 
     def progress(self) -> int:
         """Changes all through a step, however long that is."""
@@ -75,9 +79,12 @@ def load_engine(settings: EngineSettings) -> Engine:
     )
 
     free = settings.free_memory_bytes or free_memory_bytes()
+    claims = Claims(settings.claims_dir, "memory") if settings.claims_dir else None
 
     def budget_beside(weight_bytes: int) -> KvBudget:
-        return plan_budget(settings, config.max_positions, kv_shape.token_bytes, weight_bytes, free)
+        token_bytes = kv_shape.token_bytes
+        plan = partial(plan_budget, settings, config.max_positions, token_bytes, weight_bytes, free)
+        return claim_budget(claims, plan, token_bytes) if claims else plan()
 
     packed = PackedModel(program, source, precision)
     budget = budget_beside(packed.bytes * settings.weight_copies)
@@ -114,7 +121,7 @@ def load_engine(settings: EngineSettings) -> Engine:
         f"{budget.tokens:,}",
         f"{budget.max_model_len:,}",
     )
-    return Engine(config, backend, pool, kv_shape, budget, speed, fingerprint)
+    return Engine(config, backend, pool, kv_shape, budget, speed, fingerprint, claims)
 
 
 def _dtype(settings: EngineSettings, config: ModelConfig) -> str:

@@ -30,6 +30,9 @@ class EngineSettings(CommonSettings):
     cache_max_bytes: int = flag(
         64 << 30, "Size cap of --cache-dir. The least recently used go first.", parse=parse_size
     )
+    claims_dir: str | None = flag(
+        None, "A folder through which the nodes of one host divide its cores and memory."
+    )
 
     local_nodes: int = flag(1, "Nodes that share this host's memory.", minimum=1, hidden=True)
     free_memory_bytes: int | None = flag(

@@ -12,6 +12,7 @@ import typer
 import kvrelay
 from kvrelay.internal.errors import SetupError
 from launcher import roles, serve
+from launcher.clients import commands
 from launcher.flags import as_command
 from launcher.settings import ServeSettings
 
@@ -27,6 +28,9 @@ _COMMANDS = {
     "prefill": as_command(roles.run_prefill),
     "decode": as_command(roles.run_decode),
     "router": as_command(roles.run_router),
+    "status": as_command(commands.run_status),
+    "chat": as_command(commands.run_chat),
+    "bench": as_command(commands.run_bench),
 }
 for _name, _command in _COMMANDS.items():
     app.command(_name, context_settings={"allow_extra_args": True})(_command)  # it refuses them

@@ -11,7 +11,7 @@ import typer
 
 from kvrelay.internal.settings import CommonSettings, Flag
 
-S = TypeVar("S", bound=CommonSettings)
+S = TypeVar("S")
 
 _REPEATED = tuple[str, ...]
 
@@ -69,26 +69,29 @@ def as_variables(settings: CommonSettings) -> dict[str, str]:
 
 
 def _is_secret(field: dataclasses.Field[Any]) -> bool:
-    return "flag" in field.metadata and field.metadata["flag"].secret
+    return bool(field.metadata["flag"].secret)
 
 
 def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
     variable, kind = variable_name(field.name), inspect.Parameter.KEYWORD_ONLY
-    if field.name == "model":
-        model = typer.Argument(
-            metavar="MODEL", envvar=variable, help="A Hugging Face id or a folder."
-        )
-        return inspect.Parameter(field.name, kind, annotation=Annotated[str, model])
-
     flag: Flag = field.metadata["flag"]
     repeated = field.type == _REPEATED
+    parser = _parser(flag, repeated) if flag.parse or repeated else None
+    if flag.positional:
+        name = field.name.upper()
+        argument = typer.Argument(metavar=name, envvar=variable, help=flag.help, parser=parser)
+        default = inspect.Parameter.empty if field.default is dataclasses.MISSING else field.default
+        return inspect.Parameter(
+            field.name, kind, annotation=Annotated[str, argument], default=default
+        )
+
     option = typer.Option(
         envvar=variable,
         help=flag.help,
         min=flag.minimum,
         max=flag.maximum,
         hidden=flag.hidden,
-        parser=_parser(flag, repeated) if flag.parse or repeated else None,
+        parser=parser,
     )
     annotation = Annotated[list[str] | None if repeated else field.type, option]  # type: ignore[valid-type]
     return inspect.Parameter(

@@ -1,9 +1,19 @@
-"""Log lines that say which process wrote them, since those of `serve` share a terminal."""
+"""Log lines that say which process wrote them, since those of `serve` share a terminal.
 
+A message whose arguments are one mapping, as in `log.info("%(a)s", {"a": 1})`, has those as fields
+of their own in JSON.
+"""
+
+import datetime
+import json
 import logging
+import os
 import re
 import traceback
+from collections.abc import Mapping
 from typing import Any
+
+from kvrelay.internal.settings import CommonSettings
 
 _OWN_PACKAGES = ("kvrelay", "engine", "prefill_node", "decode_node", "router", "launcher")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
@@ -21,10 +31,7 @@ class _Formatter(logging.Formatter):
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         """One line, so that text from elsewhere can neither forge a line nor drive a terminal."""
-        message = record.message.rstrip()
-        if record.name == "asyncio":  # its further lines quote the exception
-            message = message.partition("\n")[0]
-        return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], message)
+        return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], _message(record))
 
     def formatException(self, info: Any) -> str:
         """Without the exception's own text, which may quote a prompt."""
@@ -38,11 +45,36 @@ class _Formatter(logging.Formatter):
         return "\n".join([*before, own])
 
 
-def log_as(process: str) -> None:
+class _JsonFormatter(_Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.datetime.fromtimestamp(record.created, datetime.UTC)
+        entry = {
+            "time": time.isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "process": self._process,
+            "message": _message(record),
+        }
+        if record.exc_info:
+            entry["traceback"] = self.formatException(record.exc_info)
+        fields = record.args if isinstance(record.args, Mapping) else {}
+        return json.dumps(entry | {k: v for k, v in fields.items() if k not in entry}, default=str)
+
+
+def _message(record: logging.LogRecord) -> str:
+    message = record.getMessage().rstrip()
+    # asyncio's further lines quote the exception.
+    return message.partition("\n")[0] if record.name == "asyncio" else message
+
+
+def log_as(process: str, settings: CommonSettings) -> None:
     """Sends kvrelay's own progress, and only warnings from libraries, to stderr."""
+    as_json = settings.log_format == "json"
     handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter(process))
+    handler.setFormatter((_JsonFormatter if as_json else _Formatter)(process))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     for package in _OWN_PACKAGES:
-        logging.getLogger(package).setLevel(logging.INFO)
+        logging.getLogger(package).setLevel(settings.log_level.upper())
     logging.getLogger("huggingface_hub").propagate = False  # it prints its warnings itself
+    if as_json:  # these would write lines of their own kind
+        logging.captureWarnings(True)
+        os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", HF_HUB_VERBOSITY="error")

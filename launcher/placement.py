@@ -3,10 +3,13 @@
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
 from kvrelay.internal.cpus import CpuList
 from kvrelay.internal.errors import SetupError
 from launcher.topology import Cpu, Topology
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,13 @@ class MeshPlacement:
     prefill: list[Placement]
     decode: list[Placement]
     pools: int  # groups of nodes that share cores, and a copy of the weights
+
+
+class Tenant(NamedTuple):
+    """A node that shares a host with others, and knows of them only through their claims."""
+
+    role: str
+    pool: tuple[int, ...]  # the CPUs that it has threads for, with the fastest first
 
 
 def place_node(topology: Topology, given: CpuList | None = None) -> Placement:
@@ -55,6 +65,35 @@ def place_mesh(
     return MeshPlacement(
         prefill=in_order[decode_nodes:], decode=in_order[:decode_nodes], pools=pools
     )
+
+
+def choose_pool(
+    topology: Topology, given: CpuList | None, role: str, others: Sequence[Tenant]
+) -> tuple[int, ...]:
+    """`given`, or else the least crowded NUMA node. It is for life, since memory cannot follow."""
+    pools = [tuple(cpu.number for cpu in cpus) for cpus in _choose_cpus(topology, given)]
+    if given:
+        return tuple(itertools.chain(*pools))
+
+    def crowding(pool: tuple[int, ...]) -> tuple[float, int]:
+        roles = [other.role for other in others if set(other.pool) & set(pool)]
+        return (len(roles) + 1) / len(pool), roles.count(role)
+
+    return min(pools, key=crowding)
+
+
+def divide_host(tenants: Sequence[Tenant]) -> list[CpuList]:
+    """Each one's own CPUs. Those with one pool divide it, less what smaller pools have taken."""
+    shares: dict[int, CpuList] = {}
+    taken: set[int] = set()
+    for pool in sorted(dict.fromkeys(tenant.pool for tenant in tenants), key=len):
+        nodes = [node for node, tenant in enumerate(tenants) if tenant.pool == pool]
+        nodes.sort(key=lambda node: tenants[node].role != "decode")
+        cpus = [cpu for cpu in pool if cpu not in taken] or list(pool)
+        for node, own in zip(nodes, _divide(cpus, len(nodes)), strict=True):
+            shares[node] = CpuList(sorted(own))
+        taken.update(cpus)
+    return [shares[node] for node in range(len(tenants))]
 
 
 def process_affinity(topology: Topology, placement: Placement) -> CpuList:
@@ -99,7 +138,7 @@ def _can_pin(topology: Topology, given: CpuList | None) -> bool:
     return bool(given) or topology.quota is None or topology.quota >= len(topology.cpus)
 
 
-def _divide(cpus: Sequence[Cpu], parts: int) -> list[Sequence[Cpu]]:
+def _divide(cpus: Sequence[T], parts: int) -> list[Sequence[T]]:
     """Even runs. The last, a prefill node's, is never the shorter: it needs arithmetic most."""
     if len(cpus) < parts:
         return [[cpus[part % len(cpus)]] for part in range(parts)]

@@ -6,11 +6,16 @@ Each server is imported late, so that only nodes load torch, and only once they 
 import dataclasses
 import logging
 import os
-from typing import TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
 
 from decode_node.settings import DecodeSettings
-from engine.settings import EngineSettings
 from kvrelay.internal.cpus import CpuList
+from kvrelay.internal.membership import check_listening
+from kvrelay.internal.node import Node
+from kvrelay.internal.node_process import run_until_signalled
+from kvrelay.internal.traces import export_traces
+from launcher.core_claim import CoreClaim
 from launcher.logs import log_as
 from launcher.placement import Placement, place_node, process_affinity
 from launcher.topology import read_topology
@@ -19,46 +24,66 @@ from router.settings import RouterSettings
 
 log = logging.getLogger(__name__)
 
-S = TypeVar("S", bound=EngineSettings)
+S = TypeVar("S", PrefillSettings, DecodeSettings)
 
 
 def run_prefill(settings: PrefillSettings) -> None:
     """Run a prefill node, which computes prompts and streams their KV."""
-    log_as(f"prefill:{settings.port}")
-    settings = _take_cores(settings)
-    from prefill_node.server import run
+    settings, claim = _prepare_node("prefill", settings)
+    from prefill_node.server import load
 
-    run(settings)
+    _serve(load(settings), settings.port, claim)
 
 
 def run_decode(settings: DecodeSettings) -> None:
     """Run a decode node, which generates tokens."""
-    log_as(f"decode:{settings.port}")
-    settings = _take_cores(settings)
-    from decode_node.server import run
+    settings, claim = _prepare_node("decode", settings)
+    from decode_node.server import load
 
-    run(settings)
+    _serve(load(settings), settings.port, claim)
 
 
 def run_router(settings: RouterSettings) -> None:
     """Run a router, which serves the API in front of the nodes."""
-    log_as(f"router:{settings.port}")
+    log_as(f"router:{settings.port}", settings)
+    export_traces(settings.otlp_traces_endpoint, "router")
     from router.server import run
 
     run(settings)
 
 
-def _take_cores(settings: S) -> S:
+def _prepare_node(role: str, settings: S) -> tuple[S, CoreClaim | None]:
+    log_as(f"{role}:{settings.port}", settings)
+    check_listening(settings, settings.port)
+    settings, claim = _take_cores(role, settings)
+    export_traces(settings.otlp_traces_endpoint, role)
+    return settings, claim
+
+
+def _serve(node: Node, port: int, claim: CoreClaim | None) -> None:
+    if claim:
+        claim.follow(node.compute.move_to)
+    run_until_signalled(node, node.settings.host, port)
+
+
+def _take_cores(role: str, settings: S) -> tuple[S, CoreClaim | None]:
     """Moves this process to its CPUs, before it has threads or has touched much memory."""
-    topology = read_topology()
+    topology, claim = read_topology(), None
     alone = place_node(topology, settings.cpus)
     pin_threads = settings.pin_threads and alone.pin_threads
     placement = Placement(alone.cpus, settings.borrow_cpus or CpuList(), pin_threads)
+    decided: dict[str, Any] = {}
+    if settings.claims_dir and pin_threads:  # under a quota, no core is a node's own
+        claim = CoreClaim(settings.claims_dir, role, topology, settings.cpus)
+        placement = claim.placement
+        (marks := Path(settings.claims_dir).expanduser() / "core-marks").touch()
+        numa_nodes = len({cpu.numa_node for cpu in topology.cpus})
+        decided = {"core_marks": str(marks), "weight_copies": numa_nodes}
     os.sched_setaffinity(0, process_affinity(topology, placement))
     # NumPy's OpenBLAS would start a thread per CPU at import, beside the engine's own.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     log.info(_describe(placement))
-    return dataclasses.replace(settings, cpus=placement.cpus, pin_threads=pin_threads)
+    return dataclasses.replace(settings, **dataclasses.asdict(placement), **decided), claim
 
 
 def _describe(placement: Placement) -> str:

@@ -30,7 +30,7 @@ _LOOPBACK = "127.0.0.1"
 
 def run(settings: ServeSettings) -> None:
     """Run a router with prefill and decode nodes, all on this machine."""
-    log_as("serve")
+    log_as("serve", settings)
     settings.public_tls()  # a bad file should not cost a download and a load first
     # Other users of this machine can reach loopback too.
     settings = dataclasses.replace(settings, mesh_token=secrets.token_urlsafe(32))
@@ -45,7 +45,7 @@ def run(settings: ServeSettings) -> None:
         settings = _fetch_model(settings)
         with Children(_environment_without_flags(), settings.drain_timeout) as children:
             settings = _start_nodes(settings, placement, children, resources)
-            router = settings.for_role(RouterSettings)
+            router = settings.for_role(RouterSettings, node_metrics=True)
             children.start("router", "router", router)
             _announce_when_ready(router, children)
             children.keep_running()

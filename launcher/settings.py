@@ -26,10 +26,11 @@ class ServeSettings(RouterSettings, DecodeSettings, PrefillSettings):
     @classmethod
     def decided_by_serve(cls) -> set[str]:
         """The fields that `serve` sets for its children, and so does not offer."""
-        flags = {field.name: field.metadata.get("flag") for field in dataclasses.fields(cls)}
-        hidden = {name for name, it in flags.items() if it and it.hidden}
+        flags = {field.name: field.metadata["flag"] for field in dataclasses.fields(cls)}
+        hidden = {name for name, it in flags.items() if it.hidden}
         mesh = {name for name in flags if name.startswith("mesh_")}
-        return {"prefill", "decode", "advertise_address", "insecure"} | mesh | hidden
+        apart = {"prefill", "decode", "advertise_address", "insecure", "claims_dir"}
+        return apart | {"metrics_port", "node_metrics"} | mesh | hidden
 
     def for_role(self, role: type[S], **decided: Any) -> S:
         given = {field.name: getattr(self, field.name) for field in dataclasses.fields(role)}

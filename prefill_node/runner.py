@@ -45,6 +45,8 @@ class Runner:
         job.compute_seconds += now - started
         scheduler.ran(job, now - started, now)
         self.counters.progress += 1
+        self.counters.busy_seconds += now - started
+        self.counters.prompt_seconds += now - started
         if finished:
             del self._pieces[job]
             scheduler.finish(job)

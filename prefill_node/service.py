@@ -6,11 +6,12 @@ from collections.abc import AsyncGenerator, Callable
 from functools import partial
 
 import grpc
+from opentelemetry.trace import Span
 
 from engine.loader import Engine
 from kvrelay.internal.compute_thread import ComputeThread
 from kvrelay.internal.kv_wire import payload_bytes
-from kvrelay.internal.node import Context, Node
+from kvrelay.internal.node import Context, Node, traced
 from kvrelay.internal.prefix import block_keys
 from kvrelay.internal.rpc import write_all
 from kvrelay.v1.node_pb2 import NodeStatus
@@ -60,9 +61,12 @@ class PrefillNode(Node, PrefillServicer):
             await context.abort(grpc.StatusCode.ABORTED, "The node is draining.")
         if sum(not job.lease for job in self._calls) >= self.settings.max_waiting_requests:
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "The queue is full.")
-        await write_all(context, self._responses(request))
+        with traced("prefill", context, request) as span:
+            await write_all(context, self._responses(request, span))
 
-    async def _responses(self, request: PrefillRequest) -> AsyncGenerator[PrefillResponse, None]:
+    async def _responses(
+        self, request: PrefillRequest, span: Span
+    ) -> AsyncGenerator[PrefillResponse, None]:
         runner, arrived, ready = self._runner, time.monotonic(), asyncio.Event()
         wanted = range(request.held_tokens, len(request.token_ids))
         if not wanted:
@@ -88,6 +92,8 @@ class PrefillNode(Node, PrefillServicer):
                 waited_seconds=job.layer_at - arrived - job.compute_seconds,
                 cached_tokens=job.begin,
             )
+            runner.counters.waited_seconds += max(commit.waited_seconds, 0)
+            span.set_attributes({f"kvrelay.{f.name}": value for f, value in commit.ListFields()})
             yield PrefillResponse(commit=commit)
         finally:
             self._let_go(job)

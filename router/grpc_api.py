@@ -6,10 +6,11 @@ from typing import TypeAlias
 
 import grpc
 
-from kvrelay.internal.rpc import write_all
+from kvrelay.internal import rpc
 from kvrelay.v1 import inference_pb2, inference_pb2_grpc
 from kvrelay.v1.inference_pb2 import GenerateRequest, GenerateResponse
 from router.errors import ApiError
+from router.report import report_refusal
 from router.request import Arrival, Options, Prompt
 from router.service import Generation, Service
 
@@ -26,17 +27,17 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
         inference_pb2_grpc.add_InferenceServicer_to_server(self, server)
 
     async def Generate(self, request: GenerateRequest, context: Context) -> None:  # type: ignore[override]
-        arrival = Arrival.with_headers(
-            {key: str(value) for key, value in context.invocation_metadata() or ()}
-        )
+        arrival, generation = Arrival.with_headers(rpc.headers(context)), None
         try:
             with self._service.admit() as count:
                 count(size := request.ByteSize())
                 async with self._service.admission.turn_to_read(size):
                     prompt, options = _prompt(request), _options(request)
                     generation = await self._service.accept(arrival, prompt, options)
-                await write_all(context, _responses(generation, context))
+                await rpc.write_all(context, _responses(generation, context))
         except ApiError as error:
+            if generation is None:
+                report_refusal(self._service.metrics, arrival, error)
             headers = arrival.headers | error.headers
             await context.abort(error.grpc_status, str(error), tuple(headers.items()))
 

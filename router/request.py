@@ -10,6 +10,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from kvrelay.internal import traces
 from kvrelay.internal.keys import presented_key
 from kvrelay.v1.decode_pb2 import Sampling
 from router.errors import InvalidRequest
@@ -79,10 +80,11 @@ class Arrival:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     at: float = field(default_factory=time.monotonic)
     api_key: str = field(default="", repr=False)
+    traceparent: str = ""  # the client's, unchecked
 
     @classmethod
     def with_headers(cls, headers: Mapping[str, str]) -> Self:
-        return cls(api_key=presented_key(headers))
+        return cls(api_key=presented_key(headers), traceparent=headers.get(traces.HEADER, ""))
 
     def salt(self, cache_salt: str) -> bytes:
         """Keeps clients from timing each other's prompts. Nodes see only this, never the key."""

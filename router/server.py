@@ -10,12 +10,12 @@ import uvloop
 
 from kvrelay.internal import rpc
 from kvrelay.internal.errors import SetupError
+from kvrelay.internal.http_server import serve_http
 from kvrelay.internal.settings import parse_address
 from kvrelay.internal.signals import StopSignals
 from kvrelay.internal.tls import Tls
 from router.grpc_api import SERVICE_NAME, InferenceService
 from router.http_api.app import create_app
-from router.http_api.server import serve_http
 from router.mesh.registry import Registry
 from router.model import Model
 from router.service import Service
@@ -58,7 +58,9 @@ async def serving(settings: RouterSettings, model: Model) -> AsyncIterator[Runni
         try:
             grpc_address = await stack.enter_async_context(_serve_grpc(service, settings, tls))
             app = create_app(service, settings.allowed_origins)
-            url = await stack.enter_async_context(serve_http(app, settings))
+            files = settings.ssl_certfile, settings.ssl_keyfile
+            http = serve_http(app, settings.host, settings.port, *files)
+            url = await stack.enter_async_context(http)
             yield Running(url, grpc_address, service)
         finally:
             # Before the fronts stop, so that they can still tell each open stream why it ends.

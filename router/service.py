@@ -13,7 +13,9 @@ from router.errors import ContextExceeded, NotFound, ShuttingDown
 from router.mesh.candidate import Rules
 from router.mesh.dispatch import Dispatch
 from router.mesh.registry import Registry
+from router.metrics import Metrics
 from router.model import Model
+from router.report import Report
 from router.request import Arrival, Chat, Options, Prompt, ValidRequest
 from router.settings import RouterSettings
 from router.text.output import Delta, Output
@@ -29,6 +31,7 @@ class Generation:
     request: ValidRequest
     _dispatch: Dispatch
     _output: Output
+    _report: Report
 
     @property
     def headers(self) -> dict[str, str]:
@@ -54,12 +57,13 @@ class Generation:
 
     async def deltas(self) -> AsyncGenerator[Delta, None]:
         """One per message from the decode node. Close it, and the nodes let go of the request."""
-        async with aclosing(self._dispatch.tokens()) as messages:
-            async for tokens in messages:
-                delta = self._output.push(tokens)
-                if delta.finish_reason:
-                    break
-                yield delta
+        with self._report.open() as traceparent:
+            async with aclosing(self._dispatch.tokens(traceparent)) as messages:
+                async for tokens in messages:
+                    self._report.add(delta := self._output.push(tokens))
+                    if delta.finish_reason:
+                        break
+                    yield delta
         # Only now, so that a slow client does not keep a node decoding past a stop string.
         yield delta
 
@@ -69,6 +73,7 @@ class Service:
         self.model = model
         self.registry = registry
         self.admission = Admission(settings)
+        self.metrics = Metrics(model.name, registry, of_nodes=settings.node_metrics)
         self.keys = Keys(settings.api_key, "The API key is missing or wrong.")
         self._settings = settings
         self._rules = Rules(
@@ -110,8 +115,9 @@ class Service:
             priority=options.priority,
             salt=arrival.salt(options.cache_salt),
         )
-        dispatch = Dispatch(request, self.registry, self._rules)
-        return Generation(request, dispatch, Output(model.tokenizer, request))
+        dispatch = Dispatch(request, self.registry, self._rules, self.metrics.count_resumption)
+        report = Report(self.metrics, request, dispatch)
+        return Generation(request, dispatch, Output(model.tokenizer, request), report)
 
 
 def _sampling(options: Options) -> Sampling:

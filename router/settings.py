@@ -64,6 +64,7 @@ class RouterSettings(CommonSettings):
     )
     max_body_bytes: int = flag(16 << 20, "Largest request.", parse=parse_size)
     max_concurrent_requests: int = flag(4096, "Most requests that a router has open.", minimum=1)
+    node_metrics: bool = flag(False, "Put the nodes' metrics in /metrics, too.")
     served_model_name: str | None = flag(None, "The model's name in the API. Default: MODEL.")
     model_root: str | None = flag(None, "MODEL as the user gave it.", hidden=True)
     chat_template: str | None = flag(None, "A Jinja file to use as the chat template.")

@@ -8,6 +8,14 @@ from kvrelay.internal.prefix import BLOCK_TOKENS
 
 # Of the memory that the weights leave. The rest is for activations and for everyone else.
 DEFAULT_SHARE = 0.5
+# Nodes that claim memory cannot know how many will follow. Each takes a part of what is left of a
+# larger share: 27%, 18%, 12% and so on.
+_CLAIMABLE_SHARE, _CLAIMED_PART = 0.8, 1 / 3
+
+
+class Host(NamedTuple):
+    free_bytes: int  # before the first of its nodes began
+    claimed_bytes: int  # by the others' KV caches
 
 
 class KvBudget(NamedTuple):
@@ -16,7 +24,12 @@ class KvBudget(NamedTuple):
 
 
 def plan_budget(
-    settings: EngineSettings, model_limit: int, token_bytes: int, weight_bytes: int, free_bytes: int
+    settings: EngineSettings,
+    model_limit: int,
+    token_bytes: int,
+    weight_bytes: int,
+    free_bytes: int,
+    host: Host | None = None,
 ) -> KvBudget:
     left = free_bytes - weight_bytes
     if left <= 0:
@@ -24,11 +37,16 @@ def plan_budget(
             f"The weights take {size(weight_bytes)}, but {size(free_bytes)} of memory is free. "
             "Try --quantization int8 or int4."
         )
-    allowed = settings.kv_cache_memory_bytes or int(left * DEFAULT_SHARE / settings.local_nodes)
+    default, takers = left * DEFAULT_SHARE / settings.local_nodes, "the weights"
+    if host:
+        shared = host.free_bytes - weight_bytes
+        default = min(default, (shared * _CLAIMABLE_SHARE - host.claimed_bytes) * _CLAIMED_PART)
+        left, takers = max(min(left, shared - host.claimed_bytes), 0), "the weights and other nodes"
+    allowed = settings.kv_cache_memory_bytes or max(int(default), 0)
     if allowed * settings.local_nodes > left:
         raise SetupError(
             f"--kv-cache-memory-bytes comes to {size(allowed * settings.local_nodes)} on this "
-            f"host, but the weights leave {size(left)} free."
+            f"host, but {takers} leave {size(left)} free."
         )
     tokens = allowed // (token_bytes * BLOCK_TOKENS) * BLOCK_TOKENS
     wanted = settings.max_model_len or min(model_limit, max(tokens, BLOCK_TOKENS))

@@ -28,9 +28,13 @@ def cpu_quota(root: Path = Path("/")) -> float | None:
     return min(quotas, default=None)
 
 
+def host_free_bytes(root: Path = Path("/")) -> int:
+    return _read_table(root / "proc/meminfo")["MemAvailable:"] * 1024
+
+
 def free_memory_bytes(root: Path = Path("/")) -> int:
     """What can still be allocated before the host, or any enclosing cgroup, runs out."""
-    free = _read_table(root / "proc/meminfo")["MemAvailable:"] * 1024
+    free = host_free_bytes(root)
     for folder in _enclosing_cgroups(root, "memory"):
         for limit_file, usage_file, prefix in _MEMORY_FILES:
             limit, usage = _read(folder / limit_file), _read(folder / usage_file)

@@ -5,12 +5,14 @@ nothing needs a lock, and memory is never freed under a step.
 """
 
 import queue
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 
 class Cores(Protocol):
     def pin_caller(self) -> None: ...
+    def assign(self, own: Sequence[int], /) -> None: ...
+    def pinned(self) -> list[int]: ...
     def rest(self) -> None: ...
     def width(self) -> int: ...
 
@@ -31,6 +33,9 @@ class ComputeThread:
 
     def submit(self, command: Callable[[], None]) -> None:
         self._inbox.put(command)
+
+    def move_to(self, cpus: Sequence[int]) -> None:
+        self.submit(lambda: self.cores.assign(cpus))
 
     def progress(self) -> tuple[int, int] | None:
         """Keeps changing while work gets done. None if there is nothing to do."""

@@ -45,7 +45,9 @@ def check_listening(settings: NodeSettings, port: int) -> None:
             f"On {settings.host or 'every address'}, anyone who reaches this node could use it. "
             "Give it --mesh-token-file, KVRELAY_MESH_TOKEN or --mesh-tls-cert, or else --insecure."
         )
-    rpc.listen(settings.host, port).close()
+    with rpc.listen(settings.host, port):
+        if settings.metrics_port:
+            rpc.listen(settings.host, settings.metrics_port).close()
 
 
 def _token(settings: CommonSettings) -> str | None:

@@ -2,17 +2,20 @@
 
 import asyncio
 import contextlib
+import logging
 import math
 import secrets
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import grpc
+from opentelemetry.trace import Span, SpanKind
 
 import kvrelay
-from kvrelay.internal import rpc
+from kvrelay.internal import rpc, traces
 from kvrelay.internal.compute_thread import ComputeThread
+from kvrelay.internal.cpus import CpuList
 from kvrelay.internal.membership import Membership
 from kvrelay.internal.prefix import HeldPrefixes
 from kvrelay.internal.settings import NodeSettings
@@ -22,6 +25,8 @@ from kvrelay.v1.common_pb2 import Fingerprint, NodeIdentity
 from kvrelay.v1.decode_pb2 import DecodeRequest
 from kvrelay.v1.node_pb2 import NodeState, NodeStatus, WatchRequest
 from kvrelay.v1.prefill_pb2 import PrefillRequest
+
+log = logging.getLogger(__name__)
 
 Context = grpc.aio.ServicerContext[Any, Any]
 Request = DecodeRequest | PrefillRequest
@@ -51,7 +56,7 @@ class Node(node_pb2_grpc.NodeServicer):
         self.draining = False
         self._vocab_size = vocab_size
         self._prefixes = prefixes
-        self._advertised_address = ""
+        self.advertised_address = ""
         self._changed = asyncio.Event()
         self._server: rpc.Server | None = None
 
@@ -92,8 +97,9 @@ class Node(node_pb2_grpc.NodeServicer):
                 status.state = self.state
                 status.protocol_version, status.release = rpc.PROTOCOL_VERSION, kvrelay.__version__
                 status.max_model_len = self.max_model_len
-                status.advertised_address = self._advertised_address
+                status.advertised_address = self.advertised_address
                 status.caches_prefixes = self.settings.enable_prefix_caching
+                status.cpus = str(CpuList(sorted(self.compute.cores.pinned())))
                 yield status
                 await self._news(changed, cores)
 
@@ -146,7 +152,7 @@ class Node(node_pb2_grpc.NodeServicer):
         ):
             self._server = server
             if advertised := self.settings.advertise_address:
-                self._advertised_address = _with_port(advertised, server.address)
+                self.advertised_address = _with_port(advertised, server.address)
             tasks.create_task(asyncio.to_thread(self.compute.run, announce))
             watching = tasks.create_task(self.watchdog.run(self._report_state))
             try:
@@ -164,6 +170,20 @@ class Node(node_pb2_grpc.NodeServicer):
     def _announce(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
+
+
+@contextlib.contextmanager
+def traced(role: str, context: Context, request: Request) -> Iterator[Span]:
+    """A node's part in a request."""
+    parent = rpc.headers(context).get(traces.HEADER, "")
+    fields = {"request_id": request.request_id}
+    log.debug("Request %(request_id)s has come", fields)
+    try:
+        with traces.span(role, SpanKind.SERVER, parent) as span:
+            span.set_attribute("kvrelay.request_id", request.request_id)
+            yield span
+    finally:
+        log.debug("Request %(request_id)s has left", fields)
 
 
 def _with_port(host_or_address: str, listening: str) -> str:

@@ -3,7 +3,9 @@
 import asyncio
 import faulthandler
 import logging
+import socket
 import sys
+from contextlib import AbstractAsyncContextManager, nullcontext
 
 import uvloop
 
@@ -23,7 +25,7 @@ def run_until_signalled(node: Node, host: str, port: int) -> None:
     async def main() -> None:
         signals = StopSignals()
         alive = asyncio.create_task(_die_if_hung(node))
-        async with node.serving(host, port) as address:
+        async with node.serving(host, port) as address, _http(node, address):
             log.info("Ready on %s", address)
             await signals.wait()
             await node.begin_drain()
@@ -35,6 +37,15 @@ def run_until_signalled(node: Node, host: str, port: int) -> None:
     # Between steps the compute thread needs the GIL, and by default would wait up to 5 ms for it.
     sys.setswitchinterval(0.0005)
     uvloop.run(main())
+
+
+def _http(node: Node, address: str) -> AbstractAsyncContextManager[object]:
+    if not (port := node.settings.metrics_port):
+        return nullcontext()
+    from kvrelay.internal.node_http import serve_node_http  # most nodes need no HTTP library
+
+    name = node.advertised_address or f"{socket.gethostname()}:{address.rpartition(':')[2]}"
+    return serve_node_http(node, name, port)
 
 
 async def _die_if_hung(node: Node) -> None:

@@ -75,6 +75,10 @@ def open_channel(
     return grpc.aio.secure_channel(address, tls.for_channel(), named)
 
 
+def headers(context: "grpc.aio.ServicerContext[Any, Any]") -> dict[str, str]:
+    return {key: str(value) for key, value in context.invocation_metadata() or ()}
+
+
 async def write_all(
     context: "grpc.aio.ServicerContext[Any, T]", messages: AsyncGenerator[T, None]
 ) -> None:

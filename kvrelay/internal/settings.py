@@ -19,6 +19,7 @@ class Flag:
     maximum: int | None = None
     # Reads the typed text, or raises ValueError. It must take back str() of its own result.
     parse: Callable[[str], Any] | None = None
+    positional: bool = False
     hidden: bool = False  # set by `serve` for its children
     secret: bool = False  # never printed, and never on a child's command line
 
@@ -26,6 +27,11 @@ class Flag:
 def flag(default: T, help: str, **details: Any) -> T:
     shown = Flag(help, **details)
     return dataclasses.field(default=default, repr=not shown.secret, metadata={"flag": shown})
+
+
+def argument(help: str) -> Any:
+    """One that must be given, without a flag."""
+    return dataclasses.field(metadata={"flag": Flag(help, positional=True)})
 
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
@@ -89,11 +95,21 @@ def parse_host_or_address(text: str) -> str:
     return match[0]
 
 
+def parse_url(text: str) -> str:
+    """HOST:PORT alone means plain HTTP."""
+    scheme, _, rest = text.strip().rpartition("://")
+    address, slash, path = rest.partition("/")
+    match = _ADDRESS.fullmatch(address)
+    if not match or int(match[2] or 0) > 65535 or not re.fullmatch(r"[!-~]*", path):
+        raise ValueError("expected a URL, such as http://localhost:8000")
+    return f"{scheme or 'http'}://{address}{slash}{path}"
+
+
 @dataclass(frozen=True, kw_only=True)
 class CommonSettings:
     """What every role takes."""
 
-    model: str  # a Hugging Face id or a folder: the commands' one positional argument
+    model: str = argument("A Hugging Face id or a folder.")
     host: str = flag("127.0.0.1", "Address to listen on.")
     revision: str | None = flag(None, "Branch, tag or commit of a Hugging Face model.")
     load_format: Literal["auto", "dummy"] = flag(
@@ -119,6 +135,13 @@ class CommonSettings:
     )
     mesh_tls_key: str | None = flag(None, "That certificate's private key.")
     mesh_tls_ca: str | None = flag(None, "The authority that signs the mesh's certificates.")
+    log_level: Literal["debug", "info", "warning"] = flag(
+        "info", "At info a router logs each request. At debug, nodes do too."
+    )
+    log_format: Literal["text", "json"] = flag("text", "json writes one object a line.")
+    otlp_traces_endpoint: str | None = flag(
+        None, "Where to send OpenTelemetry traces, such as http://collector:4317.", parse=parse_url
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,6 +152,9 @@ class NodeSettings(CommonSettings):
         None,
         "HOST or HOST:PORT at which other nodes reach this one. Default: where the router does.",
         parse=parse_host_or_address,
+    )
+    metrics_port: int | None = flag(
+        None, "An HTTP port for /metrics, /health and /live.", minimum=1, maximum=65535
     )
     insecure: bool = flag(False, "Listen beyond loopback with neither a mesh token nor TLS.")
     enable_prefix_caching: bool = flag(True, "Keep the KV of past requests for later ones.")

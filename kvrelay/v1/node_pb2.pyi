@@ -4,7 +4,8 @@ isort:skip_file
 What every prefill and decode node tells the routers that watch it.
 
 If a node has a mesh token, every call but a health check needs the metadata
-"authorization: Bearer TOKEN", or fails with UNAUTHENTICATED.
+"authorization: Bearer TOKEN", or fails with UNAUTHENTICATED. A W3C "traceparent" in the metadata
+of Generate or Prefill is the parent of that node's span.
 """
 
 from collections import abc as _abc
@@ -351,6 +352,9 @@ class NodeCounters(_message.Message):
     KV_BYTES_FIELD_NUMBER: _builtins.int
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
     EXPOSED_TRANSFER_SECONDS_FIELD_NUMBER: _builtins.int
+    BUSY_SECONDS_FIELD_NUMBER: _builtins.int
+    PROMPT_SECONDS_FIELD_NUMBER: _builtins.int
+    WAITED_SECONDS_FIELD_NUMBER: _builtins.int
     progress: _builtins.int
     """Advanced by the compute thread at every piece of work, however long the request."""
     computed_tokens: _builtins.int
@@ -361,6 +365,11 @@ class NodeCounters(_message.Message):
     """Sequences that a decode node gave up because its pool was full."""
     exposed_transfer_seconds: _builtins.float
     """Time that a decode node's transfers went on after their prefill had ended."""
+    busy_seconds: _builtins.float
+    """Time spent computing, and the part of it that went on prompts."""
+    prompt_seconds: _builtins.float
+    waited_seconds: _builtins.float
+    """The sum of the times that prompts waited on this node, for room or for other work."""
     def __init__(
         self,
         *,
@@ -369,10 +378,13 @@ class NodeCounters(_message.Message):
         kv_bytes: _builtins.int = ...,
         preemptions: _builtins.int = ...,
         exposed_transfer_seconds: _builtins.float = ...,
+        busy_seconds: _builtins.float = ...,
+        prompt_seconds: _builtins.float = ...,
+        waited_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["computed_tokens", b"computed_tokens", "exposed_transfer_seconds", b"exposed_transfer_seconds", "kv_bytes", b"kv_bytes", "preemptions", b"preemptions", "progress", b"progress"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_seconds", b"busy_seconds", "computed_tokens", b"computed_tokens", "exposed_transfer_seconds", b"exposed_transfer_seconds", "kv_bytes", b"kv_bytes", "preemptions", b"preemptions", "progress", b"progress", "prompt_seconds", b"prompt_seconds", "waited_seconds", b"waited_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -404,6 +416,7 @@ class NodeStatus(_message.Message):
     PREFIXES_FIELD_NUMBER: _builtins.int
     COMING_FIELD_NUMBER: _builtins.int
     RELEASE_FIELD_NUMBER: _builtins.int
+    CPUS_FIELD_NUMBER: _builtins.int
     role: Global___NodeRole.ValueType
     state: Global___NodeState.ValueType
     protocol_version: _builtins.int
@@ -428,6 +441,8 @@ class NodeStatus(_message.Message):
     caches_prefixes: _builtins.bool
     release: _builtins.str
     """The release of kvrelay, such as "0.1.0". For people: nothing depends on it."""
+    cpus: _builtins.str
+    """The CPUs that are its own, such as "0-3". Empty if its threads are not pinned."""
     @_builtins.property
     def identity(self) -> _common_pb2.NodeIdentity: ...
     @_builtins.property
@@ -477,10 +492,11 @@ class NodeStatus(_message.Message):
         prefixes: Global___PrefixChanges | None = ...,
         coming: _abc.Iterable[Global___ComingPrefix] | None = ...,
         release: _builtins.str = ...,
+        cpus: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cost", b"cost", "counters", b"counters", "decode", b"decode", "identity", b"identity", "prefixes", b"prefixes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["advertised_address", b"advertised_address", "caches_prefixes", b"caches_prefixes", "coming", b"coming", "cost", b"cost", "counters", b"counters", "decode", b"decode", "device", b"device", "identity", b"identity", "kernels", b"kernels", "kv_tokens_cached", b"kv_tokens_cached", "kv_tokens_held", b"kv_tokens_held", "kv_tokens_total", b"kv_tokens_total", "max_model_len", b"max_model_len", "prefixes", b"prefixes", "protocol_version", b"protocol_version", "queue", b"queue", "release", b"release", "request_ids", b"request_ids", "role", b"role", "running", b"running", "state", b"state", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["advertised_address", b"advertised_address", "caches_prefixes", b"caches_prefixes", "coming", b"coming", "cost", b"cost", "counters", b"counters", "cpus", b"cpus", "decode", b"decode", "device", b"device", "identity", b"identity", "kernels", b"kernels", "kv_tokens_cached", b"kv_tokens_cached", "kv_tokens_held", b"kv_tokens_held", "kv_tokens_total", b"kv_tokens_total", "max_model_len", b"max_model_len", "prefixes", b"prefixes", "protocol_version", b"protocol_version", "queue", b"queue", "release", b"release", "request_ids", b"request_ids", "role", b"role", "running", b"running", "state", b"state", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

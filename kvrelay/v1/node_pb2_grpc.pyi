@@ -4,7 +4,8 @@ isort:skip_file
 What every prefill and decode node tells the routers that watch it.
 
 If a node has a mesh token, every call but a health check needs the metadata
-"authorization: Bearer TOKEN", or fails with UNAUTHENTICATED.
+"authorization: Bearer TOKEN", or fails with UNAUTHENTICATED. A W3C "traceparent" in the metadata
+of Generate or Prefill is the parent of that node's span.
 """
 
 from collections import abc as _abc

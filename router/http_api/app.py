@@ -9,12 +9,14 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
+from kvrelay.internal.metrics import metrics_response
 from router.errors import ApiError, InvalidRequest
 from router.http_api.bodies import Body, ChatBody, CompletionBody
 from router.http_api.formats import ChatFormat, CompletionFormat, Format, Json, error_json
 from router.http_api.guard import Guard
 from router.http_api.mesh_json import mesh_json
 from router.http_api.replies import Reply, StreamedReply, error_response
+from router.report import report_refusal
 from router.request import Arrival
 from router.service import Service
 
@@ -75,6 +77,10 @@ def create_app(service: Service, allowed_origins: Sequence[str]) -> FastAPI:
     async def mesh() -> Json:
         return {"nodes": mesh_json(service.registry)}
 
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return metrics_response(service.metrics.registry)
+
     @app.exception_handler(ApiError)
     async def refuse(request: Request, error: ApiError) -> Response:
         return error_response(error)
@@ -97,6 +103,7 @@ async def _generate(
             body = body_type.read(raw)
             generation = await service.accept(arrival, body.to_prompt(), body)
     except ApiError as error:
+        report_refusal(service.metrics, arrival, error)
         return error_response(error, arrival.headers)
     except ClientDisconnect:
         return error_response(InvalidRequest("The body was cut short."))

@@ -8,10 +8,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from router.errors import ApiError, TooSlow, Unauthorized
 from router.http_api.replies import error_response
+from router.report import report_refusal
 from router.request import Arrival
 from router.service import Service
 
-_OPEN_PATHS = ("/health", "/live")
+_OPEN_PATHS = ("/health", "/live", "/metrics")
 BODY_PAUSE_SECONDS = 60.0  # a body that never ends would keep its place for ever
 
 
@@ -24,7 +25,8 @@ class Guard:
         try:
             await self._pass_on(scope, receive, send)
         except ApiError as error:
-            await error_response(error, Arrival().headers)(scope, receive, send)
+            report_refusal(self._service.metrics, arrival := Arrival(), error)
+            await error_response(error, arrival.headers)(scope, receive, send)
 
     async def _pass_on(self, scope: Scope, receive: Receive, send: Send) -> None:
         service, headers = self._service, Headers(scope=scope)

@@ -8,12 +8,14 @@ from router.mesh.registry import Registry
 
 
 def mesh_json(registry: Registry) -> list[Json]:
-    nodes = [_entry(node.ledger, node.role, node.state, node.reason) for node in registry]
+    nodes = [_entry(n.ledger, n.role, n.state, n.reason, n.recent.means()) for n in registry]
     names = registry.unresolved.items()
     return nodes + [_entry(Ledger(name), role, "down", reason) for (role, name), reason in names]
 
 
-def _entry(ledger: Ledger, role: Role, state: State, reason: str | None) -> Json:
+def _entry(
+    ledger: Ledger, role: Role, state: State, reason: str | None, recent: Json | None = None
+) -> Json:
     status = ledger.status
     return {
         "address": ledger.address,
@@ -23,6 +25,7 @@ def _entry(ledger: Ledger, role: Role, state: State, reason: str | None) -> Json
         "release": status.release,
         "device": status.device,
         "kernels": status.kernels,
+        "cpus": status.cpus,
         "max_model_len": status.max_model_len,
         "running": status.running,
         "waiting": status.waiting,
@@ -41,4 +44,8 @@ def _entry(ledger: Ledger, role: Role, state: State, reason: str | None) -> Json
         "kv_bytes": status.counters.kv_bytes,
         "exposed_transfer_seconds": status.counters.exposed_transfer_seconds,
         "preemptions": status.counters.preemptions,
+        "busy_seconds": status.counters.busy_seconds,
+        "prompt_seconds": status.counters.prompt_seconds,
+        "waited_seconds": status.counters.waited_seconds,
+        "recent": recent,
     }

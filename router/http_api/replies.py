@@ -58,7 +58,8 @@ class Reply(Response):
         except ApiError as error:
             await self._fail(error, scope, receive, send)
         except Exception:
-            logger.exception("Request %s failed", self._generation.request.arrival.id)
+            fields = {"request_id": self._generation.request.arrival.id}
+            logger.exception("Request %(request_id)s failed", fields)
             await self._fail(ApiError("Internal error. See the log."), scope, receive, send)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -8,10 +8,13 @@ import asyncio
 import itertools
 import logging
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import replace
 
+from opentelemetry.trace import Span, SpanKind
+
+from kvrelay.internal import traces
 from kvrelay.internal.prefix import block_keys
 from kvrelay.v1.common_pb2 import (
     FINISH_REASON_LENGTH,
@@ -25,8 +28,9 @@ from router.mesh.candidate import Demand, Rules
 from router.mesh.estimate import Route
 from router.mesh.node import Node
 from router.mesh.policy import choose_route
+from router.mesh.recent import Start
 from router.mesh.registry import Registry
-from router.mesh.retries import Retries, describe
+from router.mesh.retries import Retries, cause_name, describe
 from router.request import ValidRequest
 
 logger = logging.getLogger(__name__)
@@ -36,18 +40,26 @@ _LOOK_SECONDS = 0.1  # between looks for a decode node
 
 
 class Dispatch:
-    def __init__(self, request: ValidRequest, registry: Registry, rules: Rules) -> None:
+    def __init__(
+        self,
+        request: ValidRequest,
+        registry: Registry,
+        rules: Rules,
+        count_resumption: Callable[[str], None],
+    ) -> None:
         self.first_route: Route | None = None  # gave the first token, or is being tried for it
         self.predicted_ttft_seconds = 0.0  # on that route, from the request's arrival
+        self.queue_seconds = 0.0  # of the time to first token, what was no work on that route
         self.cached_tokens = 0
         self._request = request
         self._registry = registry
         self._rules = rules
+        self._count_resumption = count_resumption
         self._retries = Retries()
         self._emitted: list[int] = []
         self._most_cached = len(request.prompt_token_ids)
 
-    async def tokens(self) -> AsyncGenerator[Tokens, None]:
+    async def tokens(self, traceparent: str) -> AsyncGenerator[Tokens, None]:
         """Ends after a message with a finish reason, or raises. Closing it frees the nodes."""
         request_id = self._request.arrival.id
         for attempt in itertools.count():
@@ -59,7 +71,8 @@ class Dispatch:
                     self._registry.check_serving()  # rather than wait past the limit
                 await asyncio.sleep(_LOOK_SECONDS)
             if not self._emitted:
-                self.predicted_ttft_seconds = self._request.arrival.age_seconds + route.ttft_seconds
+                self.queue_seconds = self._request.arrival.age_seconds
+                self.predicted_ttft_seconds = self.queue_seconds + route.ttft_seconds
                 if not attempt:  # after that, work has been spent
                     _check_slo(self.predicted_ttft_seconds, self._rules.ttft_slo)
                 self.first_route = route
@@ -67,16 +80,18 @@ class Dispatch:
             call_id = f"{request_id}.{attempt}" if attempt else request_id
             emitted_before = len(self._emitted)
             try:
-                async with aclosing(self._attempt(demand, route, call_id)) as messages:
-                    async for tokens in messages:
-                        yield tokens
+                with traces.span("attempt", SpanKind.CLIENT, traceparent) as span:
+                    async with aclosing(self._attempt(demand, route, call_id, span)) as messages:
+                        async for tokens in messages:
+                            yield tokens
                 return
             except Interrupted as stop:
-                _log(call_id, route, stop.interruption)
+                _log(request_id, route, stop.interruption)
                 if not attempt:  # a retry finds this attempt's work, which is no cache hit
                     self._most_cached = max(leg.cached for leg in route.legs if leg)
                 progressed = len(self._emitted) > emitted_before
                 pause = self._retries.record(route, stop, progressed=progressed)
+                self._count_resumption(cause_name(stop.interruption))
             await asyncio.sleep(pause)
 
     @property
@@ -107,14 +122,15 @@ class Dispatch:
         return None
 
     async def _attempt(
-        self, demand: Demand, route: Route, call_id: str
+        self, demand: Demand, route: Route, call_id: str, span: Span
     ) -> AsyncGenerator[Tokens, None]:
         """One Decode.Generate call. Nothing waits between the choice of route and its booking."""
         decode = self._registry.node("decode", route.decode.node.address)
         nodes = [decode]
         if route.prefill:
             nodes.append(self._registry.node("prefill", route.prefill.node.address))
-        call = decode.generate(self._decode_request(route, call_id))
+        span.set_attributes({f"kvrelay.{node.role}": node.address for node in nodes})
+        call = decode.generate(self._decode_request(route, call_id), span)
 
         def let_go(node: Node) -> None:
             node.ledger.release(call_id)
@@ -126,9 +142,9 @@ class Dispatch:
                 node.calls.add(call)
             async with aclosing(call.tokens()) as messages:
                 async for tokens in messages:
+                    self._record(tokens, nodes)
                     if len(nodes) > 1:  # the prefill node's part is over
                         let_go(nodes.pop())
-                    self._record(tokens)
                     if tokens.finish_reason == FINISH_REASON_LENGTH and self._can_outgrow(route):
                         tokens.finish_reason = FINISH_REASON_UNSPECIFIED
                         yield tokens
@@ -163,18 +179,25 @@ class Dispatch:
             expected_seconds=route.ttft_seconds,
         )
 
-    def _record(self, tokens: Tokens) -> None:
+    def _record(self, tokens: Tokens, nodes: list[Node]) -> None:
         emitted = self._emitted
         if tokens.index != len(emitted):
             raise Interrupted.by_failure(f"sent token {tokens.index} in place of {len(emitted)}")
         if not emitted:
-            self.cached_tokens = min(tokens.cached_tokens, self._most_cached)
+            self._record_start(tokens, nodes)
         emitted.extend(tokens.token_ids)
         # A complete answer must never be resumed, even if the node's last message is lost.
         if emitted and emitted[-1] in self._request.stop_token_ids:
             tokens.finish_reason = FINISH_REASON_STOP
         elif len(emitted) >= self._request.max_tokens:
             tokens.finish_reason = FINISH_REASON_LENGTH
+
+    def _record_start(self, tokens: Tokens, nodes: list[Node]) -> None:
+        self.cached_tokens = min(tokens.cached_tokens, self._most_cached)
+        self.queue_seconds += max(0, tokens.waited_seconds)
+        ttft, predicted = self._request.arrival.age_seconds, self.predicted_ttft_seconds
+        for node in nodes:
+            node.recent.add(Start(ttft, predicted, self._length, self.cached_tokens))
 
     def _can_outgrow(self, route: Route) -> bool:
         """Whether the answer has only met this node's limit, and so needs a larger node."""
@@ -192,7 +215,7 @@ def _check_slo(predicted: float, slo: float | None) -> None:
         )
 
 
-def _log(call_id: str, route: Route, interruption: Interruption) -> None:
+def _log(request_id: str, route: Route, interruption: Interruption) -> None:
     routine = interruption.cause in (
         Interruption.CAUSE_PREEMPTED,
         Interruption.CAUSE_DRAINING,
@@ -200,9 +223,11 @@ def _log(call_id: str, route: Route, interruption: Interruption) -> None:
     )
     logger.log(
         logging.DEBUG if routine else logging.WARNING,
-        "Request %s on %s, prefill %s: %s",
-        call_id,
-        route.decode.node.address,
-        route.prefill_name,
-        describe(interruption),
+        "Request %(request_id)s on %(decode)s, prefill %(prefill)s: %(cause)s",
+        {
+            "request_id": request_id,
+            "decode": route.decode.node.address,
+            "prefill": route.prefill_name,
+            "cause": describe(interruption),
+        },
     )

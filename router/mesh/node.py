@@ -9,7 +9,9 @@ from collections.abc import Callable, Mapping
 from typing import Literal
 
 import grpc
+from opentelemetry.trace import Span
 
+from kvrelay.internal import traces
 from kvrelay.internal.membership import Membership
 from kvrelay.v1 import node_pb2
 from kvrelay.v1.decode_pb2 import DecodeRequest, Interruption
@@ -20,6 +22,7 @@ from router.errors import ShuttingDown
 from router.mesh.call import Call, Hung
 from router.mesh.expectation import Expectation, Role
 from router.mesh.ledger import Ledger
+from router.mesh.recent import Recent
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +46,7 @@ class Node:
         self.address = address
         self.role = role
         self.ledger = Ledger(address)
+        self.recent = Recent()
         self.calls: set[Call] = set()  # that end if it hangs
         self.listed = True  # a name still resolves to it
         self.reason: str | None = "not reached yet"  # why it is down
@@ -69,8 +73,8 @@ class Node:
     def failed_links(self) -> Mapping[str, str]:
         return self.ledger.status.decode.failed_links
 
-    def generate(self, request: DecodeRequest) -> Call:
-        return Call(self._decode.Generate(request, metadata=self._metadata))
+    def generate(self, request: DecodeRequest, span: Span) -> Call:
+        return Call(self._decode.Generate(request, metadata=self._metadata + traces.metadata(span)))
 
     async def close(self) -> None:
         self._watcher.cancel()

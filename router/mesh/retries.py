@@ -21,6 +21,11 @@ _PAUSE_SECONDS = 0.1
 
 _PREFILL_CAUSES = (Interruption.CAUSE_PREFILL_FAILED, Interruption.CAUSE_PREFILL_UNREACHABLE)
 
+CAUSE_NAMES = {
+    number: name.removeprefix("CAUSE_").lower() if number else "failed"
+    for name, number in Interruption.Cause.items()
+}
+
 
 class Retries:
     def __init__(self) -> None:
@@ -96,9 +101,11 @@ class Retries:
         return _PAUSE_SECONDS * self._decode_failures**2
 
 
-def describe(interruption: Interruption) -> str:
+def cause_name(interruption: Interruption) -> str:
     """A cause that this release does not know has no name, like a broken stream."""
-    names = {number: name for name, number in Interruption.Cause.items() if number}
-    name = names.get(interruption.cause, "failed").removeprefix("CAUSE_")
-    cause = name.lower().replace("_", " ")
+    return CAUSE_NAMES.get(interruption.cause, "failed")
+
+
+def describe(interruption: Interruption) -> str:
+    cause = cause_name(interruption).replace("_", " ")
     return f"{cause} ({interruption.detail})" if interruption.detail else cause

@@ -38,7 +38,7 @@ def offered_flags():
     flags = {}
     for name, command in typer.main.get_command(cli.app).commands.items():
         for option in command.params:
-            if option.name != "model" and not option.hidden:
+            if option.opts[0].startswith("--") and not option.hidden:
                 flags.setdefault(option.opts[0], set()).add(name)
     return flags
 

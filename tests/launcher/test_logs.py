@@ -2,10 +2,11 @@ import subprocess
 import sys
 
 PROGRAM = """
-import asyncio, logging
+import asyncio, logging, sys
+from kvrelay.internal.settings import CommonSettings
 from launcher.logs import log_as
 
-log_as("router")
+log_as("router", CommonSettings(model="", log_format=sys.argv[1]))
 log, prompt = logging.getLogger("router"), "My " + "secret"
 log.warning("Node %s", "a\\n12:00:00 forged \\x1b[2J")
 try:

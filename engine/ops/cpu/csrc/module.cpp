@@ -124,6 +124,8 @@ void bind_pool(nb::module_& m) {
           },
           "own"_a, "borrowable"_a, "marks"_a.noconvert(), "pin"_a, nb::keep_alive<1, 4>())
       .def("pin_caller", &Pool::pin_caller)
+      .def("assign", &Pool::assign)
+      .def("pinned", &Pool::pinned)
       .def("progress", &Pool::progress)
       .def("rest", &Pool::rest)
       .def("width", &Pool::width);

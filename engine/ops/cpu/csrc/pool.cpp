@@ -5,6 +5,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 
 namespace kvrelay {
@@ -69,6 +70,26 @@ void Pool::pin_caller() const {
   if (pin_) pin_to(seats_[0].cpu);
 }
 
+void Pool::assign(const std::vector<int>& own) {
+  auto is_own = [&](const Seat& seat) { return std::ranges::count(own, seat.cpu.load()) > 0; };
+  const auto first = std::ranges::find_if(seats_, is_own);
+  if (first == seats_.end()) return;
+  rest();
+  // The caller cannot step aside as a worker does, so it always sits on a CPU of its own.
+  first->cpu = seats_[0].cpu.exchange(first->cpu);
+  for (Seat& seat : seats_) seat.own = is_own(seat);
+  wake(first->asleep);
+  pin_caller();
+}
+
+std::vector<int> Pool::pinned() const {
+  std::vector<int> cpus;
+  for (const Seat& seat : seats_) {
+    if (pin_ && seat.own) cpus.push_back(seat.cpu);
+  }
+  return cpus;
+}
+
 void Pool::rest() {
   resting_ = true;
   for (const Seat& seat : seats_) marks_.release(seat.cpu);
@@ -114,8 +135,9 @@ void Pool::work(const Seat& seat) {
 }
 
 void Pool::serve(Seat& seat) {
-  if (pin_) pin_to(seat.cpu);
+  int pinned_to = -1;
   for (Spinner spinner; !stopping_;) {
+    if (pin_ && pinned_to != seat.cpu) pin_to(pinned_to = seat.cpu);
     const bool welcome = usable(seat) && !resting_.load(std::memory_order_relaxed);
     if (welcome && unclaimed_.load(std::memory_order_relaxed) > 0) {
       work(seat);

@@ -33,6 +33,11 @@ class Pool {
   }
 
   void pin_caller() const;
+  // Makes these of the pool's CPUs its own, and the others borrowable. For the caller, between
+  // jobs.
+  void assign(const std::vector<int>& own);
+  // Its own CPUs, or none if it is not pinned. Any thread may ask.
+  std::vector<int> pinned() const;
   // Lets other nodes have our CPUs until the next job.
   void rest();
   // The threads that a job started now could use.
@@ -48,8 +53,8 @@ class Pool {
   };
   struct alignas(64) Seat {
     Seat(int cpu, bool own) : cpu(cpu), own(own) {}
-    const int cpu;
-    const bool own;
+    std::atomic<int> cpu;
+    std::atomic<bool> own;
     std::atomic<int> asleep{0};  // a futex
     std::thread thread;
   };

@@ -1,4 +1,4 @@
-"""Runs the HTTP app on uvicorn."""
+"""Runs an HTTP app on uvicorn."""
 
 import asyncio
 import logging
@@ -11,7 +11,6 @@ from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from kvrelay.internal import rpc
-from router.settings import RouterSettings
 
 _MAX_HEAD_BYTES = 64 << 10
 # At shutdown, how long a client that has stopped reading gets to take its error event.
@@ -23,7 +22,9 @@ _UNREAD_SECONDS = 600
 
 
 @asynccontextmanager
-async def serve_http(app: ASGIApp, settings: RouterSettings) -> AsyncIterator[str]:
+async def serve_http(
+    app: ASGIApp, host: str, port: int, certfile: str | None = None, keyfile: str | None = None
+) -> AsyncIterator[str]:
     """Yields the URL."""
     config = uvicorn.Config(
         app,
@@ -35,17 +36,17 @@ async def serve_http(app: ASGIApp, settings: RouterSettings) -> AsyncIterator[st
         access_log=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_GRACE_SECONDS,
-        ssl_certfile=settings.ssl_certfile,
-        ssl_keyfile=settings.ssl_keyfile,
+        ssl_certfile=certfile,
+        ssl_keyfile=keyfile,
     )
     server = _Server(config)
-    with rpc.listen(settings.host, settings.port) as listener:
+    with rpc.listen(host, port) as listener:
         # Connections inherit these. Without the first, a token can wait 40 ms for an ACK.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _UNREAD_SECONDS)
         running = asyncio.create_task(server.serve([listener]))
         try:
-            address = rpc.join_address(settings.host, listener.getsockname()[1])
+            address = rpc.join_address(host, listener.getsockname()[1])
             yield f"{'https' if config.is_ssl else 'http'}://{address}"
         finally:
             server.should_exit = True

@@ -1,0 +1,1 @@
+"""`kvrelay bench`: loads any OpenAI-compatible server, and says how it coped."""

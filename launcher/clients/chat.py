@@ -1,0 +1,152 @@
+"""`kvrelay chat`: a conversation in the terminal. Answers go to stdout, and all else to stderr."""
+
+import asyncio
+import codecs
+import contextlib
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from rich.console import Console
+
+from kvrelay.internal.errors import SetupError
+from launcher.clients.api import Api, Json
+from launcher.clients.settings import ChatSettings
+from launcher.clients.terminal import printable, short_time
+
+_HELP = "/file PATH adds a file, /clear starts again, and /quit or Ctrl-D ends."
+_MOST_FILE_BYTES = 64 << 20
+
+_notes = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def run(settings: ChatSettings) -> None:
+    chat, typed = _Chat(settings), sys.stdin.isatty()
+    if typed:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401 (gives input() editing and history)
+        _notes.print(f"Chatting with {printable(chat.model)}. {_HELP}", style="dim")
+    while (line := _read_line("\n> " if typed else "")) != "/quit":
+        try:
+            chat.take(line)
+        except SetupError as error:
+            if not typed:  # a script must not go on without its answer
+                raise
+            _notes.print(str(error), style="red")
+        except KeyboardInterrupt:
+            if not typed:
+                raise
+            _notes.print("Stopped.", style="dim")
+
+
+def _read_line(prompt: str) -> str:
+    try:
+        return input(prompt).strip()
+    except EOFError:
+        return "/quit"
+
+
+class _Chat:
+    def __init__(self, settings: ChatSettings) -> None:
+        self._settings = settings
+        self._clear()
+        if settings.file:
+            self._add_file(settings.file)
+        self.model = settings.served_model_name or asyncio.run(self._first_model())
+
+    def take(self, line: str) -> None:
+        command, _, argument = line.partition(" ")
+        if line == "/clear":
+            self._clear()
+        elif command == "/file" and argument:
+            self._add_file(argument.strip().strip("'\""))
+        elif command.startswith("/") and command[1:].isalpha() and not argument:
+            raise SetupError(_HELP)
+        elif line:
+            asyncio.run(self._ask(line))
+
+    def _clear(self) -> None:
+        system = self._settings.system
+        self._messages = [{"role": "system", "content": system}] if system else []
+        self._files: list[str] = []  # they go before the next question, and so stay a prefix
+
+    def _add_file(self, name: str) -> None:
+        text = read_text(path := Path(name).expanduser())
+        self._files.append(f"The file {path.name}:\n\n{text}")
+        _notes.print(f"Read {path.name}: {len(text):,} characters.", style="dim")
+
+    async def _first_model(self) -> str:
+        async with Api(self._settings) as api:
+            return await api.first_model()
+
+    async def _ask(self, question: str) -> None:
+        """What came of an answer is kept. A question that got none is forgotten."""
+        asked = [
+            *self._messages,
+            {"role": "user", "content": "\n\n".join([*self._files, question])},
+        ]
+        pieces: list[str] = []
+        try:
+            summary = await self._stream(asked, pieces)
+        finally:
+            if pieces:
+                print(flush=True)
+                self._messages = [*asked, {"role": "assistant", "content": "".join(pieces)}]
+                self._files = []
+        _notes.print(printable(summary), style="dim")
+
+    async def _stream(self, messages: list[dict[str, str]], pieces: list[str]) -> str:
+        settings = self._settings
+        options = {"temperature": settings.temperature, "max_tokens": settings.max_tokens}
+        body = {name: value for name, value in options.items() if value is not None}
+        times: list[float] = []
+        usage: Json = {}
+        async with Api(settings) as api:
+            began = time.perf_counter()
+            chunks = api.chat(body | {"model": self.model, "messages": messages})
+            async with contextlib.aclosing(chunks):
+                async for chunk in chunks:
+                    if chunk.has_token:
+                        times.append(time.perf_counter() - began)
+                    pieces.append(chunk.text)
+                    print(printable(chunk.text), end="", flush=True)
+                    usage = chunk.usage or usage
+        return _summary(times or [time.perf_counter() - began], usage, chunk.headers)
+
+
+def _summary(times: list[float], usage: Json, headers: Mapping[str, str]) -> str:
+    parts = [f"TTFT {short_time(times[0])}"]
+    if predicted := headers.get("x-kvrelay-predicted-ttft-ms"):
+        parts[0] += f" (predicted {short_time(float(predicted) / 1000)})"
+    if usage:
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+        parts.append(f"{usage['prompt_tokens']:,} tokens in ({cached:,} cached)")
+        parts.append(f"{usage['completion_tokens']:,} out")
+        if len(times) > 1:
+            parts[-1] += f" at {(usage['completion_tokens'] - 1) / (times[-1] - times[0]):.0f}/s"
+    route = ""
+    if decode := headers.get("x-kvrelay-decode"):
+        route = f"\nRoute: prefill {headers.get('x-kvrelay-prefill')}, decode {decode}"
+    return ", ".join(parts) + route
+
+
+def read_text(path: Path) -> str:
+    """As editors save it: in UTF-8, in UTF-16 with its mark, or else in Windows' code page."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MOST_FILE_BYTES + 1)
+    except OSError as error:
+        raise SetupError(f"Cannot read {path}: {error.strerror}.") from error
+    if len(data) > _MOST_FILE_BYTES:
+        raise SetupError(f"{path} is larger than {_MOST_FILE_BYTES >> 20} MiB.")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")
+    if "\0" in text or text.startswith("%PDF"):
+        raise SetupError(f"{path} is not plain text. Convert it first.")
+    if not text.strip():
+        raise SetupError(f"{path} is empty.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -1,0 +1,94 @@
+"""`kvrelay status`: a router's /mesh as a table."""
+
+import asyncio
+import sys
+import time
+
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from launcher.clients.api import Api, Json, RequestFailed
+from launcher.clients.settings import StatusSettings
+from launcher.clients.terminal import printable, short_time
+
+_REFRESH_SECONDS = 1.0
+_COLOURS = {"ready": "green", "draining": "yellow", "down": "red"}
+_NAMES = ("Role", "Address", "State", "CPUs")
+_FIGURES = (
+    "Run\nwait",
+    "Back\nlog",
+    "KV\nheld",
+    "KV\ncached",
+    "Cache\nhits",
+    "TTFT\nreal",
+    "TTFT\npred.",
+)
+
+
+def run(settings: StatusSettings) -> None:
+    # Output to a pipe counts as 80 wide, which would fold the addresses.
+    console = Console(width=None if sys.stdout.isatty() else 200)
+    if settings.watch:
+        asyncio.run(_watch(settings, console))
+        return
+    nodes = asyncio.run(_ask_once(settings))
+    console.print(describe(nodes))
+    if not any((node["role"], node["state"]) == ("decode", "ready") for node in nodes):
+        sys.exit(1)
+
+
+async def _ask_once(settings: StatusSettings) -> list[Json]:
+    async with Api(settings) as api:
+        return await api.nodes()
+
+
+async def _watch(settings: StatusSettings, console: Console) -> None:
+    async with Api(settings) as api:
+        with Live(console=console, auto_refresh=False) as live:
+            while True:
+                try:
+                    shown = describe(await api.nodes())
+                except RequestFailed as error:  # a router may be restarting
+                    shown = Text(str(error), "red")
+                screen = Group(Text(f"{api.url} at {time.strftime('%X')}", "dim"), shown)
+                if console.is_terminal:
+                    live.update(screen, refresh=True)
+                else:
+                    console.print(screen)
+                await asyncio.sleep(_REFRESH_SECONDS)
+
+
+def describe(nodes: list[Json]) -> RenderableType:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
+    for name in _NAMES:
+        table.add_column(name, overflow="fold")
+    for name in _FIGURES:
+        table.add_column(name, justify="right", no_wrap=True)
+    notes = []
+    for node in sorted(nodes, key=lambda node: (node["role"] != "prefill", node["address"])):
+        address, state = printable(node["address"]), node["state"]
+        figures = [] if state == "down" else _figures(node)
+        table.add_row(node["role"], Text(address), Text(state, _COLOURS.get(state, "")), *figures)
+        if node["reason"]:
+            notes.append(f"{address}: {node['reason']}")
+        notes += [f"{address} to {peer}: {why}" for peer, why in node["failed_links"].items()]
+    return Group(table, *(Text(printable(note), "red") for note in notes))
+
+
+def _figures(node: Json) -> list[str]:
+    room = max(node["kv_tokens_total"], 1)
+    figures = [
+        node["cpus"] or "any",
+        f"{node['running']}/{node['waiting']}",
+        short_time(node["backlog_seconds"]),
+        f"{node['kv_tokens_held'] / room:.0%}",
+        f"{node['kv_tokens_cached'] / room:.0%}",
+    ]
+    if not (recent := node["recent"]):
+        return [*figures, "-", "-", "-"]
+    hits = recent["cached_tokens"] / recent["prompt_tokens"]
+    times = recent["ttft_seconds"], recent["predicted_ttft_seconds"]
+    return [*figures, f"{hits:.0%}", *map(short_time, times)]
