@@ -52,8 +52,7 @@ class Claims:
         draft = self._folder / "draft"
         file = draft.open("w")
         fcntl.flock(file, fcntl.LOCK_EX)
-        json.dump({"format_version": FORMAT_VERSION, **claim}, file)
-        file.flush()
+        print(json.dumps({"format_version": FORMAT_VERSION, **claim}), file=file, flush=True)
         draft.rename(self._folder / f"{self.name}.json")  # so that it is never seen unlocked
         self._held = file
 

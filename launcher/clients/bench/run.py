@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import datetime
+import gc
 import json
 import math
 import secrets
@@ -108,6 +109,7 @@ async def _send(api: Api, options: Json, requests: list[Planned]) -> tuple[list[
             outcomes.append(outcome)
             progress.advance(bar)
 
+        gc.freeze()  # a full collection would look like a stall of the server's
         traffic = Traffic(api, options, on_end)
         with contextlib.suppress(asyncio.CancelledError):
             await traffic.send(requests)
