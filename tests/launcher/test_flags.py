@@ -105,9 +105,11 @@ def test_origins_may_be_spelt_as_for_vllm(text):
 
 
 def test_serve_takes_every_roles_flags_but_those_that_join_them():
-    not_for_serve = {flag for flag, commands in offered_flags().items() if "serve" not in commands}
-    own = {flag for flag in not_for_serve if not flag.startswith("--mesh-")}
-    assert own == {"--prefill", "--decode", "--advertise-address", "--insecure"}
+    roles = {"prefill", "decode", "router"}
+    not_for_serve = {flag for flag, commands in offered_flags().items() if commands <= roles}
+    own = {flag[2:] for flag in not_for_serve if not flag.startswith("--mesh-")}
+    joining = {"prefill", "decode", "advertise-address", "insecure", "claims-dir"}
+    assert own == joining | {"metrics-port", "node-metrics"}
     assert CliRunner().invoke(cli.app, ["serve", "m", "--local-nodes=2"]).exit_code == 2
 
 

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -25,9 +26,22 @@ asyncio.run(forget())
 """
 
 
+def log_in(form):
+    command = [sys.executable, "-c", PROGRAM, form]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stderr
+
+
+def test_json_has_an_entry_a_line_and_quotes_nothing_either():
+    warning, failure, forgotten = map(json.loads, (log := log_in("json")).splitlines())
+    assert (warning["level"], warning["message"]) == ("warning", "Node a\n12:00:00 forged \x1b[2J")
+    assert failure["traceback"].endswith("ExceptionGroup")
+    assert "never retrieved" in forgotten["message"]
+    assert "secret" not in log
+
+
 def test_text_stays_on_its_line_and_a_traceback_quotes_nothing():
-    log = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, text=True).stderr
+    log = log_in("text")
     assert log.splitlines()[0].endswith(r"warning: Node a\n12:00:00 forged \x1b[2J")
-    assert all(word in log for word in ("KeyError", "ValueError", "ExceptionGroup", "line 9"))
+    assert all(word in log for word in ("KeyError", "ValueError", "ExceptionGroup", "line 10"))
     assert "never retrieved" in log
     assert "secret" not in log

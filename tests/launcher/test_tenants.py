@@ -1,0 +1,52 @@
+"""Cores of nodes that share a host, and know of each other only by their claims."""
+
+import itertools
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvrelay.internal.cpus import CpuList
+from launcher.placement import Tenant, choose_pool, divide_host
+from launcher.topology import read_topology
+from tests.launcher.machines import intel_hybrid, server
+
+
+def arrive(root, *nodes):
+    """Each node is a role, or "role:cpus". Returns their shares once all have come."""
+    tenants = []
+    for role, _, cpus in (node.partition(":") for node in nodes):
+        given = CpuList.parse(cpus) if cpus else None
+        tenants.append(Tenant(role, choose_pool(read_topology(root), given, role, tenants)))
+    return [str(share) for share in divide_host(tenants)]
+
+
+def test_shares_shrink_as_nodes_come(tmp_path):
+    root = server(tmp_path, sockets=1, cores=10)
+    assert arrive(root, "prefill") == ["0-9"]
+    assert arrive(root, "prefill", "decode") == ["5-9", "0-4"]
+    scaled = arrive(root, "prefill", "decode", "prefill", "decode", "decode")
+    assert scaled == ["6-7", "0-1", "8-9", "2-3", "4-5"]
+
+
+def test_sockets_fill_evenly_and_each_gets_both_roles(tmp_path):
+    root = server(tmp_path, sockets=2, cores=8)
+    assert arrive(root, "prefill", "decode") == ["0-7", "8-15"]
+    assert arrive(root, "prefill", "decode", "prefill", "decode") == ["4-7", "8-11", "12-15", "0-3"]
+
+
+def test_decode_gets_the_fast_cores_whoever_came_first(tmp_path):
+    assert arrive(intel_hybrid(tmp_path), "prefill", "decode") == ["8-11", "0,2,4,6"]
+
+
+def test_named_cpus_are_kept_from_a_node_that_could_use_any(tmp_path):
+    root = server(tmp_path, sockets=1, cores=8)
+    assert arrive(root, "prefill", "decode:0-1") == ["2-7", "0-1"]
+
+
+@given(st.lists(st.sampled_from(["prefill", "decode"]), min_size=1, max_size=9), st.integers(1, 9))
+def test_shares_are_disjoint_while_cores_last_and_none_is_idle(roles, cores):
+    shares = divide_host([Tenant(role, tuple(range(cores))) for role in roles])
+    used = sorted(itertools.chain(*shares))
+    assert all(shares)
+    assert set(used) == set(range(cores))
+    assert len(used) == max(cores, len(roles))

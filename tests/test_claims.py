@@ -1,0 +1,65 @@
+"""Claims on a host's memory and cores, between real processes."""
+
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from kvrelay.internal.claims import Claims
+from kvrelay.internal.errors import SetupError
+
+HOLDER = """
+import sys
+from kvrelay.internal.claims import Claims
+
+claims = Claims(sys.argv[1], "things")
+with claims.deciding():
+    claims.hold({"count": 3})
+print(flush=True)
+input()
+"""
+
+
+def counts(folder):
+    return [claim["count"] for claim in Claims(folder, "things").live().values()]
+
+
+def test_a_claim_lasts_exactly_as_long_as_its_process(tmp_path):
+    command = [sys.executable, "-c", HOLDER, tmp_path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        holder.stdout.readline()
+        assert counts(tmp_path) == [3]
+        holder.kill()
+    assert counts(tmp_path) == []
+    assert not list(tmp_path.glob("*/*.json"))
+
+
+def test_those_who_decide_at_once_each_see_all_before_them(tmp_path):
+    def decide(claims):
+        with claims.deciding() as others:
+            claims.hold({"count": len(others)})
+
+    crowd = [Claims(tmp_path, "things") for _ in range(16)]
+    with ThreadPoolExecutor(len(crowd)) as pool:
+        list(pool.map(decide, crowd))
+    assert sorted(counts(tmp_path)) == list(range(16))
+
+
+@pytest.mark.parametrize("content", ["", "[1]", json.dumps({"format_version": 2, "count": 1})])
+def test_a_held_file_in_another_format_is_left_alone(tmp_path, content):
+    claims = Claims(tmp_path, "things")
+    with claims.deciding():
+        claims.hold({"count": 1})
+    [path] = tmp_path.glob("*/*.json")
+    path.write_text(content)
+    assert counts(tmp_path) == []
+    assert path.exists()
+
+
+def test_a_folder_that_cannot_be_used_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    claims = Claims(tmp_path / "file", "things")
+    with pytest.raises(SetupError, match=r"--claims-dir: cannot use .*file"), claims.deciding():
+        pass

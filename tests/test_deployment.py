@@ -1,0 +1,72 @@
+"""The Compose and Kubernetes files, as far as they can be checked without an engine."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from kvrelay.internal.settings import CommonSettings
+from launcher.flags import variable_name
+from launcher.settings import ServeSettings
+
+FOLDER = Path(__file__).parent.parent / "compose"
+FLAGS = [field.name for field in dataclasses.fields(ServeSettings)]
+
+
+def merged(base, patch):
+    """As kustomize merges, for lists of one item."""
+    if isinstance(base, dict):
+        return base | {key: merged(base.get(key), value) for key, value in patch.items()}
+    return [merged(*base, *patch)] if isinstance(base, list) else patch
+
+
+def manifests():
+    every_pod = yaml.safe_load((FOLDER / "kubernetes/base/every-pod.yaml").read_text())
+    for path in sorted(FOLDER.glob("kubernetes/*/*.yaml")):
+        if path.stem not in ("kustomization", "every-pod"):
+            for each in yaml.safe_load_all(path.read_text()):
+                yield merged(every_pod, each) if each["kind"] == "Deployment" else each
+
+
+def pod(role):
+    wanted = ("Deployment", f"kvrelay-{role}")
+    [found] = [m for m in manifests() if (m["kind"], m["metadata"]["name"]) == wanted]
+    return found["spec"]["template"]["spec"]
+
+
+@pytest.mark.parametrize(
+    "each", [*manifests()], ids=lambda m: f"{m['kind']}-{m['metadata']['name']}"
+)
+def test_a_manifest_fits_the_kubernetes_schema(each):
+    kubernetes_validate.validate(each, "1.33", strict=True)
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_a_node_is_a_guaranteed_pod_of_whole_cores_that_routers_can_find(role):
+    [node], [router] = pod(role)["containers"], pod("router")["containers"]
+    assert node["resources"]["requests"] == node["resources"]["limits"]
+    assert node["resources"]["limits"]["cpu"].isdigit()
+    [service] = [m for m in manifests() if m["kind"] == "Service" and role in m["metadata"]["name"]]
+    port = service["spec"]["ports"][0]["port"]
+    assert service["spec"]["clusterIP"] == "None"
+    assert f"--port={port}" in node["args"]
+    assert f"--{role}={service['metadata']['name']}:{port}" in router["args"]
+
+
+def test_grace_periods_cover_the_drain():
+    drain = CommonSettings(model="").drain_timeout
+    services = (FOLDER / "services.yaml").read_text()
+    assert int(re.search(r"GRACE_PERIOD:-(\d+)s", services)[1]) >= drain + 10
+    assert pod("decode")["terminationGracePeriodSeconds"] >= drain + 15
+
+
+def test_every_flag_and_variable_that_they_set_exists():
+    text = "".join(path.read_text() for path in [*FOLDER.rglob("*.yaml"), FOLDER / "Dockerfile"])
+    code = re.sub(r"#.*", "", text)
+    assert set(re.findall(r"KVRELAY_\w+", code)) <= set(map(variable_name, FLAGS))
+    commands = "".join(re.findall(r"\[(?:router|prefill|decode), --.*", code))
+    flags = {flag.replace("-", "_") for flag in re.findall(r"--([\w-]+)", commands)}
+    assert {"port", "decode"} <= flags <= set(FLAGS)
