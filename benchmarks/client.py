@@ -88,7 +88,9 @@ class Server:
                 if stop and stop.is_set():
                     return into
                 if line.startswith(b"data: {") and (chunk := json.loads(line[6:]))["choices"]:
-                    into.append((time.perf_counter(), chunk["usage"]["completion_tokens"]))
+                    usage = chunk.get("usage")  # without it, a chunk is a token
+                    count = usage["completion_tokens"] if usage else len(into) + 1
+                    into.append((time.perf_counter(), count))
         if into[-1][1] != tokens:
             raise RuntimeError(f"Asked for {tokens} tokens, and got {into[-1][1]}.")
         return into

@@ -1,0 +1,91 @@
+"""Live chats while a long prompt arrives: the mesh beside single servers, and the picture of it."""
+
+import argparse
+import statistics
+from contextlib import ExitStack
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import StrMethodFormatter
+
+from benchmarks import report
+from benchmarks.client import kvrelay_server, server
+from benchmarks.stall import CHATS, LONG_PROMPT, Stall, measure_stall
+from launcher.placement import place_node
+from launcher.topology import read_topology
+
+MESH, ONE_NODE = "kvrelay", "kvrelay --prefill-nodes 0"
+
+
+def llama_command(program: str, gguf: str, batch: int) -> list[str]:
+    slots, threads = CHATS + 1, len(place_node(read_topology()).cpus)
+    options = {"-m": gguf, "-b": batch, "-np": slots, "-c": 8192 * slots, "-t": threads}
+    options |= {"-fa": "on", "--cache-ram": 0, "--host": "127.0.0.1"}
+    return [program, *(str(word) for option in options.items() for word in option)]
+
+
+def draw(stalls: dict[str, Stall], path: Path) -> None:
+    figure = Figure(figsize=(9, 4.2), layout="constrained")
+    axes = figure.subplots()
+    for name, stall in stalls.items():
+        gaps = [gap for gap in stall.gaps if gap.began > -2]
+        [dots] = axes.plot(
+            [gap.began + gap.seconds for gap in gaps],
+            [1e3 * gap.seconds for gap in gaps],
+            ".",
+            markersize=2.5,
+            label=f"{name}: first token after {stall.ttft:.0f} s",
+        )
+        axes.axvline(stall.ttft, color=dots.get_color(), linestyle="--", linewidth=1)
+    axes.axvline(0, color="gray", linewidth=1)
+    axes.set(
+        title=f"{CHATS} live chats while a prompt of {LONG_PROMPT:,} tokens is computed",
+        xlabel="Seconds since the long prompt arrived",
+        ylabel="Gap between a chat's tokens (ms)",
+        yscale="log",
+        ylim=(5, None),
+    )
+    axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside lower center", ncols=2, markerscale=4, frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("llama_server", help="llama.cpp's server, built for this CPU")
+    parser.add_argument("gguf", help="the same model, in F16")
+    parser.add_argument("--batch", type=int, nargs="+", default=[16, 64, 256], help="its -b")
+    parser.add_argument("--model", default=report.SMOLLM2)
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--picture", type=Path, default=Path("build/benchmarks/live-chats.png"))
+    args = parser.parse_args()
+
+    starts = {
+        MESH: kvrelay_server(args.model),
+        ONE_NODE: kvrelay_server(args.model, "--prefill-nodes=0"),
+    }
+    for batch in args.batch:
+        command = llama_command(args.llama_server, args.gguf, batch)
+        starts[f"llama.cpp -b {batch}"] = server(command, ready="listening on")
+    runs: dict[str, list[Stall]] = {name: [] for name in starts}
+    with ExitStack() as stack:
+        servers = {name: stack.enter_context(start) for name, start in starts.items()}
+        for _ in range(args.runs):
+            for name, each in servers.items():
+                runs[name].append(stall := measure_stall(each))
+                report.show({"server": name, **stall.figures()})
+
+    def middle(stalls: list[Stall]) -> Stall:
+        worst = [stall.figures()["worst_gap_ms"] for stall in stalls]
+        return stalls[worst.index(statistics.median_high(worst))]
+
+    print("Of each, the run with the median worst gap:")
+    typical = {name: middle(stalls) for name, stalls in runs.items()}
+    rows = [report.show({"server": name, **stall.figures()}) for name, stall in typical.items()]
+    report.save("live_chats", rows)
+    draw({name: stall for name, stall in typical.items() if name != ONE_NODE}, args.picture)
+
+
+if __name__ == "__main__":
+    main()

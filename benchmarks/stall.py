@@ -1,0 +1,53 @@
+"""Times the token gaps of live chats while a long prompt arrives."""
+
+import itertools
+import statistics
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from benchmarks.client import Arrivals, Server, random_prompt
+
+CHATS, LONG_PROMPT = 4, 4096
+
+
+class Gap(NamedTuple):
+    began: float  # from the long prompt's arrival
+    seconds: float
+    tokens: int  # in the chunk that ended it
+
+
+class Stall(NamedTuple):
+    ttft: float
+    gaps: list[Gap]
+
+    def figures(self) -> dict[str, float]:
+        # The quiet gap is per token, and the loaded ones are whole.
+        quiet = [g.seconds / g.tokens for g in self.gaps if -1 < g.began + g.seconds < 0]
+        loaded = [g.seconds for g in self.gaps if -g.seconds < g.began < self.ttft]
+        return {
+            "quiet_gap_ms": 1e3 * statistics.median(quiet),
+            "median_gap_ms": 1e3 * statistics.median(loaded),
+            "p99_gap_ms": 1e3 * statistics.quantiles(loaded, n=100, method="inclusive")[-1],
+            "worst_gap_ms": 1e3 * max(loaded),
+            "ttft_s": self.ttft,
+        }
+
+
+def measure_stall(server: Server) -> Stall:
+    chats: list[Arrivals] = [[] for _ in range(CHATS)]
+    stop = threading.Event()
+    with ThreadPoolExecutor(CHATS) as pool:
+        running = [pool.submit(server.stream, random_prompt(32), 8000, c, stop) for c in chats]
+        try:
+            time.sleep(3)
+            began = time.perf_counter()
+            ttft = server.first_token_seconds(LONG_PROMPT)
+            time.sleep(2)
+        finally:
+            stop.set()
+        for chat in running:
+            chat.result()
+    pairs = (pair for chat in chats for pair in itertools.pairwise(chat))
+    return Stall(ttft, [Gap(a - began, b - a, n - m) for (a, m), (b, n) in pairs if n > m])
