@@ -1,5 +1,6 @@
 """Fetches a prompt's KV from a prefill node."""
 
+import asyncio
 import logging
 import time
 
@@ -12,6 +13,7 @@ from decode_node.runner import Runner
 from decode_node.stream import Stream
 from kvrelay.internal import traces
 from kvrelay.internal.membership import Membership
+from kvrelay.internal.prefix import BLOCK_TOKENS
 from kvrelay.v1.decode_pb2 import Interruption, PrefillTarget
 from kvrelay.v1.prefill_pb2 import KV_DTYPE_INT8, KV_DTYPE_UNSPECIFIED, PrefillRequest
 from kvrelay.v1.prefill_pb2_grpc import PrefillStub
@@ -72,7 +74,10 @@ class Fetcher:
             dtype=KV_DTYPE_INT8 if self._as_int8 else KV_DTYPE_UNSPECIFIED,
         )
         metadata = self._membership.metadata + traces.metadata(span)
-        async for response in PrefillStub(channel).Prefill(request, metadata=metadata):
+        call = PrefillStub(channel).Prefill(request, metadata=metadata)
+        # The first layer lands in every page. Their faults must not hold up this loop's streams.
+        await asyncio.to_thread(self._kv.populate, stream.blocks[stream.cached // BLOCK_TOKENS :])
+        async for response in call:
             now = time.monotonic()
             if response.HasField("chunk"):
                 chunk = response.chunk

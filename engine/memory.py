@@ -1,6 +1,7 @@
 """Virtual memory that costs nothing until it is touched."""
 
 import contextlib
+import ctypes
 import mmap
 
 import torch
@@ -8,6 +9,9 @@ import torch
 from kvrelay.internal.errors import SetupError
 
 _MAP_NORESERVE = 0x4000  # mmap has it only from Python 3.13
+_MADV_POPULATE_WRITE = 23  # from Linux 5.14
+
+_libc = ctypes.CDLL(None)  # mmap's own madvise holds the GIL
 
 
 class Reservation:
@@ -25,6 +29,12 @@ class Reservation:
         with contextlib.suppress(OSError):  # not every kernel has huge pages
             self._mapping.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
         self.bytes = torch.frombuffer(self._mapping, dtype=torch.uint8)[:size]
+
+    def populate(self, start: int, size: int) -> None:
+        """Takes the page faults now, without the GIL, and changes no byte. Old kernels refuse."""
+        before = start % mmap.PAGESIZE
+        address = ctypes.c_void_p(self.bytes.data_ptr() + start - before)
+        _libc.madvise(address, ctypes.c_size_t(before + size), _MADV_POPULATE_WRITE)
 
     def discard(self, start: int, size: int) -> None:
         """Gives whole pages back to the system. They read as zeros afterwards."""

@@ -12,9 +12,15 @@ class PagedKv:
     def __init__(self, shape: KvShape, blocks: int) -> None:
         self.shape = shape
         self.blocks = blocks
-        memory = Reservation(blocks * BLOCK_TOKENS * shape.token_bytes, huge_pages=True)
-        self.tensor = shape.view(memory.bytes, BLOCK_TOKENS)
+        self._memory = Reservation(blocks * BLOCK_TOKENS * shape.token_bytes, huge_pages=True)
+        self.tensor = shape.view(self._memory.bytes, BLOCK_TOKENS)
         self._bytes = self.tensor.view(torch.uint8).numpy()
+
+    def populate(self, blocks: list[int]) -> None:
+        """Gives them memory, so that `write` need not wait for it. Safe on any thread."""
+        size = BLOCK_TOKENS * self.shape.token_bytes
+        for block in blocks:  # one at a time, since each call blocks the process's mmap calls
+            self._memory.populate(block * size, size)
 
     def write(self, table: list[int], layer: int, head: int, first: int, kv: Tensor) -> None:
         """Stores [head, 2, position, dim], from `head` and position `first` of a sequence on."""

@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 
 import grpc
 import pytest
+from opentelemetry.trace import INVALID_SPAN
 
 from decode_node.service import DecodeNode
 from decode_node.settings import DecodeSettings
@@ -60,8 +61,8 @@ async def decode_node(engine, **settings):
 @asynccontextmanager
 async def prefill_node(engine, tamper=lambda messages: None, **settings):
     class Tampering(PrefillNode):
-        async def _responses(self, request):
-            messages = [message async for message in super()._responses(request)]
+        async def _responses(self, request, span):
+            messages = [message async for message in super()._responses(request, span)]
             tamper(messages)
             for message in messages:
                 yield message
@@ -160,7 +161,7 @@ class StalledPrefill(PrefillNode):
         super().__init__(engine, PrefillSettings(model=""))
         self.stalled, self.cancelled = asyncio.Event(), asyncio.Event()
 
-    async def _responses(self, request):
+    async def _responses(self, request, span):
         try:
             yield PrefillResponse()  # of no known kind, which a reader skips
             self.stalled.set()
@@ -256,7 +257,8 @@ async def test_a_stream_that_is_not_read_gives_up_its_pages(engines, monkeypatch
     node = DecodeNode(engines[0], DecodeSettings(model=""))
     request = DecodeRequest(prompt_token_ids=[1], max_tokens=99, sampling={"top_p": 1})
     async with node.serving("127.0.0.1", 0):
-        responses = node._responses(Stream.of(request, 100, caching=False), request.prefill)
+        stream = Stream.of(request, 100, caching=False)
+        responses = node._responses(stream, request.prefill, INVALID_SPAN)
         first = await anext(responses)
         await until(lambda: not node.load().kv_tokens_held)
         *unread, last = [response async for response in responses]

@@ -1,3 +1,6 @@
+import os
+import re
+
 import psutil
 import pytest
 import torch
@@ -6,6 +9,8 @@ from engine.kv import int8
 from engine.kv.paged import PagedKv
 from engine.kv.shape import KvShape
 from engine.kv.static import StaticKv
+
+LINUX = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
 
 
 def test_static_kv_costs_only_the_tokens_in_it():
@@ -22,6 +27,16 @@ def test_static_kv_costs_only_the_tokens_in_it():
     assert all(kv.read(3, layer, range(250)).min() == 1 for layer in range(32))
     kv.truncate(3, 0)
     assert grown() < 0.3
+
+
+@pytest.mark.skipif(LINUX < (5, 14), reason="It needs MADV_POPULATE_WRITE.")
+def test_populated_pages_have_their_memory_and_keep_their_content():
+    kv = PagedKv(KvShape(31, 7, 80, torch.float32), blocks=64)  # of 4.4 MB
+    kv.tensor[3, 0] = 1
+    before = psutil.Process().memory_info().rss
+    kv.populate([*range(3, 23)])
+    assert 0.9 < (psutil.Process().memory_info().rss - before) / kv.tensor[3:23].nbytes < 1.2
+    assert kv.tensor[3, 0].min() == 1
 
 
 @pytest.mark.parametrize(
