@@ -139,7 +139,7 @@ def server(command: Sequence[str], ready: str, host: str = "127.0.0.1") -> Itera
     with (
         reserved_port("127.0.0.1") as port,
         tempfile.NamedTemporaryFile("a") as log,
-        subprocess.Popen([*command, f"--port={port}"], stdout=log, stderr=log) as process,
+        subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log) as process,
     ):
         try:
             while ready not in (output := Path(log.name).read_text()):

@@ -21,7 +21,7 @@ def llama_command(program: str, gguf: str, batch: int) -> list[str]:
     slots, threads = CHATS + 1, len(place_node(read_topology()).cpus)
     options = {"-m": gguf, "-b": batch, "-np": slots, "-c": 8192 * slots, "-t": threads}
     options |= {"-fa": "on", "--cache-ram": 0, "--host": "127.0.0.1"}
-    return [program, *(str(word) for option in options.items() for word in option)]
+    return [program, "--kv-unified", *(str(word) for option in options.items() for word in option)]
 
 
 def draw(stalls: dict[str, Stall], path: Path) -> None:
@@ -55,7 +55,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama_server", help="llama.cpp's server, built for this CPU")
     parser.add_argument("gguf", help="the same model, in F16")
-    parser.add_argument("--batch", type=int, nargs="+", default=[16, 64, 256], help="its -b")
+    parser.add_argument("--batch", type=int, nargs="+", default=[16, 68], help="its -b")
     parser.add_argument("--model", default=report.SMOLLM2)
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--picture", type=Path, default=Path("build/benchmarks/live-chats.png"))

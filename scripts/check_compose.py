@@ -32,7 +32,7 @@ direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 class Project:
     def __init__(self, engine: str, compose: list[str]) -> None:
         self._engine = engine
-        self._compose = [*compose, "--project-name=kvrelay-check"]
+        self._compose = [*compose, "--project-name=kvrelay-check", "--progress=quiet"]
 
     def compose(self, *words: str) -> str:
         environment = os.environ | PORTS | {"PUBLISH_HOST": "127.0.0.1"}
@@ -93,7 +93,8 @@ def tell_a_story(midway: Callable[[str], object] = lambda decode: None) -> tuple
 
 def check_start(project: Project, prefills: int, decodes: int, *more: str) -> None:
     scale = f"--scale=prefill={prefills}", f"--scale=decode={decodes}"
-    project.compose("up", "--detach", *scale, *ROLES, *more)
+    # Podman 4.3 misreports a container's network, and Compose would then replace all that run.
+    project.compose("up", "--detach", "--no-recreate", *scale, *ROLES, *more)
     wanted = Counter(prefill=prefills, decode=decodes)
     eventually(
         lambda: Counter(node["role"] for node in ready_nodes()) == wanted,
