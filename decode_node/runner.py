@@ -98,7 +98,8 @@ class Runner:
             logprobs = None
             if stream.top_logprobs is not None:
                 logprobs = token_logprobs(self._logits[row], token, stream.top_logprobs)
-            if not stream.has_output:
+            # A follower's wait is its leader's prefill, and no sign that this node is short.
+            if not (stream.has_output or stream.has_followed):
                 self.counters.waited_seconds += stream.waited_here()
             self._outbox.put_token(stream, logprobs)
             if stream.finish_reason():

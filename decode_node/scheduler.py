@@ -142,6 +142,7 @@ class Scheduler(Generic[S]):
             if active >= self.limits.running:
                 break
             if self._follows(sequence, leaders):
+                sequence.has_followed = True
                 continue
             prefix = sequence.keys[: sequence.cached // BLOCK_TOKENS]
             needed = sequence.missing_blocks - len(prefix)

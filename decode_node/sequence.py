@@ -36,6 +36,7 @@ class Sequence:
     cached: int = 0  # leading tokens that it found in the cache, or is waiting to
     computed: int = 0  # leading tokens whose KV is in its pages
     leader: Self | None = None  # is making a prefix that this one waits for
+    has_followed: bool = False
     has_output: bool = False
     waiting_since: float = field(init=False)
 

@@ -369,7 +369,9 @@ class NodeCounters(_message.Message):
     """Time spent computing, and the part of it that went on prompts."""
     prompt_seconds: _builtins.float
     waited_seconds: _builtins.float
-    """The sum of the times that prompts waited on this node, for room or for other work."""
+    """The sum of the times that prompts waited on this node, for room or for other work. A
+    decode node leaves out those that waited for a prefix which another request was making.
+    """
     def __init__(
         self,
         *,

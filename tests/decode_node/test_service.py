@@ -197,6 +197,24 @@ async def test_an_older_stream_takes_the_pages_of_a_younger_transfer(load, engin
         await asyncio.wait_for(node.cancelled.wait(), 30)
 
 
+@pytest.mark.parametrize(("options", "counted"), [({}, False), ({"cache_salt": b"other"}, True)])
+async def test_a_wait_for_room_is_counted_and_one_for_a_prefix_is_not(engines, options, counted):
+    node, seats = StalledPrefill(engines[1]), 1 if counted else 2
+    async with (
+        node.serving("127.0.0.1", 0) as address,
+        decode_node(engines[0], max_num_seqs=seats) as ask,
+    ):
+        target = {"address": address, "expected": node.identity}
+        first = asyncio.create_task(ask(prefill=target))
+        await node.stalled.wait()
+        second = asyncio.create_task(ask(**options))
+        await until(lambda: ask.load().waiting)
+        await asyncio.sleep(0.2)
+        first.cancel()
+        assert (await second)[0].tokens.waited_seconds >= 0.2
+        assert (ask.load().counters.waited_seconds >= 0.2) == counted
+
+
 async def test_a_full_queue_turns_away_its_most_junior(engines):
     node = StalledPrefill(engines[1])
     limits = {"max_num_seqs": 1, "max_waiting_requests": 1}
