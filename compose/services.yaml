@@ -15,6 +15,9 @@ services:
       options: {max-size: 50m, max-file: "3"}
     environment:
       KVRELAY_MODEL: ${KVRELAY_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
+      # Secrets may come from the shell too. Or an exported key would leave the router open.
+      KVRELAY_API_KEY: ${KVRELAY_API_KEY:-}
+      HF_TOKEN: ${HF_TOKEN:-}
     volumes:
       - models:/models
     healthcheck:

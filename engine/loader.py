@@ -81,13 +81,16 @@ def load_engine(settings: EngineSettings) -> Engine:
     free = settings.free_memory_bytes or free_memory_bytes()
     claims = Claims(settings.claims_dir, "memory") if settings.claims_dir else None
 
-    def budget_beside(weight_bytes: int) -> KvBudget:
+    def budget_beside(weight_bytes: int, shared_as: str | None = None) -> KvBudget:
         token_bytes = kv_shape.token_bytes
         plan = partial(plan_budget, settings, config.max_positions, token_bytes, weight_bytes, free)
-        return claim_budget(claims, plan, token_bytes) if claims else plan()
+        if not claims:
+            return plan()
+        return claim_budget(claims, plan, token_bytes, weight_bytes, shared_as)
 
     packed = PackedModel(program, source, precision)
-    budget = budget_beside(packed.bytes * settings.weight_copies)
+    copy = packed.copy_name(str(checkpoint.folder), cpus[0])
+    budget = budget_beside(packed.bytes * settings.weight_copies, shared_as=copy)
     log.info("Loading %s weights", settings.quantization or precision.dtype)
     folder = Path(settings.cache_dir).expanduser() if settings.cache_dir else default_folder()
     cache = DiskCache(folder, settings.cache_max_bytes)

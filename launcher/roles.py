@@ -77,8 +77,7 @@ def _take_cores(role: str, settings: S) -> tuple[S, CoreClaim | None]:
         claim = CoreClaim(settings.claims_dir, role, topology, settings.cpus)
         placement = claim.placement
         (marks := Path(settings.claims_dir).expanduser() / "core-marks").touch()
-        numa_nodes = len({cpu.numa_node for cpu in topology.cpus})
-        decided = {"core_marks": str(marks), "weight_copies": numa_nodes}
+        decided = {"core_marks": str(marks)}
     os.sched_setaffinity(0, process_affinity(topology, placement))
     # NumPy's OpenBLAS would start a thread per CPU at import, beside the engine's own.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"

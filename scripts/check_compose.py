@@ -4,9 +4,9 @@ It needs only Python's standard library. It runs a project of its own, and remov
 """
 
 import argparse
-import itertools
 import json
 import os
+import re
 import shlex
 import subprocess
 import tempfile
@@ -101,7 +101,11 @@ def check_start(project: Project, prefills: int, decodes: int, *more: str) -> No
         f"{prefills} prefill and {decodes} decode nodes are ready",
         seconds=1200,
     )
-    eventually(cores_are_divided, "their pins are disjoint while cores last")
+    script = "sort -u /sys/devices/system/cpu/cpu*/topology/thread_siblings_list"
+    cores = len(project.compose("exec", "-T", "decode", "sh", "-c", script).splitlines())
+    eventually(
+        lambda: cores_are_divided(cores), f"their pins are disjoint while {cores} cores last"
+    )
     print("   ", ", ".join(f"{node['role']} on {node['cpus']}" for node in ready_nodes()))
 
     script = "cat /run/kvrelay/claims/memory/*.json"
@@ -111,15 +115,13 @@ def check_start(project: Project, prefills: int, decodes: int, *more: str) -> No
     require(len(claims) == wanted.total() and share < 1, f"they claim {share:.0%} of free memory")
 
 
-def cores_are_divided() -> bool:
-    """Two nodes share a core only if that is all that either has."""
+def cores_are_divided(cores: int) -> bool:
     pins = []
     for node in ready_nodes():
         runs = [run.split("-") for run in node["cpus"].split(",")]
         pins.append({cpu for run in runs for cpu in range(int(run[0]), int(run[-1]) + 1)})
-    pairs = list(itertools.combinations(pins, 2))
-    cores = len(set().union(*pins))
-    return all(not a & b or (len(a | b) == 1 and len(pins) > cores > 1) for a, b in pairs)
+    used, shares = len(set().union(*pins)), sum(map(len, pins))
+    return shares == used if len(pins) <= cores else (shares, used) == (len(pins), cores)
 
 
 def check_containers(project: Project) -> None:
@@ -140,7 +142,7 @@ def check_kill(project: Project, expected: str) -> None:
     }
     text, _ = tell_a_story(lambda decode: project.engine("kill", by_host[decode.split(":")[0]]))
     with direct.open(f"{ROUTER}/metrics") as reply:
-        resumed = b'kvrelay_resumptions_total{cause="failed"} 0.0' not in reply.read()
+        resumed = re.search(rb'kvrelay_resumptions_total{cause="failed"} [1-9]', reply.read())
     require(resumed, "its decode container was killed in mid-stream")
     require(text == expected, "and the text is that of an undisturbed run")
 

@@ -26,9 +26,10 @@ services:
     <<: *member
     extends: {file: ../services.yaml, service: node}
     profiles: [decode-host]
-    command: [decode, --port=7200, --host=127.0.0.1] # only its router calls it
+    command: [decode, --port=7200]
     environment:
       <<: *token
+      KVRELAY_HOST: 127.0.0.1 # only its router calls it
       KVRELAY_METRICS_PORT: "7201"
 
   router:
@@ -39,6 +40,8 @@ services:
     environment:
       <<: *token
       KVRELAY_HOST: ${PUBLISH_HOST:-127.0.0.1} # or 0.0.0.0
+      KVRELAY_PORT: ${HTTP_PORT:-8000}
+      KVRELAY_GRPC_PORT: ${GRPC_PORT:-8001}
       KVRELAY_PREFILL: ${PREFILL_HOST:?Put PREFILL_HOST in .env}:7100
       KVRELAY_DECODE: 127.0.0.1:7200
       KVRELAY_NODE_METRICS: "true"

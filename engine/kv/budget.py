@@ -14,7 +14,7 @@ _CLAIMABLE_SHARE, _CLAIMED_PART = 0.8, 1 / 3
 
 
 class Host(NamedTuple):
-    free_bytes: int  # before the first of its nodes began
+    free_bytes: int  # before the first of its nodes began, less the others' own copies of weights
     claimed_bytes: int  # by the others' KV caches
 
 
@@ -40,7 +40,9 @@ def plan_budget(
     default, takers = left * DEFAULT_SHARE / settings.local_nodes, "the weights"
     if host:
         shared = host.free_bytes - weight_bytes
-        default = min(default, (shared * _CLAIMABLE_SHARE - host.claimed_bytes) * _CLAIMED_PART)
+        unclaimed = shared * _CLAIMABLE_SHARE - host.claimed_bytes
+        one_sequence = ((settings.max_model_len or 0) + BLOCK_TOKENS) * token_bytes
+        default = min(default, unclaimed, max(unclaimed * _CLAIMED_PART, one_sequence))
         left, takers = max(min(left, shared - host.claimed_bytes), 0), "the weights and other nodes"
     allowed = settings.kv_cache_memory_bytes or max(int(default), 0)
     if allowed * settings.local_nodes > left:

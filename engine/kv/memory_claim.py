@@ -7,11 +7,23 @@ from kvrelay.internal.cgroup import host_free_bytes
 from kvrelay.internal.claims import Claims
 
 
-def claim_budget(claims: Claims, plan: Callable[[Host], KvBudget], token_bytes: int) -> KvBudget:
-    """A cache is touched on demand, so the system's count of free memory does not show it."""
+def claim_budget(
+    claims: Claims,
+    plan: Callable[[Host], KvBudget],
+    token_bytes: int,
+    weight_bytes: int,
+    shared_as: str | None,
+) -> KvBudget:
+    """A cache is touched on demand, so the system's count of free memory does not show it.
+
+    Weights that are shared under one name count once.
+    """
+    copy = shared_as or claims.name
     with claims.deciding() as others:
         # Now, part of what the others have claimed is no longer free, and would count twice.
         free = others[0]["host_free_bytes"] if others else host_free_bytes()
-        budget = plan(Host(free, sum(claim["kv_bytes"] for claim in others)))
-        claims.hold({"host_free_bytes": free, "kv_bytes": budget.tokens * token_bytes})
+        copies = {c["weights"]: c["weight_bytes"] for c in others if c["weights"] != copy}
+        budget = plan(Host(free - sum(copies.values()), sum(c["kv_bytes"] for c in others)))
+        own = {"kv_bytes": budget.tokens * token_bytes, "weight_bytes": weight_bytes}
+        claims.hold({"host_free_bytes": free, "weights": copy, **own})
     return budget

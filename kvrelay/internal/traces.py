@@ -23,6 +23,8 @@ from kvrelay.internal.errors import SetupError
 # Only this is passed on. A client's `tracestate` could be more metadata than a node takes.
 HEADER = "traceparent"
 
+_EXPORT_SECONDS = 2  # a collector that is down holds up the exit for so long, or twice that
+
 _w3c = TraceContextTextMapPropagator()
 _tracer: Tracer = NoOpTracer()
 
@@ -49,7 +51,9 @@ def export_traces(endpoint: str | None, role: str) -> None:
         raise SetupError(f"The OTLP protocol must be grpc or http/protobuf, not {protocol!r}.")
     own = Resource.create({"service.name": f"kvrelay-{role}", "host.name": os.uname().nodename})
     provider = TracerProvider(resource=own.merge(OTELResourceDetector().detect()))
-    provider.add_span_processor(BatchSpanProcessor(exporters[protocol](endpoint)))
+    provider.add_span_processor(
+        BatchSpanProcessor(exporters[protocol](endpoint, timeout=_EXPORT_SECONDS))
+    )
     _tracer = provider.get_tracer("kvrelay", kvrelay.__version__)
 
 

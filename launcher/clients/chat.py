@@ -90,7 +90,7 @@ class _Chat:
         try:
             summary = await self._stream(asked, pieces)
         finally:
-            if pieces:
+            if any(pieces):
                 print(flush=True)
                 self._messages = [*asked, {"role": "assistant", "content": "".join(pieces)}]
                 self._files = []

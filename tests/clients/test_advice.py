@@ -40,6 +40,14 @@ def test_the_advice_follows_where_the_time_went(each, prefill, decode, expected)
     assert f"{advice.bottleneck} {advice.add}" == expected
 
 
+@pytest.mark.parametrize(("status", "expected"), [(503, None), (400, None), (429, "prefill")])
+def test_failures_are_never_called_headroom(status, expected):
+    failed = Outcome(kind="rag", sent=0, error="no", status=status)
+    usage = Usage([], [node("prefill", waited=9), node("decode")], 100)
+    advice = advise([request()] * 4 + [failed], Targets(5, 0.1), usage)
+    assert (advice and advice.bottleneck) == expected
+
+
 def test_only_what_happened_in_the_run_counts_even_across_a_restart():
     before = [node("prefill", waited=500), node("decode", waited=500)]
     usage = Usage(before, [node("prefill", waited=502), node("decode", waited=7)], 100)

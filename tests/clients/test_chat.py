@@ -23,6 +23,16 @@ async def test_a_conversation_keeps_its_file_and_turns_until_it_is_cleared(rig, 
     assert "mat" not in third
 
 
+async def test_a_question_that_got_no_text_is_forgotten(rig, node):
+    async def says_nothing(call):
+        node.answer = [EOS]
+        await call.finish()
+
+    node.scripts = [says_nothing]
+    await kvrelay("chat", rig.endpoints.url, typed="Ignored?\nAgain\n")
+    assert ["Ignored?" in prompt for prompt in prompts(rig, node)] == [True, False]
+
+
 async def test_an_answer_cannot_drive_the_terminal(rig, node):
     node.answer = [*rig.model.encode("a\x1b[2Jb"), EOS]
     assert (await kvrelay("chat", rig.endpoints.url, typed="Hi\n")).out == "a[2Jb\n"

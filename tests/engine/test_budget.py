@@ -1,9 +1,13 @@
 """KV caches of nodes that share a host, and know of each other only by their claims."""
 
+from functools import partial
+
 import pytest
 
+from engine.kv import memory_claim
 from engine.kv.budget import Host, plan_budget
 from engine.settings import EngineSettings
+from kvrelay.internal.claims import Claims
 from kvrelay.internal.errors import SetupError
 
 GB, TOKEN_BYTES = 10**9, 1000
@@ -21,6 +25,29 @@ def test_each_takes_a_third_of_what_is_left_and_all_fit():
         claims.append(kv_bytes(sum(claims)))
     assert [round(claim / GB) for claim in claims[:3]] == [27, 18, 12]
     assert sum(claims) < 80 * GB
+
+
+def test_a_late_node_takes_more_if_one_sequence_needs_it():
+    claimed = 80 * GB - 5_000_000
+    assert kv_bytes(claimed) < 4096 * TOKEN_BYTES <= kv_bytes(claimed, max_model_len=4096) < 5e6
+
+
+def test_each_copy_of_the_weights_counts_once(tmp_path, monkeypatch):
+    def free_for(copy):
+        held.append(Claims(tmp_path, "memory"))
+        memory_claim.claim_budget(held[-1], plan, TOKEN_BYTES, 10 * GB, copy)
+        return hosts[-1].free_bytes // GB
+
+    def plan(host):
+        hosts.append(host)
+        return real(host)
+
+    monkeypatch.setattr(memory_claim, "host_free_bytes", lambda: 100 * GB)
+    settings = EngineSettings(model="", kv_cache_memory_bytes=GB)
+    real = partial(plan_budget, settings, 4096, TOKEN_BYTES, 10 * GB, 100 * GB)
+    held, hosts = [], []
+    copies = ["socket 0", "socket 0", "socket 1", "socket 0", None, None]
+    assert [free_for(copy) for copy in copies] == [100, 100, 90, 90, 80, 70]
 
 
 def test_a_containers_own_limit_still_holds():

@@ -15,7 +15,8 @@ import httpx
 import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
-from launcher.placement import place_node
+from kvrelay.internal.cpus import CpuList
+from launcher.placement import choose_pool
 from launcher.ports import reserved_port
 from launcher.topology import read_topology
 from tests.metrics import Scrape
@@ -24,6 +25,7 @@ COMPOSE = Path(__file__).parents[2] / "compose"
 ROLES = ("router", "prefill", "decode")
 TRACE_ID, CLIENT_SPAN = "ab" * 16, "cd" * 8
 PROMPT = list(range(100))
+POOL = CpuList(sorted(choose_pool(read_topology(), None, "decode", [])))  # one NUMA node
 
 
 def eventually(condition):
@@ -106,7 +108,8 @@ def mesh(tiny_model, tmp_path_factory):
         mesh = Deployment(tiny_model, tmp_path_factory.mktemp("deployment"), stack)
         ports = {role: mesh.port() for role in ("prefill", "decode")}
         for role, port in ports.items():
-            mesh.start(role, f"--port={port}", "--dtype=float32", "--kv-cache-memory-bytes=16M")
+            sizes = "--dtype=float32", "--kv-cache-memory-bytes=16M", f"--cpus={POOL}"
+            mesh.start(role, f"--port={port}", *sizes)
         nodes = [f"--{role}=127.0.0.1:{port}" for role, port in ports.items()]
         mesh.start("router", "--grpc-port=0", "--disaggregate=always", *nodes)
         eventually(lambda: len(mesh.ready_nodes()) == 2)
@@ -173,13 +176,12 @@ def test_nodes_divide_the_cores_and_one_takes_over_when_the_other_goes(mesh):
     def pins():
         return {role: node["cpus"] for role, node in mesh.ready_nodes().items()}
 
-    whole = place_node(read_topology())
-    if not whole.pin_threads or len(whole.cpus) < 2:
-        pytest.skip("It needs two cores without a quota.")
-    eventually(lambda: str(whole.cpus) not in pins().values())
+    if len(POOL) < 2:
+        pytest.skip("It needs two cores.")
+    eventually(lambda: str(POOL) not in pins().values())
     assert len(set(pins().values())) == 2
     assert healthy("prefill")
     mesh.processes["prefill"].kill()
-    eventually(lambda: pins() == {"decode": str(whole.cpus)})
+    eventually(lambda: pins() == {"decode": str(POOL)})
     assert not healthy("prefill")
     mesh.call("router", "/v1/completions", "POST", json={"prompt": PROMPT}).raise_for_status()

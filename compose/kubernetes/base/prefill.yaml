@@ -4,6 +4,8 @@ metadata:
   name: kvrelay-prefill
 spec:
   replicas: 2
+  strategy: # a full cluster has no spare cores for a further pod
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   selector:
     matchLabels: {app.kubernetes.io/component: prefill}
   template:

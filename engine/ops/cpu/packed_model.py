@@ -33,10 +33,13 @@ class PackedModel:
     def __getitem__(self, matrix: Matrix) -> NDArray[np.uint8]:
         return self._memory[self._places[matrix]]
 
-    def load_cached(self, cache: DiskCache, digest: str, cpu: int) -> bool:
+    def copy_name(self, weights: str, cpu: int) -> str:
         """Each NUMA node gets a file of its own, whose pages lie where they were first touched."""
         numa = [path.name for path in Path(f"/sys/devices/system/cpu/cpu{cpu}").glob("node*")]
-        content = cache.get(f"weights {digest} {self.formats} {numa}", self.bytes, self._pieces)
+        return f"weights {weights} {self.formats} {numa}"
+
+    def load_cached(self, cache: DiskCache, digest: str, cpu: int) -> bool:
+        content = cache.get(self.copy_name(digest, cpu), self.bytes, self._pieces)
         if content is not None:
             self._memory: NDArray[np.uint8] = np.frombuffer(content, np.uint8)
         return content is not None

@@ -36,9 +36,6 @@ class Usage:
         pairs = [(earlier.get(node["address"], 0), node[counter]) for node in self.nodes(*roles)]
         return float(sum(now - then if now >= then else now for then, now in pairs))
 
-    def busy_share(self, role: str) -> float:
-        return self.grown("busy_seconds", role) / self.seconds / max(len(self.nodes(role)), 1)
-
     def prompt_share_on_decode(self) -> float:
         return self.grown("prompt_seconds", "decode") / (self.grown("busy_seconds", "decode") or 1)
 
@@ -53,15 +50,18 @@ def advise(outcomes: Sequence[Outcome], targets: Targets, usage: Usage) -> Advic
     """None if the requests failed for other reasons than load."""
     served = [each for each in outcomes if not each.error]
     refused = sum(each.status == 429 for each in outcomes)
-    if not served:
+    if not served or len(served) + refused < _ENOUGH * len(outcomes):
         return None
     if sum(each.meets(targets) for each in served) >= _ENOUGH * (len(served) + refused):
-        busy = f"Prefill nodes computed for {usage.busy_share('prefill'):.0%} of the time"
-        return Advice("none", "nothing", f"{busy}. Raise --request-rate to find the limit.")
+        return Advice("none", "nothing", "Raise --request-rate to find the limit.")
     late = [each for each in served if each.ttft > targets.ttft]
     if sum(each.mean_gap > targets.gap for each in served) > len(late) + refused:
-        return _for_gaps(targets, usage)
-    return _for_first_tokens(late, targets, usage)
+        advice = _for_gaps(targets, usage)
+    else:
+        advice = _for_first_tokens(late, targets, usage)
+    if advice.bottleneck == "prefill" and not usage.nodes("prefill"):
+        return advice._replace(reason=f"{advice.reason} This mesh prefills on its decode nodes.")
+    return advice
 
 
 def _for_gaps(targets: Targets, usage: Usage) -> Advice:

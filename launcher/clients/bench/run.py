@@ -36,7 +36,8 @@ def run(settings: BenchSettings) -> None:
     targets = Targets(settings.ttft_slo, settings.gap_slo)
     settings, outcomes, usage = asyncio.run(_measure(settings))
     kinds = sorted({each.kind for each in outcomes})
-    advice = advise(outcomes, targets, usage) if usage.after else None
+    whole = len(outcomes) == settings.num_prompts  # Ctrl-C drops the slowest
+    advice = advise(outcomes, targets, usage) if usage.after and whole else None
     result: Json = {
         "format_version": FORMAT_VERSION,
         "kvrelay": kvrelay.__version__,
