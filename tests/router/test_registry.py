@@ -55,6 +55,7 @@ async def test_mesh_shows_the_status(rig):
         "release": "0.1.0",
         "device": "cpu",
         "kernels": "avx2",
+        "cpus": "0-3",
         "running": 1,
         "waiting": 2,
         "kv_tokens_held": 3,
@@ -69,12 +70,15 @@ async def test_mesh_shows_the_status(rig):
         "kv_bytes": 9,
         "preemptions": 10,
         "exposed_transfer_seconds": 11,
+        "busy_seconds": 12,
+        "prompt_seconds": 13,
+        "waited_seconds": 14,
     }
     links = {"link_token_seconds": {"a:1": 0.5}, "failed_links": {"b:1": "cut"}}
     node = await rig.add("prefill", counters=counters, decode=links, **shown)
     await rig.start()
     identity = {"address": node.address, "role": "prefill", "state": "ready", "reason": None}
-    assert await rig.mesh_entry(node) == identity | shown | counters | links
+    assert await rig.mesh_entry(node) == identity | shown | counters | links | {"recent": None}
 
 
 async def test_headers_name_the_route_and_its_prediction(rig):
