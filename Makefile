@@ -13,10 +13,12 @@ PIP_INSTALL = $(BIN)/python -m pip install --constraint constraints.txt
 # The ipex extra needs an older torch, and so an environment of its own.
 IPEX = .venv-ipex
 IPEX_INSTALL = $(IPEX)/bin/python -m pip install --quiet --constraint $(IPEX)/constraints.txt
+# Intel's Triton would overwrite NVIDIA's, so it has a folder of its own.
+TRITON_XPU = $(VENV)/triton-xpu
 CSRC = engine/ops/cpu/csrc
 CXX_FILES = $(shell find $(CSRC) -name '*.cpp' -o -name '*.cc' -o -name '*.h')
 
-.PHONY: serve install test test-gpu install-ipex test-ipex lint format stubs
+.PHONY: serve install test test-gpu test-xpu-compile install-ipex test-ipex lint format stubs
 .DEFAULT_GOAL = install
 
 install: $(VENV)/.kvrelay
@@ -32,6 +34,9 @@ test-gpu: install $(VENV)/.dev-tools
 	@device=$$($(BIN)/python scripts/find_gpu.py $(DEVICE)) || exit 1; \
 	$(BIN)/kvrelay doctor --device $$device; healthy=$$?; \
 	KVRELAY_TEST_DEVICE=$$device $(BIN)/pytest tests/gpu tests/mesh/test_gpu_decode.py $(ARGS) && exit $$healthy
+
+test-xpu-compile: install $(VENV)/.dev-tools $(VENV)/.triton-xpu
+	PYTHONPATH=$(abspath $(TRITON_XPU)) $(BIN)/pytest tests/gpu/test_compile.py $(ARGS)
 
 install-ipex: $(IPEX)/.kvrelay
 
@@ -69,6 +74,11 @@ $(VENV)/.torch-$(DEVICE): constraints.txt | $(VENV)/.created
 
 $(VENV)/.triton: $(VENV)/.torch-$(DEVICE)
 	$(BIN)/python scripts/install_triton.py
+	@touch $@
+
+# The newest on PyPI. The one in torch's XPU build is later.
+$(VENV)/.triton-xpu: | $(VENV)/.created
+	$(PIP_INSTALL) --quiet --no-deps --upgrade --target $(TRITON_XPU) triton-xpu==3.3.0b1
 	@touch $@
 
 $(VENV)/.%-tools: pyproject.toml constraints.txt | $(VENV)/.created

@@ -118,6 +118,22 @@ def test_graphs_on_a_torch_that_lacks_them_say_what_to_do():
         without_a_card("xpu").graph_pool()
 
 
+@pytest.mark.parametrize(
+    ("kind", "asked", "given"),
+    [
+        ("cuda", {}, {}),
+        ("cuda", {"num_warps": 8}, {"num_warps": 8}),
+        ("xpu", {"num_stages": 1}, {"num_stages": 1, "num_warps": 8}),
+        ("xpu", {"num_warps": 1}, {"num_warps": 2}),
+        ("xpu", {"num_warps": 16}, {"num_warps": 16}),
+    ],
+)
+def test_an_arc_gets_twice_the_warps_up_to_16(kind, asked, given):
+    launcher = mock.Mock()
+    without_a_card(kind).launch({(3,): launcher}, (3,), "operand", **asked)
+    launcher.assert_called_once_with("operand", **given)
+
+
 def meta(*size, dtype=torch.bfloat16):
     """Operators check such a tensor's shape and type, and compute nothing."""
     return torch.empty(size, dtype=dtype, device="meta")

@@ -12,6 +12,8 @@ from engine.ops.gpu import stand_in
 from kvrelay.internal.errors import SetupError
 
 _TRIED_TENSOR_BYTES = range(4 << 30, 0, -(128 << 20))
+_DEFAULT_WARPS = 4  # Triton's
+_MOST_WARPS = 16
 
 
 class Event(Protocol):
@@ -27,6 +29,13 @@ class GraphPool(NamedTuple):
     memory: Any  # of their temporaries
     # torch keeps one cuBLAS workspace for a stream, and frees it with any graph captured there.
     stream: Any
+
+
+def launch_options(kind: str, options: dict[str, Any]) -> dict[str, Any]:
+    """Launches are sized for NVIDIA's warps. Intel's have far fewer registers, and would spill."""
+    if kind != "xpu":
+        return options
+    return options | {"num_warps": min(2 * options.get("num_warps", _DEFAULT_WARPS), _MOST_WARPS)}
 
 
 class Device:
@@ -115,7 +124,7 @@ class Device:
         if self.kind == "cpu":
             stand_in.submit(lambda: stand_in.interpret(kernel, grid, *args, **options))
         else:
-            kernel[grid](*args, **options)
+            kernel[grid](*args, **launch_options(self.kind, options))
 
     def matmul(self, out: Tensor, x: Tensor, weight: Tensor) -> None:
         """x @ weight.T by the vendor's library, into float32."""
