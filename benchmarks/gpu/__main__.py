@@ -1,7 +1,7 @@
 """Measures the targets of decode on a GPU, with random weights and no network.
 
 It exits with 1 if a part fails or a target is missed. `--device cpu` tries the benchmark itself, on
-tiny models, and judges no speed.
+tiny models, and judges no speed. The part `amx` needs no card, and so no `--device`.
 """
 
 import argparse
@@ -18,11 +18,13 @@ PARTS = ("bandwidth", "agreement", "gaps", "amx")
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}. Default: all")
-    parser.add_argument("--device", choices=("cuda", "xpu", "cpu"), required=True)
+    parser.add_argument("--device", choices=("cuda", "xpu", "cpu"), default="host")
     parser.add_argument("--profile", action="store_true", help="list a step's costliest kernels")
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()}")
+    if args.device == "host" and set(args.parts) != {"amx"}:
+        parser.error("every part but amx needs --device")
 
     short = []
     for name in args.parts or PARTS:

@@ -32,7 +32,7 @@ _SHAPES = {
 
 
 class Setup(NamedTuple):
-    device: str
+    device: str  # "host" for a part that uses no card
     profile: bool
 
     @property
