@@ -76,7 +76,7 @@ $(VENV)/.triton: $(VENV)/.torch-$(DEVICE)
 	$(BIN)/python scripts/install_triton.py
 	@touch $@
 
-# The newest on PyPI. The one in torch's XPU build is later.
+# Pinned here, since constraints.txt would also hold back the later one that torch's XPU build needs.
 $(VENV)/.triton-xpu: | $(VENV)/.created
 	$(PIP_INSTALL) --quiet --no-deps --upgrade --target $(TRITON_XPU) triton-xpu==3.3.0b1
 	@touch $@
