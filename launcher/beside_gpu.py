@@ -10,6 +10,7 @@ from pathlib import Path
 from engine.devices.choice import VISIBLE_CARDS, Probe, choose_device, probe_apart
 from engine.settings import GPU_KERNELS
 from kvrelay.internal.cgroup import free_memory_bytes
+from kvrelay.internal.checkpoint import Checkpoint
 from kvrelay.internal.errors import SetupError
 from launcher.placement import place_node
 from launcher.settings import ServeSettings
@@ -49,8 +50,9 @@ def count_prefill_nodes(settings: ServeSettings, probe: Probe) -> ServeSettings:
     """`settings.model` is a folder by now."""
     prefill_nodes = settings.prefill_nodes
     if prefill_nodes is None and settings.disaggregate != "always":
-        files = sum(path.stat().st_size for path in Path(settings.model).glob("*.safetensors"))
-        if reason := _against_prefill(settings, probe, files, free_memory_bytes()):
+        paths = Checkpoint(Path(settings.model)).weight_paths()
+        weights = sum(path.stat().st_size for path in paths if path.exists())
+        if reason := _against_prefill(settings, probe, weights, free_memory_bytes()):
             log.info("No prefill node, since %s. --prefill-nodes 1 starts one.", reason)
             prefill_nodes = 0
         else:

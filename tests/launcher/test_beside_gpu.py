@@ -1,3 +1,4 @@
+import json
 import logging
 
 import pytest
@@ -53,6 +54,17 @@ def test_a_prefill_node_is_asked_for_or_predicted_to_help(
     settled = beside_gpu.settle_device(settings, topology, probe)
     assert beside_gpu.count_prefill_nodes(*settled).prefill_nodes == count
     assert said in caplog.text
+
+
+def test_a_second_copy_of_the_weights_is_not_counted(tmp_path, monkeypatch):
+    monkeypatch.setattr(beside_gpu, "free_memory_bytes", lambda: 1000)
+    index = {"weight_map": {"lm_head.weight": "model-00001-of-00001.safetensors"}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    for name in ("model-00001-of-00001", "consolidated"):
+        (tmp_path / f"{name}.safetensors").write_bytes(bytes(400))
+    settings = ServeSettings(model=str(tmp_path), device="xpu")
+    probe = Probe(None, 1, 100e12, 20e12)
+    assert beside_gpu.count_prefill_nodes(settings, probe).prefill_nodes is None
 
 
 @pytest.mark.parametrize(
