@@ -35,10 +35,12 @@ RUN useradd --uid 10001 --user-group --create-home kvrelay \
  && install -d -o kvrelay -g kvrelay /models /run/kvrelay/secret /run/kvrelay/claims
 COPY --from=build /opt/kvrelay /opt/kvrelay
 COPY compose/health.py /opt/kvrelay/
+# Intel's driver caches compiled kernels only in a folder that exists, so it gets the volume's root.
 ENV PATH="/opt/kvrelay/bin:${PATH}" \
     HF_HOME=/models/huggingface \
     KVRELAY_CACHE_DIR=/models/packed \
     KVRELAY_HOST=0.0.0.0 \
+    NEO_CACHE_DIR=/models \
     TRITON_CACHE_DIR=/models/triton
 USER 10001:10001
 WORKDIR /home/kvrelay

@@ -14,6 +14,10 @@ _GET_KERNEL_DRIVER = {
     "cuda": "Install NVIDIA's driver, until nvidia-smi lists the card.",
     "xpu": "Install a kernel and firmware that know it: a B-series Arc needs Linux 6.12 or later.",
 }
+GET_ARC_PACKAGES = (
+    "On Ubuntu, add Intel's archive ppa:kobuk-team/intel-graphics, and install "
+    "intel-ocloc intel-opencl-icd libze-dev libze-intel-gpu1 libze1."
+)
 _PASS_INTO_CONTAINER = {
     "cuda": "A container needs the NVIDIA Container Toolkit and `--gpus all`.",
     "xpu": "A container needs /dev/dri, /dev/dri/by-path and the host's render group.",
@@ -61,7 +65,7 @@ def _remedy(kind: GpuKind, cards: list[Card], root: Path) -> str:
         return f"Check {VISIBLE_CARDS[kind]}, which is {visible!r}, and the driver's version."
     if kind == "cuda":
         return f"It needs an NVIDIA driver for CUDA {torch.version.cuda}, and a card that has it."
-    return "Install Intel's compute runtime: on Ubuntu, libze1 and libze-intel-gpu1."
+    return f"Install Intel's compute runtime. {GET_ARC_PACKAGES}"
 
 
 def _no_card(kind: GpuKind) -> str:

@@ -10,6 +10,7 @@ import torch
 
 from engine.devices.cards import Card, GpuKind
 from engine.devices.choice import Probe
+from engine.devices.diagnosis import GET_ARC_PACKAGES
 from engine.kv.budget import size
 from launcher.doctor.report import Row
 
@@ -51,3 +52,8 @@ def _triton_needs(kind: GpuKind) -> Iterator[Row]:
         yield Row("Triton", f"It needs a compiler. Install {compilers[0]}.", "warning")
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         yield Row("Triton", "It needs Python's headers. Install python3-dev.", "warning")
+    level_zero = Path(os.environ.get("ZE_PATH", "/usr"), "include/level_zero/ze_api.h")
+    if kind == "xpu" and not (level_zero.exists() and shutil.which("ocloc")):
+        yield Row(
+            "Triton", f"It needs Level Zero's headers and ocloc. {GET_ARC_PACKAGES}", "warning"
+        )

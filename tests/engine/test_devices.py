@@ -53,7 +53,7 @@ def test_cards_are_told_from_other_devices(tmp_path):
         (None, None, "shows no Intel GPU"),
         (ARC._replace(driver=""), None, "has no driver. Install a kernel"),
         (ARC, None, "/dev/dri/by-path"),
-        (ARC, "dev/dri/renderD128", "libze-intel-gpu1"),
+        (ARC, "dev/dri/renderD128", "intel-ocloc intel-opencl-icd libze-dev"),
         (RTX._replace(driver="nouveau"), None, "the driver nouveau. Install NVIDIA's"),
         (RTX, None, "Container Toolkit"),
         (RTX, "dev/nvidiactl", "driver for CUDA 13.0"),

@@ -19,7 +19,7 @@ from engine.opened_model import OpenedModel
 from engine.ops.cpu import _native
 from engine.ops.cpu.backend import NativeBackend
 from engine.ops.gpu.device import Device
-from launcher.doctor import first_token, target
+from launcher.doctor import first_token, gpus, target
 from launcher.doctor.command import DoctorSettings
 from launcher.doctor.fit import fit_on_gpu
 from launcher.doctor.gpus import describe_gpus
@@ -131,6 +131,12 @@ def test_a_card_is_described_by_the_properties_that_torch_has(monkeypatch, kind)
     monkeypatch.setattr(getattr(torch, kind), "get_device_properties", getter)
     rows = {row.label: row.text for row in describe_gpus([], {kind: Probe(cards=1)})}
     assert rows[f"{kind}:0"].startswith("<name>, 12.0 GiB, ")
+
+
+def test_an_arc_without_level_zeros_headers_is_told_the_packages(monkeypatch, tmp_path):
+    monkeypatch.setenv("ZE_PATH", str(tmp_path))
+    assert any("libze-dev" in row.text for row in gpus._triton_needs("xpu"))
+    assert not any("libze-dev" in row.text for row in gpus._triton_needs("cuda"))
 
 
 def opened(folder, **flags):
