@@ -2,8 +2,7 @@
 
 import time
 
-from decode_node.stream import Event, Stream
-from kvrelay.internal.grammar import GrammarError
+from decode_node.stream import Event, Failure, Stream
 from kvrelay.v1.common_pb2 import TokenLogprobs
 from kvrelay.v1.decode_pb2 import DecodeResponse, Interruption, Tokens
 
@@ -49,7 +48,7 @@ class Outbox:
         self.flush()
         self._send([(stream, DecodeResponse(interruption=interruption))])
 
-    def fail(self, stream: Stream, error: GrammarError) -> None:
+    def fail(self, stream: Stream, error: Failure) -> None:
         self.flush()
         self._send([(stream, error)])
 

@@ -11,7 +11,7 @@ from decode_node.sequence import State
 from decode_node.share import Share, share_out
 from decode_node.speculation.config import SpeculativeConfig
 from decode_node.speculation.drafter import Drafter
-from decode_node.stream import Stream
+from decode_node.stream import Failure, NotFiniteError, Stream
 from decode_node.timings import Timings
 from engine.loader import Engine
 from kvrelay.internal.grammar import GrammarError
@@ -53,7 +53,10 @@ class Runner:
             return self.pages.await_uploads()
         drafts = self._drafter.drafts(batch) if self._drafter else {}
         shares = share_out(batch, drafts, self._sampler.capacity.samples)
-        for share, drawn in zip(shares, self._run(shares), strict=True):
+        results = self._run(shares)
+        if not all(drawn.finite for drawn in results):
+            self._engine.check_health()  # a broken card ends the node, and the streams move
+        for share, drawn in zip(shares, results, strict=True):
             self._apply(share, drawn)
         self._outbox.flush_if_due()
         return True
@@ -88,6 +91,9 @@ class Runner:
 
     def _apply(self, share: Share, drawn: Drawn) -> None:
         stream = share.stream
+        if not drawn.finite:
+            self._fail(stream, NotFiniteError())
+            return
         stream.admitted_at = stream.admitted_at or time.monotonic()
         self.scheduler.advance(stream, share.count)
         for index, (token, logprobs) in enumerate(zip_longest(drawn.tokens, drawn.logprobs)):
@@ -103,8 +109,7 @@ class Runner:
         try:
             stream.append(token)
         except GrammarError as error:
-            self.scheduler.release(stream)
-            self._outbox.fail(stream, error)
+            self._fail(stream, error)
             return
         # A follower's wait is its leader's prefill, and no sign that this node is short.
         if not (stream.has_output or stream.has_followed):
@@ -116,6 +121,10 @@ class Runner:
         elif stream.responses.qsize() >= _UNREAD_MESSAGES:
             self.scheduler.release(stream)
             self._preempt(stream)
+
+    def _fail(self, stream: Stream, error: Failure) -> None:
+        self.scheduler.release(stream)
+        self._outbox.fail(stream, error)
 
     def _preempt(self, stream: Stream) -> None:
         self.counters.preemptions += 1

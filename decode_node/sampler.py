@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from decode_node.share import Share
-from engine.batch import Batch
+from engine.batch import NO_TOKEN, Batch
 from engine.logprobs import token_logprobs
 from engine.ops.backend import Backend, Capacity, run_whole, warm_up
 from engine.sampling.edits import Edit, apply_edits
@@ -21,6 +21,7 @@ class Drawn(NamedTuple):
 
     tokens: list[int]
     logprobs: list[TokenLogprobs]  # empty unless asked for
+    finite: bool = True  # whether its logits were. If not, it drew nothing.
 
 
 def capacity_for(sequences: int, rows: int) -> Capacity:
@@ -46,6 +47,9 @@ class Sampler:
             run_whole(self._backend, self._workspace, batch, self._kv)
         sampled, results = batch.sampled.tolist(), []
         for index, share in enumerate(shares):
+            if NO_TOKEN in sampled[share.first_row : share.first_row + share.rows]:
+                results.append(Drawn([], [], finite=False))
+                continue
             if share.scored:
                 self._score(share)
             tokens, logprobs = share.output(sampled), []

@@ -14,7 +14,7 @@ from decode_node.runner import Runner
 from decode_node.scheduler import Limits
 from decode_node.sequence import State
 from decode_node.settings import DecodeSettings
-from decode_node.stream import Stream
+from decode_node.stream import Failure, NotFiniteError, Stream
 from decode_node.transfer import Fetcher
 from engine.loader import Engine
 from kvrelay.internal import traces
@@ -86,6 +86,8 @@ class DecodeNode(Node, DecodeServicer):
             except GrammarError as error:
                 reason = f"The grammar cannot be followed: {error}"
                 await context.abort(grpc.StatusCode.INVALID_ARGUMENT, reason)
+            except NotFiniteError as error:  # any other node would find the same
+                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
 
     async def _responses(
         self, stream: Stream, target: PrefillTarget, span: Span
@@ -101,7 +103,7 @@ class DecodeNode(Node, DecodeServicer):
         try:
             while True:
                 response = await stream.responses.get()
-                if isinstance(response, GrammarError):
+                if isinstance(response, Failure):
                     raise response
                 yield response
                 if response.HasField("interruption") or response.tokens.finish_reason:

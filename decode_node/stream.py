@@ -14,7 +14,16 @@ from kvrelay.internal.prefix import block_keys
 from kvrelay.v1 import common_pb2
 from kvrelay.v1.decode_pb2 import DecodeRequest, DecodeResponse
 
-Event = DecodeResponse | GrammarError
+
+class NotFiniteError(Exception):
+    """The model gave this stream logits that are not finite, on a device that is sound."""
+
+    def __str__(self) -> str:
+        return "The model's logits for this request are not finite. Serve it in a wider --dtype."
+
+
+Failure = GrammarError | NotFiniteError
+Event = DecodeResponse | Failure
 
 
 @dataclass(eq=False, kw_only=True)

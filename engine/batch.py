@@ -11,6 +11,8 @@ import xxhash
 _LOWEST_TEMPERATURE = 1e-5
 # Above this the draw is as good as uniform, and a ban that is a finite penalty would wear thin.
 _HIGHEST_TEMPERATURE = 1e6
+# What a GPU samples from a row whose logits are not finite.
+NO_TOKEN = -1
 
 
 class Draw(NamedTuple):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from engine.batch import Batch, Draw, Entry
+from engine.batch import NO_TOKEN, Batch, Draw, Entry
 from engine.devices.budget import GpuMemory, plan_gpu_budget, staging_blocks
 from engine.devices.choice import unusable
 from engine.devices.diagnosis import why_unusable
@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 
 # Enough that a step is bound by arithmetic, and not by the reading of the weights.
 _CALIBRATION_TOKENS = 512
+_CHECK_THE_CARD = "Run `kvrelay doctor` and update the driver, or use --device cpu."
 
 
 @dataclass(frozen=True)
@@ -51,11 +52,14 @@ class GpuEngine(Engine):
     def progress(self) -> int:
         return self.backend.progress
 
+    def check_health(self) -> None:
+        _Trial(self.backend, self.pool_shape, BLOCK_TOKENS).seconds(BLOCK_TOKENS)
+
 
 def load_gpu_engine(settings: DeviceSettings, capacity: Capacity) -> GpuEngine:
     """`capacity` is that of the one workspace which the caller will make."""
     device = open_device(settings)
-    model = OpenedModel.of(settings)
+    model = in_a_type_of(device, OpenedModel.of(settings), settings.dtype)
     config, program, precision = model.config, model.program, model.precision
     shape = pool_shape(settings, model.kv_shape)
     memory = GpuMemory(*device.memory(), device.largest_tensor())
@@ -117,38 +121,73 @@ def pool_shape(settings: DeviceSettings, wire: KvShape) -> KvShape:
     return dataclasses.replace(wire, dtype=FP8) if settings.kv_cache_dtype == "fp8" else wire
 
 
+def in_a_type_of(device: Device, model: OpenedModel, asked: str) -> OpenedModel:
+    """The model in a type that the card can multiply. `asked` is --dtype."""
+    if model.precision.dtype != "bfloat16" or device.has_bfloat16:
+        return model
+    dtype = "float32" if model.config.overflows_float16 else "float16"
+    if asked != "auto":
+        raise SetupError(f"The {device.name} has no bfloat16 products. Use --dtype {dtype}.")
+    log.info("Using %s, since the %s has no bfloat16 products", dtype, device.name)
+    return dataclasses.replace(model, precision=dataclasses.replace(model.precision, dtype=dtype))
+
+
 def _choose_kernels(
     settings: DeviceSettings, device: Device, model: OpenedModel, shape: KvShape
 ) -> str:
-    if settings.kernels == "torch" or device.kind == "cpu":  # its tests are the interpreter's check
+    """The fastest that agree with the reference."""
+    if device.kind == "cpu":  # its tests are the interpreter's check
         return settings.kernels
     log.info("Compiling and checking the kernels")
-    formats = held_formats(model.program, model.source, model.precision).values()
-    checks = (
-        check
-        for precision in model.precision.variants(formats)
-        for check in check_kernels(device, "triton", shape.dim, precision, shape.dtype)
-    )
-    if not (failed := next((check for check in checks if not check.passed), None)):
-        return "triton"
-    reason = f"{failed.name}: {failed.failure or 'it disagrees with the reference'}"
-    if settings.kernels == "triton":
-        raise SetupError(f"Cannot use --kernels triton. {reason}")
-    log.warning("Using slower PyTorch ops on the GPU. See `kvrelay doctor`. %s", reason)
+    if settings.kernels != "torch":
+        if not (fault := _first_fault("triton", device, model, shape)):
+            return "triton"
+        if settings.kernels == "triton":
+            raise SetupError(f"Cannot use --kernels triton. {fault}")
+        log.warning("Trying slower PyTorch ops on the GPU. See `kvrelay doctor`. %s", fault)
+    if fault := _first_fault("torch", device, model, shape):
+        raise SetupError(
+            f"PyTorch's ops are wrong on the {device.name}. {fault}. {_CHECK_THE_CARD}"
+        )
     return "torch"
 
 
+def _first_fault(kernels: str, device: Device, model: OpenedModel, shape: KvShape) -> str | None:
+    """Of the checks in each format that the model uses, with a product of its own size."""
+    formats = held_formats(model.program, model.source, model.precision).values()
+    first = next(each.matrices[0] for each in model.program.instructions if each.op == "linear")
+    product = (first.outputs, first.inputs)
+    for precision in model.precision.variants(formats):
+        for check in check_kernels(device, kernels, shape.dim, precision, shape.dtype, product):
+            if not check.passed:
+                return f"{check.name}: {check.failure or 'it disagrees with the reference'}"
+    return None
+
+
 def _calibrate(backend: GpuBackend, shape: KvShape, count: int) -> Speedometer:
-    cache = DeviceKv(shape, -(-count // BLOCK_TOKENS), backend.device)
-    workspace = backend.workspace(Capacity(count, count, sequences=1, samples=1))
-
-    vocabulary = backend.program.output.width  # equal tokens would choose the same experts
-
-    def seconds(tokens: int) -> float:
-        started = time.perf_counter()
-        entry = Entry([n % vocabulary for n in range(tokens)], 0, range(cache.blocks), Draw())
-        run_whole(backend, workspace, Batch([entry]), cache.tensor)
-        return time.perf_counter() - started
-
-    one, many = (min(seconds(tokens) for _ in range(3)) for tokens in (1, count))
+    trial = _Trial(backend, shape, count)
+    one, many = (min(trial.seconds(tokens) for _ in range(3)) for tokens in (1, count))
     return Speedometer(first_guess(backend.program, backend.plan, one, many, count), lambda: 1)
+
+
+class _Trial:
+    """Runs plain prompts of up to `count` tokens, in a cache of its own."""
+
+    def __init__(self, backend: GpuBackend, shape: KvShape, count: int) -> None:
+        self._backend = backend
+        self._cache = DeviceKv(shape, -(-count // BLOCK_TOKENS), backend.device)
+        self._workspace = backend.workspace(Capacity(count, count, sequences=1, samples=1))
+
+    def seconds(self, tokens: int) -> float:
+        """Refuses the card if the logits are not finite."""
+        backend, cache, started = self._backend, self._cache, time.perf_counter()
+        vocabulary = backend.program.output.width  # equal tokens would choose the same experts
+        prompt = [n % vocabulary for n in range(tokens)]
+        batch = Batch([Entry(prompt, 0, range(cache.blocks), Draw())])
+        run_whole(backend, self._workspace, batch, cache.tensor)
+        if NO_TOKEN in batch.sampled:
+            raise SetupError(
+                f"The {backend.device.name} gives logits that are not finite for a plain prompt. "
+                f"If the type is float16, try another --dtype. {_CHECK_THE_CARD}"
+            )
+        return time.perf_counter() - started

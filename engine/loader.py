@@ -55,6 +55,9 @@ class Engine:
     def device(self) -> str:
         return "cpu"
 
+    def check_health(self) -> None:
+        """Raises if the device now gets a plain prompt wrong. A CPU is trusted."""
+
     def progress(self) -> int:
         """Changes all through a step, however long that is."""
         if self.backend.name in ON_TORCH:  # torch counts nothing, but does not spin for long

@@ -10,6 +10,7 @@ import torch
 from engine.devices.budget import GpuMemory
 from engine.devices.cards import find_cards
 from engine.devices.choice import choose_device, probe_apart
+from engine.gpu_loader import in_a_type_of
 from engine.kv.budget import size
 from engine.opened_model import OpenedModel
 from engine.ops.cpu import _native
@@ -99,13 +100,14 @@ def _plan_model(
     title = f"Estimated room on each CPU node of `serve`, in {size(free)} of free memory"
     report.section(title, fit.fit_on_cpu(settings, model, context, mesh, free))
     if gpu:
+        on_card = in_a_type_of(gpu.device, model, settings.dtype)
         memory = GpuMemory(*gpu.device.memory(), gpu.device.largest_tensor())
         title = f"Estimated room on the GPU, in {size(memory.free)} of free memory"
-        report.section(title, fit.fit_on_gpu(settings, model, context, memory))
+        report.section(title, fit.fit_on_gpu(settings, on_card, context, memory))
 
     def routes() -> Iterator[Row]:
         on_cpu = first_token.prefill_seconds(cpu, model, context)
-        on_gpu = first_token.prefill_seconds(gpu, model, context) if gpu else None
+        on_gpu = first_token.prefill_seconds(gpu, on_card, context) if gpu else None
         yield from first_token.routes(shape, context, on_cpu, on_gpu)
 
     if report.problems or shape.dim % 16 or shape.dim > 256:

@@ -3,12 +3,18 @@
 import asyncio
 
 import pytest
+import torch
 
+from decode_node.runner import Runner
+from decode_node.scheduler import Limits
 from decode_node.settings import DecodeSettings
+from decode_node.stream import Stream
 from engine.gpu_loader import load_gpu_engine
 from engine.loader import load_engine
 from engine.ops.backend import Capacity
+from engine.ops.gpu import torch_ops
 from kvrelay.internal.errors import SetupError
+from kvrelay.v1.decode_pb2 import DecodeRequest
 from prefill_node.service import PrefillNode
 from prefill_node.settings import PrefillSettings
 from tests.decode_node.test_service import decode_node, prefill_node, tokens_of
@@ -69,6 +75,62 @@ async def test_fp8_doubles_the_pool_and_takes_16_bit_kv(settings, prefill_engine
             tokens.append(generate.load().kv_tokens_total)
     assert tokens == [256, 512]
     assert 0 < abs(logprobs[1] - logprobs[0]) < 0.5
+
+
+async def test_a_float16_card_takes_bfloat16_kv(settings):
+    logprobs = []
+    for dtype in ("bfloat16", "float16"):
+        async with (
+            decode_node(on_stand_in(settings(dtype=dtype))) as generate,
+            prefill_node(load_engine(settings(kernels="auto", dtype="bfloat16"))) as target,
+        ):
+            (first, *_) = await generate(prefill=target, top_logprobs=0)
+            logprobs.append(first.tokens.logprobs[0].chosen.logprob)
+    assert logprobs[1] == pytest.approx(logprobs[0], abs=0.1)
+
+
+@pytest.fixture
+def spoil(monkeypatch):
+    """Makes the embedding of a token NaN, from now on."""
+    spoilt, embed = [], torch_ops.embed
+
+    def spoiling(step, table):
+        tokens = step.inputs["tokens"][: step.shape.rows, None]
+        return embed(step, table).masked_fill(torch.isin(tokens, torch.tensor(spoilt)), torch.nan)
+
+    monkeypatch.setitem(torch_ops._REPLACED, "embed", spoiling)
+    return spoilt.append
+
+
+def test_a_card_whose_logits_are_not_finite_is_refused(settings, spoil):
+    spoil(0)
+    with pytest.raises(SetupError, match="logits that are not finite"):
+        on_stand_in(settings())
+
+
+async def test_a_request_whose_logits_are_not_finite_fails_alone(settings, spoil):
+    spoil(77)
+    async with decode_node(on_stand_in(settings())) as generate:
+        bad, good = await asyncio.gather(
+            generate(prompt_token_ids=[1, 77, 3]),
+            generate(prompt_token_ids=[1, 2, 3], max_tokens=2),
+            return_exceptions=True,
+        )
+    assert "not finite" in bad.details()
+    assert len(tokens_of(good)) == 2
+
+
+def test_a_card_that_breaks_while_serving_ends_its_node(settings, spoil):
+    runner = Runner(on_stand_in(settings()), Limits(running=4, waiting=4, step_tokens=16))
+    request = DecodeRequest(prompt_token_ids=[0, 1], max_tokens=1)
+
+    async def stream():
+        return Stream.of(request, 256, caching=False)
+
+    runner.scheduler.add(asyncio.run(stream()))
+    spoil(0)
+    with pytest.raises(SetupError, match="logits that are not finite"):
+        runner.step()
 
 
 def test_a_cpu_build_is_not_run_in_place_of_a_gpu(settings):

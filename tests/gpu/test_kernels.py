@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from engine.batch import Batch, Draw, Entry
+from engine.batch import NO_TOKEN, Batch, Draw, Entry
 from engine.kv.on_device import FP8
 from engine.ops import reference
 from engine.ops.backend import Capacity, run_whole
@@ -251,11 +251,12 @@ def test_draws_are_the_references(kernels, width):
 
 
 @both_paths
-def test_broken_logits_still_give_a_token(kernels):
-    logits = torch.tensor([torch.nan, -torch.inf, torch.inf])[:, None].expand(3, 20)
-    batch = Batch([Entry([0], 0, [0], Draw(1.0, 0.5))] * 3)
+def test_logits_that_are_not_finite_give_no_token(kernels):
+    logits = torch.zeros(4, 20)
+    logits[:, 7] = torch.tensor([torch.nan, -torch.inf, torch.inf, 99])
+    batch = Batch([Entry([0], 0, [0], Draw(1.0, 0.5))] * 4)
     run(sampling(20), batch, logits, kernels=kernels)
-    assert set(batch.sampled.tolist()) <= set(range(20))
+    assert batch.sampled.tolist() == [NO_TOKEN, NO_TOKEN, NO_TOKEN, 7]
 
 
 @on_a_card

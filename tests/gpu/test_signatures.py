@@ -49,6 +49,8 @@ def checked_api(kind, monkeypatch):
     for name in names:
         setattr(api, name, checked(getattr(real, name)))
     api.get_device_properties.return_value = mock.Mock(spec=declared(kind))
+    if kind == "cuda":
+        api.get_device_properties.return_value.major = 8
     api.mem_get_info.return_value, api.memory_reserved.return_value = (1, 2), 0
     api.current_stream.return_value = api.Stream.instance
     api.Stream.instance.record_event.return_value = checked(real.Event).instance
@@ -69,6 +71,13 @@ def test_every_call_fits(kind, monkeypatch):
     card.capture(work, card.graph_pool())()
     assert work.call_count == 2
     assert {name for name in names if getattr(api, name).called} == names
+
+
+@pytest.mark.parametrize(("major", "has"), [(7, False), (8, True), (12, True)])
+def test_bfloat16_needs_compute_capability_8(monkeypatch, major, has):
+    api, _ = checked_api("cuda", monkeypatch)
+    api.get_device_properties.return_value.major = major
+    assert Device("cuda").has_bfloat16 is has
 
 
 def test_each_pool_of_graphs_is_captured_on_a_stream_of_its_own(monkeypatch):

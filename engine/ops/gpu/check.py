@@ -1,6 +1,7 @@
 """Checks each kernel against the reference, to catch a bad driver or compiler."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -25,6 +26,7 @@ _BATCHES = (
     [Entry(range(19), 20, [3, 1], Draw(0.9, 0.6, 1), 4), Entry([7], 99, [4, 0, 2, 5], Draw(1.0))],
     [Entry([5], 100, [4, 0, 2, 5], Draw())],
 )
+_LARGE_BATCHES = ([Entry([0] * 512, 0, range(512 // BLOCK_TOKENS))], [Entry([0], 0, [0])])
 
 
 class Check(NamedTuple):
@@ -44,12 +46,13 @@ def check_kernels(
     head_dim: int = 128,
     precision: Precision = Precision("bfloat16"),  # noqa: B008 (it is frozen)
     kv_dtype: torch.dtype | None = None,
+    product: tuple[int, int] | None = None,
 ) -> Iterator[Check]:
     def make(program: Program) -> Backend:
         return GpuBackend(program, RandomWeights(), precision, device, kernels=kernels)
 
     tolerance = TOLERANCES[precision.dtype]
-    return check_backend(make, device.torch, precision, tolerance, head_dim, kv_dtype)
+    return check_backend(make, device.torch, precision, tolerance, head_dim, kv_dtype, product)
 
 
 def check_backend(
@@ -59,15 +62,23 @@ def check_backend(
     tolerance: float,
     head_dim: int = 128,
     kv_dtype: torch.dtype | None = None,
+    product: tuple[int, int] | None = None,
 ) -> Iterator[Check]:
-    """`make` gives any back end, over RandomWeights in this precision."""
+    """`make` gives any back end, over RandomWeights in this precision.
+
+    `product` is the outputs and inputs of a large matrix to try too: some drivers multiply small
+    matrices rightly, and give NaN from 512 by 512.
+    """
     kv_dtype = kv_dtype or DTYPES[precision.dtype]
-    for name, record in _cases(head_dim).items():
+    cases = [(name, record, _BATCHES) for name, record in _cases(head_dim).items()]
+    if product:
+        cases.append(("large linear", partial(_linear, *product), _LARGE_BATCHES))
+    for name, record, batches in cases:
         ops = Ops(1, _KV_HEADS, head_dim)
         program = ops.finish(record(ops))
         try:
             expected = Interpreter(program, RandomWeights(), precision)
-            worst = disagreement(make(program), device, expected, _BATCHES, kv_dtype)
+            worst = disagreement(make(program), device, expected, batches, kv_dtype)
             yield Check(name, worst, tolerance)
         except Exception as error:  # compilers and drivers raise anything
             yield Check(name, torch.inf, tolerance, f"{type(error).__name__}: {error}")
@@ -109,6 +120,10 @@ def _results(
 
 def _samples(program: Program) -> bool:
     return any(each.op == "sample_rows" for each in program.instructions)
+
+
+def _linear(outputs: int, inputs: int, ops: Ops) -> Value:
+    return ops.linear(ops.input(inputs), Matrix((("weight", outputs),), inputs))
 
 
 def _cases(head_dim: int) -> dict[str, Callable[[Ops], Value]]:

@@ -52,6 +52,7 @@ class Device:
         self.cores: int = (
             properties.gpu_subslice_count if kind == "xpu" else properties.multi_processor_count
         )
+        self.has_bfloat16: bool = kind != "cuda" or properties.major >= 8
         self._side_stream = self._api.Stream()
 
     def memory(self) -> tuple[int, int]:

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from engine.batch import Batch
+from engine.batch import NO_TOKEN, Batch
 from engine.ops.backend import Capacity
 from engine.ops.gpu import torch_ops
 from engine.ops.gpu.activations import Activations
@@ -43,6 +44,9 @@ class GpuWorkspace:
         self._inputs = Inputs(device, capacity, capacity.sequences * _TABLE_PAGES)
         self._sampled = torch.zeros(capacity.samples, dtype=torch.int32, device=device.torch)
         self._sampled_here = device.pinned(capacity.samples, torch.int32)
+        # Of each row of logits before any edit. It is finite only if they all are.
+        self._sums = torch.zeros(capacity.samples, device=device.torch)
+        self._sums_here = device.pinned(capacity.samples, torch.float32)
         # All but sampling, which stays out of the graphs so that a caller can adjust the logits.
         self._body = range(len(program.instructions) - (program.instructions[-1].op == "sample"))
         tables = (each.matrices[0] for each in program.instructions if each.op == "embed")
@@ -71,11 +75,14 @@ class GpuWorkspace:
             self._run_body()
         else:
             self._launch(body)
+        if body and body.stop == self._body.stop < len(program.instructions):
+            self._sum_logits(count)
         if ops.stop == len(program.instructions):
             drawn = count if len(body) < len(ops) else 0
             self._sample(drawn)
             self._wait()
-            self._batch.sampled[:drawn] = self._sampled_here.numpy()[:drawn]
+            tokens, sums = self._sampled_here.numpy()[:drawn], self._sums_here.numpy()[:drawn]
+            self._batch.sampled[:drawn] = np.where(np.isfinite(sums), tokens, NO_TOKEN)
 
     def view(self, value: Value) -> Tensor:
         return self._activations.whole(value)
@@ -156,6 +163,10 @@ class GpuWorkspace:
 
     def _within(self, value: Value) -> Tensor:
         return self._activations.within(value, self._shape)
+
+    def _sum_logits(self, count: int) -> None:
+        torch.sum(self._operands_of(-1)[0][:count], 1, out=self._sums[:count])
+        self._sums_here[:count].copy_(self._sums[:count], non_blocking=True)
 
     def _sample(self, count: int) -> None:
         if not count:
