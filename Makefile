@@ -18,7 +18,7 @@ TRITON_XPU = $(VENV)/triton-xpu
 CSRC = engine/ops/cpu/csrc
 CXX_FILES = $(shell find $(CSRC) -name '*.cpp' -o -name '*.cc' -o -name '*.h')
 
-.PHONY: serve install test test-gpu test-xpu-compile install-ipex test-ipex lint format stubs
+.PHONY: serve install test test-gpu report-gpu test-xpu-compile install-ipex test-ipex lint format stubs
 .DEFAULT_GOAL = install
 
 install: $(VENV)/.kvrelay
@@ -34,6 +34,11 @@ test-gpu: install $(VENV)/.dev-tools
 	@device=$$($(BIN)/python scripts/find_gpu.py $(DEVICE)) || exit 1; \
 	$(BIN)/kvrelay doctor --device $$device; healthy=$$?; \
 	KVRELAY_TEST_DEVICE=$$device $(BIN)/pytest tests/gpu tests/mesh/test_gpu_decode.py $(ARGS) && exit $$healthy
+
+# Runs those tests and the benchmarks, and writes one file that an owner of a card can send us.
+report-gpu: install $(VENV)/.dev-tools
+	@device=$$($(BIN)/python scripts/find_gpu.py $(DEVICE)) || exit 1; \
+	$(BIN)/python -m benchmarks.gpu --device $$device $(ARGS)
 
 test-xpu-compile: install $(VENV)/.dev-tools $(VENV)/.triton-xpu
 	PYTHONPATH=$(abspath $(TRITON_XPU)) $(BIN)/pytest tests/gpu/test_compile.py $(ARGS)

@@ -1,18 +1,22 @@
-"""Measures the targets of decode on a GPU, with random weights and no network.
+"""Tests and measures a card and its host, with random weights and no network, and writes a report.
 
 It exits with 1 if a part fails or a target is missed. `--device cpu` tries the benchmark itself, on
-tiny models, and judges no speed. The part `amx` needs no card, and so no `--device`.
+tiny models, and judges no speed. The parts `amx` and `chain` need no card, and so no `--device`.
 """
 
 import argparse
-import multiprocessing
 import sys
-import traceback
-from concurrent.futures import ProcessPoolExecutor
+import tempfile
+import time
+from importlib import metadata
 
-from benchmarks.gpu.setup import Setup, run_part
+import torch
 
-PARTS = ("bandwidth", "agreement", "gaps", "amx")
+from benchmarks import report
+from benchmarks.gpu.parts import PARTS, run_parts
+from benchmarks.gpu.setup import Row, Setup
+
+_ON_THE_HOST = {"amx", "chain"}
 
 
 def main() -> None:
@@ -20,23 +24,29 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}. Default: all")
     parser.add_argument("--device", choices=("cuda", "xpu", "cpu"), default="host")
     parser.add_argument("--profile", action="store_true", help="list a step's costliest kernels")
+    parser.add_argument("--seconds", type=float, default=590, help="when to stop. Default: 590")
     args = parser.parse_args()
-    if unknown := set(args.parts) - set(PARTS):
+    names, deadline = args.parts or PARTS, time.monotonic() + args.seconds
+    if unknown := set(names) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()}")
-    if args.device == "host" and set(args.parts) != {"amx"}:
-        parser.error("every part but amx needs --device")
+    if args.device == "host" and set(names) - _ON_THE_HOST:
+        parser.error("every part but amx and chain needs --device")
 
-    short = []
-    for name in args.parts or PARTS:
-        # A process for each, which gives back the card's memory.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            try:
-                rows = process.submit(run_part, name, Setup(args.device, args.profile)).result()
-                short += [row["what"] for row in rows if row.get("met") is False]
-            except Exception:  # time on a card is dear, so the other parts still run
-                traceback.print_exc()
-                short.append(name)
+    rows = [report.show(_software())]
+    with tempfile.TemporaryDirectory() as cache_dir:
+        try:
+            for row in run_parts(names, Setup(args.device, args.profile, cache_dir), deadline):
+                rows.append(report.show(row))
+        finally:
+            report.save("gpu", rows)
+    short = [row["what"] for row in rows if row.get("met") is False]
     sys.exit(f"Failed or missed: {'; '.join(short)}" if short else 0)
+
+
+def _software() -> Row:
+    triton = (each for each in metadata.distributions() if "triton" in each.name)
+    versions = {each.name: each.version for each in triton}
+    return {"what": "software", "torch": torch.__version__, **versions}
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ def measure(setup: Setup) -> Iterator[Row]:
         for graphs in (True, False):
             eager = "--no-enforce-eager" if graphs else "--enforce-eager"
             with model_folder(config) as folder, ThreadPoolExecutor(len(prompts)) as pool:
-                flags = (*setup.serve_flags(folder), *_FLAGS, *limits, f"--dtype={dtype}", eager)
+                flags = (*setup.serve_flags(), *_FLAGS, *limits, f"--dtype={dtype}", eager)
                 with kvrelay_server(str(folder), *flags) as server:
                     asked = [
                         pool.submit(server.complete, p, max_tokens=new, logprobs=0) for p in prompts

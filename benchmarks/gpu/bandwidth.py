@@ -102,10 +102,16 @@ def _steps(
             if not workspace.view(program.output)[:batch].isfinite().all():
                 raise RuntimeError("the logits are not finite")
             yield batch, backend.graphs, seconds, weights + batch * context * shape.token_bytes
-            if setup.profile and not backend.graphs:
-                with torch.profiler.profile() as profile:
-                    step()
-                print(profile.key_averages().table("self_device_time_total", row_limit=12))
+            if setup.profile and backend.graphs == device.graphs_by_default:
+                _print_costliest(step)
+
+
+def _print_costliest(step: Callable[[], None]) -> None:
+    with torch.profiler.profile() as profile:
+        step()
+    kernels = [each for each in profile.key_averages() if not each.self_cpu_time_total]
+    for each in sorted(kernels, key=lambda each: -each.self_device_time_total)[:14]:
+        print(f"{each.self_device_time_total:9.0f} us {each.count:4} x {each.key[:60]}")
 
 
 def _bandwidth(device: Device, size: int) -> float:

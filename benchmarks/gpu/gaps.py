@@ -15,13 +15,19 @@ from functools import partial
 
 from benchmarks.client import Arrivals, Server, kvrelay_server
 from benchmarks.gpu.setup import Row, Setup, model_folder, random_prompt
+from engine.ops.gpu.device import Device
+from kvrelay.internal.cgroup import free_memory_bytes
 
 _STREAMS, _CONTEXT, _MOST_TOKENS = 4, 2048, 12000
 _TARGET_RISE = 0.25
-_MOST_ROUNDS, _SECONDS = 5, 60  # after which no round begins
+_MOST_ROUNDS, _SECONDS = 5, 30  # after which no round begins
+_MEMORY = 30 << 30
 
 
 def measure(setup: Setup) -> Iterator[Row]:
+    if not setup.is_trial and min(Device(setup.device).memory()[1], free_memory_bytes()) < _MEMORY:
+        yield {"what": "gaps is skipped: the card and the host each need 30 GiB"}
+        return
     config = setup.config("8b")
     context, rounds = (256, 1) if setup.is_trial else (_CONTEXT, _MOST_ROUNDS)
     shared = random_prompt(config, context, seed=0)  # prefilled once, and then cached
@@ -30,9 +36,10 @@ def measure(setup: Setup) -> Iterator[Row]:
     with model_folder(config) as folder:
         kernels = "--kernels=torch" if setup.is_trial else "--kernels=triton"
         pool = f"--kv-cache-memory-bytes={'64MiB' if setup.is_trial else '10GiB'}"
-        flags = (*setup.serve_flags(folder), kernels, pool, "--max-num-batched-tokens=128")
+        flags = (*setup.serve_flags(), kernels, pool, "--max-num-batched-tokens=128")
         with kvrelay_server(str(folder), *flags) as server:
             server.complete(shared)
+            setup.wait_until_alone()
             deadline = time.perf_counter() + _SECONDS
             seconds: list[float] = []
             while len(seconds) < rounds and time.perf_counter() < deadline:

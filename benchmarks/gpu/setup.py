@@ -1,17 +1,15 @@
 """What the parts share: their models, and how their figures are judged and kept."""
 
-import importlib
 import json
 import random
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from multiprocessing.synchronize import Event
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import tokenizers
-
-from benchmarks import report
 
 Row = dict[str, Any]
 
@@ -25,7 +23,7 @@ _KEYS = (
 )
 _SHAPES = {
     "8b": (32, 4096, 14336, 32, 8, 128256),  # Llama 3.1 8B
-    "1b": (16, 2048, 8192, 32, 8, 128256),  # Llama 3.2 1B
+    "1.7b": (24, 2048, 8192, 32, 32, 49152),  # SmolLM2 1.7B
     "small": (4, 1024, 2816, 8, 2, 32000),
     "tiny": (1, 32, 64, 2, 1, 256),
 }
@@ -34,6 +32,8 @@ _SHAPES = {
 class Setup(NamedTuple):
     device: str  # "host" for a part that uses no card
     profile: bool
+    cache_dir: str = ""  # of packed weights, which the parts share
+    alone: Event | None = None  # set once no other part is running
 
     @property
     def is_trial(self) -> bool:
@@ -47,20 +47,17 @@ class Setup(NamedTuple):
         """A trial's speed says nothing."""
         return None if self.is_trial else met
 
-    def serve_flags(self, folder: Path) -> list[str]:
+    def wait_until_alone(self) -> None:
+        if self.alone:
+            self.alone.wait()
+
+    def serve_flags(self) -> list[str]:
         return [
             "--load-format=dummy",
             f"--device={self.device}",
             "--disaggregate=always",
-            f"--cache-dir={folder / 'packed'}",
+            f"--cache-dir={self.cache_dir}",
         ]
-
-
-def run_part(name: str, setup: Setup) -> list[Row]:
-    part = importlib.import_module(f"benchmarks.gpu.{name}")
-    rows = [report.show(row) for row in part.measure(setup)]
-    report.save(f"gpu-{name}", rows)
-    return rows
 
 
 @contextmanager
