@@ -48,8 +48,8 @@ def _pieces(
     if stage.kind is StageKind.ROWS:
         return [(tile, range(heads)) for tile in _cut(rows, TILE_ROWS)]
     most = max(64, _PAIRS_PER_THREAD // keys // 64 * 64) * threads
-    if rows * heads <= most:
-        return [(range(rows), range(heads))]
+    if rows <= most:
+        return [(range(rows), some) for some in _cut(heads, most // rows)]
     return [(part, range(head, head + 1)) for head in range(heads) for part in _cut(rows, most)]
 
 

@@ -19,7 +19,7 @@ from engine.ops import ipex
 from engine.ops.backend import Backend, Capacity, run_whole
 from engine.ops.cpu import _native
 from engine.ops.cpu.backend import NativeBackend
-from engine.ops.cpu.packed_model import PackedModel
+from engine.ops.cpu.packed_model import PackedModel, precision_on
 from engine.ops.cpu.threads import start_pool
 from engine.ops.interpreter import Interpreter
 from engine.ops.program import Program
@@ -27,6 +27,7 @@ from engine.selection import REFERENCE, choose_kernels
 from engine.self_check import agrees_with_reference
 from engine.settings import EngineSettings
 from engine.speed import Speedometer, first_guess
+from engine.weights.held import held_formats
 from engine.weights.precision import Precision
 from kvrelay.internal.cgroup import free_memory_bytes
 from kvrelay.internal.claims import Claims
@@ -68,12 +69,13 @@ class Engine:
 def load_engine(settings: EngineSettings) -> Engine:
     model = OpenedModel.of(settings)
     config, program, source = model.config, model.program, model.source
-    precision, kv_shape = model.precision, model.kv_shape
+    kv_shape = model.kv_shape
 
     cpus = settings.cpus or CpuList(sorted(os.sched_getaffinity(0)))
     pool = start_threads(settings, cpus)
+    kernels = choose_cpu_kernels(settings.kernels, model, pool)
+    precision = precision_on(kernels, model.precision)
     packed = PackedModel(program, source, precision)
-    kernels = choose_cpu_kernels(settings.kernels, model, packed, pool)
 
     free = settings.free_memory_bytes or free_memory_bytes()
     claims = Claims(settings.claims_dir, "memory") if settings.claims_dir else None
@@ -138,13 +140,12 @@ def log_engine(kernels: str, cpus: str, kv_shape: KvShape, budget: KvBudget) -> 
     )
 
 
-def choose_cpu_kernels(
-    wanted: str, model: OpenedModel, packed: PackedModel, pool: _native.Pool
-) -> str:
+def choose_cpu_kernels(wanted: str, model: OpenedModel, pool: _native.Pool) -> str:
     if wanted == ipex.IPEX:
         ipex.check_installed(model.precision)
         return wanted
-    precisions = model.precision.variants(packed.formats.values())
+    formats = held_formats(model.program, model.source, model.precision)
+    precisions = model.precision.variants(formats.values())
     return choose_kernels(
         wanted,
         _native.builds(),

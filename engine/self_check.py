@@ -11,7 +11,7 @@ from engine.kv.shape import KvShape
 from engine.ops.backend import Backend, Capacity, run_whole
 from engine.ops.cpu import _native
 from engine.ops.cpu.backend import NativeBackend
-from engine.ops.cpu.packed_model import PackedModel
+from engine.ops.cpu.packed_model import PackedModel, precision_on
 from engine.ops.interpreter import Interpreter
 from engine.ops.program import Experts, Matrix, Program, Value, Vector
 from engine.ops.recorder import Ops
@@ -22,13 +22,14 @@ from engine.weights.source import RandomWeights
 _TOLERANCE = 0.15
 # Steps that reach every path of linear and of attention: many rows, several, and one.
 _STEP_ROWS = (131, 13, 1)
-_VOCABULARY, _WIDTH, _HIDDEN, _EXPERTS, _WINDOW = 200, 96, 224, 4, 40
+# Of the two widths, only the hidden one can be rotated.
+_VOCABULARY, _WIDTH, _HIDDEN, _EXPERTS, _WINDOW = 200, 96, 256, 4, 40
 
 
 def agrees_with_reference(
     build: str, pool: _native.Pool, served: Program, precision: Precision
 ) -> bool:
-    program = _miniature(served)
+    program, precision = _miniature(served), precision_on(build, precision)
     weights = PackedModel(program, RandomWeights(), precision)
     weights.load_private()
     shape = KvShape(1, 1, program.head_dim, DTYPES[precision.dtype])

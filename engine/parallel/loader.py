@@ -18,7 +18,7 @@ from engine.loader import (
 from engine.opened_model import OpenedModel
 from engine.ops.backend import Backend
 from engine.ops.cpu import _native
-from engine.ops.cpu.packed_model import PackedModel
+from engine.ops.cpu.packed_model import PackedModel, precision_on
 from engine.parallel.cuts import CutSource
 from engine.parallel.follower import follow
 from engine.parallel.group import Group
@@ -39,11 +39,11 @@ log = logging.getLogger(__name__)
 def load_leader(settings: EngineSettings, followers: Followers) -> Engine:
     """The engine's pool and speed count rank 0's cores, which do an even share of every step."""
     model, ranks = OpenedModel.of(settings), settings.tensor_parallel_size
-    shares = [_Weights(model, rank, ranks) for rank in range(ranks)]
-    own, packed_bytes = shares[0], sum(share.packed.bytes for share in shares)
     cpus = followers.cpus[0]
     pool = start_threads(settings, cpus)
-    kernels = choose_cpu_kernels(settings.kernels, model, own.packed, pool)
+    kernels = choose_cpu_kernels(settings.kernels, model, pool)
+    shares = [_Weights(model, rank, ranks, kernels) for rank in range(ranks)]
+    own, packed_bytes = shares[0], sum(share.packed.bytes for share in shares)
 
     free = settings.free_memory_bytes or free_memory_bytes()
     limit, token_bytes = model.config.max_positions, model.kv_shape.token_bytes
@@ -75,7 +75,7 @@ def run_follower(settings: EngineSettings, rank: int, link: Link, store: int) ->
     model = OpenedModel.of(replace(settings, model=folder, revision=None))
     ranks, cpus = settings.tensor_parallel_size, settings.cpus
     assert cpus
-    own = _Weights(model, rank, ranks)
+    own = _Weights(model, rank, ranks, kernels)
     backend, pool, cached = own.load(kernels, digest, cpus, start_threads(settings, cpus))
     link.send(cached)
     link.receive()  # Another rank may go on packing for longer than gloo would wait for it.
@@ -87,12 +87,11 @@ def run_follower(settings: EngineSettings, rank: int, link: Link, store: int) ->
 class _Weights:
     """One rank's share. Nothing is read until `load`."""
 
-    def __init__(self, model: OpenedModel, rank: int, ranks: int) -> None:
+    def __init__(self, model: OpenedModel, rank: int, ranks: int, kernels: str) -> None:
         share = split_program(model.program, rank, ranks)
         self._model, self._program, self.sums = model, share.program, share.sums
-        self.packed = PackedModel(
-            share.program, CutSource(model.source, share.cuts), model.precision
-        )
+        source = CutSource(model.source, share.cuts)
+        self.packed = PackedModel(share.program, source, precision_on(kernels, model.precision))
         quantized = (m for m, format in self.packed.formats.items() if format in CODE_BITS)
         for name, _ in (part for matrix in quantized for part in matrix.parts):
             if (cut := share.cuts.get(name)) and cut.inputs.start % GROUP:

@@ -1,4 +1,4 @@
-"""A program's matrices in the form that a back end holds them: floats, or `Quantized`."""
+"""A program's matrices in the form that a back end holds them: floats, or codes and scales."""
 
 from collections.abc import Iterator
 
@@ -7,6 +7,7 @@ from torch import Tensor
 
 from engine.ops.program import Experts, Matrix, Program
 from engine.weights.precision import CODE_BITS, DTYPES, Held, Precision, Quantized, as_floats, hold
+from engine.weights.rotation import NARROWEST_GROUP, ROTATED_INT8, Rotated
 from engine.weights.source import Source
 from engine.weights.stored import Stored
 
@@ -19,6 +20,8 @@ def held_formats(program: Program, source: Source, precision: Precision) -> dict
     for matrix in program.matrices:
         parts = _open_parts(source, matrix)
         formats[matrix] = max((precision.format_of(matrix, p.format) for p in parts), key=_bits)
+        if precision.rotated and formats[matrix] == "int8" and _can_rotate(matrix, parts):
+            formats[matrix] = ROTATED_INT8
     for instruction in program.instructions:
         for experts in (arg.matrices for arg in instruction.args if isinstance(arg, Experts)):
             formats |= dict.fromkeys(experts, max((formats[m] for m in experts), key=_bits))
@@ -28,14 +31,14 @@ def held_formats(program: Program, source: Source, precision: Precision) -> dict
 def read_held(
     source: Source, matrix: Matrix, format: str, device: torch.device | str = "cpu"
 ) -> Held:
-    """Floats of [outputs, inputs] or `Quantized`. It goes to the device a piece at a time."""
+    """Floats are [outputs, inputs]. It goes to the device a piece at a time."""
     reader, whole = MatrixReader(source, matrix, format), list[Tensor]()
     for rows in reader.pieces():
         fields = _fields(reader.read(torch.arange(rows.start, rows.stop)))
         whole = whole or [f.new_empty(matrix.outputs, *f.shape[1:], device=device) for f in fields]
         for target, field in zip(whole, fields, strict=True):
             target[rows.start : rows.stop] = field
-    return whole[0] if format in DTYPES else Quantized(*whole)
+    return _held(whole, format)
 
 
 def read_rounded(source: Source, matrix: Matrix, format: str) -> Tensor:
@@ -71,7 +74,7 @@ class MatrixReader:
         fields = (
             blocks[0] if len(blocks) == 1 else [torch.cat(f) for f in zip(*blocks, strict=True)]
         )
-        return fields[0] if self.format in DTYPES else Quantized(*fields)
+        return _held(fields, self.format)
 
 
 def _open_parts(source: Source, matrix: Matrix) -> list[Stored]:
@@ -79,8 +82,21 @@ def _open_parts(source: Source, matrix: Matrix) -> list[Stored]:
 
 
 def _fields(held: Held) -> list[Tensor]:
-    return list(held) if isinstance(held, Quantized) else [held]
+    return [held] if isinstance(held, Tensor) else list(held)
+
+
+def _held(fields: list[Tensor], format: str) -> Held:
+    if format in DTYPES:
+        return fields[0]
+    return Rotated(*fields) if format == ROTATED_INT8 else Quantized(*fields)
+
+
+def _can_rotate(matrix: Matrix, parts: list[Stored]) -> bool:
+    """A checkpoint's own codes are kept, and embeddings are read a row at a time."""
+    from_floats = all(part.format is None for part in parts)
+    return from_floats and not matrix.sensitive and matrix.inputs % NARROWEST_GROUP == 0
 
 
 def _bits(format: str) -> int:
-    return CODE_BITS.get(format, 16)
+    """Plain int8 counts as wider than rotated, since any matrix can take it."""
+    return 7 if format == ROTATED_INT8 else CODE_BITS.get(format, 16)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.ops.program import Matrix
+from engine.weights.rotation import ROTATED_INT8, Rotated, quantize_rotated
 
 GROUP = 32  # inputs that share a scale and an offset
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -20,6 +21,7 @@ _SMALLEST_SCALE = 2**-24  # that float16 holds
 class Precision:
     dtype: str  # of the KV, and of weights that are not quantised
     quantization: str | None = None
+    rotated: bool = False  # whether the kernels take int8 in the form of rotation.py
 
     def format_of(self, matrix: Matrix, stored: str | None = None) -> str:
         """`stored` suits a quantised checkpoint's weight. Quantisation at load never widens it."""
@@ -29,7 +31,8 @@ class Precision:
 
     def variants(self, formats: Iterable[str]) -> list[Self]:
         """One for each kind of kernel that they need. A checkpoint can need more than the flags."""
-        codes = dict.fromkeys(format if format in CODE_BITS else None for format in formats)
+        plain = ("int8" if format == ROTATED_INT8 else format for format in formats)
+        codes = dict.fromkeys(format if format in CODE_BITS else None for format in plain)
         return [replace(self, quantization=each) for each in codes]
 
 
@@ -41,7 +44,7 @@ class Quantized(NamedTuple):
     offsets: Tensor  # float16 [outputs, groups, 1]
 
 
-Held = Tensor | Quantized
+Held = Tensor | Quantized | Rotated
 
 
 def quantize(weight: Tensor, bits: int) -> Quantized:
@@ -64,12 +67,16 @@ def quantize(weight: Tensor, bits: int) -> Quantized:
 
 
 def hold(weight: Tensor, format: str) -> Held:
+    if format == ROTATED_INT8:
+        return quantize_rotated(weight)
     return weight.to(DTYPES[format]) if format in DTYPES else quantize(weight, CODE_BITS[format])
 
 
 def as_floats(held: Held, inputs: int) -> Tensor:
-    if not isinstance(held, Quantized):
+    if isinstance(held, Tensor):
         return held.float()
+    if isinstance(held, Rotated):
+        return held.floats()
     return (held.scales.float() * held.codes + held.offsets).flatten(1)[:, :inputs].contiguous()
 
 

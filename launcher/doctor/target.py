@@ -8,7 +8,7 @@ import torch
 from engine.ops.backend import Backend
 from engine.ops.cpu import _native
 from engine.ops.cpu.backend import NativeBackend
-from engine.ops.cpu.packed_model import PackedModel
+from engine.ops.cpu.packed_model import PackedModel, precision_on
 from engine.ops.gpu.backend import GpuBackend
 from engine.ops.gpu.device import Device
 from engine.ops.program import Program
@@ -31,7 +31,7 @@ class OnCpu:
     memory = torch.device("cpu")
 
     def load(self, program: Program, precision: Precision) -> Backend:
-        weights = PackedModel(program, RandomWeights(), precision)
+        weights = PackedModel(program, RandomWeights(), precision_on(self.build, precision))
         weights.load_private()
         return NativeBackend(program, weights, self.build, self.pool)
 

@@ -21,6 +21,7 @@ BUILDS = _native.builds()
 FLOAT32 = Precision("float32")
 PRECISIONS = {name: Precision(name) for name in DTYPES}
 PRECISIONS |= {name: Precision("bfloat16", name) for name in ("int8", "int4")}
+ROTATED = Precision("bfloat16", "int8", rotated=True)
 every_format = pytest.mark.parametrize("format", PRECISIONS)
 every_build = pytest.mark.parametrize("build", BUILDS)
 

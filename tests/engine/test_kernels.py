@@ -10,9 +10,12 @@ from engine.batch import Batch, Entry
 from engine.ops.program import Matrix, Vector
 from engine.ops.recorder import Ops
 from engine.weights.precision import DTYPES, round_to
+from engine.weights.rotation import ROTATED_INT8
 from engine.weights.source import RandomWeights
 from tests.engine.harness import (
+    BUILDS,
     PRECISIONS,
+    ROTATED,
     blank_kv,
     every_build,
     every_format,
@@ -57,6 +60,24 @@ def test_linear(build, format, rows, outputs, inputs, extras):
         rounding = x.abs() * (2**-8 if format == "bfloat16" and has_bf16_products(build) else 2e-6)
     allowed = 4 * (rounding.square() @ weight.square().T).sqrt() + 2e-6
     assert ((actual - expected).abs() <= allowed).all()
+
+
+@pytest.mark.parametrize("build", [build for build in BUILDS if build.startswith("amx")])
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs"),
+    [(1, 70, 256), (17, 33, 768), (33, 32, 1024), (401, 45, 1536), (5, 600, 4096)],
+)
+def test_rotated_linear(build, rows, outputs, inputs):
+    """With an outlier in each row, which a wide group could not take unrotated."""
+    matrix, bias = Matrix((("w", outputs),), inputs), Vector((("b", outputs),))
+    program = one_op(lambda ops, x, added: ops.linear(x, matrix, bias, added), inputs, outputs)
+    x, added = randn(rows, inputs), randn(rows, outputs, seed=1)
+    x[:, 77] *= 50
+    weight = round_to(RandomWeights().read("w", (outputs, inputs)), ROTATED_INT8)
+    expected = round_to(x, ROTATED_INT8) @ weight.T + RandomWeights().read("b", (outputs,)) + added
+    actual = run(build, program, [x, added], precision=ROTATED)
+    assert_close(actual, expected, rtol=0, atol=5e-3)  # a code may round the other way
+    assert_close(actual, run("reference", program, [x, added]), rtol=0, atol=0.2)
 
 
 @every_build

@@ -19,6 +19,7 @@ class Format(Enum):
     float16 = 2
     int8 = 3
     int4 = 4
+    rotated_int8 = 5
 
 class Extent(Enum):
     BATCH = 0

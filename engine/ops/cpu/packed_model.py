@@ -4,6 +4,7 @@ import itertools
 import logging
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,11 @@ from engine.weights.precision import Precision
 from engine.weights.source import Source
 
 log = logging.getLogger(__name__)
+
+
+def precision_on(build: str, precision: Precision) -> Precision:
+    """Only builds with matrix tiles take rotated int8."""
+    return replace(precision, rotated=build.startswith("amx"))
 
 
 class PackedModel:

@@ -10,6 +10,7 @@ streams, which hardware prefetchers follow better than many short ones.
     float16    a line per 2 inputs:   [input, output]
     int8       per 32 inputs, a line of float16 scales then offsets, then 8 of [output, 4 inputs]
     int4       the same with 4 lines, each with 4 inputs in its low nibbles and 4 in its high ones
+    rotated    per group of inputs, a line of float32 scales, then lines of [output, 4 inputs]
 """
 
 import itertools
@@ -21,7 +22,8 @@ from torch.nn import functional
 
 from engine.ops.program import Matrix
 from engine.weights.held import MatrixReader
-from engine.weights.precision import GROUP, Quantized
+from engine.weights.precision import GROUP, Held, Quantized
+from engine.weights.rotation import ROTATED_INT8, Rotated, rotated_group
 
 _PANEL, _STRIP = 16, 32
 _LINES_PER_GROUP = {"float32": 32, "bfloat16": 16, "float16": 16, "int8": 9, "int4": 5}
@@ -29,6 +31,8 @@ _LINES_PER_GROUP = {"float32": 32, "bfloat16": 16, "float16": 16, "int8": 9, "in
 
 def packed_bytes(matrix: Matrix, format: str) -> int:
     panels = -(-matrix.outputs // _STRIP) * (_STRIP // _PANEL)
+    if format == ROTATED_INT8:
+        return panels * (matrix.inputs // 4 + matrix.inputs // rotated_group(matrix.inputs)) * 64
     return panels * -(-matrix.inputs // GROUP) * _LINES_PER_GROUP[format] * 64
 
 
@@ -37,10 +41,13 @@ def pack(reader: MatrixReader) -> Iterator[memoryview]:
     for parity, piece in itertools.product((0, 1), reader.pieces(multiple=_STRIP)):
         rows = torch.arange(piece.start, piece.stop + -piece.stop % _STRIP)
         held = reader.read(rows.view(-1, _PANEL)[parity::2].flatten())
-        lines = (
-            _pack_codes(held, reader.format) if isinstance(held, Quantized) else _pack_floats(held)
-        )
-        yield lines.flatten().numpy().data
+        yield _lines(held, reader.format).flatten().numpy().data
+
+
+def _lines(held: Held, format: str) -> Tensor:
+    if isinstance(held, Rotated):
+        return _pack_rotated(held)
+    return _pack_codes(held, format) if isinstance(held, Quantized) else _pack_floats(held)
 
 
 def _pack_floats(weight: Tensor) -> Tensor:
@@ -58,3 +65,8 @@ def _pack_codes(weight: Quantized, format: str) -> Tensor:
     if format == "int4":
         quads = quads[:, :, 0::2] | quads[:, :, 1::2] << 4
     return torch.cat([header.flatten(2).contiguous().view(torch.uint8), quads.flatten(2)], -1)
+
+
+def _pack_rotated(weight: Rotated) -> Tensor:
+    words = torch.cat([weight.scales.view(torch.int32), weight.codes.view(torch.int32)], -1)
+    return words.view(len(words) // _PANEL, _PANEL, -1).mT.flatten().view(torch.uint8)

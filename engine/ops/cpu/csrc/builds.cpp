@@ -16,12 +16,12 @@ namespace {
 
 #if defined(__x86_64__)
 bool request_amx() {
-  constexpr unsigned kBf16AndTile = 1u << 22 | 1u << 24;
+  constexpr unsigned kFeatures = 1u << 22 | 1u << 24 | 1u << 25;  // bfloat16, tiles and int8
   unsigned eax, ebx, ecx, edx;
   if (!__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx)) return false;
   // Linux raises SIGILL on tile instructions until the process has asked for their state.
   constexpr int kRequestPermission = 0x1023, kTileData = 18;
-  return (edx & kBf16AndTile) == kBf16AndTile &&
+  return (edx & kFeatures) == kFeatures &&
          syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 #endif

@@ -29,7 +29,13 @@ void Graph::add(std::initializer_list<Value> values, bool shapes_fit, Op op) {
   });
 }
 
+void Graph::require_kernel_for(const Weight& weight) const {
+  require(weight.format != Format::kRotatedInt8 || kernels_.takes_rotated,
+          "these kernels take no rotated weights");
+}
+
 void Graph::embed(Value out, Weight table) {
+  require(table.format != Format::kRotatedInt8, "embeddings cannot be rotated");
   vocabulary_ = vocabulary_ ? std::min(vocabulary_, table.outputs) : table.outputs;
   add({out}, out.width == table.inputs && !sampled(out),
       [=, this](const Step& s, const Workspace& w) { kernels_.embed(s, w[out], table); });
@@ -44,6 +50,7 @@ void Graph::rms_norm(Value out, Value x, Vector weight, float eps) {
 
 void Graph::linear(Value out, Value x, Weight weight, std::optional<Vector> bias,
                    std::optional<Value> residual) {
+  require_kernel_for(weight);
   widest_input_ = std::max(widest_input_, x.width);
   const bool fit = x.width == weight.inputs && out.width == weight.outputs &&
                    (!bias || bias->size == out.width) && residual.value_or(out).width == out.width;
@@ -91,6 +98,8 @@ void Graph::experts(Value out, Value x, Value routes, std::vector<Weight> gate_u
   };
   require(!down.empty() && gate_up.size() == down.size() && alike(gate_up) && alike(down),
           "a layer's experts differ in number, shape or format");
+  require_kernel_for(gate_up[0]);
+  require_kernel_for(down[0]);
   const bool fit = x.width == gate_up[0].inputs && gate_up[0].outputs == 2 * down[0].inputs &&
                    down[0].outputs == out.width && routes.width % 2 == 0;
   add({out, x, routes}, fit, [=, this](const Step& s, const Workspace& w) {

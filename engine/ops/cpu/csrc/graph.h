@@ -59,6 +59,7 @@ class Graph {
 
   // `values` are all the op's operands. They must have the same rows.
   void add(std::initializer_list<Value> values, bool shapes_fit, Op op);
+  void require_kernel_for(const Weight& weight) const;
   bool sampled(Value value) const { return buffers_.at(value.buffer).extent == Extent::kSamples; }
 
   const Kernels& kernels_;

@@ -22,6 +22,7 @@ struct Step {
 
 // `bias` and `residual.data` may be null.
 struct Kernels {
+  bool takes_rotated;
   void (*embed)(const Step&, Rows out, const Weight& table);
   void (*rms_norm)(const Step&, Rows out, Rows x, Vector weight, float eps);
   void (*linear)(const Step&, Rows out, Rows x, const Weight&, const float* bias, Rows residual);

@@ -54,7 +54,7 @@ Batch batch_of(nb::handle batch) {
 
 // `bytes` is the cache with its last axis viewed as bytes.
 KvCache kv_of(const Array<uint8_t, 6>& bytes, Format format) {
-  require(format != Format::kInt8 && format != Format::kInt4 && bytes.shape(3) == 2,
+  require(format <= Format::kFloat16 && bytes.shape(3) == 2,
           "not a KV cache");
   const long dim = bytes.shape(5) / (format == Format::kFloat32 ? 4 : 2);
   const int64_t* shape = bytes.shape_ptr();
@@ -81,7 +81,8 @@ void bind_operands(nb::module_& m) {
       .value("bfloat16", Format::kBfloat16)
       .value("float16", Format::kFloat16)
       .value("int8", Format::kInt8)
-      .value("int4", Format::kInt4);
+      .value("int4", Format::kInt4)
+      .value("rotated_int8", Format::kRotatedInt8);
   nb::enum_<Extent>(m, "Extent")
       .value("BATCH", Extent::kBatch)
       .value("TILE", Extent::kTile)
@@ -104,6 +105,8 @@ void bind_operands(nb::module_& m) {
             require(packed.size() == 2 * weight.half_lines() * sizeof(Line) &&
                         reinterpret_cast<uintptr_t>(packed.data()) % sizeof(Line) == 0,
                     "packed weights have the wrong size or alignment");
+            require(format != Format::kRotatedInt8 || inputs % 256 == 0,
+                    "rotated weights need a multiple of 256 inputs");
             new (self) Weight(weight);
           },
           "packed"_a.noconvert(), "format"_a, "outputs"_a, "inputs"_a, nb::keep_alive<1, 2>());

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <numeric>
 #include <span>
 
 namespace kvrelay {
@@ -24,7 +25,11 @@ struct Range {
   bool contains(long i) const { return begin <= i && i < end; }
 };
 
-enum class Format { kFloat32, kBfloat16, kFloat16, kInt8, kInt4 };
+enum class Format { kFloat32, kBfloat16, kFloat16, kInt8, kInt4, kRotatedInt8 };
+
+// The inputs of rotated weights that share a scale. rotation.py describes them.
+constexpr long kWidestGroup = 2048;
+constexpr long rotated_group(long inputs) { return std::gcd(inputs, kWidestGroup); }
 
 // One cache line: a 32-bit word for each column of a panel.
 struct alignas(64) Line {
@@ -52,7 +57,10 @@ struct Weight {
   long outputs, inputs;
 
   long groups() const { return ceil_div(inputs, kGroup); }
-  long panel_lines() const { return groups() * lines_per_group(format); }
+  long panel_lines() const {
+    if (format == Format::kRotatedInt8) return inputs / 4 + inputs / rotated_group(inputs);
+    return groups() * lines_per_group(format);
+  }
   // From a strip's first panel to its second.
   long half_lines() const { return ceil_div(outputs, kStripColumns) * panel_lines(); }
   const Line* panel_of(long column) const {

@@ -8,6 +8,7 @@
 namespace kvrelay {
 
 extern const Kernels KVRELAY_TABLE = {
+    .takes_rotated = KVRELAY_BUILD::kHasTiles,
     .embed = KVRELAY_BUILD::embed,
     .rms_norm = KVRELAY_BUILD::rms_norm,
     .linear = KVRELAY_BUILD::linear,

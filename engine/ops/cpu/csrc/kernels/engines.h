@@ -29,7 +29,8 @@ struct Bf16Engine {
 #if KVRELAY_TILES
   template <bool from_memory = false>
   void run(const Product& p) {
-    multiply<from_memory>(tiles, p);
+    Prefetcher prefetcher = from_memory ? Prefetcher(p.b, p.lines, p.rows) : Prefetcher();
+    multiply<Bf16>(tiles, p, prefetcher);
   }
   Tiles tiles;
 #else

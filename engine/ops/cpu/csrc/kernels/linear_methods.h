@@ -9,6 +9,7 @@
 
 #include "engines.h"
 #include "integer_dot.h"
+#include "rotated_dot.h"
 
 namespace kvrelay::KVRELAY_BUILD {
 
@@ -137,9 +138,28 @@ struct IntegerMethod {
   }
 };
 
+struct RotatedMethod {
+  static constexpr bool kTakesFloats = false;
+  static long stride(long inputs) {
+    return padded_width(inputs / 4 + inputs / rotated_group(inputs));
+  }
+  static void prepare(const float* x, long inputs, float* to) {
+    quantize_rotated_row(x, inputs, to);
+  }
+  static void multiply(Block& block) {
+    Tiles tiles;
+    for (long s = block.strips.begin; s < block.strips.end; s++) {
+      multiply_rotated(tiles, block.x, block.weights(s), block.sums(s));
+    }
+  }
+};
+
 // Calls body with the method that suits weights of `format`, which `rows` rows share.
 template <class Body>
 void with_method(Format format, long rows, const Body& body) {
+  if constexpr (kHasTiles) {
+    if (format == Format::kRotatedInt8) return body(RotatedMethod{});
+  }
   with_weights(format, [&]<class Weights>(Weights) {
     if constexpr (requires { Weights::kBits; }) {
       // Integer tiles would have to be stored and scaled after every group, half a tile deep.

@@ -33,6 +33,7 @@ struct Product {
 // How far ahead to prefetch. A taller tile is not bound by memory, and can build up a lead.
 constexpr int prefetch_lines(int rows) { return rows > 2 ? 64 : 16; }
 INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 3); }
+INLINE void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 // A register tile is one panel or two vectors wide, and as tall as the registers allow.
 constexpr int kTileVectors = std::max(2, kPanelColumns / kLanes);

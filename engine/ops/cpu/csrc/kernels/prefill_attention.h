@@ -10,8 +10,14 @@
 
 namespace kvrelay::KVRELAY_BUILD {
 
-// Each block of keys is widened once for a tile, which then costs about 3% of the arithmetic.
-constexpr long kTileColumns = 192, kBlockKeys = 3 * kRun;
+// Each block of keys is laid out once for a tile, which then costs a few percent of the arithmetic.
+#ifndef COLS
+#define COLS 384
+#define RUNS 4
+#endif
+constexpr long kTileColumns = kHasTiles ? COLS : 192, kBlockKeys = (kHasTiles ? RUNS : 3) * kRun;
+// Weights are relative to a maximum that may lag by this many doublings, which saves most rescaling.
+constexpr float kMaximumLag = 8;
 
 // Consecutive queries of one sequence.
 struct Queries {
@@ -40,7 +46,11 @@ class QueryTile {
     const Range keys{oldest_of(0), positions_[columns_.size() - 1] + 1};
     for (long first = keys.begin / kRun * kRun; first < keys.end; first += kBlockKeys) {
       load_block(first, keys);
-      for (long strip = 0; strip < strips; strip++) attend(strip * kStripColumns, first);
+      for (long strip = 0; strip < strips; strip++) {
+        const long next = first + kBlockKeys, share = ceil_div(kBlockKeys, strips);
+        prefetch_kv({next + strip * share, std::min(next + (strip + 1) * share, keys.end)});
+        attend(strip * kStripColumns, first);
+      }
     }
     store_outputs();
   }
@@ -65,6 +75,37 @@ class QueryTile {
   void narrow(const From* from, float scale, float* to) const {
     for (long d = 0; d < words_ * kPerWord; d += kLanes) {
       store(reinterpret_cast<Element*>(to) + d, from && d < dim_ ? load(from + d) * scale : F32{});
+    }
+  }
+
+  // One key as a row of words_ words, or zeros if it is null.
+  void copy_key(const T* key, float* to) const {
+    if (!std::is_same_v<T, Element> || !key || dim_ % Engine::kDepth) return narrow(key, 1, to);
+    for (long word = 0; word < words_; word += kLanes) {
+      store(to + word, read<F32>(key + word * kPerWord));
+    }
+  }
+
+  // A word for each of kLanes channels, from kPerWord positions. Those that are null count as zero.
+  INLINE static F32 value_words(const T* const (&values)[kPerWord], long d) {
+    if constexpr (kPerWord == 2) {
+      const U32 low = values[0] ? load_halves(values[0] + d) : U32{};
+      const U32 high = values[1] ? load_halves(values[1] + d) : U32{};
+      return (F32)(low | high << 16);
+    } else {
+      return values[0] ? load(values[0] + d) : F32{};
+    }
+  }
+
+  void prefetch_kv(Range positions) const {
+    for (long position = positions.begin; position < positions.end;) {
+      const T* key = kv_.key<T>(queries_.table, queries_.layer, head_, position);
+      const long count = std::min(positions.end - position, kRun - position % kRun);
+      for (long i = 0; i < count * dim_; i += sizeof(Line) / sizeof(T)) {
+        prefetch_to_l2(key + i);
+        prefetch_to_l2(key + kv_.key_to_value() + i);
+      }
+      position += count;
     }
   }
 
@@ -96,18 +137,18 @@ class QueryTile {
       const T* values = keys + kv_.key_to_value();
       auto valid = [&](long i) { return wanted.contains(first + run + i); };
       for (long i = 0; i < kRun; i++) {
-        narrow(valid(i) ? keys + i * dim_ : nullptr, 1, keys_ + (run + i) * words_);
+        copy_key(valid(i) ? keys + i * dim_ : nullptr, keys_ + (run + i) * words_);
       }
       for (long key = 0; key < kRun; key += kLanes * kPerWord) {
         for (long d = 0; d < dim_; d += kLanes) {
           F32 square[kLanes];
           UNROLL for (int i = 0; i < kLanes; i++) {
-            F32 rows[kPerWord];
+            const T* rows[kPerWord];
             UNROLL for (int j = 0; j < kPerWord; j++) {
               const long index = key + i * kPerWord + j;
-              rows[j] = valid(index) ? load(values + index * dim_ + d) : F32{};
+              rows[j] = valid(index) ? values + index * dim_ : nullptr;
             }
-            square[i] = Engine::words(rows);
+            square[i] = value_words(rows, d);
           }
           transpose(square);
           float* to = values_t_ + d * kBlockWords + (run + key) / kPerWord;
@@ -142,6 +183,21 @@ class QueryTile {
                  begun});
   }
 
+  // Of `count` lines, in four chains that do not wait for each other.
+  INLINE static F32 highest_of(const float* scores, long count) {
+    F32 highest[4];
+    UNROLL for (F32& each : highest) each = load(scores);
+    for (long key = 0; key + 3 < count; key += 4) {
+      UNROLL for (int i = 0; i < 4; i++) {
+        highest[i] = max(highest[i], load(scores + (key + i) * kPanelColumns));
+      }
+    }
+    for (long key = count / 4 * 4; key < count; key++) {
+      highest[0] = max(highest[0], load(scores + key * kPanelColumns));
+    }
+    return max(max(highest[0], highest[1]), max(highest[2], highest[3]));
+  }
+
   // Turns one vector of columns' scores into weights, in place, and rescales what came before.
   void soften(float* scores, long column, long first, long keys, bool begun) {
     auto score = [&](long key) { return scores + key * kPanelColumns; };
@@ -154,22 +210,20 @@ class QueryTile {
       store(score(key), hidden ? splat(-kInfinity) : load(score(key)));
     }
     const F32 before = load(maxima_ + column);
-    F32 even = before, odd = load(score(keys - 1));
-    for (long key = 0; key + 1 < keys; key += 2) {
-      even = max(even, load(score(key)));
-      odd = max(odd, load(score(key + 1)));
-    }
-    const F32 maximum = max(even, odd), shrink = exp2(before - maximum);
-    F32 total = load(totals_ + column) * shrink;
+    const F32 highest = highest_of(scores, keys);
+    const F32 maximum = highest > before + kMaximumLag ? highest : before;
+    const F32 shrink = exp2(before - maximum);
+    F32 totals[kPerWord] = {load(totals_ + column) * shrink};
     for (long word = 0; word < keys / kPerWord; word++) {
       F32 weights[kPerWord];
       UNROLL for (int i = 0; i < kPerWord; i++) {
-        total += weights[i] = exp2(load(score(word * kPerWord + i)) - maximum);
+        const F32 exponent = load(score(word * kPerWord + i)) - maximum;
+        totals[i] += weights[i] = kPerWord == 2 ? rough_exp2(exponent) : exp2(exponent);
       }
       store(score(word), Engine::words(weights));
     }
     store(maxima_ + column, maximum);
-    store(totals_ + column, total);
+    store(totals_ + column, kPerWord == 2 ? totals[0] + totals[kPerWord - 1] : totals[0]);
     if (!begun || max_of(maximum - before) == 0) return;
     float* output = output_lines().at(0, column);
     for (long d = 0, dim = dim_; d < dim; d++, output += kPanelColumns) {
@@ -201,7 +255,7 @@ class QueryTile {
   const long group_, dim_, words_;
   Engine engine_;
 
-  // About 600 kB of stack, of which a head of 64 touches a quarter.
+  // Up to 1 MB of stack, of which a head of 64 touches a quarter.
   Line queries_t_[kTileColumns / kPanelColumns * kMaxHeadDim];  // [panel, word]
   Line outputs_t_[kTileColumns / kPanelColumns * kMaxHeadDim];  // [panel, dim]
   Line scores_[2 * kBlockKeys];                                 // [panel, key]

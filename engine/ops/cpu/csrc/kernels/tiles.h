@@ -36,8 +36,12 @@ class Tiles {
     asm volatile("tilestored %%tmm%c2, (%0,%1,1)" ::"r"(to), "r"(stride), "i"(t) : "memory");
   }
   template <int c, int a, int b>
-  INLINE void add_product() {
+  INLINE void add_product(Bf16) {
     asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(c), "i"(a), "i"(b));
+  }
+  template <int c, int a, int b>
+  INLINE void add_product(int8_t) {
+    asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(c), "i"(a), "i"(b));
   }
 };
 
@@ -61,7 +65,7 @@ class Tiles {
     for (int r = 0; r < kTileHeight; r++) write(static_cast<char*>(to) + r * stride, tiles_[t][r]);
   }
   template <int c, int a, int b>
-  void add_product() {
+  void add_product(Bf16) {
     for (int r = 0; r < kTileHeight; r++) {
       for (int k = 0; k < kTileHeight; k++) {
         for (int n = 0; n < kPanelColumns; n += kLanes) {
@@ -72,6 +76,19 @@ class Tiles {
       }
     }
   }
+  template <int c, int a, int b>
+  void add_product(int8_t) {
+    for (int r = 0; r < kTileHeight; r++) {
+      const auto* x = reinterpret_cast<const int8_t*>(tiles_[a][r].words);
+      for (int n = 0; n < kPanelColumns; n++) {
+        auto sum = read<int32_t>(tiles_[c][r].words + n);
+        for (int k = 0; k < 4 * kTileHeight; k++) {
+          sum += x[k] * reinterpret_cast<const int8_t*>(tiles_[b][k / 4].words + n)[k % 4];
+        }
+        write(tiles_[c][r].words + n, sum);
+      }
+    }
+  }
 
  private:
   Line tiles_[8][kTileHeight];
@@ -79,9 +96,32 @@ class Tiles {
 
 #endif
 
+// Fetches weights from memory a few lines at each step of the tiles, so that neither waits.
+class Prefetcher {
+ public:
+  Prefetcher() = default;  // for operands that are in cache
+  // For a strip whose panels are `lines` long. If `rows` take several passes over it, those share
+  // out the next strip, which follows it in memory. A single pass fetches just ahead of itself.
+  Prefetcher(Strip<const Line> strip, long lines, long rows) : left_(lines) {
+    const long passes = ceil_div(rows, 2 * kTileHeight);
+    next_ = {strip.lines + (passes > 1 ? lines : 2 * kTileHeight), strip.panel_stride};
+    per_step_ = ceil_div(kTileHeight + 1, passes);
+  }
+  INLINE void step() {
+    for (long i = std::min(per_step_, left_); i > 0; i--, left_--, next_.lines++) {
+      prefetch_to_l2(next_.line(0, 0));
+      prefetch_to_l2(next_.line(0, kPanelColumns));
+    }
+  }
+
+ private:
+  Strip<const Line> next_{};
+  long left_ = 0, per_step_ = 0;
+};
+
 // Tiles 0 to 3 are C, 4 and 5 are A, and 6 and 7 are B, so that each load feeds two products.
-template <bool from_memory, bool two_high>
-INLINE void multiply_tiles(Tiles& tiles, const Product& p, long row) {
+template <class Element, bool two_high>
+INLINE void multiply_tiles(Tiles& tiles, const Product p, long row, Prefetcher& prefetcher) {
   constexpr long kLine = sizeof(Line);
   const long lower = row + kTileHeight, a_stride = p.a_stride * sizeof(float);
   auto begin = [&]<int t>(const Line* c) {
@@ -93,24 +133,21 @@ INLINE void multiply_tiles(Tiles& tiles, const Product& p, long row) {
     begin.template operator()<2>(p.c.line(lower, 0));
     begin.template operator()<3>(p.c.line(lower, kPanelColumns));
   }
+  Prefetcher ahead = prefetcher;  // a copy can stay in registers across the tiles' instructions
   for (long k = 0; k < p.lines; k += kTileHeight) {
-    if (from_memory && row == 0) {
-      UNROLL for (int i = 0; i < kTileHeight; i++) {
-        prefetch(p.b.line(k + 2 * kTileHeight + i, 0));
-        prefetch(p.b.line(k + 2 * kTileHeight + i, kPanelColumns));
-      }
-    }
     tiles.load<4>(p.a + row * p.a_stride + k, a_stride);
     tiles.load<6>(p.b.line(k, 0), kLine);
-    tiles.add_product<0, 4, 6>();
+    tiles.add_product<0, 4, 6>(Element{});
     tiles.load<7>(p.b.line(k, kPanelColumns), kLine);
-    tiles.add_product<1, 4, 7>();
+    tiles.add_product<1, 4, 7>(Element{});
     if constexpr (two_high) {
       tiles.load<5>(p.a + lower * p.a_stride + k, a_stride);
-      tiles.add_product<2, 5, 6>();
-      tiles.add_product<3, 5, 7>();
+      tiles.add_product<2, 5, 6>(Element{});
+      tiles.add_product<3, 5, 7>(Element{});
     }
+    ahead.step();
   }
+  prefetcher = ahead;
   tiles.store<0>(p.c.line(row, 0), kLine);
   tiles.store<1>(p.c.line(row, kPanelColumns), kLine);
   if constexpr (two_high) {
@@ -119,14 +156,15 @@ INLINE void multiply_tiles(Tiles& tiles, const Product& p, long row) {
   }
 }
 
-// `p.lines` is a multiple of 16, and A and C have room for `p.rows` rounded up to one.
-template <bool from_memory>
-void multiply(Tiles& tiles, const Product& p) {
+// `p.lines` is a multiple of 16, and A and C have room for `p.rows` rounded up to one. With int8,
+// C holds 32-bit integers.
+template <class Element>
+INLINE void multiply(Tiles& tiles, const Product& p, Prefetcher& prefetcher) {
   long row = 0;
   for (; row + kTileHeight < p.rows; row += 2 * kTileHeight) {
-    multiply_tiles<from_memory, true>(tiles, p, row);
+    multiply_tiles<Element, true>(tiles, p, row, prefetcher);
   }
-  if (row < p.rows) multiply_tiles<from_memory, false>(tiles, p, row);
+  if (row < p.rows) multiply_tiles<Element, false>(tiles, p, row, prefetcher);
 }
 
 }  // namespace kvrelay::KVRELAY_BUILD

@@ -150,6 +150,20 @@ INLINE F32 exp2(F32 x) {
   return (F32)((U32)power + ((U32)whole << 23));
 }
 
+// The same within 1e-4, for a result that is about to be rounded to bfloat16.
+INLINE F32 rough_exp2(F32 x) {
+  x = max(splat(-100), x);
+  auto power = [](F32 f) {
+    return 0.99992523f + f * (0.69583347f + f * (0.2260672f + f * 0.07802457f));
+  };
+#if defined(__AVX512F__)
+  return _mm512_scalef_ps(power(_mm512_reduce_ps(x, _MM_FROUND_FLOOR | _MM_FROUND_NO_EXC)), x);
+#else
+  const F32 whole = (x - 0.5f) + kRounder;
+  return (F32)((U32)power(x - (whole - kRounder)) + ((U32)whole << 23));
+#endif
+}
+
 // Calls body with n, from 1 to `most`, as a compile-time constant.
 template <int most, class Body>
 INLINE void with_constant(long n, const Body& body) {
