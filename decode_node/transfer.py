@@ -8,9 +8,9 @@ import grpc
 from opentelemetry.trace import Span
 
 from decode_node.links import FailedLinks
-from decode_node.receiver import BadTransferError, Receiver
 from decode_node.runner import Runner
 from decode_node.stream import Stream
+from engine.kv.transfer.receiver import BadTransferError, Receiver
 from kvrelay.internal import traces
 from kvrelay.internal.membership import Membership
 from kvrelay.internal.prefix import BLOCK_TOKENS

@@ -8,9 +8,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from decode_node.receiver import BadTransferError, Receiver
 from engine.kv.paged import PagedKv
 from engine.kv.shape import KvShape
+from engine.kv.transfer.receiver import BadTransferError, Receiver
 from kvrelay.internal import settings as flags
 from kvrelay.internal.checkpoint import Checkpoint
 from kvrelay.internal.cpus import CpuList

@@ -5,6 +5,7 @@ Each slot has room for the longest prompt, but only as address space. Memory fol
 
 import mmap
 
+import torch
 from torch import Tensor
 
 from engine.kv.shape import KvShape
@@ -12,6 +13,7 @@ from engine.kv.shape import KvShape
 
 class StaticKv:
     def __init__(self, shape: KvShape, max_positions: int, slots: int) -> None:
+        self.shape = shape
         # Makes every head start on a page, so that it can be discarded alone.
         unit = mmap.PAGESIZE // 4
         positions = -(-max_positions // unit) * unit
@@ -22,6 +24,13 @@ class StaticKv:
     def read(self, slot: int, layer: int, positions: range) -> Tensor:
         """A view of [head, 2, position, dim]."""
         return self.tensor[slot, layer, :, :, positions.start : positions.stop]
+
+    def write(self, table: list[int], layer: int, head: int, first: int, kv: Tensor) -> None:
+        """Stores [head, 2, position, dim] in the table's one slot, from `head` and `first` on."""
+        (slot,) = table
+        box = self.read(slot, layer, range(first, first + kv.shape[2]))[head : head + len(kv)]
+        # In NumPy, as bytes, since it copies each head's run in one go and starts no threads.
+        box.view(torch.uint8).numpy()[:] = kv.to(self.shape.dtype).view(torch.uint8).numpy()
 
     def copy(self, source: int, slot: int, layer: int, positions: range) -> None:
         self.read(slot, layer, positions).copy_(self.read(source, layer, positions))

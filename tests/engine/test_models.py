@@ -7,12 +7,12 @@ import random
 import pytest
 import torch
 
-from decode_node.receiver import Receiver
 from engine import full_pass
 from engine.batch import Batch, Draw, Entry
 from engine.kv.paged import PagedKv
 from engine.kv.shape import KvShape
 from engine.kv.static import StaticKv
+from engine.kv.transfer.receiver import Receiver
 from engine.loader import load_engine
 from engine.models import ARCHITECTURES, record_model
 from engine.opened_model import OpenedModel

@@ -1,4 +1,4 @@
-"""Checks KV chunks from a prefill node, and writes them into a sequence's pages."""
+"""Checks KV chunks from a prefill node, and writes them into either cache."""
 
 import math
 import warnings
@@ -8,6 +8,7 @@ import torch
 
 from engine.kv import int8
 from engine.kv.paged import PagedKv
+from engine.kv.static import StaticKv
 from engine.weights.precision import DTYPES
 from kvrelay.internal.kv_wire import KV_DTYPES, checksum, payload_bytes
 from kvrelay.v1.prefill_pb2 import KvChunk
@@ -23,9 +24,10 @@ class BadTransferError(Exception):
 
 
 class Receiver:
-    def __init__(self, kv: PagedKv, blocks: list[int], positions: range) -> None:
+    def __init__(self, kv: PagedKv | StaticKv, table: list[int], positions: range) -> None:
+        """`table` has the sequence's pages, or its one slot."""
         self._kv = kv
-        self._blocks = blocks
+        self._table = table
         self._end = positions.stop
         # The next position that each head of each layer needs.
         self._filled = np.full((kv.shape.layers, kv.shape.heads), positions.start)
@@ -53,9 +55,12 @@ class Receiver:
         if scales:
             multipliers = torch.frombuffer(scales, dtype=torch.float32).view(*box[:2], -1)
             values = int8.dequantize(values, multipliers)
-        self._kv.write(self._blocks, chunk.layer, heads.begin, positions.begin, values)
+        self._kv.write(self._table, chunk.layer, heads.begin, positions.begin, values)
         filled[:] = positions.end
         return size
+
+    def is_complete(self, layer: int) -> bool:
+        return bool((self._filled[layer] == self._end).all())
 
     def commit(self) -> None:
         if (self._filled != self._end).any():

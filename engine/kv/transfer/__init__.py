@@ -1,0 +1,1 @@
+"""KV on the wire, as messages. The nodes make the calls."""
