@@ -16,8 +16,9 @@ SLOTS = 256
 
 @dataclass(eq=False, kw_only=True)
 class Pass(Job):
-    on_layer: Callable[[], None]  # called on the compute thread when a layer's KV is complete
-    layers: int = 0  # whose KV is complete
+    # Called on the compute thread when it begins, is refused, or has completed a layer's KV.
+    on_change: Callable[[], None]
+    layers: int = 0  # whose KV is complete, but for what the link before has yet to send
     layer_at: float = 0.0  # when the last of them was
     compute_seconds: float = 0.0
 
@@ -36,8 +37,12 @@ class Runner:
         for gone in self._pieces.keys() - {*scheduler.jobs, *scheduler.paused}:
             del self._pieces[gone]
         if job is None:
-            return False
+            settled = scheduler.break_deadlocks()
+            for link in settled:
+                link.on_change()
+            return bool(settled)
         if job not in self._pieces:
+            job.on_change()
             self._pieces[job] = self._run(job)
         started = time.monotonic()
         finished = next(self._pieces[job], True)
@@ -61,24 +66,27 @@ class Runner:
                 self.kv.copy(lease.source.index, lease.slot.index, layer, range(lease.cached))
                 yield
             self.scheduler.slots.release_source(lease)
-        if not (tokens := job.tokens[lease.cached :]):
+        if not (tokens := job.tokens[job.begin :]):
             return
 
         core_seconds, started, cores = 0.0, time.monotonic(), engine.pool.width()
         for progress in full_pass(
-            engine.backend, tokens, lease.cached, self.kv.tensor, lease.slot.index, cores
+            engine.backend, tokens, job.begin, self.kv.tensor, lease.slot.index, cores
         ):
             core_seconds += (time.monotonic() - started) * engine.pool.width()
             job.share = progress.share
+            job.needed_layers = progress.layers  # the next attention reads the last of them
             if progress.layers < layers:  # the last waits until the prefix is in the cache
                 _reach(job, progress.layers)
                 yield
             started = time.monotonic()
-        engine.speed.observe([(lease.cached, len(job.tokens))], core_seconds)
+        engine.speed.observe([(job.begin, len(job.tokens))], core_seconds)
         self.counters.computed_tokens += len(tokens)
+        while job.fetching:  # nothing is cached before the link before has committed
+            yield
 
 
 def _reach(job: Pass, layers: int) -> None:
     if layers > job.layers:
         job.layer_at, job.layers = time.monotonic(), layers
-        job.on_layer()
+        job.on_change()

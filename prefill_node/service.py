@@ -1,6 +1,5 @@
 """The Prefill RPC: queues a pass, and sends each layer as soon as its KV is there."""
 
-import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable
 from functools import partial
@@ -17,19 +16,19 @@ from kvrelay.internal.rpc import write_all
 from kvrelay.v1.node_pb2 import NodeStatus
 from kvrelay.v1.prefill_pb2 import KV_DTYPE_INT8, Commit, PrefillRequest, PrefillResponse
 from kvrelay.v1.prefill_pb2_grpc import PrefillServicer, add_PrefillServicer_to_server
+from prefill_node.call import Call, NoRoomError
+from prefill_node.chain import LinkError, Upstream, check_chain
 from prefill_node.load import describe
-from prefill_node.runner import Pass, Runner
+from prefill_node.runner import Runner
 from prefill_node.sender import layer_chunks
 from prefill_node.settings import PrefillSettings
-
-PAUSE_SECONDS = 30.0  # for which a pass without a caller is kept
 
 
 class PrefillNode(Node, PrefillServicer):
     def __init__(self, engine: Engine, settings: PrefillSettings) -> None:
         self._engine = engine
         self._runner = Runner(engine)
-        self._calls: set[Pass] = set()
+        self._calls: set[Call] = set()
         super().__init__(
             settings,
             engine.fingerprint,
@@ -57,70 +56,56 @@ class PrefillNode(Node, PrefillServicer):
         await self.check_call(context, request, tokens, len(tokens))
         if request.held_tokens > len(tokens):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "held_tokens is past the prompt.")
+        try:
+            check_chain(request, self.identity)
+        except ValueError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         if self.draining:
             await context.abort(grpc.StatusCode.ABORTED, "The node is draining.")
-        if sum(not job.lease for job in self._calls) >= self.settings.max_waiting_requests:
+        if sum(not call.job.lease for call in self._calls) >= self.settings.max_waiting_requests:
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "The queue is full.")
-        with traced("prefill", context, request) as span:
-            await write_all(context, self._responses(request, span))
+        try:
+            with traced("prefill", context, request) as span:
+                await write_all(context, self._responses(request, span))
+        except NoRoomError as error:
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
+        except LinkError as error:
+            # Not the link's own code, for which the caller would take this node to be at fault.
+            await context.abort(grpc.StatusCode.ABORTED, str(error))
 
     async def _responses(
         self, request: PrefillRequest, span: Span
     ) -> AsyncGenerator[PrefillResponse, None]:
-        runner, arrived, ready = self._runner, time.monotonic(), asyncio.Event()
+        runner, settings = self._runner, self.settings
         wanted = range(request.held_tokens, len(request.token_ids))
         if not wanted:
             yield PrefillResponse(commit=Commit())
             return
-        as_int8 = request.dtype == KV_DTYPE_INT8 or self.settings.kv_wire_dtype == "int8"
-        job = self._enqueue(request, ready)
+        prefers_int8 = settings.kv_wire_dtype == "int8"
+        as_int8 = prefers_int8 or request.dtype == KV_DTYPE_INT8
+        upstream = None
+        if request.chain:
+            upstream = Upstream(request, self.membership, span, as_int8=prefers_int8)
+        caching = settings.enable_prefix_caching
+        keys = block_keys(request.token_ids, request.cache_salt) if caching else ()
+        call = Call(request, keys, runner, self.compute)
+        self._calls.add(call)
         try:
+            lease = await call.begin(upstream)
             # A slow reader delays only this loop, since the pass goes on into the cache.
             back_to_back = False
             for layer in range(self._engine.kv_shape.layers):
-                while job.lease is None or job.layers <= layer:
-                    await ready.wait()
-                    ready.clear()
-                    back_to_back = False
-                kv = runner.kv.read(job.lease.slot.index, layer, wanted)
+                back_to_back = back_to_back and call.has_layer(layer)
+                await call.wait_for_layer(layer)
+                kv = runner.kv.read(lease.slot.index, layer, wanted)
                 for response in layer_chunks(kv, layer, wanted.start, as_int8=as_int8):
                     response.chunk.back_to_back, back_to_back = back_to_back, True
                     runner.counters.kv_bytes += payload_bytes(response.chunk, kv.shape[3])
                     yield response
-            commit = Commit(
-                compute_seconds=job.compute_seconds,
-                waited_seconds=job.layer_at - arrived - job.compute_seconds,
-                cached_tokens=job.begin,
-            )
+            commit = call.commit()
             runner.counters.waited_seconds += max(commit.waited_seconds, 0)
             span.set_attributes({f"kvrelay.{f.name}": value for f, value in commit.ListFields()})
             yield PrefillResponse(commit=commit)
         finally:
-            self._let_go(job)
-
-    def _enqueue(self, request: PrefillRequest, ready: asyncio.Event) -> Pass:
-        tokens, loop = list(request.token_ids), asyncio.get_running_loop()
-
-        def on_layer() -> None:
-            loop.call_soon_threadsafe(ready.set)
-
-        caching = self.settings.enable_prefix_caching
-        job = Pass(
-            request_id=request.request_id,
-            tokens=tokens,
-            keys=block_keys(tokens, request.cache_salt) if caching else (),
-            waiting_since=time.monotonic() - request.age_seconds,
-            priority=request.priority,
-            on_layer=on_layer,
-        )
-        self._calls.add(job)
-        self.compute.submit(lambda: self._runner.scheduler.add(job))
-        return job
-
-    def _let_go(self, job: Pass) -> None:
-        scheduler, submit = self._runner.scheduler, self.compute.submit
-        self._calls.remove(job)
-        submit(lambda: scheduler.remove(job))
-        if not job.computed:
-            expire = partial(scheduler.expire, job)
-            asyncio.get_running_loop().call_later(PAUSE_SECONDS, submit, expire)
+            self._calls.remove(call)
+            call.close()

@@ -51,7 +51,8 @@ class PrefillServicer:
 
         Fails with FAILED_PRECONDITION for another identity, INVALID_ARGUMENT for a malformed request,
         OUT_OF_RANGE for more tokens than the node's max_model_len, RESOURCE_EXHAUSTED when its queue
-        is full, and ABORTED while it drains.
+        is full or a link cannot wait for room, and ABORTED while it drains or when an earlier link of
+        its chain fails.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

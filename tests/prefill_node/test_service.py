@@ -97,7 +97,7 @@ async def test_a_cancelled_pass_pauses_and_a_retry_takes_it_up(node, gate):
 
 
 async def test_a_paused_pass_is_dropped_in_time(node, gate, monkeypatch):
-    monkeypatch.setattr(service, "PAUSE_SECONDS", 0.1)
+    monkeypatch.setattr("prefill_node.call.PAUSE_SECONDS", 0.1)
     await abandon(node, gate, range(4000))
     await until(lambda: not node.load().kv_tokens_cached)
 

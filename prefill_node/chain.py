@@ -1,0 +1,100 @@
+"""A node's place in a chain: checks the links before it, and fetches their KV into its slot."""
+
+import itertools
+import time
+from collections.abc import Callable
+
+import grpc
+from opentelemetry.trace import Span
+
+from engine.kv.static import StaticKv
+from engine.kv.transfer.receiver import BadTransferError, Receiver
+from kvrelay.internal import traces
+from kvrelay.internal.membership import Membership
+from kvrelay.internal.settings import parse_address
+from kvrelay.v1.common_pb2 import NodeIdentity
+from kvrelay.v1.prefill_pb2 import (
+    KV_DTYPE_INT8,
+    KV_DTYPE_UNSPECIFIED,
+    Commit,
+    PrefillRequest,
+)
+from kvrelay.v1.prefill_pb2_grpc import PrefillStub
+from prefill_node.slots import Lease
+
+
+class LinkError(Exception):
+    """The link before this one did not deliver its KV."""
+
+
+def check_chain(request: PrefillRequest, own: NodeIdentity) -> None:
+    """Raises ValueError, with a message for the caller, if the request's chain is malformed."""
+    bounds = [0, *(link.end for link in request.chain), len(request.token_ids)]
+    if any(begin >= end for begin, end in itertools.pairwise(bounds)):
+        raise ValueError(
+            "Every node of a chain must get at least one token, in order."
+        )
+    boot_ids = [own.boot_id, *(link.expected.boot_id for link in request.chain)]
+    if len(set(boot_ids)) < len(boot_ids):
+        raise ValueError("A chain may name each node only once.")
+    for index, link in enumerate(request.chain):
+        if link.expected.fingerprint != own.fingerprint:
+            raise ValueError(f"Link {index} of the chain has another model's fingerprint.")
+        try:
+            parse_address(link.address)
+        except ValueError as error:
+            raise ValueError(f"Link {index} of the chain has a bad address: {error}.") from error
+
+
+class Upstream:
+    """The call to the link before this node, for one request."""
+
+    def __init__(
+        self, request: PrefillRequest, membership: Membership, span: Span, *, as_int8: bool
+    ) -> None:
+        *earlier, link = request.chain
+        self._address = link.address
+        self._membership = membership
+        self._metadata = membership.metadata + traces.metadata(span)
+        self._arrival = time.monotonic() - request.age_seconds
+        self._request = PrefillRequest(
+            request_id=request.request_id,
+            expected=link.expected,
+            token_ids=request.token_ids[: link.end],
+            priority=request.priority,
+            cache_salt=request.cache_salt,
+            dtype=KV_DTYPE_INT8 if as_int8 else KV_DTYPE_UNSPECIFIED,
+            chain=earlier,
+            from_link=True,
+        )
+
+    async def fetch(self, kv: StaticKv, lease: Lease, on_layers: Callable[[int], None]) -> Commit:
+        """Fills the slot from its cached prefix to the link's end, or raises LinkError.
+
+        `on_layers` is told how many layers are complete. The last counts only with the commit, and
+        so is left to the caller. Only this coroutine writes, so cancelling it ends the writes.
+        """
+        self._request.held_tokens = lease.cached
+        self._request.age_seconds = time.monotonic() - self._arrival
+        wanted = range(lease.cached, len(self._request.token_ids))
+        receiver = Receiver(kv, [lease.slot.index], wanted)
+        try:
+            # A connection for each transfer, as on a decode node. Closing it cancels the call.
+            async with self._membership.open_channel(self._address, bulk=True) as channel:
+                layers = 0
+                call = PrefillStub(channel).Prefill(self._request, metadata=self._metadata)
+                async for response in call:
+                    if response.HasField("commit"):
+                        receiver.commit()
+                        return response.commit
+                    if response.HasField("chunk"):
+                        receiver.write(response.chunk)
+                    while layers + 1 < kv.shape.layers and receiver.is_complete(layers):
+                        layers += 1
+                        on_layers(layers)
+            raise BadTransferError("the stream ended without a commit")
+        except BadTransferError as error:
+            raise LinkError(f"The link at {self._address} failed: {error}.") from error
+        except grpc.aio.AioRpcError as error:
+            detail = f"{error.code().name}: {error.details()}"
+            raise LinkError(f"The link at {self._address} failed: {detail}") from error
