@@ -10,6 +10,8 @@ from engine.ops.backend import Backend, Capacity
 from engine.ops.plan import Stage, StageKind
 
 TILE_ROWS = 384
+# Many threads take several tiles at once, so that each has enough weights for the rows it fetches.
+_THREADS_PER_TILE, _MOST_TILES = int(__import__("os").environ.get("TPT", 4)), 11
 # Query-key pairs in a piece of attention, for each thread: enough tiles that the wait for the last
 # one is small, and few enough to keep a piece well under a second.
 _PAIRS_PER_THREAD = 4_000_000
@@ -28,7 +30,7 @@ def full_pass(
     It owns its activations, so it can rest at any yield.
     """
     count, program = len(tokens), backend.program
-    workspace = backend.workspace(Capacity(count, min(count, TILE_ROWS), sequences=1, samples=0))
+    workspace = backend.workspace(Capacity(count, min(count, _piece_rows(threads)), sequences=1, samples=0))
     workspace.load(Batch([Entry(tokens, first, [slot])]), kv)
     # The last layer's KV is all that is wanted of it.
     last = next(i for i, stage in enumerate(backend.plan.stages) if stage.stores == program.layers)
@@ -46,11 +48,15 @@ def _pieces(
     stage: Stage, rows: int, keys: int, heads: int, threads: int
 ) -> list[tuple[range, range]]:
     if stage.kind is StageKind.ROWS:
-        return [(tile, range(heads)) for tile in _cut(rows, TILE_ROWS)]
+        return [(tile, range(heads)) for tile in _cut(rows, _piece_rows(threads))]
     most = max(64, _PAIRS_PER_THREAD // keys // 64 * 64) * threads
     if rows <= most:
         return [(range(rows), some) for some in _cut(heads, most // rows)]
     return [(part, range(head, head + 1)) for head in range(heads) for part in _cut(rows, most)]
+
+
+def _piece_rows(threads: int) -> int:
+    return TILE_ROWS * min(-(-threads // _THREADS_PER_TILE), _MOST_TILES)
 
 
 def _cut(count: int, most: int) -> list[range]:

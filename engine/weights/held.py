@@ -7,7 +7,7 @@ from torch import Tensor
 
 from engine.ops.program import Experts, Matrix, Program
 from engine.weights.precision import CODE_BITS, DTYPES, Held, Precision, Quantized, as_floats, hold
-from engine.weights.rotation import NARROWEST_GROUP, ROTATED_INT8, Rotated
+from engine.weights.rotation import ROTATED_GROUP, ROTATED_INT8, Rotated
 from engine.weights.source import Source
 from engine.weights.stored import Stored
 
@@ -94,7 +94,7 @@ def _held(fields: list[Tensor], format: str) -> Held:
 def _can_rotate(matrix: Matrix, parts: list[Stored]) -> bool:
     """A checkpoint's own codes are kept, and embeddings are read a row at a time."""
     from_floats = all(part.format is None for part in parts)
-    return from_floats and not matrix.sensitive and matrix.inputs % NARROWEST_GROUP == 0
+    return from_floats and not matrix.sensitive and matrix.inputs % ROTATED_GROUP == 0
 
 
 def _bits(format: str) -> int:

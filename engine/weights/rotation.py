@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 ROTATED_INT8 = "rotated_int8"
-NARROWEST_GROUP, _WIDEST_GROUP = 256, 2048
+ROTATED_GROUP = 256  # inputs that share a scale
 _FACTOR = 32  # a large Hadamard matrix is applied as the Kronecker product of this size and another
 
 
@@ -26,13 +26,8 @@ class Rotated(NamedTuple):
         return rotate(self.scales * self.codes).flatten(1)
 
 
-def rotated_group(inputs: int) -> int:
-    """The inputs that share a scale."""
-    return math.gcd(inputs, _WIDEST_GROUP)
-
-
 def quantize_rotated(weight: Tensor) -> Rotated:
-    groups = rotate(weight.float().reshape(len(weight), -1, rotated_group(weight.shape[1])))
+    groups = rotate(weight.float().reshape(len(weight), -1, ROTATED_GROUP))
     scales = groups.abs().amax(-1, True).clamp(min=1e-30) / 127
     return Rotated((groups / scales).round_().to(torch.int8), scales)
 

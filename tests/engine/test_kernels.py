@@ -1,5 +1,7 @@
 """Every kernel against the reference, on every build that this machine can run."""
 
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import example, given, settings
@@ -7,6 +9,8 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from engine.batch import Batch, Entry
+from engine.ops.cpu.fusion import native_calls
+from engine.ops.cpu.packed_model import precision_on
 from engine.ops.program import Matrix, Vector
 from engine.ops.recorder import Ops
 from engine.weights.precision import DTYPES, round_to
@@ -38,6 +42,7 @@ every_dtype = pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
     extras=st.booleans(),
 )
 @example(rows=1, outputs=960, inputs=576, extras=False)
+@example(rows=40, outputs=70, inputs=2400, extras=True)
 @example(rows=401, outputs=33, inputs=801, extras=True)
 def test_linear(build, format, rows, outputs, inputs, extras):
     matrix, bias = Matrix((("w", outputs),), inputs), Vector((("b", outputs),))
@@ -65,7 +70,7 @@ def test_linear(build, format, rows, outputs, inputs, extras):
 @pytest.mark.parametrize("build", [build for build in BUILDS if build.startswith("amx")])
 @pytest.mark.parametrize(
     ("rows", "outputs", "inputs"),
-    [(1, 70, 256), (17, 33, 768), (33, 32, 1024), (401, 45, 1536), (5, 600, 4096)],
+    [(1, 70, 256), (17, 33, 768), (33, 32, 1024), (401, 45, 1536), (5, 600, 4096), (35, 99, 4864)],
 )
 def test_rotated_linear(build, rows, outputs, inputs):
     """With an outlier in each row, which a wide group could not take unrotated."""
@@ -78,6 +83,26 @@ def test_rotated_linear(build, rows, outputs, inputs):
     actual = run(build, program, [x, added], precision=ROTATED)
     assert_close(actual, expected, rtol=0, atol=5e-3)  # a code may round the other way
     assert_close(actual, run("reference", program, [x, added]), rtol=0, atol=0.2)
+
+
+@every_build
+@pytest.mark.parametrize("precision", [PRECISIONS["bfloat16"], ROTATED], ids=["bfloat16", "int8"])
+@pytest.mark.parametrize("gate", [Ops.silu_mul, Ops.gelu_mul])
+@pytest.mark.parametrize(("rows", "width"), [(1, 48), (70, 256), (45, 80), (9, 21)])
+def test_a_gated_linear_is_the_two_ops_apart(build, precision, gate, rows, width):
+    """The width of 256 gives the result the buffer of the input."""
+    matrix, bias = Matrix((("w", 2 * width),), 256), Vector((("b", 2 * width),))
+
+    def record(ops, x, apart):
+        both = ops.linear(ops.scale_add(x, 1), matrix, bias)
+        both = ops.scale_add(both, 1) if apart else both
+        return ops.scale_add(gate(ops, *both.split(width, width)), 1)
+
+    fused, apart = (one_op(partial(record, apart=apart), 256) for apart in (False, True))
+    assert [call.method for call in native_calls(fused)].count("gated_linear") == 1
+    x, precision = [randn(rows, 256)], precision_on(build, precision)
+    expected = run(build, apart, x, precision=precision)
+    assert_close(run(build, fused, x, precision=precision), expected)
 
 
 @every_build

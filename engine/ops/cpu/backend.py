@@ -9,6 +9,7 @@ from torch import Tensor
 from engine.batch import Batch
 from engine.ops.backend import Capacity
 from engine.ops.cpu import _native
+from engine.ops.cpu.fusion import native_calls
 from engine.ops.cpu.packed_model import PackedModel
 from engine.ops.plan import Plan
 from engine.ops.program import Experts, Matrix, Program, Value, Vector
@@ -49,10 +50,9 @@ class NativeBackend:
             build, buffers, program.layers, program.kv_heads, program.head_dim
         )
         self._operands: list[Any] = []  # the graph points into these
-        for instruction in program.instructions:
-            outputs = [instruction.out] if instruction.out else []
-            operands = [bind(arg) for arg in (*outputs, *instruction.args)]
-            getattr(self._graph, instruction.op)(*operands)
+        for call in native_calls(program):
+            operands = [bind(operand) for operand in call.operands]
+            getattr(self._graph, call.method)(*operands)
             self._operands += operands
 
     def workspace(self, capacity: Capacity) -> "NativeWorkspace":

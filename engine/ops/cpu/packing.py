@@ -10,7 +10,7 @@ streams, which hardware prefetchers follow better than many short ones.
     float16    a line per 2 inputs:   [input, output]
     int8       per 32 inputs, a line of float16 scales then offsets, then 8 of [output, 4 inputs]
     int4       the same with 4 lines, each with 4 inputs in its low nibbles and 4 in its high ones
-    rotated    per group of inputs, a line of float32 scales, then lines of [output, 4 inputs]
+    rotated    per 256 inputs, a line of float32 scales, then 64 of [output, 4 inputs]
 """
 
 import itertools
@@ -23,7 +23,7 @@ from torch.nn import functional
 from engine.ops.program import Matrix
 from engine.weights.held import MatrixReader
 from engine.weights.precision import GROUP, Held, Quantized
-from engine.weights.rotation import ROTATED_INT8, Rotated, rotated_group
+from engine.weights.rotation import ROTATED_GROUP, ROTATED_INT8, Rotated
 
 _PANEL, _STRIP = 16, 32
 _LINES_PER_GROUP = {"float32": 32, "bfloat16": 16, "float16": 16, "int8": 9, "int4": 5}
@@ -32,7 +32,7 @@ _LINES_PER_GROUP = {"float32": 32, "bfloat16": 16, "float16": 16, "int8": 9, "in
 def packed_bytes(matrix: Matrix, format: str) -> int:
     panels = -(-matrix.outputs // _STRIP) * (_STRIP // _PANEL)
     if format == ROTATED_INT8:
-        return panels * (matrix.inputs // 4 + matrix.inputs // rotated_group(matrix.inputs)) * 64
+        return panels * (matrix.inputs // 4 + matrix.inputs // ROTATED_GROUP) * 64
     return panels * -(-matrix.inputs // GROUP) * _LINES_PER_GROUP[format] * 64
 
 

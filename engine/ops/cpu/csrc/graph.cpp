@@ -4,6 +4,12 @@
 
 namespace kvrelay {
 
+long kvrelay_knobs[16] = {384, 16, 2, 512, 1, 1, 1, 1, 1024, 0, 1};
+static const int knobs_read = [] {
+  if (char* at = getenv("KNOBS")) for (long& knob : kvrelay_knobs) knob = strtol(at, &at, 10);
+  return 0;
+}();
+
 Graph::Graph(const Kernels& kernels, std::vector<Buffer> buffers, long layers, long kv_heads,
              long head_dim)
     : kernels_(kernels),
@@ -58,6 +64,20 @@ void Graph::linear(Value out, Value x, Weight weight, std::optional<Vector> bias
     w.require_scratch_for(w[x]);
     kernels_.linear(s, w[out], w[x], weight, bias ? bias->data : nullptr,
                     residual ? w[*residual] : Rows{});
+  });
+}
+
+void Graph::gated_linear(Value out, Value both, Value x, Weight weight, std::optional<Vector> bias,
+                         bool gelu) {
+  require_kernel_for(weight);
+  widest_input_ = std::max(widest_input_, x.width);
+  const bool fit = x.width == weight.inputs && both.width == weight.outputs &&
+                   both.width == 2 * out.width && (!bias || bias->size == both.width);
+  add({both}, fit, [](const Step&, const Workspace&) {});
+  add({out, both, x}, fit, [=, this](const Step& s, const Workspace& w) {
+    w.require_scratch_for(w[x]);
+    kernels_.gated_linear(s, w[out], w[both], w[x], weight, bias ? bias->data : nullptr,
+                          gelu ? Gate::kGelu : Gate::kSilu);
   });
 }
 

@@ -26,6 +26,9 @@ struct Kernels {
   void (*embed)(const Step&, Rows out, const Weight& table);
   void (*rms_norm)(const Step&, Rows out, Rows x, Vector weight, float eps);
   void (*linear)(const Step&, Rows out, Rows x, const Weight&, const float* bias, Rows residual);
+  // A linear and then silu_mul or gelu_mul of its halves. `both` is room for those, if need be.
+  void (*gated_linear)(const Step&, Rows out, Rows both, Rows x, const Weight&, const float* bias,
+                       Gate);
   void (*scale_add)(const Step&, Rows out, Rows x, float factor, Rows residual);
   void (*silu_mul)(const Step&, Rows out, Rows gate, Rows up);
   void (*gelu_mul)(const Step&, Rows out, Rows gate, Rows up);

@@ -105,8 +105,8 @@ void bind_operands(nb::module_& m) {
             require(packed.size() == 2 * weight.half_lines() * sizeof(Line) &&
                         reinterpret_cast<uintptr_t>(packed.data()) % sizeof(Line) == 0,
                     "packed weights have the wrong size or alignment");
-            require(format != Format::kRotatedInt8 || inputs % 256 == 0,
-                    "rotated weights need a multiple of 256 inputs");
+            require(format != Format::kRotatedInt8 || inputs % kRotatedGroup == 0,
+                    "rotated weights need whole groups");
             new (self) Weight(weight);
           },
           "packed"_a.noconvert(), "format"_a, "outputs"_a, "inputs"_a, nb::keep_alive<1, 2>());
@@ -145,6 +145,8 @@ void bind_graph(nb::module_& m) {
       .def("rms_norm", &Graph::rms_norm)
       .def("linear", &Graph::linear, "out"_a, "x"_a, "weight"_a, "bias"_a.none(),
            "residual"_a.none())
+      .def("gated_linear", &Graph::gated_linear, "out"_a, "both"_a, "x"_a, "weight"_a,
+           "bias"_a.none(), "gelu"_a)
       .def("scale_add", &Graph::scale_add, "out"_a, "x"_a, "factor"_a, "residual"_a.none())
       .def("silu_mul", &Graph::silu_mul)
       .def("gelu_mul", &Graph::gelu_mul)

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <numeric>
 #include <span>
 
 namespace kvrelay {
@@ -28,8 +27,13 @@ struct Range {
 enum class Format { kFloat32, kBfloat16, kFloat16, kInt8, kInt4, kRotatedInt8 };
 
 // The inputs of rotated weights that share a scale. rotation.py describes them.
-constexpr long kWidestGroup = 2048;
-constexpr long rotated_group(long inputs) { return std::gcd(inputs, kWidestGroup); }
+#ifndef RGROUP
+#define RGROUP 256
+#endif
+constexpr int kRotatedGroup = RGROUP;
+extern "C" __attribute__((visibility("default"))) long kvrelay_knobs[16];
+
+enum class Gate { kNone, kSilu, kGelu };
 
 // One cache line: a 32-bit word for each column of a panel.
 struct alignas(64) Line {
@@ -58,7 +62,7 @@ struct Weight {
 
   long groups() const { return ceil_div(inputs, kGroup); }
   long panel_lines() const {
-    if (format == Format::kRotatedInt8) return inputs / 4 + inputs / rotated_group(inputs);
+    if (format == Format::kRotatedInt8) return inputs / 4 + inputs / kRotatedGroup;
     return groups() * lines_per_group(format);
   }
   // From a strip's first panel to its second.

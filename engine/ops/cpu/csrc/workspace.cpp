@@ -1,7 +1,12 @@
 #include "workspace.h"
 
+#include <sys/mman.h>
+
 namespace kvrelay {
 namespace {
+
+// Each pass has new buffers. Faulting in the large ones by small pages would slow a fast CPU.
+constexpr long kHugePage = 2 << 20, kHugeBytes = 4 * kHugePage;
 
 bool within(Range range, long size) {
   return 0 <= range.begin && range.begin <= range.end && range.end <= size;
@@ -34,7 +39,12 @@ Workspace::Workspace(const Graph& graph, Pool& pool, Capacity capacity)
 }
 
 void* Workspace::allocate(long bytes) {
-  return memory_.emplace_back(new Line[ceil_div(bytes, sizeof(Line))]).get();
+  Line* lines = memory_.emplace_back(new Line[ceil_div(bytes, sizeof(Line))]).get();
+  if (bytes >= kHugeBytes) {  // a wish, which not every kernel grants
+    const long first = round_up(reinterpret_cast<long>(lines), kHugePage);
+    madvise(reinterpret_cast<void*>(first), (bytes / kHugePage - 1) * kHugePage, MADV_HUGEPAGE);
+  }
+  return lines;
 }
 
 void Workspace::load(const Batch& batch, const KvCache& kv) {

@@ -12,6 +12,7 @@ extern const Kernels KVRELAY_TABLE = {
     .embed = KVRELAY_BUILD::embed,
     .rms_norm = KVRELAY_BUILD::rms_norm,
     .linear = KVRELAY_BUILD::linear,
+    .gated_linear = KVRELAY_BUILD::gated_linear,
     .scale_add = KVRELAY_BUILD::scale_add,
     .silu_mul = KVRELAY_BUILD::gated<KVRELAY_BUILD::silu>,
     .gelu_mul = KVRELAY_BUILD::gated<KVRELAY_BUILD::gelu>,

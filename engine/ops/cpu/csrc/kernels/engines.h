@@ -29,8 +29,7 @@ struct Bf16Engine {
 #if KVRELAY_TILES
   template <bool from_memory = false>
   void run(const Product& p) {
-    Prefetcher prefetcher = from_memory ? Prefetcher(p.b, p.lines, p.rows) : Prefetcher();
-    multiply<Bf16>(tiles, p, prefetcher);
+    multiply<Bf16>(tiles, p, [](long) {});
   }
   Tiles tiles;
 #else

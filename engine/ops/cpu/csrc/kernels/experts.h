@@ -91,7 +91,7 @@ class Mixture {
       for_rows(step_, pairs_, [&](long pair) {
         Method::prepare(input_of(pair), x.width, x[scratch_.places[pair]]);
       });
-      run_blocks(step_, blocks_, mean_rows, Method::multiply, [&](long index) {
+      run_blocks<Method>(step_, blocks_, mean_rows, [&](long index) {
         const auto [expert, rows] = scratch_.blocks[index];
         return Linear{out.part(rows), x.part(rows), experts[expert], nullptr, {}};
       });

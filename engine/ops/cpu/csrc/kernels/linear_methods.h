@@ -4,12 +4,12 @@
 // Otherwise a cache-sized piece is widened at a time, and never the whole matrix.
 //
 // A method takes its inputs in a form of its own: `prepare` writes a row in that form, and rows lie
-// `stride` words apart. `multiply` fills a block's sums from such rows.
+// `stride` words apart. `compute` does some strips of a Linear that has such rows.
 #pragma once
 
 #include "engines.h"
 #include "integer_dot.h"
-#include "rotated_dot.h"
+#include "tile_methods.h"
 
 namespace kvrelay::KVRELAY_BUILD {
 
@@ -19,10 +19,8 @@ constexpr long kBlockRows = 192, kBlockStrips = 4, kPieceLines = 192;
 // The operands and the sums of one task.
 class Block {
  public:
-  Block(Rows x, const Weight& weight, Range strips) : x(x), strips(strips), weight_(weight) {}
-  Strip<const Line> weights(long strip) const {
-    return {weight_.panel_of(strip * kStripColumns), weight_.half_lines()};
-  }
+  Block(const Linear& op, Range strips) : x(op.x), strips(strips), op_(op) {}
+  Strip<const Line> weights(long strip) const { return op_.weights(strip); }
   Strip<Line> sums(long strip) {
     const long height = round_up(x.count, kTileHeight);
     return {lines_ + (strip - strips.begin) * 2 * height, height};
@@ -31,8 +29,21 @@ class Block {
   const Range strips;
 
  private:
-  const Weight& weight_;
+  const Linear& op_;
   Line lines_[kBlockStrips * 2 * kBlockRows];
+};
+
+// For a method whose `multiply` fills a block's sums.
+template <class Method>
+struct ByBlocks : Method {
+  static constexpr bool kOnTiles = false;
+  static void compute(const Linear& op, Range strips) {
+    for (long strip = strips.begin; strip < strips.end; strip += kBlockStrips) {
+      Block block(op, {strip, std::min(strip + kBlockStrips, strips.end)});
+      Method::multiply(block);
+      write_out(op, block.sums(strip), {0, op.x.count}, block.strips);
+    }
+  }
 };
 
 // Calls run(Product) for each strip, whose panels are `lines` long.
@@ -98,17 +109,9 @@ struct FloatMethod {
   }
 };
 
-// Inputs are pairs of bfloat16, padded with zeros to whole groups.
 template <class Weights>
-struct Bf16Method {
+struct Bf16Method : Bf16Inputs {
   static constexpr bool kTakesFloats = false;
-  static long words(long inputs) { return round_up(inputs, kGroup) / 2; }
-  static long stride(long inputs) { return words(inputs) + kPanelColumns; }
-  static void prepare(const float* x, long inputs, float* to) {
-    for (long i = 0; i < 2 * words(inputs); i += kLanes) {
-      store(reinterpret_cast<Bf16*>(to) + i, load(x + i, inputs - i));
-    }
-  }
   static void multiply(Block& block) {
     if constexpr (std::is_same_v<Weights, Bfloat16Weights>) {
       Bf16Engine engine;
@@ -138,40 +141,25 @@ struct IntegerMethod {
   }
 };
 
-struct RotatedMethod {
-  static constexpr bool kTakesFloats = false;
-  static long stride(long inputs) {
-    return padded_width(inputs / 4 + inputs / rotated_group(inputs));
-  }
-  static void prepare(const float* x, long inputs, float* to) {
-    quantize_rotated_row(x, inputs, to);
-  }
-  static void multiply(Block& block) {
-    Tiles tiles;
-    for (long s = block.strips.begin; s < block.strips.end; s++) {
-      multiply_rotated(tiles, block.x, block.weights(s), block.sums(s));
-    }
-  }
-};
-
 // Calls body with the method that suits weights of `format`, which `rows` rows share.
 template <class Body>
 void with_method(Format format, long rows, const Body& body) {
   if constexpr (kHasTiles) {
-    if (format == Format::kRotatedInt8) return body(RotatedMethod{});
+    if (format == Format::kRotatedInt8) return body(TileMethod<RotatedDot>{});
+    if (format == Format::kBfloat16 && rows > 4) return body(TileMethod<Bf16Dot>{});
   }
   with_weights(format, [&]<class Weights>(Weights) {
     if constexpr (requires { Weights::kBits; }) {
       // Integer tiles would have to be stored and scaled after every group, half a tile deep.
       if constexpr (kHasTiles) {
-        if (rows > 32) return body(Bf16Method<Weights>{});
+        if (rows > 32) return body(ByBlocks<Bf16Method<Weights>>{});
       }
-      body(IntegerMethod<Weights::kBits>{});
+      body(ByBlocks<IntegerMethod<Weights::kBits>>{});
     } else {
-      if constexpr (kHasBf16 && std::is_same_v<Weights, Bfloat16Weights>) {
-        if (rows > 4) return body(Bf16Method<Weights>{});
+      if constexpr (kHasBf16 && !kHasTiles && std::is_same_v<Weights, Bfloat16Weights>) {
+        if (rows > 4) return body(ByBlocks<Bf16Method<Weights>>{});
       }
-      body(FloatMethod<Weights>{});
+      body(ByBlocks<FloatMethod<Weights>>{});
     }
   });
 }

@@ -31,6 +31,11 @@ class Tiles {
   INLINE void load(const void* from, long stride) {
     asm volatile("tileloadd (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "i"(t) : "memory");
   }
+  // For data that is read once before it would leave L1 anyway.
+  template <int t>
+  INLINE void stream(const void* from, long stride) {
+    asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "i"(t) : "memory");
+  }
   template <int t>
   INLINE void store(void* to, long stride) {
     asm volatile("tilestored %%tmm%c2, (%0,%1,1)" ::"r"(to), "r"(stride), "i"(t) : "memory");
@@ -59,6 +64,10 @@ class Tiles {
     for (int r = 0; r < kTileHeight; r++) {
       std::memcpy(&tiles_[t][r], static_cast<const char*>(from) + r * stride, sizeof(Line));
     }
+  }
+  template <int t>
+  void stream(const void* from, long stride) {
+    load<t>(from, stride);
   }
   template <int t>
   void store(void* to, long stride) {
@@ -96,32 +105,9 @@ class Tiles {
 
 #endif
 
-// Fetches weights from memory a few lines at each step of the tiles, so that neither waits.
-class Prefetcher {
- public:
-  Prefetcher() = default;  // for operands that are in cache
-  // For a strip whose panels are `lines` long. If `rows` take several passes over it, those share
-  // out the next strip, which follows it in memory. A single pass fetches just ahead of itself.
-  Prefetcher(Strip<const Line> strip, long lines, long rows) : left_(lines) {
-    const long passes = ceil_div(rows, 2 * kTileHeight);
-    next_ = {strip.lines + (passes > 1 ? lines : 2 * kTileHeight), strip.panel_stride};
-    per_step_ = ceil_div(kTileHeight + 1, passes);
-  }
-  INLINE void step() {
-    for (long i = std::min(per_step_, left_); i > 0; i--, left_--, next_.lines++) {
-      prefetch_to_l2(next_.line(0, 0));
-      prefetch_to_l2(next_.line(0, kPanelColumns));
-    }
-  }
-
- private:
-  Strip<const Line> next_{};
-  long left_ = 0, per_step_ = 0;
-};
-
 // Tiles 0 to 3 are C, 4 and 5 are A, and 6 and 7 are B, so that each load feeds two products.
-template <class Element, bool two_high>
-INLINE void multiply_tiles(Tiles& tiles, const Product p, long row, Prefetcher& prefetcher) {
+template <class Element, bool two_high, class Beside>
+INLINE void multiply_tiles(Tiles& tiles, const Product p, long row, const Beside& beside) {
   constexpr long kLine = sizeof(Line);
   const long lower = row + kTileHeight, a_stride = p.a_stride * sizeof(float);
   auto begin = [&]<int t>(const Line* c) {
@@ -133,21 +119,20 @@ INLINE void multiply_tiles(Tiles& tiles, const Product p, long row, Prefetcher& 
     begin.template operator()<2>(p.c.line(lower, 0));
     begin.template operator()<3>(p.c.line(lower, kPanelColumns));
   }
-  Prefetcher ahead = prefetcher;  // a copy can stay in registers across the tiles' instructions
-  for (long k = 0; k < p.lines; k += kTileHeight) {
-    tiles.load<4>(p.a + row * p.a_stride + k, a_stride);
-    tiles.load<6>(p.b.line(k, 0), kLine);
+  const bool ha = p.hint & 1, hb = p.hint & 2;
+  _Pragma("GCC unroll 4") for (long k = 0; k < p.lines; k += kTileHeight) {
+    ha ? tiles.stream<4>(p.a + row * p.a_stride + k, a_stride) : tiles.load<4>(p.a + row * p.a_stride + k, a_stride);
+    hb ? tiles.stream<6>(p.b.line(k, 0), kLine) : tiles.load<6>(p.b.line(k, 0), kLine);
     tiles.add_product<0, 4, 6>(Element{});
-    tiles.load<7>(p.b.line(k, kPanelColumns), kLine);
+    hb ? tiles.stream<7>(p.b.line(k, kPanelColumns), kLine) : tiles.load<7>(p.b.line(k, kPanelColumns), kLine);
     tiles.add_product<1, 4, 7>(Element{});
     if constexpr (two_high) {
-      tiles.load<5>(p.a + lower * p.a_stride + k, a_stride);
+      ha ? tiles.stream<5>(p.a + lower * p.a_stride + k, a_stride) : tiles.load<5>(p.a + lower * p.a_stride + k, a_stride);
       tiles.add_product<2, 5, 6>(Element{});
       tiles.add_product<3, 5, 7>(Element{});
     }
-    ahead.step();
+    beside(k / kTileHeight);
   }
-  prefetcher = ahead;
   tiles.store<0>(p.c.line(row, 0), kLine);
   tiles.store<1>(p.c.line(row, kPanelColumns), kLine);
   if constexpr (two_high) {
@@ -157,14 +142,14 @@ INLINE void multiply_tiles(Tiles& tiles, const Product p, long row, Prefetcher& 
 }
 
 // `p.lines` is a multiple of 16, and A and C have room for `p.rows` rounded up to one. With int8,
-// C holds 32-bit integers.
-template <class Element>
-INLINE void multiply(Tiles& tiles, const Product& p, Prefetcher& prefetcher) {
+// C holds 32-bit integers. beside(step) is work for the other units, after each 16 lines.
+template <class Element, class Beside>
+INLINE void multiply(Tiles& tiles, const Product& p, const Beside& beside) {
   long row = 0;
   for (; row + kTileHeight < p.rows; row += 2 * kTileHeight) {
-    multiply_tiles<Element, true>(tiles, p, row, prefetcher);
+    multiply_tiles<Element, true>(tiles, p, row, beside);
   }
-  if (row < p.rows) multiply_tiles<Element, false>(tiles, p, row, prefetcher);
+  if (row < p.rows) multiply_tiles<Element, false>(tiles, p, row, beside);
 }
 
 }  // namespace kvrelay::KVRELAY_BUILD

@@ -1,10 +1,7 @@
-// The matrix product over rotated int8 weights, on integer tiles. rotation.py describes the format.
-//
-// Inputs are rotated and rounded in the same groups as the weights. Over one group,
-//   sum(w * x) = scale_w * scale_x * sum(code_w * code_x).
+// Rotates inputs and rounds them to int8, as rotation.py does to weights.
 #pragma once
 
-#include "tiles.h"
+#include "convert.h"
 
 namespace kvrelay::KVRELAY_BUILD {
 
@@ -62,39 +59,11 @@ float quantize_group(const float* x, int8_t* codes) {
 }
 
 // Writes all of a row's codes, and then a scale for each group.
-template <long group = kWidestGroup>
-void quantize_rotated_row(const float* x, long count, float* to) {
-  if constexpr (group > 16 * kLanes) {
-    if (count % group) return quantize_rotated_row<group / 2>(x, count, to);
-  }
-  for (long start = 0; start < count; start += group) {
+inline void quantize_rotated_row(const float* x, long count, float* to) {
+  for (long start = 0; start < count; start += kRotatedGroup) {
     int8_t* codes = reinterpret_cast<int8_t*>(to) + start;
-    to[count / 4 + start / group] = quantize_group<group / (16 * kLanes)>(x + start, codes);
-  }
-}
-
-// C[rows, strip] = X[rows, :] * B[:, strip], where X's rows are as quantize_rotated_row left them.
-inline void multiply_rotated(Tiles& tiles, Rows x, Strip<const Line> b, Strip<Line> c) {
-  constexpr long kHeight = 2 * kTileHeight;
-  const long lines = rotated_group(x.width) / 4, groups = x.width / 4 / lines;
-  Line dot_lines[2 * kHeight];
-  const Strip<Line> dots{dot_lines, kHeight};
-  Prefetcher prefetcher(b, groups * (1 + lines), x.count);
-  for (long row = 0; row < x.count; row += kHeight) {
-    const long rows = std::min(kHeight, x.count - row);
-    for (long g = 0; g < groups; g++) {
-      const Strip<const Line> group{b.line(g * (1 + lines), 0), b.panel_stride};
-      const Strip<const Line> codes{group.lines + 1, b.panel_stride};
-      const Product product{x[row] + g * lines, x.stride, codes, dots, rows, lines, false};
-      multiply<int8_t>(tiles, product, prefetcher);
-      for (long r = 0; r < rows; r++) {
-        const float input_scale = x[row + r][x.width / 4 + g];
-        UNROLL for (int i = 0; i < kStripColumns; i += kLanes) {
-          const F32 term = to_float(read<I32>(dots.at(r, i))) * load(group.at(0, i)) * input_scale;
-          store(c.at(row + r, i), g ? load(c.at(row + r, i)) + term : term);
-        }
-      }
-    }
+    to[count / 4 + start / kRotatedGroup] =
+        quantize_group<kRotatedGroup / (16 * kLanes)>(x + start, codes);
   }
 }
 

@@ -1,0 +1,215 @@
+// The methods of a linear whose weights AMX's tiles read as they are packed.
+//
+// Tiles multiply far faster than a core can fetch from beyond its L2. So a task is large, keeps a
+// chunk of its inputs in L2 for all of its strips, and fetches what comes next as it multiplies.
+#pragma once
+
+#include "engines.h"
+#include "linear_task.h"
+#include "rotation.h"
+
+namespace kvrelay::KVRELAY_BUILD {
+
+constexpr long kPassRows = 2 * kTileHeight;  // that the tiles take at once
+constexpr long kMostTaskRows = 512, kMostTaskStrips = 32;
+#define KNOB(i) kvrelay_knobs[i]
+
+// Pairs of bfloat16, padded with zeros to whole groups.
+struct Bf16Inputs {
+  static long words(long inputs) { return round_up(inputs, kGroup) / 2; }
+  static long stride(long inputs) { return padded_width(words(inputs)); }
+  static void prepare(const float* x, long inputs, float* to) {
+    for (long i = 0; i < 2 * words(inputs); i += kLanes) {
+      store(reinterpret_cast<Bf16*>(to) + i, load(x + i, inputs - i));
+    }
+  }
+};
+
+// Fetches into L2 a few lines at each step of the tiles, so that neither waits for the other.
+struct Prefetcher {
+  const char* at = nullptr;
+  long lines = 0, apart = 0, advance = 0;  // for each step. The last two are in bytes.
+
+  INLINE void step() {
+    for (long i = 0; i < lines; i++) prefetch_to_l2(at + i * apart);
+    at += advance;
+  }
+};
+
+// Up to kPassRows rows times a strip, over some of the rows' words. The first words set `sums`, and
+// later ones add to them.
+struct Pass {
+  Rows x;
+  Strip<const Line> weights;
+  Range words;
+  Strip<Line> sums;
+  Prefetcher next_weights, next_rows;
+  long next_panel;  // bytes from the first panel of the next weights to the second
+
+  INLINE void prefetch() {
+    for (long i = 0; i < next_weights.lines; i++) {
+      prefetch_to_l2(next_weights.at + i * sizeof(Line));
+      prefetch_to_l2(next_weights.at + i * sizeof(Line) + next_panel);
+    }
+    next_weights.at += next_weights.advance;
+    next_rows.step();
+  }
+};
+
+// A Dot runs passes. `line_of` is where the weights of a word of inputs are in a panel.
+struct Bf16Dot : Bf16Inputs {
+  static long line_of(long word) { return word; }
+  [[gnu::noinline]] static void run(Tiles& tiles, const Pass& given) {
+    Pass p = given;  // a copy can stay in registers across the tiles' instructions
+    const Strip<const Line> b{p.weights.lines + p.words.begin, p.weights.panel_stride};
+    const float* a = p.x.data + p.words.begin;
+    const Product product{a, p.x.stride, b, p.sums, p.x.count, p.words.size(), p.words.begin > 0, KNOB(9)};
+    multiply<Bf16>(tiles, product, [&](long) { p.prefetch(); });
+  }
+};
+
+// Over one group, sum(w * x) = scale_w * scale_x * sum(code_w * code_x).
+struct RotatedDot {
+  static constexpr long kGroupWords = kRotatedGroup / 4;
+  static_assert(!kHasTiles || kLanes == kPanelColumns);
+  static long words(long inputs) { return inputs / 4; }
+  static long stride(long inputs) { return padded_width(words(inputs) + inputs / kRotatedGroup); }
+  static long line_of(long word) { return word + word / kGroupWords; }
+  static void prepare(const float* x, long inputs, float* to) {
+    quantize_rotated_row(x, inputs, to);
+  }
+
+  [[gnu::noinline]] static void run(Tiles& tiles, const Pass& given) {
+    Pass p = given;
+    Line dots[2 * kPassRows];
+    const Range groups{p.words.begin / kGroupWords, p.words.end / kGroupWords};
+    if (groups.begin == 0) std::fill_n(p.sums.lines, 2 * kPassRows, Line{});
+    if (p.x.count < kPassRows || !KNOB(10)) {
+      for (long group = groups.begin; group < groups.end; group++) {
+        multiply<int8_t>(tiles, product(p, group, dots), [&](long) { p.prefetch(); });
+        add_scaled(p, group, dots, {0, p.x.count});
+      }
+      return;
+    }
+    // The vector units scale each group's integers while the tiles work out those of the next.
+    constexpr long kStepRows = kPassRows * kTileHeight / kGroupWords;
+    multiply_tiles<int8_t, true>(tiles, product(p, groups.begin, dots), 0, [&](long) { p.prefetch(); });
+    for (long group = groups.begin + 1; group < groups.end; group++) {
+      auto beside = [&](long step) __attribute__((always_inline)) {
+        add_scaled(p, group - 1, dots, {step * kStepRows, (step + 1) * kStepRows});
+        p.prefetch();
+      };
+      multiply_tiles<int8_t, true>(tiles, product(p, group, dots), 0, beside);
+    }
+    add_scaled(p, groups.end - 1, dots, {0, kPassRows});
+  }
+
+ private:
+  INLINE static Product product(const Pass& p, long group, Line* dots) {
+    const Strip<const Line> codes{scales_of(p, group).lines + 1, p.weights.panel_stride};
+    const float* a = p.x.data + group * kGroupWords;
+    return {a, p.x.stride, codes, {dots, kPassRows}, p.x.count, kGroupWords, false, KNOB(9)};
+  }
+  INLINE static Strip<const Line> scales_of(const Pass& p, long group) {
+    return {p.weights.lines + group * (1 + kGroupWords), p.weights.panel_stride};
+  }
+  INLINE static void add_scaled(const Pass& p, long group, Line* lines, Range rows) {
+    const Strip<Line> dots{lines, kPassRows}, sums{p.sums.lines, kPassRows};
+    const F32 weight_scales[] = {load(scales_of(p, group).at(0, 0)),
+                                 load(scales_of(p, group).at(0, kPanelColumns))};
+    const float* input_scale = p.x[rows.begin] + words(p.x.width) + group;
+    _Pragma("GCC unroll 8") for (long r = rows.begin; r < rows.end; r++, input_scale += p.x.stride) {
+      const F32 scale = splat(*input_scale);
+      UNROLL for (int panel = 0; panel < 2; panel++) {
+        const F32 dot = to_float(read<I32>(dots.at(r, panel * kPanelColumns)));
+        float* sum = sums.at(r, panel * kPanelColumns);
+        store(sum, load(sum) + dot * weight_scales[panel] * scale);
+      }
+    }
+  }
+};
+
+template <class Dot>
+class TileTask {
+ public:
+  TileTask(const Linear& op, Range strips)
+      : op_(op),
+        strips_(strips),
+        words_(Dot::words(op.x.width)),
+        passes_(ceil_div(op.x.count, kPassRows)),
+        chunk_(passes_ == 1 || words_ <= KNOB(8) ? words_ : KNOB(3)) {}
+
+  void run() {
+    for (long word = 0; word < words_; word += chunk_) {
+      for (long strip = strips_.begin; strip < strips_.end; strip++) {
+        multiply_strip(strip, chunk_at(word));
+      }
+    }
+  }
+
+ private:
+  static constexpr long kLine = sizeof(Line), kWord = sizeof(float);
+  static const char* bytes(const void* address) { return static_cast<const char*>(address); }
+  Range chunk_at(long word) const { return {word, std::min(word + chunk_, words_)}; }
+
+  void multiply_strip(long strip, Range chunk) {
+    Pass pass{.x = {}, .weights = op_.weights(strip), .words = chunk, .sums = {}, .next_weights = {}, .next_rows = {}, .next_panel = 0};
+    aim_at_next_weights(pass, strip, chunk);
+    const bool ends = chunk.end == words_;
+    for (long index = 0; index < passes_; index++) {
+      const Range rows{index * kPassRows, std::min(op_.x.count, (index + 1) * kPassRows)};
+      const long place = chunk_ == words_ ? 0 : (strip - strips_.begin) * passes_ + index;
+      pass.x = op_.x.part(rows);
+      pass.sums = {sums_[place], kPassRows};
+      pass.next_rows = ends ? outputs(rows, strip) : next_inputs(rows, strip, chunk);
+      Dot::run(tiles_, pass);
+      pass.next_weights.at += pass.next_weights.advance * chunk.size() / kTileHeight;
+      if (ends) write_out(op_, pass.sums, rows, {strip, strip + 1});
+    }
+  }
+
+  // Several passes share out the next strip. A single one fetches just ahead of itself.
+  void aim_at_next_weights(Pass& pass, long strip, Range chunk) const {
+    constexpr long kLead = 64;
+    if (!KNOB(4)) return;
+    const long steps = passes_ * chunk.size() / kTileHeight;
+    if (passes_ > 1 && ++strip == strips_.end) {
+      strip = strips_.begin;
+      chunk = chunk_at(chunk.end);
+    }
+    const Strip<const Line> next = op_.weights(strip);
+    const long first = Dot::line_of(chunk.begin), lines = Dot::line_of(chunk.end) - first;
+    const char* start = bytes(next.lines + (passes_ > 1 ? first : kLead));
+    pass.next_weights = {start, ceil_div(lines, steps), kLine, ceil_div(lines * kLine, steps)};
+    pass.next_panel = next.panel_stride * kLine;
+  }
+
+  // The strips share out the rows' next chunk.
+  Prefetcher next_inputs(Range rows, long strip, Range chunk) const {
+    const long share = ceil_div(rows.size(), strips_.size());
+    const long row = rows.begin + (strip - strips_.begin) * share;
+    if (row >= rows.end || !KNOB(5)) return {};
+    return {bytes(op_.x[row] + chunk.end), share, op_.x.stride * kWord, kLine};
+  }
+
+  Prefetcher outputs(Range rows, long strip) const {
+    if (passes_ == 1 || !KNOB(6)) return {};
+    const long columns = op_.strip_columns();
+    const char* first = bytes(op_.out[rows.begin] + strip * columns);
+    return {first, columns / kPanelColumns, kLine, op_.out.stride * kWord};
+  }
+
+  const Linear op_;
+  const Range strips_;
+  const long words_, passes_, chunk_;
+  Tiles tiles_;
+  Line sums_[kMostTaskStrips * kMostTaskRows / kPassRows][2 * kPassRows];
+};
+
+template <class Dot>
+struct TileMethod : Dot {
+  static constexpr bool kTakesFloats = false, kOnTiles = true;
+  static void compute(const Linear& op, Range strips) { TileTask<Dot>(op, strips).run(); }
+};
+
+}  // namespace kvrelay::KVRELAY_BUILD
