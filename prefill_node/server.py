@@ -3,10 +3,12 @@
 from engine.loader import load_engine
 from engine.parallel.link import Followers
 from engine.parallel.loader import load_leader
+from prefill_node.heap import retain_freed_buffers
 from prefill_node.service import PrefillNode
 from prefill_node.settings import PrefillSettings
 
 
 def load(settings: PrefillSettings, followers: Followers | None = None) -> PrefillNode:
     engine = load_leader(settings, followers) if followers else load_engine(settings)
+    retain_freed_buffers()
     return PrefillNode(engine, settings)
