@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from kvrelay.internal.compute_thread import ComputeThread
-from kvrelay.internal.prefix import Keys
+from kvrelay.internal.prefix import BLOCK_TOKENS, Keys
 from kvrelay.v1.prefill_pb2 import Commit, PrefillRequest
 from prefill_node.chain import Upstream
 from prefill_node.runner import Pass, Runner
@@ -30,6 +30,7 @@ class Call:
         self._changed = asyncio.Event()
         self._fetch: asyncio.Task[Commit] | None = None
         self._fetched_layers = runner.kv.shape.layers  # that lack nothing from the link before
+        self._fetched_end = 0  # the position that the next layer has reached
         loop = asyncio.get_running_loop()
 
         def on_change() -> None:
@@ -55,17 +56,30 @@ class Call:
             raise NoRoomError("The KV cache is full, and part of it is held by another chain.")
         if upstream and job.fetching:
             self._fetched_layers = 0
-            fetch = upstream.fetch(self._runner.kv, job.lease, self._note_layers)
+            fetch = upstream.fetch(self._runner.kv, job.lease, self._note_chunk)
             self._fetch = asyncio.create_task(fetch)
             self._fetch.add_done_callback(self._note_end)
         return job.lease
 
-    def has_layer(self, layer: int) -> bool:
-        return layer < min(self.job.layers, self._fetched_layers)
+    def ready_end(self, layer: int) -> int:
+        """The position up to which the layer's KV can be sent.
 
-    async def wait_for_layer(self, layer: int) -> None:
-        """Returns once the slot has all of the layer's KV. Raises LinkError if it never will."""
-        await self._until(lambda: self.has_layer(layer))
+        What comes from the link before is passed on at once, in whole pages, or each hop would add
+        the transfer of a layer to the chain's time.
+        """
+        job = self.job
+        assert job.lease
+        if layer < min(job.layers, self._fetched_layers):
+            return len(job.tokens)
+        # Until its source is released, the cached prefix is still being copied.
+        if not self._fetch or job.lease.source or layer > self._fetched_layers:
+            return 0
+        end = job.upstream_end if layer < self._fetched_layers else self._fetched_end
+        return end - end % BLOCK_TOKENS
+
+    async def wait_for(self, layer: int, position: int) -> None:
+        """Returns once the layer's KV at that position can be sent, or raises LinkError."""
+        await self._until(lambda: self.ready_end(layer) > position)
 
     def commit(self) -> Commit:
         """Sums up a pass whose last layer is complete."""
@@ -97,9 +111,11 @@ class Call:
             await self._changed.wait()
             self._changed.clear()
 
-    def _note_layers(self, layers: int) -> None:
+    def _note_chunk(self, layers: int, end: int) -> None:
+        if layers > self._fetched_layers:
+            self._submit(partial(self._runner.scheduler.receive, self.job, layers))
         self._fetched_layers = layers
-        self._submit(partial(self._runner.scheduler.receive, self.job, layers))
+        self._fetched_end = end
         self._changed.set()
 
     def _note_end(self, fetch: asyncio.Task[Commit]) -> None:

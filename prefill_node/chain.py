@@ -31,9 +31,7 @@ def check_chain(request: PrefillRequest, own: NodeIdentity) -> None:
     """Raises ValueError, with a message for the caller, if the request's chain is malformed."""
     bounds = [0, *(link.end for link in request.chain), len(request.token_ids)]
     if any(begin >= end for begin, end in itertools.pairwise(bounds)):
-        raise ValueError(
-            "Every node of a chain must get at least one token, in order."
-        )
+        raise ValueError("Every node of a chain must get at least one token, in order.")
     boot_ids = [own.boot_id, *(link.expected.boot_id for link in request.chain)]
     if len(set(boot_ids)) < len(boot_ids):
         raise ValueError("A chain may name each node only once.")
@@ -68,11 +66,14 @@ class Upstream:
             from_link=True,
         )
 
-    async def fetch(self, kv: StaticKv, lease: Lease, on_layers: Callable[[int], None]) -> Commit:
+    async def fetch(
+        self, kv: StaticKv, lease: Lease, on_chunk: Callable[[int, int], None]
+    ) -> Commit:
         """Fills the slot from its cached prefix to the link's end, or raises LinkError.
 
-        `on_layers` is told how many layers are complete. The last counts only with the commit, and
-        so is left to the caller. Only this coroutine writes, so cancelling it ends the writes.
+        `on_chunk` is told how many layers are complete, and the position that the next has reached.
+        It never counts the last layer, which only the commit completes. Nothing but this coroutine
+        writes, so cancelling it ends the writes.
         """
         self._request.held_tokens = lease.cached
         self._request.age_seconds = time.monotonic() - self._arrival
@@ -89,9 +90,9 @@ class Upstream:
                         return response.commit
                     if response.HasField("chunk"):
                         receiver.write(response.chunk)
-                    while layers + 1 < kv.shape.layers and receiver.is_complete(layers):
+                    while layers + 1 < kv.shape.layers and receiver.filled(layers) == wanted.stop:
                         layers += 1
-                        on_layers(layers)
+                    on_chunk(layers, receiver.filled(layers))
             raise BadTransferError("the stream ended without a commit")
         except BadTransferError as error:
             raise LinkError(f"The link at {self._address} failed: {error}.") from error

@@ -95,13 +95,19 @@ class PrefillNode(Node, PrefillServicer):
             # A slow reader delays only this loop, since the pass goes on into the cache.
             back_to_back = False
             for layer in range(self._engine.kv_shape.layers):
-                back_to_back = back_to_back and call.has_layer(layer)
-                await call.wait_for_layer(layer)
-                kv = runner.kv.read(lease.slot.index, layer, wanted)
-                for response in layer_chunks(kv, layer, wanted.start, as_int8=as_int8):
-                    response.chunk.back_to_back, back_to_back = back_to_back, True
-                    runner.counters.kv_bytes += payload_bytes(response.chunk, kv.shape[3])
-                    yield response
+                sent = wanted.start
+                while sent < wanted.stop:
+                    if call.ready_end(layer) <= sent:
+                        back_to_back = False
+                    await call.wait_for(layer, sent)
+                    ready = range(sent, call.ready_end(layer))
+                    kv = runner.kv.read(lease.slot.index, layer, ready)
+                    for response in layer_chunks(kv, layer, sent, as_int8=as_int8):
+                        response.chunk.back_to_back = back_to_back
+                        back_to_back = True
+                        runner.counters.kv_bytes += payload_bytes(response.chunk, kv.shape[3])
+                        yield response
+                    sent = ready.stop
             commit = call.commit()
             runner.counters.waited_seconds += max(commit.waited_seconds, 0)
             span.set_attributes({f"kvrelay.{f.name}": value for f, value in commit.ListFields()})

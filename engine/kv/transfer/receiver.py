@@ -59,8 +59,9 @@ class Receiver:
         filled[:] = positions.end
         return size
 
-    def is_complete(self, layer: int) -> bool:
-        return bool((self._filled[layer] == self._end).all())
+    def filled(self, layer: int) -> int:
+        """The position up to which every head of the layer has come."""
+        return int(self._filled[layer].min())
 
     def commit(self) -> None:
         if (self._filled != self._end).any():
