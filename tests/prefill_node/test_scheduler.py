@@ -184,3 +184,15 @@ class Traffic(RuleBasedStateMachine):
 
 TestTraffic = Traffic.TestCase
 TestTraffic.settings = settings(max_examples=100, stateful_step_count=40)
+
+
+def test_a_link_takes_room_out_of_turn_from_a_prompt_that_waits_for_a_chain():
+    scheduler = make_scheduler(total=1000)
+    last_link = add(scheduler, [1] * 600, upstream_end=300, request_id="a")
+    assert scheduler.next_job() is last_link
+    last_link.needed_layers = 1
+    add(scheduler, [2] * 900, priority=-1)
+    link = add(scheduler, [3] * 300, feeds_link=True, request_id="b")
+    assert scheduler.next_job() is None
+    assert scheduler.break_deadlocks() == [link]
+    assert scheduler.next_job() is link
