@@ -196,3 +196,11 @@ def test_a_link_takes_room_out_of_turn_from_a_prompt_that_waits_for_a_chain():
     assert scheduler.next_job() is None
     assert scheduler.break_deadlocks() == [link]
     assert scheduler.next_job() is link
+
+
+def test_only_a_prompt_that_feeds_no_link_follows_a_pass_that_is_fetching():
+    scheduler = make_scheduler()
+    last_link = add(scheduler, [1] * 600, upstream_end=300)
+    assert scheduler.next_job() is last_link
+    assert add(scheduler, [1] * 300).leader is last_link
+    assert add(scheduler, [1] * 300, feeds_link=True).leader is None
