@@ -11,7 +11,8 @@ from engine.ops.plan import Stage, StageKind
 
 TILE_ROWS = 384
 # Many threads take several tiles at once, so that each has enough weights for the rows it fetches.
-_THREADS_PER_TILE, _MOST_TILES = int(__import__("os").environ.get("TPT", 4)), 11
+_THREADS_PER_TILE = 4
+_MOST_TILES = 4
 # Query-key pairs in a piece of attention, for each thread: enough tiles that the wait for the last
 # one is small, and few enough to keep a piece well under a second.
 _PAIRS_PER_THREAD = 4_000_000
@@ -30,7 +31,9 @@ def full_pass(
     It owns its activations, so it can rest at any yield.
     """
     count, program = len(tokens), backend.program
-    workspace = backend.workspace(Capacity(count, min(count, _piece_rows(threads)), sequences=1, samples=0))
+    workspace = backend.workspace(
+        Capacity(count, min(count, _piece_rows(threads)), sequences=1, samples=0)
+    )
     workspace.load(Batch([Entry(tokens, first, [slot])]), kv)
     # The last layer's KV is all that is wanted of it.
     last = next(i for i, stage in enumerate(backend.plan.stages) if stage.stores == program.layers)

@@ -4,12 +4,6 @@
 
 namespace kvrelay {
 
-long kvrelay_knobs[16] = {384, 16, 2, 512, 1, 1, 1, 1, 1024, 0, 1};
-static const int knobs_read = [] {
-  if (char* at = getenv("KNOBS")) for (long& knob : kvrelay_knobs) knob = strtol(at, &at, 10);
-  return 0;
-}();
-
 Graph::Graph(const Kernels& kernels, std::vector<Buffer> buffers, long layers, long kv_heads,
              long head_dim)
     : kernels_(kernels),

@@ -40,8 +40,8 @@ class Graph {
   void rms_norm(Value out, Value x, Vector weight, float eps);
   void linear(Value out, Value x, Weight weight, std::optional<Vector> bias,
               std::optional<Value> residual);
-  // Stands for two ops: a linear into `both`, and silu_mul or gelu_mul of its halves. All is done in
-  // the second, and `both` may be left unwritten.
+  // Stands for two ops: a linear into `both`, and silu_mul or gelu_mul of its halves. All is done
+  // in the second, and `both` may be left unwritten.
   void gated_linear(Value out, Value both, Value x, Weight weight, std::optional<Vector> bias,
                     bool gelu);
   void scale_add(Value out, Value x, float factor, std::optional<Value> residual);

@@ -54,8 +54,7 @@ Batch batch_of(nb::handle batch) {
 
 // `bytes` is the cache with its last axis viewed as bytes.
 KvCache kv_of(const Array<uint8_t, 6>& bytes, Format format) {
-  require(format <= Format::kFloat16 && bytes.shape(3) == 2,
-          "not a KV cache");
+  require(format <= Format::kFloat16 && bytes.shape(3) == 2, "not a KV cache");
   const long dim = bytes.shape(5) / (format == Format::kFloat32 ? 4 : 2);
   const int64_t* shape = bytes.shape_ptr();
   return {bytes.data(), format, shape[0], shape[1], shape[2], shape[4], dim};

@@ -27,11 +27,7 @@ struct Range {
 enum class Format { kFloat32, kBfloat16, kFloat16, kInt8, kInt4, kRotatedInt8 };
 
 // The inputs of rotated weights that share a scale. rotation.py describes them.
-#ifndef RGROUP
-#define RGROUP 256
-#endif
-constexpr int kRotatedGroup = RGROUP;
-extern "C" __attribute__((visibility("default"))) long kvrelay_knobs[16];
+constexpr int kRotatedGroup = 256;
 
 enum class Gate { kNone, kSilu, kGelu };
 

@@ -21,8 +21,9 @@ void run_blocks(const Step& step, long count, long rows, const LinearOf& linear_
   // core is given back between claims.
   long grain = 1, most = std::max(kBlockStrips, kBlockStrips * kBlockRows / rows);
   if (Method::kOnTiles && rows > kPassRows) {
-    const long share = ceil_div(count * strips, KNOB(2) * step.pool.width());
-    grain = ceil_div(strips, ceil_div(strips, std::min(share, KNOB(1))));
+    constexpr long kTasksPerThread = 2;
+    const long share = ceil_div(count * strips, kTasksPerThread * step.pool.width());
+    grain = ceil_div(strips, ceil_div(strips, std::min(share, kMostTaskStrips)));
     most = 1;
   }
   const long grains = ceil_div(strips, grain);
@@ -45,7 +46,7 @@ void run_linear(const Step& step, const Linear& op) {
     prepared = {static_cast<float*>(step.scratch), x.count, x.width, Method::stride(x.width)};
     for_rows(step, x.count, [&](long r) { Method::prepare(x[r], x.width, prepared[r]); });
   }
-  const long height = block_height(x.count, Method::kOnTiles ? KNOB(0) : kBlockRows);
+  const long height = block_height(x.count, Method::kOnTiles ? kMostTaskRows : kBlockRows);
   run_blocks<Method>(step, ceil_div(x.count, height), x.count, [&](long index) {
     const Range rows{index * height, std::min(x.count, (index + 1) * height)};
     return Linear{op.out.part(rows), prepared.part(rows),    op.weight,
@@ -64,7 +65,7 @@ inline void linear(const Step& step, Rows out, Rows x, const Weight& weight, con
 inline void gated_linear(const Step& step, Rows out, Rows both, Rows x, const Weight& weight,
                          const float* bias, Gate gate) {
   with_method(weight.format, x.count, [&]<class Method>(Method) {
-    if (Method::kOnTiles && out.width % kPanelColumns == 0 && KNOB(7)) {
+    if (Method::kOnTiles && out.width % kPanelColumns == 0) {
       return run_linear<Method>(step, {out, x, weight, bias, {}, gate});
     }
     run_linear<Method>(step, {both, x, weight, bias, {}});

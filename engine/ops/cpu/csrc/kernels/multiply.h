@@ -28,7 +28,6 @@ struct Product {
   Strip<Line> c;
   long rows, lines;
   bool accumulate;
-  long hint = 0;
 };
 
 // How far ahead to prefetch. A taller tile is not bound by memory, and can build up a lead.

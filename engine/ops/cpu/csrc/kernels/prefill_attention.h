@@ -11,12 +11,9 @@
 namespace kvrelay::KVRELAY_BUILD {
 
 // Each block of keys is laid out once for a tile, which then costs a few percent of the arithmetic.
-#ifndef COLS
-#define COLS 384
-#define RUNS 4
-#endif
-constexpr long kTileColumns = kHasTiles ? COLS : 192, kBlockKeys = (kHasTiles ? RUNS : 3) * kRun;
-// Weights are relative to a maximum that may lag by this many doublings, which saves most rescaling.
+constexpr long kTileColumns = kHasTiles ? 384 : 192, kBlockKeys = (kHasTiles ? 4 : 3) * kRun;
+// Weights are relative to a maximum that may lag by this many doublings, which saves most
+// rescaling.
 constexpr float kMaximumLag = 8;
 
 // Consecutive queries of one sequence.

@@ -11,8 +11,9 @@
 namespace kvrelay::KVRELAY_BUILD {
 
 constexpr long kPassRows = 2 * kTileHeight;  // that the tiles take at once
-constexpr long kMostTaskRows = 512, kMostTaskStrips = 32;
-#define KNOB(i) kvrelay_knobs[i]
+constexpr long kMostTaskRows = 384, kMostTaskStrips = 16;
+// A task's rows stay in L2 whole up to this many words each. Longer ones are taken in chunks.
+constexpr long kWholeRowWords = 1024, kChunkWords = 512;
 
 // Pairs of bfloat16, padded with zeros to whole groups.
 struct Bf16Inputs {
@@ -63,7 +64,7 @@ struct Bf16Dot : Bf16Inputs {
     Pass p = given;  // a copy can stay in registers across the tiles' instructions
     const Strip<const Line> b{p.weights.lines + p.words.begin, p.weights.panel_stride};
     const float* a = p.x.data + p.words.begin;
-    const Product product{a, p.x.stride, b, p.sums, p.x.count, p.words.size(), p.words.begin > 0, KNOB(9)};
+    const Product product{a, p.x.stride, b, p.sums, p.x.count, p.words.size(), p.words.begin > 0};
     multiply<Bf16>(tiles, product, [&](long) { p.prefetch(); });
   }
 };
@@ -84,7 +85,7 @@ struct RotatedDot {
     Line dots[2 * kPassRows];
     const Range groups{p.words.begin / kGroupWords, p.words.end / kGroupWords};
     if (groups.begin == 0) std::fill_n(p.sums.lines, 2 * kPassRows, Line{});
-    if (p.x.count < kPassRows || !KNOB(10)) {
+    if (p.x.count < kPassRows) {
       for (long group = groups.begin; group < groups.end; group++) {
         multiply<int8_t>(tiles, product(p, group, dots), [&](long) { p.prefetch(); });
         add_scaled(p, group, dots, {0, p.x.count});
@@ -93,7 +94,8 @@ struct RotatedDot {
     }
     // The vector units scale each group's integers while the tiles work out those of the next.
     constexpr long kStepRows = kPassRows * kTileHeight / kGroupWords;
-    multiply_tiles<int8_t, true>(tiles, product(p, groups.begin, dots), 0, [&](long) { p.prefetch(); });
+    multiply_tiles<int8_t, true>(tiles, product(p, groups.begin, dots), 0,
+                                 [&](long) { p.prefetch(); });
     for (long group = groups.begin + 1; group < groups.end; group++) {
       auto beside = [&](long step) __attribute__((always_inline)) {
         add_scaled(p, group - 1, dots, {step * kStepRows, (step + 1) * kStepRows});
@@ -108,7 +110,7 @@ struct RotatedDot {
   INLINE static Product product(const Pass& p, long group, Line* dots) {
     const Strip<const Line> codes{scales_of(p, group).lines + 1, p.weights.panel_stride};
     const float* a = p.x.data + group * kGroupWords;
-    return {a, p.x.stride, codes, {dots, kPassRows}, p.x.count, kGroupWords, false, KNOB(9)};
+    return {a, p.x.stride, codes, {dots, kPassRows}, p.x.count, kGroupWords, false};
   }
   INLINE static Strip<const Line> scales_of(const Pass& p, long group) {
     return {p.weights.lines + group * (1 + kGroupWords), p.weights.panel_stride};
@@ -118,7 +120,8 @@ struct RotatedDot {
     const F32 weight_scales[] = {load(scales_of(p, group).at(0, 0)),
                                  load(scales_of(p, group).at(0, kPanelColumns))};
     const float* input_scale = p.x[rows.begin] + words(p.x.width) + group;
-    _Pragma("GCC unroll 8") for (long r = rows.begin; r < rows.end; r++, input_scale += p.x.stride) {
+    _Pragma("GCC unroll 8") for (long r = rows.begin; r < rows.end;
+                                 r++, input_scale += p.x.stride) {
       const F32 scale = splat(*input_scale);
       UNROLL for (int panel = 0; panel < 2; panel++) {
         const F32 dot = to_float(read<I32>(dots.at(r, panel * kPanelColumns)));
@@ -137,7 +140,7 @@ class TileTask {
         strips_(strips),
         words_(Dot::words(op.x.width)),
         passes_(ceil_div(op.x.count, kPassRows)),
-        chunk_(passes_ == 1 || words_ <= KNOB(8) ? words_ : KNOB(3)) {}
+        chunk_(passes_ == 1 || words_ <= kWholeRowWords ? words_ : kChunkWords) {}
 
   void run() {
     for (long word = 0; word < words_; word += chunk_) {
@@ -153,7 +156,9 @@ class TileTask {
   Range chunk_at(long word) const { return {word, std::min(word + chunk_, words_)}; }
 
   void multiply_strip(long strip, Range chunk) {
-    Pass pass{.x = {}, .weights = op_.weights(strip), .words = chunk, .sums = {}, .next_weights = {}, .next_rows = {}, .next_panel = 0};
+    Pass pass{};
+    pass.weights = op_.weights(strip);
+    pass.words = chunk;
     aim_at_next_weights(pass, strip, chunk);
     const bool ends = chunk.end == words_;
     for (long index = 0; index < passes_; index++) {
@@ -171,7 +176,6 @@ class TileTask {
   // Several passes share out the next strip. A single one fetches just ahead of itself.
   void aim_at_next_weights(Pass& pass, long strip, Range chunk) const {
     constexpr long kLead = 64;
-    if (!KNOB(4)) return;
     const long steps = passes_ * chunk.size() / kTileHeight;
     if (passes_ > 1 && ++strip == strips_.end) {
       strip = strips_.begin;
@@ -188,12 +192,12 @@ class TileTask {
   Prefetcher next_inputs(Range rows, long strip, Range chunk) const {
     const long share = ceil_div(rows.size(), strips_.size());
     const long row = rows.begin + (strip - strips_.begin) * share;
-    if (row >= rows.end || !KNOB(5)) return {};
+    if (row >= rows.end) return {};
     return {bytes(op_.x[row] + chunk.end), share, op_.x.stride * kWord, kLine};
   }
 
   Prefetcher outputs(Range rows, long strip) const {
-    if (passes_ == 1 || !KNOB(6)) return {};
+    if (passes_ == 1) return {};
     const long columns = op_.strip_columns();
     const char* first = bytes(op_.out[rows.begin] + strip * columns);
     return {first, columns / kPanelColumns, kLine, op_.out.stride * kWord};

@@ -33,10 +33,6 @@ class Tiles {
   }
   // For data that is read once before it would leave L1 anyway.
   template <int t>
-  INLINE void stream(const void* from, long stride) {
-    asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "i"(t) : "memory");
-  }
-  template <int t>
   INLINE void store(void* to, long stride) {
     asm volatile("tilestored %%tmm%c2, (%0,%1,1)" ::"r"(to), "r"(stride), "i"(t) : "memory");
   }
@@ -64,10 +60,6 @@ class Tiles {
     for (int r = 0; r < kTileHeight; r++) {
       std::memcpy(&tiles_[t][r], static_cast<const char*>(from) + r * stride, sizeof(Line));
     }
-  }
-  template <int t>
-  void stream(const void* from, long stride) {
-    load<t>(from, stride);
   }
   template <int t>
   void store(void* to, long stride) {
@@ -119,15 +111,14 @@ INLINE void multiply_tiles(Tiles& tiles, const Product p, long row, const Beside
     begin.template operator()<2>(p.c.line(lower, 0));
     begin.template operator()<3>(p.c.line(lower, kPanelColumns));
   }
-  const bool ha = p.hint & 1, hb = p.hint & 2;
   _Pragma("GCC unroll 4") for (long k = 0; k < p.lines; k += kTileHeight) {
-    ha ? tiles.stream<4>(p.a + row * p.a_stride + k, a_stride) : tiles.load<4>(p.a + row * p.a_stride + k, a_stride);
-    hb ? tiles.stream<6>(p.b.line(k, 0), kLine) : tiles.load<6>(p.b.line(k, 0), kLine);
+    tiles.load<4>(p.a + row * p.a_stride + k, a_stride);
+    tiles.load<6>(p.b.line(k, 0), kLine);
     tiles.add_product<0, 4, 6>(Element{});
-    hb ? tiles.stream<7>(p.b.line(k, kPanelColumns), kLine) : tiles.load<7>(p.b.line(k, kPanelColumns), kLine);
+    tiles.load<7>(p.b.line(k, kPanelColumns), kLine);
     tiles.add_product<1, 4, 7>(Element{});
     if constexpr (two_high) {
-      ha ? tiles.stream<5>(p.a + lower * p.a_stride + k, a_stride) : tiles.load<5>(p.a + lower * p.a_stride + k, a_stride);
+      tiles.load<5>(p.a + lower * p.a_stride + k, a_stride);
       tiles.add_product<2, 5, 6>(Element{});
       tiles.add_product<3, 5, 7>(Element{});
     }
