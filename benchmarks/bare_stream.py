@@ -12,8 +12,8 @@ import grpc
 import uvloop
 
 from benchmarks.client import server
-from kvrelay.internal import rpc
-from kvrelay.internal.membership import Membership
+from kvrelay.internal.net import rpc
+from kvrelay.internal.net.membership import Membership
 
 _MESSAGE = bytes(range(256)) * 4096
 

@@ -10,7 +10,7 @@ from engine.models import record_model
 from engine.ops.cpu.packing import packed_bytes
 from engine.ops.program import Experts, Matrix, Program, Value
 from engine.weights.precision import Precision
-from kvrelay.internal.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 
 
 class Ceilings(NamedTuple):

@@ -11,7 +11,7 @@ from benchmarks import report
 from benchmarks.ceilings import Ceilings
 from benchmarks.client import kvrelay_server, server
 from benchmarks.contenders import Measure, Work, llama_bench, over_http, worker
-from kvrelay.internal.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 
 ALL_PEERS = ("transformers", "llama.cpp", "openvino", "vllm")
 

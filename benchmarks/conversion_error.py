@@ -16,7 +16,7 @@ from engine.models import record_model
 from engine.weights.held import read_rounded
 from engine.weights.precision import round_to
 from engine.weights.source import Safetensors
-from kvrelay.internal.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 
 GROUP = 64  # which divides SmolLM2's widths
 

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from benchmarks.report import SMOLLM2
-from kvrelay.internal.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 
 # Changes to SmolLM2-135M's config.
 SHAPES = {

@@ -13,7 +13,7 @@ from typing import Any
 from benchmarks import report
 from benchmarks.bare_stream import bare_stream
 from benchmarks.client import Answer, Server, kvrelay_node, kvrelay_router, random_prompt
-from kvrelay.internal.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 
 FAR, NEAR = "10.99.0.1", "10.99.0.2"  # of the prefill node, and of everything else
 

@@ -29,7 +29,7 @@ from engine.opened_model import OpenedModel
 from engine.ops.cpu.packed_model import PackedModel
 from engine.ops.program import Vector
 from engine.settings import EngineSettings
-from kvrelay.internal.cpus import CpuList
+from kvrelay.internal.host.cpus import CpuList
 
 TARGET = 1.2
 GROUP = 128

@@ -17,8 +17,8 @@ from engine.kv.paged import PagedKv
 from engine.loader import load_engine
 from engine.ops.backend import Capacity, run_whole
 from engine.settings import EngineSettings
-from kvrelay.internal.cpus import CpuList
-from kvrelay.internal.prefix import BLOCK_TOKENS
+from kvrelay.internal.host.cpus import CpuList
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 
 DOCUMENT, QUESTION, SHORT, RUNS = 8000, 100, 200, 7
 

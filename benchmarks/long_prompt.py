@@ -18,7 +18,7 @@ from engine.models import read_config
 from engine.ops.backend import Capacity
 from engine.ops.plan import StageKind
 from engine.settings import EngineSettings
-from kvrelay.internal.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 
 TOKENS = 32_768
 

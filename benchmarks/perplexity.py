@@ -18,8 +18,8 @@ from engine.kv.paged import PagedKv
 from engine.loader import load_engine
 from engine.ops.backend import Capacity, run_whole
 from engine.settings import EngineSettings
-from kvrelay.internal.checkpoint import Checkpoint
-from kvrelay.internal.prefix import BLOCK_TOKENS
+from kvrelay.internal.checkpoint.checkpoint import Checkpoint
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 
 PIECE = 512
 SCORED = PIECE // 2 - 1

@@ -17,8 +17,8 @@ import uvloop
 
 from benchmarks import report
 from benchmarks.client import Server, kvrelay_router, server
-from kvrelay.internal.checkpoint import Checkpoint
-from kvrelay.internal.rpc import open_channel
+from kvrelay.internal.checkpoint.checkpoint import Checkpoint
+from kvrelay.internal.net.rpc import open_channel
 from kvrelay.v1.decode_pb2 import DecodeRequest
 from kvrelay.v1.decode_pb2_grpc import DecodeStub
 from router.text.tokenizer import Tokenizer

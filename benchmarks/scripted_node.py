@@ -10,9 +10,9 @@ from typing import Any
 
 import uvloop
 
-from kvrelay.internal import rpc
-from kvrelay.internal.checkpoint import Checkpoint
-from kvrelay.internal.membership import Membership
+from kvrelay.internal.checkpoint.checkpoint import Checkpoint
+from kvrelay.internal.net import rpc
+from kvrelay.internal.net.membership import Membership
 from kvrelay.v1 import decode_pb2_grpc, node_pb2, node_pb2_grpc
 from kvrelay.v1.common_pb2 import FINISH_REASON_LENGTH
 from kvrelay.v1.decode_pb2 import DecodeRequest, DecodeResponse, Tokens

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from benchmarks import report
 from benchmarks.client import kvrelay_server
-from kvrelay.internal.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 
 PASSAGES, PROMPT, OUTPUT = 32, 512, 16
 

@@ -8,7 +8,7 @@ from engine.batch import Draw
 from engine.sampling.editor import Editor
 from engine.sampling.guide import Guide
 from engine.sampling.rules import Rules
-from kvrelay.internal.grammar import GrammarError, Grammars
+from kvrelay.internal.grammar.compiler import GrammarError, Grammars
 from kvrelay.v1.decode_pb2 import DecodeRequest
 
 _MOST_PROMPT_ALTERNATIVES = 100  # they are all held until the first token

@@ -6,7 +6,7 @@ import logging
 
 import grpc
 
-from kvrelay.internal.membership import Membership
+from kvrelay.internal.net.membership import Membership
 from kvrelay.v1.node_pb2 import WatchRequest
 from kvrelay.v1.node_pb2_grpc import NodeStub
 

@@ -15,7 +15,7 @@ from engine.kv.block_pool import BlockPool
 from engine.kv.on_device import DeviceKv, StagingKv
 from engine.kv.paged import PagedKv
 from engine.loader import Engine
-from kvrelay.internal.prefix import BLOCK_TOKENS
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 
 _POLL_SECONDS = 0.0002
 

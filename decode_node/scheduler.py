@@ -7,9 +7,9 @@ from typing import Generic, NamedTuple, TypeVar
 
 from decode_node.sequence import Sequence, State
 from engine.kv.block_pool import BlockPool
-from kvrelay.internal.cost import Cost
-from kvrelay.internal.prefix import BLOCK_TOKENS, block_keys
-from kvrelay.internal.queueing import blocks_to_await
+from kvrelay.internal.scheduling.cost import Cost
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, block_keys
+from kvrelay.internal.scheduling.queueing import blocks_to_await
 
 # A reservation lasts a whole remote prefill, so transfers get only this share of the pool. The
 # largest is not counted, or a long prompt would shut out the short ones that could overtake it.

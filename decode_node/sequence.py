@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Self
 
-from kvrelay.internal.cost import Cost
-from kvrelay.internal.prefix import BLOCK_TOKENS
-from kvrelay.internal.queueing import Rank, after_running, rank
+from kvrelay.internal.scheduling.cost import Cost
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
+from kvrelay.internal.scheduling.queueing import Rank, after_running, rank
 
 
 class State(Enum):

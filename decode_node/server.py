@@ -7,8 +7,8 @@ from engine.gpu_loader import load_gpu_engine
 from engine.loader import Engine, load_engine
 from engine.parallel.link import Followers
 from engine.parallel.loader import load_leader
-from kvrelay.internal.checkpoint import Checkpoint
-from kvrelay.internal.grammar import Grammars
+from kvrelay.internal.checkpoint.checkpoint import Checkpoint
+from kvrelay.internal.grammar.compiler import Grammars
 
 
 def load(settings: DecodeSettings, followers: Followers | None = None) -> DecodeNode:

@@ -17,11 +17,11 @@ from decode_node.settings import DecodeSettings
 from decode_node.stream import Failure, NotFiniteError, Stream
 from decode_node.transfer import Fetcher
 from engine.loader import Engine
-from kvrelay.internal import traces
-from kvrelay.internal.compute_thread import ComputeThread
-from kvrelay.internal.grammar import GrammarError, Grammars
-from kvrelay.internal.node import Context, Node, traced
-from kvrelay.internal.rpc import write_all
+from kvrelay.internal.grammar.compiler import GrammarError, Grammars
+from kvrelay.internal.net.rpc import write_all
+from kvrelay.internal.node.base import Context, Node, traced
+from kvrelay.internal.node.compute_thread import ComputeThread
+from kvrelay.internal.telemetry import traces
 from kvrelay.v1.decode_pb2 import DecodeRequest, DecodeResponse, Interruption, PrefillTarget
 from kvrelay.v1.decode_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server
 from kvrelay.v1.node_pb2 import NodeStatus

@@ -11,8 +11,8 @@ from typing import Protocol
 from decode_node.scheduler import Limits, S, Scheduler
 from decode_node.sequence import State
 from engine.kv.block_pool import BlockPool
-from kvrelay.internal.cost import Cost
-from kvrelay.internal.prefix import BLOCK_TOKENS
+from kvrelay.internal.scheduling.cost import Cost
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 
 # A card shows no progress within a step, so one that took several times this would look stuck.
 _LONGEST_STEP_SECONDS = 1.5

@@ -9,8 +9,8 @@ from decode_node.prompt_scores import PromptScores
 from decode_node.sequence import Sequence
 from engine.batch import Draw
 from engine.sampling.editor import Editor
-from kvrelay.internal.grammar import GrammarError
-from kvrelay.internal.prefix import block_keys
+from kvrelay.internal.grammar.compiler import GrammarError
+from kvrelay.internal.scheduling.prefix_keys import block_keys
 from kvrelay.v1 import common_pb2
 from kvrelay.v1.decode_pb2 import DecodeRequest, DecodeResponse
 

@@ -11,9 +11,9 @@ from decode_node.links import FailedLinks
 from decode_node.runner import Runner
 from decode_node.stream import Stream
 from engine.kv.transfer.receiver import BadTransferError, Receiver
-from kvrelay.internal import traces
-from kvrelay.internal.membership import Membership
-from kvrelay.internal.prefix import BLOCK_TOKENS
+from kvrelay.internal.net.membership import Membership
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
+from kvrelay.internal.telemetry import traces
 from kvrelay.v1.decode_pb2 import Interruption, PrefillTarget
 from kvrelay.v1.prefill_pb2 import KV_DTYPE_INT8, KV_DTYPE_UNSPECIFIED, PrefillRequest
 from kvrelay.v1.prefill_pb2_grpc import PrefillStub

@@ -26,9 +26,9 @@ from engine.ops.gpu.weights import weight_bytes
 from engine.settings import GPU_KERNELS, DeviceSettings
 from engine.speed import Speedometer, first_guess
 from engine.weights.held import held_formats
-from kvrelay.internal.cgroup import free_memory_bytes
 from kvrelay.internal.errors import SetupError
-from kvrelay.internal.prefix import BLOCK_TOKENS
+from kvrelay.internal.host.cgroup import free_memory_bytes
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 
 log = logging.getLogger(__name__)
 

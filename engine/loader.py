@@ -29,10 +29,10 @@ from engine.settings import EngineSettings
 from engine.speed import Speedometer, first_guess
 from engine.weights.held import held_formats
 from engine.weights.precision import Precision
-from kvrelay.internal.cgroup import free_memory_bytes
-from kvrelay.internal.claims import Claims
-from kvrelay.internal.cpus import CpuList
-from kvrelay.internal.prefix import BLOCK_TOKENS
+from kvrelay.internal.host.cgroup import free_memory_bytes
+from kvrelay.internal.host.claims import Claims
+from kvrelay.internal.host.cpus import CpuList
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 from kvrelay.v1.common_pb2 import Fingerprint
 
 log = logging.getLogger(__name__)

@@ -14,8 +14,8 @@ from engine.weights.disk_cache import DiskCache, default_folder
 from engine.weights.precision import DTYPES, Precision
 from engine.weights.scheme import parse_scheme, quantization_at_load
 from engine.weights.source import RandomWeights, Safetensors, Source
-from kvrelay.internal.checkpoint import Checkpoint
-from kvrelay.internal.weight_files import sample_digest
+from kvrelay.internal.checkpoint.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.weight_files import sample_digest
 from kvrelay.v1.common_pb2 import Fingerprint
 
 log = logging.getLogger(__name__)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from kvrelay.internal.cpus import CpuList
+from kvrelay.internal.host.cpus import CpuList
 from kvrelay.internal.settings import CommonSettings, flag, parse_size
 
 Quantization = Literal[

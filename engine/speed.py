@@ -8,7 +8,7 @@ import numpy as np
 
 from engine.ops.plan import Plan, StageKind
 from engine.ops.program import Experts, Program, Value
-from kvrelay.internal.cost import Cost
+from kvrelay.internal.scheduling.cost import Cost
 
 # Variances of the logarithms of a Cost's three terms. Most of the doubt is common to them, since a
 # busy or throttled machine slows everything alike.

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from engine.devices.choice import VISIBLE_CARDS, Probe, choose_device, probe_apart
 from engine.settings import GPU_KERNELS
-from kvrelay.internal.cgroup import free_memory_bytes
-from kvrelay.internal.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.errors import SetupError
+from kvrelay.internal.host.cgroup import free_memory_bytes
 from launcher.placement import place_node
 from launcher.settings import ServeSettings
 from launcher.topology import Topology

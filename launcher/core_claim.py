@@ -5,8 +5,8 @@ import threading
 import time
 from collections.abc import Callable
 
-from kvrelay.internal.claims import Claim, Claims
-from kvrelay.internal.cpus import CpuList
+from kvrelay.internal.host.claims import Claim, Claims
+from kvrelay.internal.host.cpus import CpuList
 from launcher.placement import Placement, Tenant, choose_pool, divide_host
 from launcher.topology import Topology
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from kvrelay.internal.cpus import CpuList
 from kvrelay.internal.errors import SetupError
+from kvrelay.internal.host.cpus import CpuList
 from launcher.topology import Cpu, Topology
 
 T = TypeVar("T")

@@ -4,7 +4,7 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from kvrelay.internal import rpc
+from kvrelay.internal.net import rpc
 
 
 @contextmanager

@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Iterable, Sequence
 
-from kvrelay.internal.cpus import CpuList
 from kvrelay.internal.errors import SetupError
+from kvrelay.internal.host.cpus import CpuList
 from launcher.placement import MeshPlacement, Placement, place_mesh, place_node
 from launcher.topology import Topology
 

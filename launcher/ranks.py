@@ -16,8 +16,8 @@ from typing import Any, NoReturn, TypeVar
 
 from engine.parallel.link import Followers, Link, RankLostError
 from engine.settings import DeviceSettings, EngineSettings
-from kvrelay.internal.cpus import CpuList
 from kvrelay.internal.errors import SetupError
+from kvrelay.internal.host.cpus import CpuList
 from kvrelay.internal.settings import flag
 from launcher.children import describe_end
 from launcher.flags import as_arguments, environment_without_flags, is_secret

@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 
 from decode_node.settings import DecodeSettings
 from engine.devices.choice import choose_device
-from kvrelay.internal.cpus import CpuList
-from kvrelay.internal.membership import check_listening
-from kvrelay.internal.node import Node
-from kvrelay.internal.node_process import run_until_signalled
-from kvrelay.internal.traces import export_traces
+from kvrelay.internal.host.cpus import CpuList
+from kvrelay.internal.net.membership import check_listening
+from kvrelay.internal.node.base import Node
+from kvrelay.internal.node.process import run_until_signalled
+from kvrelay.internal.telemetry.traces import export_traces
 from launcher.core_claim import CoreClaim
 from launcher.logs import log_as
 from launcher.placement import Placement, place_node, process_affinity

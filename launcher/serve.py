@@ -12,10 +12,10 @@ from typing import Any
 from decode_node.settings import DecodeSettings
 from engine.devices.choice import Probe
 from engine.settings import EngineSettings
-from kvrelay.internal.cgroup import free_memory_bytes
-from kvrelay.internal.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.weight_files import checked_weight_paths
 from kvrelay.internal.errors import SetupError
-from kvrelay.internal.weight_files import checked_weight_paths
+from kvrelay.internal.host.cgroup import free_memory_bytes
 from launcher import beside_gpu
 from launcher.children import Children
 from launcher.flags import environment_without_flags

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvrelay.internal.cgroup import cpu_quota
-from kvrelay.internal.cpus import CpuList
+from kvrelay.internal.host.cgroup import cpu_quota
+from kvrelay.internal.host.cpus import CpuList
 
 _FULL_CAPACITY = 1024  # the top of the kernel's scale
 _PROCESSOR_FIELD = 36  # of /proc/self/stat, counted from after the command's name

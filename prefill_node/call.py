@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from kvrelay.internal.compute_thread import ComputeThread
-from kvrelay.internal.prefix import BLOCK_TOKENS, Keys
+from kvrelay.internal.node.compute_thread import ComputeThread
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, Keys
 from kvrelay.v1.prefill_pb2 import Commit, PrefillRequest
 from prefill_node.chain import Upstream
 from prefill_node.runner import Pass, Runner

@@ -9,9 +9,9 @@ from opentelemetry.trace import Span
 
 from engine.kv.static import StaticKv
 from engine.kv.transfer.receiver import BadTransferError, Receiver
-from kvrelay.internal import traces
-from kvrelay.internal.membership import Membership
+from kvrelay.internal.net.membership import Membership
 from kvrelay.internal.settings import parse_address
+from kvrelay.internal.telemetry import traces
 from kvrelay.v1.common_pb2 import NodeIdentity
 from kvrelay.v1.prefill_pb2 import (
     KV_DTYPE_INT8,

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from kvrelay.internal.prefix import BLOCK_TOKENS, held_blocks
-from kvrelay.internal.queueing import AGEING
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, held_blocks
+from kvrelay.internal.scheduling.queueing import AGEING
 from kvrelay.v1.node_pb2 import NODE_ROLE_PREFILL, NodeStatus
 from prefill_node.scheduler import Job, Scheduler
 

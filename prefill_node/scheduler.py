@@ -12,9 +12,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, Self, TypeVar
 
-from kvrelay.internal.cost import Cost
-from kvrelay.internal.prefix import BLOCK_TOKENS, Keys
-from kvrelay.internal.queueing import Rank, after_running, blocks_to_await, rank
+from kvrelay.internal.scheduling.cost import Cost
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, Keys
+from kvrelay.internal.scheduling.queueing import Rank, after_running, blocks_to_await, rank
 from prefill_node.slots import Lease, Slots
 
 

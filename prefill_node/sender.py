@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from engine.kv import int8
-from kvrelay.internal.kv_wire import KV_DTYPES, checksum
-from kvrelay.internal.prefix import BLOCK_TOKENS
+from kvrelay.internal.net.kv_wire import KV_DTYPES, checksum
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 from kvrelay.v1.prefill_pb2 import PrefillResponse
 
 # grpcio moves this size fastest, and copies it within a millisecond of holding the GIL.

@@ -8,11 +8,11 @@ import grpc
 from opentelemetry.trace import Span
 
 from engine.loader import Engine
-from kvrelay.internal.compute_thread import ComputeThread
-from kvrelay.internal.kv_wire import payload_bytes
-from kvrelay.internal.node import Context, Node, traced
-from kvrelay.internal.prefix import block_keys
-from kvrelay.internal.rpc import write_all
+from kvrelay.internal.net.kv_wire import payload_bytes
+from kvrelay.internal.net.rpc import write_all
+from kvrelay.internal.node.base import Context, Node, traced
+from kvrelay.internal.node.compute_thread import ComputeThread
+from kvrelay.internal.scheduling.prefix_keys import block_keys
 from kvrelay.v1.node_pb2 import NodeStatus
 from kvrelay.v1.prefill_pb2 import KV_DTYPE_INT8, Commit, PrefillRequest, PrefillResponse
 from kvrelay.v1.prefill_pb2_grpc import PrefillServicer, add_PrefillServicer_to_server

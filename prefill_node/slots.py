@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kvrelay.internal.prefix import BLOCK_TOKENS, HeldPrefixes, Keys
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, HeldPrefixes, Keys
 
 # A prompt overwrites the end of a cached one, and saves a copy, if that end is at most this share
 # of what they have in common: the last question about a document, say.

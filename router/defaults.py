@@ -3,7 +3,7 @@
 import json
 import logging
 
-from kvrelay.internal.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.errors import SetupError
 from router.errors import InvalidRequest
 from router.options import SamplingOptions

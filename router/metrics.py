@@ -6,7 +6,7 @@ from typing import get_args
 
 from prometheus_client import Counter, Gauge, Histogram
 
-from kvrelay.internal.metrics import NodeCollector, process_registry
+from kvrelay.internal.telemetry.metrics import NodeCollector, process_registry
 from kvrelay.v1.decode_pb2 import Speculation
 from router.mesh.expectation import Role
 from router.mesh.node import State

@@ -3,10 +3,10 @@
 import json
 from dataclasses import dataclass
 
-from kvrelay.internal.checkpoint import Checkpoint
-from kvrelay.internal.grammar import Grammars
-from kvrelay.internal.model_limits import text_model
-from kvrelay.internal.weight_files import sample_digest
+from kvrelay.internal.checkpoint.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.limits import text_model
+from kvrelay.internal.checkpoint.weight_files import sample_digest
+from kvrelay.internal.grammar.compiler import Grammars
 from kvrelay.v1.common_pb2 import Fingerprint
 from router.chat import Chat
 from router.defaults import sampling_defaults

@@ -8,7 +8,7 @@ from typing import Any
 
 from opentelemetry.trace import Span, SpanKind
 
-from kvrelay.internal import traces
+from kvrelay.internal.telemetry import traces
 from kvrelay.v1.common_pb2 import FINISH_REASON_STOP
 from kvrelay.v1.decode_pb2 import Tokens
 from router.errors import ApiError, Internal

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
-from kvrelay.internal import traces
-from kvrelay.internal.keys import presented_key
+from kvrelay.internal.net.keys import presented_key
+from kvrelay.internal.telemetry import traces
 from kvrelay.v1.decode_pb2 import Sampling
 from router.options import Options
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 import uvloop
 
-from kvrelay.internal import rpc
 from kvrelay.internal.errors import SetupError
-from kvrelay.internal.http_server import serve_http
+from kvrelay.internal.host.signals import StopSignals, let_tasks_unwind
+from kvrelay.internal.net import rpc
+from kvrelay.internal.net.http_server import serve_http
+from kvrelay.internal.net.tls import Tls
 from kvrelay.internal.settings import parse_address
-from kvrelay.internal.signals import StopSignals, let_tasks_unwind
-from kvrelay.internal.tls import Tls
 from router.grpc_api.service import SERVICE_NAME, InferenceService
 from router.http_api.app import create_app
 from router.mesh.registry import Registry

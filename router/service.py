@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
-from kvrelay.internal.keys import Keys
+from kvrelay.internal.net.keys import Keys
 from router.admission import Admission
 from router.chat import Chat
 from router.errors import InvalidRequest, ShuttingDown

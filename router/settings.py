@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from kvrelay.internal.errors import SetupError
+from kvrelay.internal.net.tls import Tls
 from kvrelay.internal.settings import (
     CommonSettings,
     flag,
@@ -15,7 +16,6 @@ from kvrelay.internal.settings import (
     parse_secret,
     parse_size,
 )
-from kvrelay.internal.tls import Tls
 
 Disaggregate = Literal["auto", "always", "never"]
 Policy = Literal["ttft", "round-robin", "least-requests"]

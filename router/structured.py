@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 import llguidance
 from pydantic import Field, field_validator, model_validator
 
-from kvrelay.internal.grammar import MAX_GRAMMAR_BYTES, GrammarError
+from kvrelay.internal.grammar.compiler import MAX_GRAMMAR_BYTES, GrammarError
 from router.json_body import read_json
 from router.schema import Json, Many, Schema
 

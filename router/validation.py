@@ -3,7 +3,7 @@
 import secrets
 from dataclasses import replace
 
-from kvrelay.internal.grammar import GrammarError
+from kvrelay.internal.grammar.compiler import GrammarError
 from kvrelay.v1.decode_pb2 import Sampling
 from router.chat import Chat
 from router.errors import ContextExceeded, InvalidRequest

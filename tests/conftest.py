@@ -4,7 +4,7 @@ import grpc
 import pytest
 from hypothesis import settings
 
-from kvrelay.internal.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from tests.checkpoints import SMOLLM2, save_tiny_llama
 from tests.engine import sanitized_build
 

@@ -8,9 +8,9 @@ import pytest
 from huggingface_hub import close_session, constants
 from safetensors.numpy import save
 
-from kvrelay.internal.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.weight_files import checked_weight_paths
 from kvrelay.internal.errors import SetupError
-from kvrelay.internal.weight_files import checked_weight_paths
 from tests.mock_hub import TOKEN, MockHub
 
 WEIGHTS = save({"w": np.ones(100, np.float32)})

@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kvrelay.internal.claims import Claims
 from kvrelay.internal.errors import SetupError
+from kvrelay.internal.host.claims import Claims
 
 HOLDER = """
 import sys
-from kvrelay.internal.claims import Claims
+from kvrelay.internal.host.claims import Claims
 
 claims = Claims(sys.argv[1], "things")
 with claims.deciding():

@@ -12,11 +12,11 @@ from engine.kv.paged import PagedKv
 from engine.kv.shape import KvShape
 from engine.kv.transfer.receiver import BadTransferError, Receiver
 from kvrelay.internal import settings as flags
-from kvrelay.internal.checkpoint import Checkpoint
-from kvrelay.internal.cpus import CpuList
-from kvrelay.internal.keys import Keys
-from kvrelay.internal.kv_wire import checksum, payload_bytes
-from kvrelay.internal.weight_files import sample_digest
+from kvrelay.internal.checkpoint.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.weight_files import sample_digest
+from kvrelay.internal.host.cpus import CpuList
+from kvrelay.internal.net.keys import Keys
+from kvrelay.internal.net.kv_wire import checksum, payload_bytes
 from kvrelay.v1.prefill_pb2 import KV_DTYPE_INT8, KvChunk
 from router import json_body
 from router.errors import InvalidRequest

@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from kvrelay.internal.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.limits import text_model
+from kvrelay.internal.checkpoint.overrides import apply_overrides, parse_overrides
 from kvrelay.internal.errors import SetupError
-from kvrelay.internal.model_limits import text_model
-from kvrelay.internal.overrides import apply_overrides, parse_overrides
 
 LENGTH, TRAINED = "max_position_embeddings", "original_max_position_embeddings"
 OLD = {LENGTH: 1000, "rope_theta": 500.0, "rope_scaling": None}

@@ -1,7 +1,7 @@
 import hashlib
 import struct
 
-from kvrelay.internal.prefix import HeldPrefixes, block_keys
+from kvrelay.internal.scheduling.prefix_keys import HeldPrefixes, block_keys
 
 
 def test_keys_are_as_the_proto_says():

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from kvrelay.internal.compute_thread import ComputeThread
+from kvrelay.internal.node.compute_thread import ComputeThread
 from launcher import cli
 
 

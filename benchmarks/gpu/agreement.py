@@ -19,7 +19,7 @@ from engine.ops.backend import Capacity, run_whole
 from engine.ops.interpreter import Interpreter
 from engine.weights.precision import DTYPES, Precision
 from engine.weights.source import RandomWeights
-from kvrelay.internal.prefix import BLOCK_TOKENS
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 
 # In nats. bfloat16 rounds each input of a product by up to 0.4%, and logits reach about 5.
 _TOLERANCES = {"float32": 2e-3, "bfloat16": 0.1}

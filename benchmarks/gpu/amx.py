@@ -24,7 +24,7 @@ from engine.kv.static import StaticKv
 from engine.loader import Engine, load_engine
 from engine.ops.cpu import _native
 from engine.settings import EngineSettings
-from kvrelay.internal.cpus import CpuList
+from kvrelay.internal.host.cpus import CpuList
 from launcher.topology import read_topology
 
 _TARGET_GAIN, _TARGET_INT8_GAIN = 2, 1.5

@@ -23,7 +23,7 @@ from engine.ops.program import Program
 from engine.weights.precision import Precision
 from engine.weights.source import RandomWeights
 from engine.weights.stored import Floats, Stored
-from kvrelay.internal.prefix import BLOCK_TOKENS
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 
 _CONTEXT = 2048
 _TARGET_SHARES = {1: 0.6, 32: 0.5}  # by batch, in bfloat16

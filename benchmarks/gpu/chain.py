@@ -31,10 +31,10 @@ from engine.loader import Engine, load_engine
 from engine.ops.backend import Capacity, run_whole
 from engine.settings import EngineSettings
 from engine.speed import flops
-from kvrelay.internal.cost import Cost
-from kvrelay.internal.cpus import CpuList
-from kvrelay.internal.prefix import BLOCK_TOKENS
-from kvrelay.internal.rpc import open_channel
+from kvrelay.internal.host.cpus import CpuList
+from kvrelay.internal.net.rpc import open_channel
+from kvrelay.internal.scheduling.cost import Cost
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 from kvrelay.v1.node_pb2 import NodeStatus, WatchRequest
 from kvrelay.v1.node_pb2_grpc import NodeStub
 from kvrelay.v1.prefill_pb2 import ChainLink, PrefillRequest

@@ -9,8 +9,8 @@ import numpy as np
 from benchmarks.client import kvrelay_server
 from benchmarks.contenders import Work, over_http
 from engine.models import read_config
-from kvrelay.internal.checkpoint import Checkpoint
-from kvrelay.internal.cost import Cost
+from kvrelay.internal.checkpoint.checkpoint import Checkpoint
+from kvrelay.internal.scheduling.cost import Cost
 
 
 class Speeds(NamedTuple):

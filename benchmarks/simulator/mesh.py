@@ -13,7 +13,7 @@ from benchmarks.simulator.clock import Clock
 from benchmarks.simulator.costs import Speeds, Wire
 from benchmarks.simulator.nodes import DecodeNode, PrefillNode, Stream
 from benchmarks.simulator.traffic import Request
-from kvrelay.internal.prefix import BLOCK_TOKENS, block_keys
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, block_keys
 from router.mesh.candidate import Demand, Rules
 from router.mesh.ledger import Ledger
 from router.mesh.policy import choose_route

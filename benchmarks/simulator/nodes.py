@@ -13,8 +13,8 @@ from decode_node.sequence import Sequence
 from decode_node.settings import DecodeSettings
 from decode_node.timings import Timings
 from engine.kv.block_pool import BlockPool
-from kvrelay.internal.node import STATUS_SECONDS
-from kvrelay.internal.prefix import BLOCK_TOKENS, HeldPrefixes
+from kvrelay.internal.node.base import STATUS_SECONDS
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, HeldPrefixes
 from kvrelay.v1.node_pb2 import NodeStatus
 from prefill_node import load as prefill_load
 from prefill_node import scheduler as prefill

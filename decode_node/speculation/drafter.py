@@ -7,8 +7,8 @@ from weakref import WeakKeyDictionary
 from decode_node.speculation.config import SpeculativeConfig
 from decode_node.speculation.lookup import Lookup
 from decode_node.stream import Stream
-from kvrelay.internal.cost import Cost
-from kvrelay.internal.prefix import BLOCK_TOKENS
+from kvrelay.internal.scheduling.cost import Cost
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 
 # A drafted row costs more than the prompt's row that `Cost` describes: it has logits, and its
 # attention is not shared with its neighbours.

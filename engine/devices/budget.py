@@ -6,7 +6,7 @@ from typing import NamedTuple
 from engine.kv.budget import KvBudget, plan_budget, size
 from engine.settings import DeviceSettings
 from kvrelay.internal.errors import SetupError
-from kvrelay.internal.prefix import BLOCK_TOKENS
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 
 # Left free on a card that others use too, for what libraries allocate as they go.
 _SPARE_BYTES = 256 << 20

@@ -2,7 +2,7 @@
 
 from collections import Counter, OrderedDict
 
-from kvrelay.internal.prefix import HeldPrefixes, Keys
+from kvrelay.internal.scheduling.prefix_keys import HeldPrefixes, Keys
 
 
 class BlockPool:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from engine.settings import EngineSettings
 from kvrelay.internal.errors import SetupError
-from kvrelay.internal.prefix import BLOCK_TOKENS
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 
 # Of the memory that the weights leave. The rest is for activations and for everyone else.
 DEFAULT_SHARE = 0.5

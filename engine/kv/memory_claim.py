@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from engine.kv.budget import Host, KvBudget
-from kvrelay.internal.cgroup import host_free_bytes
-from kvrelay.internal.claims import Claims
+from kvrelay.internal.host.cgroup import host_free_bytes
+from kvrelay.internal.host.claims import Claims
 
 
 def claim_budget(

@@ -8,7 +8,7 @@ from torch import Tensor
 from engine.kv.paged import PagedKv
 from engine.kv.shape import KvShape
 from engine.ops.gpu.device import Device, Event
-from kvrelay.internal.prefix import BLOCK_TOKENS
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 
 FP8 = torch.float8_e4m3fn
 # A step's own small copies may queue behind a piece, which is a millisecond of PCIe 4.0 x16.

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from engine.kv.shape import KvShape
-from kvrelay.internal.prefix import BLOCK_TOKENS
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 
 
 class PagedKv:

@@ -10,8 +10,8 @@ from engine.models.config_file import ConfigFile
 from engine.models.decoder import decoder
 from engine.ops.program import Program
 from engine.ops.recorder import Ops
+from kvrelay.internal.checkpoint.limits import text_model
 from kvrelay.internal.errors import SetupError
-from kvrelay.internal.model_limits import text_model
 
 ARCHITECTURES: dict[str, Callable[[ConfigFile], ModelConfig]] = {
     "llama": llama.llama,

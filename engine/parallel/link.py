@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
-from kvrelay.internal.cpus import CpuList
+from kvrelay.internal.host.cpus import CpuList
 
 _SIZES = struct.Struct("=II")  # of a message's words, which are JSON, and of its data
 

@@ -29,9 +29,9 @@ from engine.parallel.shared_kv import SharedKvShape
 from engine.parallel.split import split_program
 from engine.settings import EngineSettings
 from engine.weights.precision import CODE_BITS, GROUP
-from kvrelay.internal.cgroup import free_memory_bytes
-from kvrelay.internal.cpus import CpuList
 from kvrelay.internal.errors import SetupError
+from kvrelay.internal.host.cgroup import free_memory_bytes
+from kvrelay.internal.host.cpus import CpuList
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from engine.sampling.edits import Cut, Edit
 from engine.sampling.guide import Guide
 from engine.sampling.rules import Rules
 from engine.sampling.tally import Tally
-from kvrelay.internal.grammar import GrammarError
+from kvrelay.internal.grammar.compiler import GrammarError
 
 
 class Editor:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from kvrelay.internal.grammar import GrammarError, Grammars
+from kvrelay.internal.grammar.compiler import GrammarError, Grammars
 
 
 class Guide:

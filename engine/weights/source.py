@@ -13,8 +13,8 @@ from engine.weights.layouts import open_weight
 from engine.weights.scheme import Scheme, parse_scheme
 from engine.weights.stored import Floats, Stored
 from engine.weights.tensor_files import FLOATS, TensorFiles, mismatch
-from kvrelay.internal.checkpoint import Checkpoint
-from kvrelay.internal.weight_files import checked_weight_paths
+from kvrelay.internal.checkpoint.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.weight_files import checked_weight_paths
 
 
 class Source(Protocol):

@@ -13,8 +13,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from kvrelay.internal.checkpoint.weight_files import read_header
 from kvrelay.internal.errors import SetupError
-from kvrelay.internal.weight_files import read_header
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _DTYPES = {

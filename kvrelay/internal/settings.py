@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
-from kvrelay.internal.overrides import parse_overrides
+from kvrelay.internal.checkpoint.overrides import parse_overrides
 
 T = TypeVar("T")
 

@@ -17,8 +17,8 @@ from engine.ops.cpu import _native
 from engine.ops.cpu.threads import start_pool
 from engine.ops.gpu.device import Device
 from engine.settings import GPU_KERNELS
-from kvrelay.internal.cgroup import free_memory_bytes
 from kvrelay.internal.errors import SetupError
+from kvrelay.internal.host.cgroup import free_memory_bytes
 from launcher.doctor import first_token, fit, host
 from launcher.doctor.command import DoctorSettings
 from launcher.doctor.gpus import describe_gpus

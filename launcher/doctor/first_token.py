@@ -14,7 +14,7 @@ from engine.ops.program import Matrix, Program
 from engine.ops.recorder import Ops
 from engine.speed import flops
 from engine.weights.precision import DTYPES, Precision
-from kvrelay.internal.prefix import BLOCK_TOKENS
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 from launcher.clients.terminal import short_time
 from launcher.doctor.fit import saved_format
 from launcher.doctor.report import Row

@@ -14,7 +14,7 @@ from engine.ops.cpu.packing import packed_bytes
 from engine.ops.gpu.backend import workspace_bytes
 from engine.weights.precision import Precision
 from kvrelay.internal.errors import SetupError
-from kvrelay.internal.prefix import BLOCK_TOKENS
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 from launcher.doctor.command import DoctorSettings
 from launcher.doctor.report import Row
 from launcher.placement import MeshPlacement

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from engine.kv.budget import size
-from kvrelay.internal.cgroup import free_memory_bytes
+from kvrelay.internal.host.cgroup import free_memory_bytes
 from launcher.doctor.report import Row
 from launcher.placement import MeshPlacement
 from launcher.topology import Topology

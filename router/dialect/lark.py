@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from kvrelay.internal.grammar import grammar_parts
+from kvrelay.internal.grammar.compiler import grammar_parts
 
 ANY_TEXT = "/(?s:.*)/"
 # Bounded, or a weak model can write whitespace for ever.

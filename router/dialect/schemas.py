@@ -5,8 +5,8 @@ from typing import Any
 
 from llguidance import LLMatcher
 
-from kvrelay.internal import grammar_trial
-from kvrelay.internal.grammar import MAX_GRAMMAR_BYTES
+from kvrelay.internal.grammar import trial as grammar_trial
+from kvrelay.internal.grammar.compiler import MAX_GRAMMAR_BYTES
 from router.dialect.types import Tool
 from router.errors import InvalidRequest
 

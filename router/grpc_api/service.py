@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import grpc
 from google.protobuf.message import Message
 
-from kvrelay.internal import rpc
+from kvrelay.internal.net import rpc
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import inference_pb2_grpc
 from router.errors import ApiError

@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 import kvrelay
-from kvrelay.internal.metrics import metrics_response
+from kvrelay.internal.telemetry.metrics import metrics_response
 from router.errors import ApiError, InvalidRequest
 from router.http_api import openapi
 from router.http_api.error_reply import ErrorReply

@@ -4,9 +4,9 @@ from collections.abc import Container, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvrelay.internal.cost import Cost
-from kvrelay.internal.prefix import Keys
-from kvrelay.internal.queueing import Rank
+from kvrelay.internal.scheduling.cost import Cost
+from kvrelay.internal.scheduling.prefix_keys import Keys
+from kvrelay.internal.scheduling.queueing import Rank
 from kvrelay.v1.common_pb2 import NodeIdentity
 from kvrelay.v1.node_pb2 import Waiters
 from router.settings import Disaggregate, Policy

@@ -14,8 +14,8 @@ from dataclasses import replace
 
 from opentelemetry.trace import Span, SpanKind
 
-from kvrelay.internal import traces
-from kvrelay.internal.prefix import block_keys
+from kvrelay.internal.scheduling.prefix_keys import block_keys
+from kvrelay.internal.telemetry import traces
 from kvrelay.v1.common_pb2 import (
     FINISH_REASON_LENGTH,
     FINISH_REASON_STOP,

@@ -3,8 +3,8 @@
 from bisect import bisect_right
 from typing import NamedTuple
 
-from kvrelay.internal.prefix import BLOCK_TOKENS, held_blocks
-from kvrelay.internal.queueing import blocks_to_await, rank
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, held_blocks
+from kvrelay.internal.scheduling.queueing import blocks_to_await, rank
 from router.mesh.candidate import Candidate, Demand
 
 # What a remote prefill adds on the best of links: a connection, a call and a commit.

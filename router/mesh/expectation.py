@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from kvrelay.internal.rpc import PROTOCOL_VERSION
+from kvrelay.internal.net.rpc import PROTOCOL_VERSION
 from kvrelay.v1 import node_pb2
 from kvrelay.v1.common_pb2 import Fingerprint
 

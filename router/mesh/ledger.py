@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
-from kvrelay.internal.cost import Cost
-from kvrelay.internal.queueing import AGEING, Rank, rank
+from kvrelay.internal.scheduling.cost import Cost
+from kvrelay.internal.scheduling.queueing import AGEING, Rank, rank
 from kvrelay.v1.node_pb2 import NodeStatus
 from router.mesh.candidate import Candidate, Coming, Demand
 from router.mesh.estimate import Route

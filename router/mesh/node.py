@@ -11,8 +11,8 @@ from typing import Literal
 import grpc
 from opentelemetry.trace import Span
 
-from kvrelay.internal import traces
-from kvrelay.internal.membership import Membership
+from kvrelay.internal.net.membership import Membership
+from kvrelay.internal.telemetry import traces
 from kvrelay.v1 import node_pb2
 from kvrelay.v1.decode_pb2 import DecodeRequest, Interruption
 from kvrelay.v1.decode_pb2_grpc import DecodeStub

@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator
 
-from kvrelay.internal.membership import Membership
+from kvrelay.internal.net.membership import Membership
 from kvrelay.v1.common_pb2 import Fingerprint
 from router.errors import ShuttingDown, Unavailable
 from router.mesh import discovery

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from kvrelay.internal.prefix import held_blocks
+from kvrelay.internal.scheduling.prefix_keys import held_blocks
 from router.mesh.candidate import Candidate, Demand
 from router.settings import Policy
 

@@ -14,9 +14,9 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from kvrelay.internal.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.model_files import refuse_lfs_pointer
 from kvrelay.internal.errors import SetupError
-from kvrelay.internal.model_files import refuse_lfs_pointer
 from router.errors import InvalidRequest
 from router.schema import Json
 from router.text.fitting import plainer_forms, with_one_system, without_system

@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from benchmarks.gpu.chain import cut
-from kvrelay.internal.cost import Cost
+from kvrelay.internal.scheduling.cost import Cost
 
 WORK = Cost(0, 1000, 1)
 

@@ -6,7 +6,7 @@ from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Route
 
-from kvrelay.internal.http_server import serve_http
+from kvrelay.internal.net.http_server import serve_http
 from launcher.clients.bench.outcome import Outcome, Targets, summarise
 from launcher.clients.bench.workload import plan
 from launcher.clients.settings import BenchSettings

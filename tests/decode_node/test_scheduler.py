@@ -6,9 +6,9 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from decode_node.scheduler import Limits, Scheduler
 from decode_node.sequence import Sequence, State
 from engine.kv.block_pool import BlockPool
-from kvrelay.internal.cost import Cost
-from kvrelay.internal.prefix import BLOCK_TOKENS as BLOCK
-from kvrelay.internal.prefix import block_keys
+from kvrelay.internal.scheduling.cost import Cost
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS as BLOCK
+from kvrelay.internal.scheduling.prefix_keys import block_keys
 from tests.prompts import related_prompts
 
 BLOCKS, MAX_SEQS, MAX_TOKENS = 12, 4, 50

@@ -12,8 +12,8 @@ from decode_node.settings import DecodeSettings
 from decode_node.stream import Stream
 from engine.loader import load_engine
 from engine.settings import EngineSettings
-from kvrelay.internal.kv_wire import checksum
-from kvrelay.internal.rpc import listen, open_channel
+from kvrelay.internal.net.kv_wire import checksum
+from kvrelay.internal.net.rpc import listen, open_channel
 from kvrelay.v1.decode_pb2 import DecodeRequest, Interruption
 from kvrelay.v1.decode_pb2_grpc import DecodeStub
 from kvrelay.v1.prefill_pb2 import PrefillResponse

@@ -7,8 +7,8 @@ from decode_node.sequence import State
 from decode_node.staging import StagingScheduler
 from decode_node.timings import Timings
 from engine.kv.block_pool import BlockPool
-from kvrelay.internal.cost import Cost
-from kvrelay.internal.prefix import BLOCK_TOKENS as BLOCK
+from kvrelay.internal.scheduling.cost import Cost
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS as BLOCK
 from tests.decode_node import test_scheduler
 from tests.decode_node.test_scheduler import BLOCKS, MAX_SEQS, MAX_TOKENS, add
 

@@ -7,8 +7,8 @@ import pytest
 from engine.kv import memory_claim
 from engine.kv.budget import Host, plan_budget
 from engine.settings import EngineSettings
-from kvrelay.internal.claims import Claims
 from kvrelay.internal.errors import SetupError
+from kvrelay.internal.host.claims import Claims
 
 GB, TOKEN_BYTES = 10**9, 1000
 

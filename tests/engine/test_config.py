@@ -9,9 +9,9 @@ from transformers import AutoConfig
 from engine.models import ARCHITECTURES, read_config
 from engine.opened_model import OpenedModel
 from engine.settings import EngineSettings
+from kvrelay.internal.checkpoint.limits import text_model
+from kvrelay.internal.checkpoint.overrides import apply_overrides
 from kvrelay.internal.errors import SetupError
-from kvrelay.internal.model_limits import text_model
-from kvrelay.internal.overrides import apply_overrides
 from tests.engine.families import LINEAR, LLAMA3, ORIGINAL, YARN, longrope, rope
 
 SIZES = {

@@ -19,7 +19,7 @@ from engine.opened_model import OpenedModel
 from engine.ops.backend import Capacity, run_whole
 from engine.settings import EngineSettings
 from engine.weights.source import Safetensors
-from kvrelay.internal.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.v1.prefill_pb2 import PrefillResponse
 from prefill_node.sender import layer_chunks
 from tests.checkpoints import load_oracle, save_tiny, save_tiny_llama

@@ -17,7 +17,7 @@ from engine.weights import held
 from engine.weights.held import held_formats, read_held, read_rounded
 from engine.weights.precision import Precision, as_floats
 from engine.weights.source import Safetensors
-from kvrelay.internal.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.errors import SetupError
 from tests.engine.harness import BUILDS, FLOAT32, make_backend
 from tests.engine.quantized import CASES, edit_config, edit_tensors

@@ -4,8 +4,8 @@ import re
 import pytest
 
 from engine.weights.scheme import parse_scheme
+from kvrelay.internal.checkpoint.overrides import apply_overrides
 from kvrelay.internal.errors import SetupError
-from kvrelay.internal.overrides import apply_overrides
 
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "GEMM"}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}

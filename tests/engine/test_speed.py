@@ -5,7 +5,7 @@ import pytest
 from engine.models import record_model
 from engine.ops.plan import Plan
 from engine.speed import Speedometer, first_guess, flops
-from kvrelay.internal.cost import Cost
+from kvrelay.internal.scheduling.cost import Cost
 from tests.checkpoints import TINY
 
 TRUE = Cost(0.02, 0.003, 4e-7)  # core-seconds

@@ -14,7 +14,7 @@ from engine.weights.held import read_held
 from engine.weights.precision import as_floats, round_to
 from engine.weights.source import Safetensors
 from engine.weights.tensor_files import FileTensor
-from kvrelay.internal.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.errors import SetupError
 from router.model import Model
 from router.settings import RouterSettings

@@ -1,4 +1,4 @@
-from kvrelay.internal.cost import Cost
+from kvrelay.internal.scheduling.cost import Cost
 from tests.decode_node.test_scheduler import add
 from tests.decode_node.test_staging import make_scheduler
 

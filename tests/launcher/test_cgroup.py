@@ -1,7 +1,7 @@
 import psutil
 import pytest
 
-from kvrelay.internal.cgroup import cpu_quota, free_memory_bytes
+from kvrelay.internal.host.cgroup import cpu_quota, free_memory_bytes
 from tests.launcher.machines import CGROUP_V2_MOUNT, write
 
 GIB = 1 << 30

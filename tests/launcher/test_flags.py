@@ -8,7 +8,7 @@ import typer
 from typer.testing import CliRunner
 
 from decode_node.settings import DecodeSettings
-from kvrelay.internal.cpus import CpuList
+from kvrelay.internal.host.cpus import CpuList
 from launcher import cli
 from launcher.flags import as_arguments, as_variables
 from launcher.settings import ServeSettings

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvrelay.internal.cpus import CpuList
 from kvrelay.internal.errors import SetupError
+from kvrelay.internal.host.cpus import CpuList
 from launcher.placement import place_mesh, place_node, process_affinity
 from launcher.topology import Cpu, Topology, read_topology
 from tests.launcher.machines import arm_big_little, intel_hybrid, server, with_quota

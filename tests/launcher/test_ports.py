@@ -2,8 +2,8 @@ import socket
 
 import pytest
 
-from kvrelay.internal import rpc
-from kvrelay.internal.membership import Membership
+from kvrelay.internal.net import rpc
+from kvrelay.internal.net.membership import Membership
 from launcher.ports import reserved_port
 
 

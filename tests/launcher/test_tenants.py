@@ -5,7 +5,7 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvrelay.internal.cpus import CpuList
+from kvrelay.internal.host.cpus import CpuList
 from launcher.placement import Tenant, choose_pool, divide_host
 from launcher.topology import read_topology
 from tests.launcher.machines import intel_hybrid, server

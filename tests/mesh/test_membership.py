@@ -14,7 +14,7 @@ from decode_node.settings import DecodeSettings
 from engine.loader import load_engine
 from engine.settings import EngineSettings
 from kvrelay.internal.errors import SetupError
-from kvrelay.internal.membership import CERTIFICATE_NAME, Membership, check_listening
+from kvrelay.internal.net.membership import CERTIFICATE_NAME, Membership, check_listening
 from kvrelay.v1.node_pb2 import WatchRequest
 from kvrelay.v1.node_pb2_grpc import NodeStub
 from prefill_node.service import PrefillNode

@@ -8,7 +8,7 @@ import torch
 from tokenizers import Tokenizer
 
 from engine.full_pass import TILE_ROWS
-from kvrelay.internal.prefix import BLOCK_TOKENS
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 from tests.checkpoints import SMOLLM2, load_oracle, oracle_logprobs
 from tests.mesh.harness import serve
 

@@ -15,7 +15,7 @@ import httpx
 import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
-from kvrelay.internal.cpus import CpuList
+from kvrelay.internal.host.cpus import CpuList
 from launcher.placement import choose_pool
 from launcher.ports import reserved_port
 from launcher.topology import read_topology

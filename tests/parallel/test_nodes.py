@@ -17,7 +17,7 @@ import pytest
 from benchmarks.client import kvrelay_router
 from benchmarks.faults.cluster import Cluster, Node, wait_for
 from benchmarks.faults.streams import Job, Stream, agree
-from kvrelay.internal.cpus import CpuList
+from kvrelay.internal.host.cpus import CpuList
 from kvrelay.v1.inference_pb2_grpc import InferenceStub
 from launcher.ports import reserved_port
 from tests.checkpoints import save_tiny

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from decode_node.settings import DecodeSettings
-from kvrelay.internal.cpus import CpuList
 from kvrelay.internal.errors import SetupError
+from kvrelay.internal.host.cpus import CpuList
 from launcher import roles
 from launcher.placement import place_node
 from launcher.rank_placement import place_ranks, place_split_mesh

@@ -17,7 +17,7 @@ from engine.parallel.link import Followers, Link, RankLostError
 from engine.parallel.rank import Rank
 from engine.parallel.shared_kv import SharedKvShape
 from engine.parallel.split import split_program
-from kvrelay.internal.cpus import CpuList
+from kvrelay.internal.host.cpus import CpuList
 from tests.engine.harness import BUILDS, FLOAT32, make_backend
 
 CPUS = CpuList([min(os.sched_getaffinity(0))])

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import grpc
 import pytest
 
-from kvrelay.internal.membership import CERTIFICATE_NAME
+from kvrelay.internal.net.membership import CERTIFICATE_NAME
 from prefill_node import sender
 from prefill_node.chain import Upstream
 from tests.certificates import self_issued

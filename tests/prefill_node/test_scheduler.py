@@ -2,8 +2,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from kvrelay.internal.cost import Cost
-from kvrelay.internal.prefix import block_keys
+from kvrelay.internal.scheduling.cost import Cost
+from kvrelay.internal.scheduling.prefix_keys import block_keys
 from prefill_node.load import describe
 from prefill_node.scheduler import Job, Scheduler
 from prefill_node.slots import Slots

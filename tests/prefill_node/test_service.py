@@ -10,8 +10,8 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 from engine.loader import load_engine
 from engine.ops.cpu.backend import NativeWorkspace
 from engine.settings import EngineSettings
-from kvrelay.internal.prefix import block_keys
-from kvrelay.internal.rpc import open_channel
+from kvrelay.internal.net.rpc import open_channel
+from kvrelay.internal.scheduling.prefix_keys import block_keys
 from kvrelay.v1.node_pb2 import WatchRequest
 from kvrelay.v1.node_pb2_grpc import NodeStub
 from kvrelay.v1.prefill_pb2 import PrefillRequest, PrefillResponse

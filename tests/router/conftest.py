@@ -6,7 +6,7 @@ import httpx
 import openai
 import pytest
 
-from kvrelay.internal.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from router.model import Model
 from router.server import serving
 from router.settings import RouterSettings

@@ -7,8 +7,8 @@ from functools import partial
 
 import grpc
 
-from kvrelay.internal import rpc
-from kvrelay.internal.membership import Membership
+from kvrelay.internal.net import rpc
+from kvrelay.internal.net.membership import Membership
 from kvrelay.v1 import decode_pb2_grpc, node_pb2, node_pb2_grpc
 from kvrelay.v1.common_pb2 import (
     FINISH_REASON_LENGTH,

@@ -11,7 +11,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from kvrelay.internal.errors import SetupError
-from kvrelay.internal.rpc import open_channel
+from kvrelay.internal.net.rpc import open_channel
 from kvrelay.v1.inference_pb2 import GenerateRequest
 from kvrelay.v1.inference_pb2_grpc import InferenceStub
 from router.errors import InvalidRequest

@@ -4,7 +4,7 @@ import grpc
 import openai
 import pytest
 
-from kvrelay.internal.rpc import open_channel
+from kvrelay.internal.net.rpc import open_channel
 from kvrelay.v1.decode_pb2 import Interruption
 from kvrelay.v1.inference_pb2 import GenerateRequest
 from kvrelay.v1.inference_pb2_grpc import InferenceStub

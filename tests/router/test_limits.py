@@ -7,7 +7,7 @@ import json
 import grpc
 import pytest
 
-from kvrelay.internal.rpc import open_channel
+from kvrelay.internal.net.rpc import open_channel
 from router.chat import MAX_MESSAGES
 from router.http_api import guard
 from router.json_body import MAX_COMMAS, MAX_CONTAINERS, MAX_DEPTH

@@ -1,6 +1,6 @@
 import pytest
 
-from kvrelay.internal.prefix import block_keys
+from kvrelay.internal.scheduling.prefix_keys import block_keys
 from kvrelay.v1.node_pb2 import NodeStatus
 from router.mesh.candidate import Demand, Rules
 from router.mesh.estimate import HANDOVER_SECONDS

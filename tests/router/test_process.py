@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from kvrelay.internal.errors import SetupError
-from kvrelay.internal.rpc import listen, open_channel
+from kvrelay.internal.net.rpc import listen, open_channel
 from kvrelay.v1.inference_pb2 import GenerateRequest
 from kvrelay.v1.inference_pb2_grpc import InferenceStub
 from router.server import run, serving

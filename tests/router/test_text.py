@@ -151,7 +151,9 @@ def test_reasoning_and_calls_join_to_the_plain_answer_too(served_model):
 @pytest.fixture
 def load_variant(model_folder, tmp_path, monkeypatch):
     """Loads a copy of the model with some keys of its JSON files replaced, and no grammars."""
-    monkeypatch.setattr("kvrelay.internal.grammar.LLTokenizer", lambda *_, **__: None)  # it is slow
+    monkeypatch.setattr(
+        "kvrelay.internal.grammar.compiler.LLTokenizer", lambda *_, **__: None
+    )  # it is slow
 
     def load(chat_template=None, flags=(), **changes):
         for source in model_folder.glob("*.json"):

@@ -2,8 +2,8 @@ import pytest
 
 from engine.loader import load_engine
 from engine.settings import EngineSettings
-from kvrelay.internal.checkpoint import Checkpoint
-from kvrelay.internal.grammar import Grammars
+from kvrelay.internal.checkpoint.checkpoint import Checkpoint
+from kvrelay.internal.grammar.compiler import Grammars
 from tests.sampling.harness import decode_node
 
 

@@ -7,7 +7,7 @@ from llguidance import LLMatcher
 
 from decode_node.service import DecodeNode
 from decode_node.settings import DecodeSettings
-from kvrelay.internal.rpc import open_channel
+from kvrelay.internal.net.rpc import open_channel
 from kvrelay.v1.decode_pb2 import DecodeRequest
 from kvrelay.v1.decode_pb2_grpc import DecodeStub
 

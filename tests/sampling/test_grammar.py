@@ -4,8 +4,8 @@ import shutil
 import pytest
 
 from engine.sampling.guide import Guide
-from kvrelay.internal.checkpoint import Checkpoint
-from kvrelay.internal.grammar import MAX_GRAMMAR_BYTES, GrammarError, Grammars
+from kvrelay.internal.checkpoint.checkpoint import Checkpoint
+from kvrelay.internal.grammar.compiler import MAX_GRAMMAR_BYTES, GrammarError, Grammars
 
 
 def chain(name, links):

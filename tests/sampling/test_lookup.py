@@ -10,7 +10,7 @@ from decode_node.speculation.config import SpeculativeConfig, parse_speculative_
 from decode_node.speculation.drafter import Drafter
 from decode_node.speculation.lookup import Lookup
 from decode_node.stream import Stream
-from kvrelay.internal.cost import Cost
+from kvrelay.internal.scheduling.cost import Cost
 from kvrelay.v1.decode_pb2 import DecodeRequest
 
 

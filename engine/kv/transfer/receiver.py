@@ -10,7 +10,7 @@ from engine.kv import int8
 from engine.kv.paged import PagedKv
 from engine.kv.static import StaticKv
 from engine.weights.precision import DTYPES
-from kvrelay.internal.kv_wire import KV_DTYPES, checksum, payload_bytes
+from kvrelay.internal.net.kv_wire import KV_DTYPES, checksum, payload_bytes
 from kvrelay.v1.prefill_pb2 import KvChunk
 
 _TORCH_DTYPES = {KV_DTYPES[str(dtype)]: dtype for dtype in (*DTYPES.values(), torch.int8)}

@@ -16,7 +16,7 @@ from engine.ops.program import Experts, Matrix, Program, Value, Vector
 from engine.ops.recorder import Ops
 from engine.weights.precision import DTYPES, Precision
 from engine.weights.source import RandomWeights
-from kvrelay.internal.prefix import BLOCK_TOKENS
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 
 # Of a row's norm, by the type of products. A wrong kernel is off by about 1.
 TOLERANCES = {"float32": 1e-4, "float16": 3e-3, "bfloat16": 2e-2}

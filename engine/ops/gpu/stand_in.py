@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay.internal.cgroup import free_memory_bytes
+from kvrelay.internal.host.cgroup import free_memory_bytes
 
 
 class Stream:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from kvrelay.internal.cost import Cost
+from kvrelay.internal.scheduling.cost import Cost
 from launcher.clients.api import Json
 from launcher.clients.bench.outcome import Outcome, Targets
 

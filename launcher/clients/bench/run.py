@@ -17,7 +17,7 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
 import kvrelay
 from kvrelay.internal.errors import SetupError
-from kvrelay.internal.node import STATUS_SECONDS
+from kvrelay.internal.node.base import STATUS_SECONDS
 from launcher.clients.api import Api, Json, RequestFailed
 from launcher.clients.bench.advice import Usage, advise
 from launcher.clients.bench.outcome import Outcome, Targets, summarise

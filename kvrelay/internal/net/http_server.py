@@ -10,7 +10,7 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from kvrelay.internal import rpc
+from kvrelay.internal.net import rpc
 
 _MAX_HEAD_BYTES = 64 << 10
 # At shutdown, how long a client that has stopped reading gets to take its error event.

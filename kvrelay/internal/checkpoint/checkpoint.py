@@ -9,10 +9,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from kvrelay.internal import model_files
+from kvrelay.internal.checkpoint import model_files
+from kvrelay.internal.checkpoint.model_files import (
+    WEIGHT_INDEX,
+    refuse_lfs_pointer,
+    refuse_other_formats,
+)
+from kvrelay.internal.checkpoint.overrides import apply_overrides
 from kvrelay.internal.errors import SetupError
-from kvrelay.internal.model_files import WEIGHT_INDEX, refuse_lfs_pointer, refuse_other_formats
-from kvrelay.internal.overrides import apply_overrides
 from kvrelay.internal.settings import CommonSettings
 
 # Keys of config.json that record how it was saved, not what the model computes.

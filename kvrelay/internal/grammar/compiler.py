@@ -6,9 +6,9 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from kvrelay.internal import grammar_trial
-from kvrelay.internal.checkpoint import Checkpoint
-from kvrelay.internal.model_limits import text_model
+from kvrelay.internal.checkpoint.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.limits import text_model
+from kvrelay.internal.grammar import trial as grammar_trial
 
 MAX_GRAMMAR_BYTES = 256 * 1024
 _TRIED_ABOVE_BYTES = 4 * 1024  # a smaller one cannot nest deeply enough to overflow a stack

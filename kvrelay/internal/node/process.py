@@ -9,8 +9,8 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 
 import uvloop
 
-from kvrelay.internal.node import Node
-from kvrelay.internal.signals import StopSignals, let_tasks_unwind, wait_until
+from kvrelay.internal.host.signals import StopSignals, let_tasks_unwind, wait_until
+from kvrelay.internal.node.base import Node
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def run_until_signalled(node: Node, host: str, port: int) -> None:
 def _http(node: Node, address: str) -> AbstractAsyncContextManager[object]:
     if not (port := node.settings.metrics_port):
         return nullcontext()
-    from kvrelay.internal.node_http import serve_node_http  # most nodes need no HTTP library
+    from kvrelay.internal.node.http import serve_node_http  # most nodes need no HTTP library
 
     name = node.advertised_address or f"{socket.gethostname()}:{address.rpartition(':')[2]}"
     return serve_node_http(node, name, port)

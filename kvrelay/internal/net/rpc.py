@@ -12,8 +12,8 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from kvrelay.internal.errors import SetupError
-from kvrelay.internal.keys import KeyInterceptor, Keys
-from kvrelay.internal.tls import Tls
+from kvrelay.internal.net.keys import KeyInterceptor, Keys
+from kvrelay.internal.net.tls import Tls
 
 PROTOCOL_VERSION = 1
 

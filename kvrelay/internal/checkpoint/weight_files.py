@@ -5,9 +5,13 @@ import json
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from kvrelay.internal.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.model_files import (
+    WEIGHT_INDEX,
+    refuse_lfs_pointer,
+    refuse_other_formats,
+)
 from kvrelay.internal.errors import SetupError
-from kvrelay.internal.model_files import WEIGHT_INDEX, refuse_lfs_pointer, refuse_other_formats
 
 _SAMPLE_BYTES = 4096
 _MOST_HEADER_BYTES = 100_000_000  # the format's own limit

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 
-from kvrelay.internal.prefix import BLOCK_TOKENS, Keys
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, Keys
 
 Rank = tuple[int, float]
 

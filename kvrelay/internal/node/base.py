@@ -13,13 +13,14 @@ import grpc
 from opentelemetry.trace import Span, SpanKind
 
 import kvrelay
-from kvrelay.internal import rpc, traces
-from kvrelay.internal.compute_thread import ComputeThread
-from kvrelay.internal.cpus import CpuList
-from kvrelay.internal.membership import Membership
-from kvrelay.internal.prefix import HeldPrefixes
+from kvrelay.internal.host.cpus import CpuList
+from kvrelay.internal.net import rpc
+from kvrelay.internal.net.membership import Membership
+from kvrelay.internal.node.compute_thread import ComputeThread
+from kvrelay.internal.node.watchdog import Watchdog
+from kvrelay.internal.scheduling.prefix_keys import HeldPrefixes
 from kvrelay.internal.settings import NodeSettings
-from kvrelay.internal.watchdog import Watchdog
+from kvrelay.internal.telemetry import traces
 from kvrelay.v1 import node_pb2, node_pb2_grpc
 from kvrelay.v1.common_pb2 import Fingerprint, NodeIdentity
 from kvrelay.v1.decode_pb2 import DecodeRequest

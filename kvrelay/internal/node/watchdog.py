@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
-from kvrelay.internal.compute_thread import ComputeThread
+from kvrelay.internal.node.compute_thread import ComputeThread
 
 log = logging.getLogger(__name__)
 

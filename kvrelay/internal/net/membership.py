@@ -5,11 +5,11 @@ from typing import Self
 
 import grpc
 
-from kvrelay.internal import rpc
 from kvrelay.internal.errors import SetupError
-from kvrelay.internal.keys import Keys
+from kvrelay.internal.net import rpc
+from kvrelay.internal.net.keys import Keys
+from kvrelay.internal.net.tls import Tls, read_file
 from kvrelay.internal.settings import CommonSettings, NodeSettings, parse_secret
-from kvrelay.internal.tls import Tls, read_file
 
 # Nodes are called at addresses that come and go, so every certificate has this name instead.
 CERTIFICATE_NAME = "kvrelay-mesh"

@@ -7,9 +7,9 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from kvrelay.internal.http_server import serve_http
-from kvrelay.internal.metrics import NodeCollector, metrics_response, process_registry
-from kvrelay.internal.node import Node
+from kvrelay.internal.net.http_server import serve_http
+from kvrelay.internal.node.base import Node
+from kvrelay.internal.telemetry.metrics import NodeCollector, metrics_response, process_registry
 from kvrelay.v1.node_pb2 import NODE_STATE_READY, NodeState
 
 

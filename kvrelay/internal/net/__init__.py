@@ -1,0 +1,1 @@
+"""Channels, servers and credentials, shared by the router and the nodes."""

@@ -1,0 +1,1 @@
+"""What prefill and decode nodes have in common."""

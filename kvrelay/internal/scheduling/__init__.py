@@ -1,0 +1,1 @@
+"""The rules that nodes schedule by, which routers also use to predict them."""
