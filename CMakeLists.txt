@@ -7,7 +7,7 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-set(CSRC engine/ops/cpu/csrc)
+set(CSRC engine/backends/cpu/csrc)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
@@ -23,7 +23,7 @@ nanobind_add_module(_native NOMINSIZE NOSTRIP
   ${CSRC}/builds.cpp ${CSRC}/graph.cpp ${CSRC}/module.cpp ${CSRC}/pool.cpp ${CSRC}/workspace.cpp)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads)
-install(TARGETS _native LIBRARY DESTINATION engine/ops/cpu)
+install(TARGETS _native LIBRARY DESTINATION engine/backends/cpu)
 
 # Each build names its own instructions, whatever the compiler or CXXFLAGS would assume.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

@@ -15,7 +15,7 @@ IPEX = .venv-ipex
 IPEX_INSTALL = $(IPEX)/bin/python -m pip install --quiet --constraint $(IPEX)/constraints.txt
 # Intel's Triton would overwrite NVIDIA's, so it has a folder of its own.
 TRITON_XPU = $(VENV)/triton-xpu
-CSRC = engine/ops/cpu/csrc
+CSRC = engine/backends/cpu/csrc
 CXX_FILES = $(shell find $(CSRC) -name '*.cpp' -o -name '*.cc' -o -name '*.h')
 
 .PHONY: serve install test test-gpu report-gpu test-xpu-compile install-ipex test-ipex lint format stubs

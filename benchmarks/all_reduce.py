@@ -15,7 +15,7 @@ import torch
 
 from benchmarks.client import kvrelay_server, random_prompt
 from benchmarks.report import save, show
-from engine.parallel.group import Group
+from engine.backends.ranks.group import Group
 
 ROWS = (1, 8, 32, 128, 384)  # from one stream's step to a prefill tile
 PROMPT, OUTPUT = 512, 64

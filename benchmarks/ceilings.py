@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.contenders import Work
+from engine.backends.cpu.packing import packed_bytes
+from engine.graph.program import Experts, Matrix, Program, Value
 from engine.models import record_model
-from engine.ops.cpu.packing import packed_bytes
-from engine.ops.program import Experts, Matrix, Program, Value
-from engine.weights.precision import Precision
+from engine.weights.formats.precision import Precision
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 
 

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from benchmarks import report
 from engine.models import record_model
+from engine.weights.formats.precision import round_to
 from engine.weights.held import read_rounded
-from engine.weights.precision import round_to
-from engine.weights.source import Safetensors
+from engine.weights.sources.source import Safetensors
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 
 GROUP = 64  # which divides SmolLM2's widths

@@ -23,11 +23,11 @@ from torch import Tensor
 
 from benchmarks import report
 from benchmarks.dummy_model import SHAPES
-from engine.loader import load_engine
+from engine.backends.cpu.packed_model import PackedModel
+from engine.graph.program import Vector
+from engine.loading.loader import load_engine
+from engine.loading.opened_model import OpenedModel
 from engine.models import record_model
-from engine.opened_model import OpenedModel
-from engine.ops.cpu.packed_model import PackedModel
-from engine.ops.program import Vector
 from engine.settings import EngineSettings
 from kvrelay.internal.host.cpus import CpuList
 

@@ -12,10 +12,10 @@ from typing import Any
 from benchmarks import report
 from benchmarks.bare_stream import bare_stream
 from benchmarks.client import Server, kvrelay_node, kvrelay_router, random_prompt
-from engine.batch import Batch, Draw, Entry
+from engine.graph.backend import Capacity, run_whole
+from engine.graph.batch import Batch, Draw, Entry
 from engine.kv.paged import PagedKv
-from engine.loader import load_engine
-from engine.ops.backend import Capacity, run_whole
+from engine.loading.loader import load_engine
 from engine.settings import EngineSettings
 from kvrelay.internal.host.cpus import CpuList
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS

@@ -11,12 +11,12 @@ import psutil
 from benchmarks import report
 from benchmarks.client import kvrelay_server
 from benchmarks.dummy_model import write_dummy
-from engine.batch import Batch, Entry
+from engine.graph.backend import Capacity
+from engine.graph.batch import Batch, Entry
+from engine.graph.plan import StageKind
 from engine.kv.static import StaticKv
-from engine.loader import load_engine
+from engine.loading.loader import load_engine
 from engine.models import read_config
-from engine.ops.backend import Capacity
-from engine.ops.plan import StageKind
 from engine.settings import EngineSettings
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 

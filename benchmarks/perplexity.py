@@ -13,10 +13,10 @@ import torch
 from tokenizers import Tokenizer
 
 from benchmarks import report
-from engine.batch import Batch, Draw, Entry
+from engine.graph.backend import Capacity, run_whole
+from engine.graph.batch import Batch, Draw, Entry
 from engine.kv.paged import PagedKv
-from engine.loader import load_engine
-from engine.ops.backend import Capacity, run_whole
+from engine.loading.loader import load_engine
 from engine.settings import EngineSettings
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS

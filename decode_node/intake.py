@@ -4,7 +4,7 @@ import asyncio
 import math
 from concurrent.futures import ThreadPoolExecutor
 
-from engine.batch import Draw
+from engine.graph.batch import Draw
 from engine.sampling.editor import Editor
 from engine.sampling.guide import Guide
 from engine.sampling.rules import Rules

@@ -10,11 +10,11 @@ from torch import Tensor
 from decode_node.scheduler import Limits, Scheduler
 from decode_node.staging import StagingScheduler
 from decode_node.stream import Stream
-from engine.gpu_loader import GpuEngine
 from engine.kv.block_pool import BlockPool
 from engine.kv.on_device import DeviceKv, StagingKv
 from engine.kv.paged import PagedKv
-from engine.loader import Engine
+from engine.loading.gpu_loader import GpuEngine
+from engine.loading.loader import Engine
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 
 _POLL_SECONDS = 0.0002

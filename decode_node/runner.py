@@ -13,7 +13,7 @@ from decode_node.speculation.config import SpeculativeConfig
 from decode_node.speculation.drafter import Drafter
 from decode_node.stream import Failure, NotFiniteError, Stream
 from decode_node.timings import Timings
-from engine.loader import Engine
+from engine.loading.loader import Engine
 from kvrelay.internal.grammar.compiler import GrammarError
 from kvrelay.v1.common_pb2 import TokenLogprobs
 from kvrelay.v1.decode_pb2 import Interruption

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from decode_node.share import Share
-from engine.batch import NO_TOKEN, Batch
-from engine.logprobs import token_logprobs
-from engine.ops.backend import Backend, Capacity, run_whole, warm_up
+from engine.graph.backend import Backend, Capacity, run_whole, warm_up
+from engine.graph.batch import NO_TOKEN, Batch
 from engine.sampling.edits import Edit, apply_edits
+from engine.sampling.logprobs import token_logprobs
 from kvrelay.v1.common_pb2 import TokenLogprobs
 
 # Rows of logits beyond one for each stream, so that even a full batch can score or draft.

@@ -3,10 +3,10 @@
 from decode_node.sampler import capacity_for
 from decode_node.service import DecodeNode
 from decode_node.settings import DecodeSettings
-from engine.gpu_loader import load_gpu_engine
-from engine.loader import Engine, load_engine
-from engine.parallel.link import Followers
-from engine.parallel.loader import load_leader
+from engine.backends.ranks.link import Followers
+from engine.loading.gpu_loader import load_gpu_engine
+from engine.loading.loader import Engine, load_engine
+from engine.loading.ranks_loader import load_leader
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.grammar.compiler import Grammars
 

@@ -16,7 +16,7 @@ from decode_node.sequence import State
 from decode_node.settings import DecodeSettings
 from decode_node.stream import Failure, NotFiniteError, Stream
 from decode_node.transfer import Fetcher
-from engine.loader import Engine
+from engine.loading.loader import Engine
 from kvrelay.internal.grammar.compiler import GrammarError, Grammars
 from kvrelay.internal.net.rpc import write_all
 from kvrelay.internal.node.base import Context, Node, traced

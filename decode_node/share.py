@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from decode_node.stream import Stream
-from engine.batch import Entry
+from engine.graph.batch import Entry
 from engine.sampling.edits import Edit
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from decode_node.prompt_scores import PromptScores
 from decode_node.sequence import Sequence
-from engine.batch import Draw
+from engine.graph.batch import Draw
 from engine.sampling.editor import Editor
 from kvrelay.internal.grammar.compiler import GrammarError
 from kvrelay.internal.scheduling.prefix_keys import block_keys

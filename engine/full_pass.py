@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from engine.batch import Batch, Entry
-from engine.ops.backend import Backend, Capacity
-from engine.ops.plan import Stage, StageKind
+from engine.graph.backend import Backend, Capacity
+from engine.graph.batch import Batch, Entry
+from engine.graph.plan import Stage, StageKind
 
 TILE_ROWS = 384
 # Many threads take several tiles at once, so that each has enough weights for the rows it fetches.

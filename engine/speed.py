@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from engine.ops.plan import Plan, StageKind
-from engine.ops.program import Experts, Program, Value
+from engine.graph.plan import Plan, StageKind
+from engine.graph.program import Experts, Program, Value
 from kvrelay.internal.scheduling.cost import Cost
 
 # Variances of the logarithms of a Cost's three terms. Most of the doubt is common to them, since a

@@ -14,7 +14,7 @@ import time
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
-from engine.parallel.link import Followers, Link, RankLostError
+from engine.backends.ranks.link import Followers, Link, RankLostError
 from engine.settings import DeviceSettings, EngineSettings
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.host.cpus import CpuList
@@ -90,7 +90,7 @@ def run_rank(settings: RankSettings) -> None:
     # A supervisor may signal every process of a service, and the node needs its ranks to drain.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    from engine.parallel.loader import run_follower
+    from engine.loading.ranks_loader import run_follower
 
     with contextlib.suppress(RankLostError):
         link = Link(socket.socket(fileno=settings.link))

@@ -100,9 +100,9 @@ def _fetch_model(settings: ServeSettings) -> ServeSettings:
 
 def _refuse_unsupported(config: dict[str, Any], ranks: int) -> None:
     """Only a download is worth loading torch."""
+    from engine.backends.ranks.split import check_fit
+    from engine.loading.opened_model import supported_config
     from engine.models import record
-    from engine.opened_model import supported_config
-    from engine.parallel.split import check_fit
 
     check_fit(record(supported_config(config)), ranks)
 

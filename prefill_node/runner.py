@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from engine.full_pass import full_pass
 from engine.kv.static import StaticKv
-from engine.loader import Engine
+from engine.loading.loader import Engine
 from kvrelay.v1.node_pb2 import NodeCounters
 from prefill_node.scheduler import Job, Scheduler
 from prefill_node.slots import Slots

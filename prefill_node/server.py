@@ -1,8 +1,8 @@
 """The node behind `kvrelay prefill`."""
 
-from engine.loader import load_engine
-from engine.parallel.link import Followers
-from engine.parallel.loader import load_leader
+from engine.backends.ranks.link import Followers
+from engine.loading.loader import load_engine
+from engine.loading.ranks_loader import load_leader
 from prefill_node.heap import retain_freed_buffers
 from prefill_node.service import PrefillNode
 from prefill_node.settings import PrefillSettings

@@ -7,7 +7,8 @@ from functools import partial
 import grpc
 from opentelemetry.trace import Span
 
-from engine.loader import Engine
+from engine.kv.transfer.sender import layer_chunks
+from engine.loading.loader import Engine
 from kvrelay.internal.net.kv_wire import payload_bytes
 from kvrelay.internal.net.rpc import write_all
 from kvrelay.internal.node.base import Context, Node, traced
@@ -20,7 +21,6 @@ from prefill_node.call import Call, NoRoomError
 from prefill_node.chain import LinkError, Upstream, check_chain
 from prefill_node.load import describe
 from prefill_node.runner import Runner
-from prefill_node.sender import layer_chunks
 from prefill_node.settings import PrefillSettings
 
 

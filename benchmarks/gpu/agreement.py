@@ -11,14 +11,14 @@ import torch
 
 from benchmarks.client import Answer, kvrelay_server
 from benchmarks.gpu.setup import Row, Setup, model_folder, random_prompt
-from engine.batch import Batch, Draw, Entry
+from engine.backends.reference.interpreter import Interpreter
+from engine.graph.backend import Capacity, run_whole
+from engine.graph.batch import Batch, Draw, Entry
 from engine.kv.paged import PagedKv
 from engine.kv.shape import KvShape
 from engine.models import record_model
-from engine.ops.backend import Capacity, run_whole
-from engine.ops.interpreter import Interpreter
-from engine.weights.precision import DTYPES, Precision
-from engine.weights.source import RandomWeights
+from engine.weights.formats.precision import DTYPES, Precision
+from engine.weights.sources.source import RandomWeights
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 
 # In nats. bfloat16 rounds each input of a product by up to 0.4%, and logits reach about 5.

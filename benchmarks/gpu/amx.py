@@ -19,10 +19,10 @@ from typing import Any
 import torch
 
 from benchmarks.gpu.setup import Row, Setup, model_folder, random_prompt
+from engine.backends.cpu import _native
 from engine.full_pass import full_pass
 from engine.kv.static import StaticKv
-from engine.loader import Engine, load_engine
-from engine.ops.cpu import _native
+from engine.loading.loader import Engine, load_engine
 from engine.settings import EngineSettings
 from kvrelay.internal.host.cpus import CpuList
 from launcher.topology import read_topology

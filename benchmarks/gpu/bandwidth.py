@@ -11,18 +11,18 @@ from collections.abc import Callable, Iterator
 import torch
 
 from benchmarks.gpu.setup import Row, Setup
-from engine.batch import Batch, Draw, Entry
+from engine.backends.gpu.backend import GpuBackend
+from engine.backends.gpu.device import Device
+from engine.backends.gpu.weights import weight_bytes
+from engine.graph.backend import Capacity, run_whole
+from engine.graph.batch import Batch, Draw, Entry
+from engine.graph.program import Program
 from engine.kv.on_device import DeviceKv
 from engine.kv.shape import KvShape
 from engine.models import record_model
-from engine.ops.backend import Capacity, run_whole
-from engine.ops.gpu.backend import GpuBackend
-from engine.ops.gpu.device import Device
-from engine.ops.gpu.weights import weight_bytes
-from engine.ops.program import Program
-from engine.weights.precision import Precision
-from engine.weights.source import RandomWeights
-from engine.weights.stored import Floats, Stored
+from engine.weights.formats.precision import Precision
+from engine.weights.formats.stored import Floats, Stored
+from engine.weights.sources.source import RandomWeights
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 
 _CONTEXT = 2048

@@ -24,11 +24,11 @@ from typing import NamedTuple
 import uvloop
 
 from benchmarks.gpu.setup import Row, Setup, model_folder, random_prompt
-from engine.batch import Batch, Draw, Entry
+from engine.graph.backend import Capacity, run_whole
+from engine.graph.batch import Batch, Draw, Entry
 from engine.kv.paged import PagedKv
 from engine.kv.transfer.receiver import Receiver
-from engine.loader import Engine, load_engine
-from engine.ops.backend import Capacity, run_whole
+from engine.loading.loader import Engine, load_engine
 from engine.settings import EngineSettings
 from engine.speed import flops
 from kvrelay.internal.host.cpus import CpuList

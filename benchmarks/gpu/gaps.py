@@ -15,7 +15,7 @@ from functools import partial
 
 from benchmarks.client import Arrivals, Server, kvrelay_server
 from benchmarks.gpu.setup import Row, Setup, model_folder, random_prompt
-from engine.ops.gpu.device import Device
+from engine.backends.gpu.device import Device
 from kvrelay.internal.host.cgroup import free_memory_bytes
 
 _STREAMS, _CONTEXT, _MOST_TOKENS = 4, 2048, 12000

@@ -5,9 +5,9 @@ from collections import deque
 import torch
 from torch import Tensor
 
+from engine.backends.gpu.device import Device, Event
 from engine.kv.paged import PagedKv
 from engine.kv.shape import KvShape
-from engine.ops.gpu.device import Device, Event
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 
 FP8 = torch.float8_e4m3fn

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from engine.config import ModelConfig
-from engine.models import gemma, glm, granite, llama, mistral, phi, qwen
+from engine.graph.program import Program
+from engine.graph.recorder import Ops
 from engine.models.common import FULL
+from engine.models.config import ModelConfig
 from engine.models.config_file import ConfigFile
 from engine.models.decoder import decoder
-from engine.ops.program import Program
-from engine.ops.recorder import Ops
+from engine.models.families import gemma, glm, granite, llama, mistral, phi, qwen
 from kvrelay.internal.checkpoint.limits import text_model
 from kvrelay.internal.errors import SetupError
 

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from engine.config import ModelConfig
+from engine.graph.program import Experts, Matrix
+from engine.models.config import ModelConfig
 from engine.models.config_file import ConfigFile
 from engine.models.rope import make_rope, rope_parameters
-from engine.ops.program import Experts, Matrix
 from kvrelay.internal.errors import SetupError
 
 FULL, SLIDING = "full_attention", "sliding_attention"

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from functools import partial
 
-from engine.config import Mixture, ModelConfig, Norms
-from engine.ops.program import Matrix, Value, Vector
-from engine.ops.recorder import Ops
+from engine.graph.program import Matrix, Value, Vector
+from engine.graph.recorder import Ops
+from engine.models.config import Mixture, ModelConfig, Norms
 
 # Takes its input and, if the residual stream is to be added to its output as it is, that stream.
 Block = Callable[[Value, Value | None], Value]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.config import Rope
+from engine.models.config import Rope
 from engine.models.config_file import ConfigFile
 from kvrelay.internal.errors import SetupError
 

@@ -5,11 +5,19 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from engine.ops.program import Experts, Matrix, Program
-from engine.weights.precision import CODE_BITS, DTYPES, Held, Precision, Quantized, as_floats, hold
-from engine.weights.rotation import ROTATED_GROUP, ROTATED_INT8, Rotated
-from engine.weights.source import Source
-from engine.weights.stored import Stored
+from engine.graph.program import Experts, Matrix, Program
+from engine.weights.formats.precision import (
+    CODE_BITS,
+    DTYPES,
+    Held,
+    Precision,
+    Quantized,
+    as_floats,
+    hold,
+)
+from engine.weights.formats.rotation import ROTATED_GROUP, ROTATED_INT8, Rotated
+from engine.weights.formats.stored import Stored
+from engine.weights.sources.source import Source
 
 _PIECE_WEIGHTS = 1 << 19  # converted at once, which keeps the temporaries in a core's cache
 

@@ -7,15 +7,15 @@ from importlib import metadata
 
 import torch
 
-from engine.devices.budget import GpuMemory
+from engine.backends.cpu import _native
+from engine.backends.cpu.threads import start_pool
+from engine.backends.gpu.device import Device
 from engine.devices.cards import find_cards
 from engine.devices.choice import choose_device, probe_apart
-from engine.gpu_loader import in_a_type_of
-from engine.kv.budget import size
-from engine.opened_model import OpenedModel
-from engine.ops.cpu import _native
-from engine.ops.cpu.threads import start_pool
-from engine.ops.gpu.device import Device
+from engine.loading.gpu_budget import GpuMemory
+from engine.loading.gpu_loader import in_a_type_of
+from engine.loading.kv_budget import size
+from engine.loading.opened_model import OpenedModel
 from engine.settings import GPU_KERNELS
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.host.cgroup import free_memory_bytes

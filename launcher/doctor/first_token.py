@@ -5,15 +5,15 @@ from collections.abc import Iterator
 
 import torch
 
-from engine.batch import Batch, Entry
+from engine.graph.backend import Capacity, run_whole
+from engine.graph.batch import Batch, Entry
+from engine.graph.plan import Plan
+from engine.graph.program import Matrix, Program
+from engine.graph.recorder import Ops
 from engine.kv.shape import KvShape
-from engine.opened_model import OpenedModel
-from engine.ops.backend import Capacity, run_whole
-from engine.ops.plan import Plan
-from engine.ops.program import Matrix, Program
-from engine.ops.recorder import Ops
+from engine.loading.opened_model import OpenedModel
 from engine.speed import flops
-from engine.weights.precision import DTYPES, Precision
+from engine.weights.formats.precision import DTYPES, Precision
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 from launcher.clients.terminal import short_time
 from launcher.doctor.fit import saved_format

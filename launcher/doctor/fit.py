@@ -6,13 +6,13 @@ import re
 from collections.abc import Callable, Iterator
 
 from decode_node.sampler import capacity_for
-from engine.devices.budget import GpuMemory, plan_gpu_budget
-from engine.gpu_loader import pool_shape
-from engine.kv.budget import KvBudget, plan_budget, size
-from engine.opened_model import OpenedModel
-from engine.ops.cpu.packing import packed_bytes
-from engine.ops.gpu.backend import workspace_bytes
-from engine.weights.precision import Precision
+from engine.backends.cpu.packing import packed_bytes
+from engine.backends.gpu.backend import workspace_bytes
+from engine.loading.gpu_budget import GpuMemory, plan_gpu_budget
+from engine.loading.gpu_loader import pool_shape
+from engine.loading.kv_budget import KvBudget, plan_budget, size
+from engine.loading.opened_model import OpenedModel
+from engine.weights.formats.precision import Precision
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 from launcher.doctor.command import DoctorSettings

@@ -11,7 +11,7 @@ import torch
 from engine.devices.cards import Card, GpuKind
 from engine.devices.choice import Probe
 from engine.devices.diagnosis import GET_ARC_PACKAGES
-from engine.kv.budget import size
+from engine.loading.kv_budget import size
 from launcher.doctor.report import Row
 
 

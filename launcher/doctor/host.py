@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from engine.kv.budget import size
+from engine.loading.kv_budget import size
 from kvrelay.internal.host.cgroup import free_memory_bytes
 from launcher.doctor.report import Row
 from launcher.placement import MeshPlacement

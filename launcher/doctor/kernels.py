@@ -6,8 +6,8 @@ from functools import partial
 import torch
 
 from engine.kv.on_device import FP8
-from engine.ops.gpu.check import TOLERANCES, check_backend
-from engine.weights.precision import Precision
+from engine.loading.gpu_check import TOLERANCES, check_backend
+from engine.weights.formats.precision import Precision
 from launcher.doctor.report import Row
 from launcher.doctor.target import OnCpu, OnGpu
 

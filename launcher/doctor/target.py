@@ -5,15 +5,15 @@ from typing import Protocol
 
 import torch
 
-from engine.ops.backend import Backend
-from engine.ops.cpu import _native
-from engine.ops.cpu.backend import NativeBackend
-from engine.ops.cpu.packed_model import PackedModel, precision_on
-from engine.ops.gpu.backend import GpuBackend
-from engine.ops.gpu.device import Device
-from engine.ops.program import Program
-from engine.weights.precision import Precision
-from engine.weights.source import RandomWeights
+from engine.backends.cpu import _native
+from engine.backends.cpu.backend import NativeBackend
+from engine.backends.cpu.packed_model import PackedModel, precision_on
+from engine.backends.gpu.backend import GpuBackend
+from engine.backends.gpu.device import Device
+from engine.graph.backend import Backend
+from engine.graph.program import Program
+from engine.weights.formats.precision import Precision
+from engine.weights.sources.source import RandomWeights
 
 
 class Target(Protocol):

@@ -10,7 +10,7 @@ from opentelemetry.trace import INVALID_SPAN
 from decode_node.service import DecodeNode
 from decode_node.settings import DecodeSettings
 from decode_node.stream import Stream
-from engine.loader import load_engine
+from engine.loading.loader import load_engine
 from engine.settings import EngineSettings
 from kvrelay.internal.net.kv_wire import checksum
 from kvrelay.internal.net.rpc import listen, open_channel

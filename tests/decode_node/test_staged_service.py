@@ -9,10 +9,10 @@ from decode_node.runner import Runner
 from decode_node.scheduler import Limits
 from decode_node.settings import DecodeSettings
 from decode_node.stream import Stream
-from engine.gpu_loader import load_gpu_engine
-from engine.loader import load_engine
-from engine.ops.backend import Capacity
-from engine.ops.gpu import torch_ops
+from engine.backends.gpu import torch_ops
+from engine.graph.backend import Capacity
+from engine.loading.gpu_loader import load_gpu_engine
+from engine.loading.loader import load_engine
 from kvrelay.internal.errors import SetupError
 from kvrelay.v1.decode_pb2 import DecodeRequest
 from prefill_node.service import PrefillNode

@@ -6,16 +6,16 @@ import os
 import pytest
 import torch
 
-from engine.batch import Batch, Entry
-from engine.ops.backend import Capacity, run_whole
-from engine.ops.cpu import _native
-from engine.ops.cpu.backend import NativeBackend
-from engine.ops.cpu.packed_model import PackedModel
-from engine.ops.cpu.threads import start_pool
-from engine.ops.interpreter import Interpreter
-from engine.ops.recorder import Ops
-from engine.weights.precision import DTYPES, Precision
-from engine.weights.source import RandomWeights
+from engine.backends.cpu import _native
+from engine.backends.cpu.backend import NativeBackend
+from engine.backends.cpu.packed_model import PackedModel
+from engine.backends.cpu.threads import start_pool
+from engine.backends.reference.interpreter import Interpreter
+from engine.graph.backend import Capacity, run_whole
+from engine.graph.batch import Batch, Entry
+from engine.graph.recorder import Ops
+from engine.weights.formats.precision import DTYPES, Precision
+from engine.weights.sources.source import RandomWeights
 
 BUILDS = _native.builds()
 FLOAT32 = Precision("float32")

@@ -9,7 +9,7 @@ import torch
 import engine.memory
 
 spec = importlib.util.spec_from_file_location(
-    "engine.ops.cpu._native", os.environ["KVRELAY_TEST_LIBRARY"]
+    "engine.backends.cpu._native", os.environ["KVRELAY_TEST_LIBRARY"]
 )
 sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules[spec.name])

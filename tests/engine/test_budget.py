@@ -4,8 +4,8 @@ from functools import partial
 
 import pytest
 
-from engine.kv import memory_claim
-from engine.kv.budget import Host, plan_budget
+from engine.loading import memory_claim
+from engine.loading.kv_budget import Host, plan_budget
 from engine.settings import EngineSettings
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.host.claims import Claims

@@ -6,8 +6,8 @@ import json
 import pytest
 from transformers import AutoConfig
 
+from engine.loading.opened_model import OpenedModel
 from engine.models import ARCHITECTURES, read_config
-from engine.opened_model import OpenedModel
 from engine.settings import EngineSettings
 from kvrelay.internal.checkpoint.limits import text_model
 from kvrelay.internal.checkpoint.overrides import apply_overrides

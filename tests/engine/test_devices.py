@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from engine.devices import probe as probing
-from engine.devices.budget import GpuMemory, plan_gpu_budget, staging_blocks
 from engine.devices.cards import Card, find_cards
 from engine.devices.choice import Probe, choose_device, probe_apart
 from engine.devices.diagnosis import why_unusable
-from engine.kv.budget import KvBudget
+from engine.loading.gpu_budget import GpuMemory, plan_gpu_budget, staging_blocks
+from engine.loading.kv_budget import KvBudget
 from engine.settings import DeviceSettings, parse_share
 from kvrelay.internal.errors import SetupError
 

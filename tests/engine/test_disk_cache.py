@@ -8,15 +8,15 @@ import pytest
 import torch
 import xxhash
 
-from engine.loader import load_engine
-from engine.ops.cpu.packing import pack
-from engine.ops.program import Matrix
+from engine.backends.cpu.packing import pack
+from engine.graph.program import Matrix
+from engine.loading.loader import load_engine
 from engine.settings import EngineSettings
 from engine.weights import disk_cache
 from engine.weights.disk_cache import DiskCache
+from engine.weights.formats.stored import Floats
 from engine.weights.held import MatrixReader
-from engine.weights.stored import Floats
-from engine.weights.tensor_files import FileTensor
+from engine.weights.sources.tensor_files import FileTensor
 
 CONTENT = bytes(range(250)) * 4
 

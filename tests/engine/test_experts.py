@@ -8,8 +8,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from engine.ops.cpu.threads import start_pool
-from engine.ops.program import Experts, Matrix
+from engine.backends.cpu.threads import start_pool
+from engine.graph.program import Experts, Matrix
 from tests.engine.harness import (
     PRECISIONS,
     every_build,

@@ -2,11 +2,11 @@
 
 import pytest
 
-from engine.batch import Batch, Draw, Entry
+from engine.graph.backend import Capacity, run_whole
+from engine.graph.batch import Batch, Draw, Entry
+from engine.graph.program import Matrix
+from engine.graph.recorder import Ops
 from engine.models import record_model
-from engine.ops.backend import Capacity, run_whole
-from engine.ops.program import Matrix
-from engine.ops.recorder import Ops
 from tests.checkpoints import TINY
 from tests.engine.harness import blank_kv, make_backend
 

@@ -6,16 +6,16 @@ from importlib import metadata
 import pytest
 import torch
 
-from engine.batch import Batch, Draw, Entry
+from engine.backends.reference import ipex
+from engine.backends.reference.interpreter import Interpreter
 from engine.full_pass import full_pass
+from engine.graph.backend import Capacity, run_whole
+from engine.graph.batch import Batch, Draw, Entry
 from engine.kv.shape import KvShape
 from engine.kv.static import StaticKv
 from engine.models import record_model
-from engine.ops import ipex
-from engine.ops.backend import Capacity, run_whole
-from engine.ops.interpreter import Interpreter
-from engine.weights.precision import DTYPES, Precision
-from engine.weights.source import RandomWeights
+from engine.weights.formats.precision import DTYPES, Precision
+from engine.weights.sources.source import RandomWeights
 from kvrelay.internal.errors import SetupError
 from tests.engine.harness import blank_kv
 from tests.mesh.harness import serve

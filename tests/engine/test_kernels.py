@@ -8,14 +8,14 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from engine.batch import Batch, Entry
-from engine.ops.cpu.fusion import native_calls
-from engine.ops.cpu.packed_model import precision_on
-from engine.ops.program import Matrix, Vector
-from engine.ops.recorder import Ops
-from engine.weights.precision import DTYPES, round_to
-from engine.weights.rotation import ROTATED_INT8
-from engine.weights.source import RandomWeights
+from engine.backends.cpu.fusion import native_calls
+from engine.backends.cpu.packed_model import precision_on
+from engine.graph.batch import Batch, Entry
+from engine.graph.program import Matrix, Vector
+from engine.graph.recorder import Ops
+from engine.weights.formats.precision import DTYPES, round_to
+from engine.weights.formats.rotation import ROTATED_INT8
+from engine.weights.sources.source import RandomWeights
 from tests.engine.harness import (
     BUILDS,
     PRECISIONS,

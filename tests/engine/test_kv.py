@@ -5,10 +5,10 @@ import psutil
 import pytest
 import torch
 
-from engine.kv import int8
 from engine.kv.paged import PagedKv
 from engine.kv.shape import KvShape
 from engine.kv.static import StaticKv
+from engine.kv.transfer import int8
 
 LINUX = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
 

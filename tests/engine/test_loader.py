@@ -5,13 +5,13 @@ import shutil
 import pytest
 import torch
 
-from engine import self_check
-from engine.kv.budget import plan_budget
-from engine.loader import load_engine
-from engine.ops.cpu.backend import NativeBackend
-from engine.ops.cpu.packed_model import PackedModel
+from engine.backends.cpu.backend import NativeBackend
+from engine.backends.cpu.packed_model import PackedModel
+from engine.loading import self_check
+from engine.loading.kv_budget import plan_budget
+from engine.loading.loader import load_engine
 from engine.settings import EngineSettings
-from engine.weights.precision import round_to
+from engine.weights.formats.precision import round_to
 from kvrelay.internal.errors import SetupError
 from tests.checkpoints import save_tiny_llama
 from tests.engine.harness import BUILDS, randn

@@ -8,20 +8,20 @@ import pytest
 import torch
 
 from engine import full_pass
-from engine.batch import Batch, Draw, Entry
+from engine.graph.backend import Capacity, run_whole
+from engine.graph.batch import Batch, Draw, Entry
 from engine.kv.paged import PagedKv
 from engine.kv.shape import KvShape
 from engine.kv.static import StaticKv
 from engine.kv.transfer.receiver import Receiver
-from engine.loader import load_engine
+from engine.kv.transfer.sender import layer_chunks
+from engine.loading.loader import load_engine
+from engine.loading.opened_model import OpenedModel
 from engine.models import ARCHITECTURES, record_model
-from engine.opened_model import OpenedModel
-from engine.ops.backend import Capacity, run_whole
 from engine.settings import EngineSettings
-from engine.weights.source import Safetensors
+from engine.weights.sources.source import Safetensors
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.v1.prefill_pb2 import PrefillResponse
-from prefill_node.sender import layer_chunks
 from tests.checkpoints import load_oracle, save_tiny, save_tiny_llama
 from tests.engine.families import CASES
 from tests.engine.harness import BUILDS, make_backend

@@ -8,15 +8,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from engine import loader
-from engine.loader import load_engine
+from engine.graph.program import Matrix
+from engine.loading import loader
+from engine.loading.loader import load_engine
 from engine.models import record_model
-from engine.ops.program import Matrix
 from engine.settings import EngineSettings
 from engine.weights import held
+from engine.weights.formats.precision import Precision, as_floats
 from engine.weights.held import held_formats, read_held, read_rounded
-from engine.weights.precision import Precision, as_floats
-from engine.weights.source import Safetensors
+from engine.weights.sources.source import Safetensors
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.errors import SetupError
 from tests.engine.harness import BUILDS, FLOAT32, make_backend

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from engine.batch import Batch, Draw, Entry
+from engine.graph.batch import Batch, Draw, Entry
 from tests.engine.harness import every_build, one_op, randn, run
 
 

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from engine.weights.scheme import parse_scheme
+from engine.weights.sources.scheme import parse_scheme
 from kvrelay.internal.checkpoint.overrides import apply_overrides
 from kvrelay.internal.errors import SetupError
 

@@ -4,10 +4,10 @@ import dataclasses
 
 import pytest
 
-from engine import self_check
-from engine.ops.cpu.backend import NativeBackend
-from engine.ops.program import Experts, Matrix
-from engine.ops.recorder import Ops
+from engine.backends.cpu.backend import NativeBackend
+from engine.graph.program import Experts, Matrix
+from engine.graph.recorder import Ops
+from engine.loading import self_check
 from tests.engine.harness import BUILDS, PRECISIONS, every_build, every_format, shared_pool
 
 

@@ -2,8 +2,8 @@ import random
 
 import pytest
 
+from engine.graph.plan import Plan
 from engine.models import record_model
-from engine.ops.plan import Plan
 from engine.speed import Speedometer, first_guess, flops
 from kvrelay.internal.scheduling.cost import Cost
 from tests.checkpoints import TINY

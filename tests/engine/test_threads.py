@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from benchmarks.faults.cluster import wait_for
-from engine.batch import Batch, Draw, Entry
+from engine.backends.cpu.threads import start_pool
+from engine.graph.backend import Capacity, run_whole
+from engine.graph.batch import Batch, Draw, Entry
 from engine.models import record_model
-from engine.ops.backend import Capacity, run_whole
-from engine.ops.cpu.threads import start_pool
 from tests.checkpoints import TINY
 from tests.engine.harness import BUILDS, blank_kv, make_backend
 

@@ -6,14 +6,15 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from engine.loader import load_engine
-from engine.ops.program import Matrix
+from engine.graph.program import Matrix
+from engine.loading.loader import load_engine
 from engine.settings import EngineSettings
-from engine.weights import held, tensor_files
+from engine.weights import held
+from engine.weights.formats.precision import as_floats, round_to
 from engine.weights.held import read_held
-from engine.weights.precision import as_floats, round_to
-from engine.weights.source import Safetensors
-from engine.weights.tensor_files import FileTensor
+from engine.weights.sources import tensor_files
+from engine.weights.sources.source import Safetensors
+from engine.weights.sources.tensor_files import FileTensor
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.errors import SetupError
 from router.model import Model

@@ -16,15 +16,15 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from engine.backends.gpu import weights
+from engine.backends.gpu.backend import GpuBackend
+from engine.backends.gpu.device import Device, launch_options
+from engine.backends.gpu.inputs import Shape, Shapes
+from engine.graph.backend import Capacity
 from engine.kv.on_device import FP8
 from engine.models import record_model
-from engine.ops.backend import Capacity
-from engine.ops.gpu import weights
-from engine.ops.gpu.backend import GpuBackend
-from engine.ops.gpu.device import Device, launch_options
-from engine.ops.gpu.inputs import Shape, Shapes
-from engine.weights.precision import DTYPES, GROUP, Precision, Quantized
-from engine.weights.source import RandomWeights
+from engine.weights.formats.precision import DTYPES, GROUP, Precision, Quantized
+from engine.weights.sources.source import RandomWeights
 
 LLAMA_8B = {
     "model_type": "llama",

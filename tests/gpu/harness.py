@@ -7,13 +7,13 @@ import os
 import pytest
 import torch
 
-from engine.ops.gpu.backend import GpuBackend
-from engine.ops.gpu.check import disagreement
-from engine.ops.gpu.device import Device
-from engine.ops.interpreter import Interpreter
-from engine.ops.recorder import Ops
-from engine.weights.precision import DTYPES, Precision
-from engine.weights.source import RandomWeights
+from engine.backends.gpu.backend import GpuBackend
+from engine.backends.gpu.device import Device
+from engine.backends.reference.interpreter import Interpreter
+from engine.graph.recorder import Ops
+from engine.loading.gpu_check import disagreement
+from engine.weights.formats.precision import DTYPES, Precision
+from engine.weights.sources.source import RandomWeights
 
 _FOUND = [kind for kind in ("cuda", "xpu") if getattr(torch, kind).is_available()]
 KIND = os.environ.get("KVRELAY_TEST_DEVICE") or [*_FOUND, "cpu"][0]

@@ -5,14 +5,14 @@ from unittest import mock
 import pytest
 import torch
 
-from engine.batch import Batch, Draw, Entry
+from engine.backends.gpu import workspace as workspace_module
+from engine.backends.gpu.inputs import Shapes
+from engine.graph.backend import Capacity, run_whole, warm_up
+from engine.graph.batch import Batch, Draw, Entry
 from engine.kv.on_device import FP8
+from engine.loading.gpu_check import TOLERANCES
 from engine.models import record_model
-from engine.ops.backend import Capacity, run_whole, warm_up
-from engine.ops.gpu import workspace as workspace_module
-from engine.ops.gpu.check import TOLERANCES
-from engine.ops.gpu.inputs import Shapes
-from engine.weights.precision import Precision
+from engine.weights.formats.precision import Precision
 from tests.checkpoints import TINY
 from tests.engine.families import CASES
 from tests.gpu.harness import FLOAT32, KIND, backend, both_paths, device, error, on_a_card

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from engine.ops.gpu import kernels
+from engine.backends.gpu import kernels
 from tests.gpu.harness import KIND
 
 # Between them they have every kernel. The script has more, for a change to a kernel.

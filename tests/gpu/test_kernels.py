@@ -4,19 +4,19 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from engine.batch import NO_TOKEN, Batch, Draw, Entry
+from engine.backends.gpu import torch_ops
+from engine.backends.gpu.backend import GpuBackend
+from engine.backends.gpu.device import Device
+from engine.backends.gpu.weights import LibraryInt4, Weight, upload_weights, weight_bytes
+from engine.backends.reference import ops as reference
+from engine.backends.reference.interpreter import Interpreter
+from engine.graph.backend import Capacity, run_whole
+from engine.graph.batch import NO_TOKEN, Batch, Draw, Entry
+from engine.graph.program import Experts, Matrix, Vector
 from engine.kv.on_device import FP8
-from engine.ops import reference
-from engine.ops.backend import Capacity, run_whole
-from engine.ops.gpu import torch_ops
-from engine.ops.gpu.backend import GpuBackend
-from engine.ops.gpu.check import TOLERANCES, check_kernels, disagreement
-from engine.ops.gpu.device import Device
-from engine.ops.gpu.weights import LibraryInt4, Weight, upload_weights, weight_bytes
-from engine.ops.interpreter import Interpreter
-from engine.ops.program import Experts, Matrix, Vector
-from engine.weights.precision import Precision
-from engine.weights.source import RandomWeights
+from engine.loading.gpu_check import TOLERANCES, check_kernels, disagreement
+from engine.weights.formats.precision import Precision
+from engine.weights.sources.source import RandomWeights
 from tests.gpu.harness import FLOAT32, KIND, backend, both_paths, device, error, on_a_card, record
 
 EXACT = TOLERANCES["float32"]

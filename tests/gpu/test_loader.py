@@ -7,16 +7,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from engine import gpu_loader
+from engine.backends.gpu.device import Device
 from engine.kv.on_device import FP8
 from engine.kv.shape import KvShape
+from engine.loading import gpu_loader
+from engine.loading.gpu_check import Check, check_kernels
+from engine.loading.opened_model import OpenedModel
 from engine.models import record_model
-from engine.opened_model import OpenedModel
-from engine.ops.gpu.check import Check, check_kernels
-from engine.ops.gpu.device import Device
 from engine.settings import DeviceSettings
-from engine.weights.precision import Precision
-from engine.weights.source import RandomWeights
+from engine.weights.formats.precision import Precision
+from engine.weights.sources.source import RandomWeights
 from kvrelay.internal.errors import SetupError
 from tests.checkpoints import TINY
 

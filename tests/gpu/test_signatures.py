@@ -9,9 +9,9 @@ from unittest import mock
 import pytest
 import torch
 
-from engine.ops.gpu import device as device_module
-from engine.ops.gpu import stand_in
-from engine.ops.gpu.device import Device
+from engine.backends.gpu import device as device_module
+from engine.backends.gpu import stand_in
+from engine.backends.gpu.device import Device
 from kvrelay.internal.errors import SetupError
 
 SOURCE = Path(device_module.__file__)

@@ -11,14 +11,14 @@ from unittest.mock import create_autospec
 import pytest
 import torch
 
-from engine.devices.budget import GpuMemory
+from engine.backends.cpu import _native
+from engine.backends.cpu.backend import NativeBackend
+from engine.backends.gpu.device import Device
 from engine.devices.cards import Card
 from engine.devices.choice import Probe
 from engine.kv.shape import KvShape
-from engine.opened_model import OpenedModel
-from engine.ops.cpu import _native
-from engine.ops.cpu.backend import NativeBackend
-from engine.ops.gpu.device import Device
+from engine.loading.gpu_budget import GpuMemory
+from engine.loading.opened_model import OpenedModel
 from launcher.doctor import first_token, gpus, target
 from launcher.doctor.command import DoctorSettings
 from launcher.doctor.fit import fit_on_gpu

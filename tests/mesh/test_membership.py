@@ -11,7 +11,7 @@ import trustme
 
 from decode_node.service import DecodeNode
 from decode_node.settings import DecodeSettings
-from engine.loader import load_engine
+from engine.loading.loader import load_engine
 from engine.settings import EngineSettings
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.net.membership import CERTIFICATE_NAME, Membership, check_listening

@@ -9,20 +9,20 @@ import torch
 
 from benchmarks.faults.cluster import wait_for
 from engine import full_pass
+from engine.backends.ranks import group
+from engine.backends.ranks.cuts import CutSource
+from engine.backends.ranks.split import split_program
+from engine.graph.program import Matrix, Vector
+from engine.graph.recorder import Ops
 from engine.kv.paged import PagedKv
 from engine.kv.static import StaticKv
-from engine.loader import load_engine
+from engine.loading.loader import load_engine
+from engine.loading.ranks_loader import load_leader, run_follower
 from engine.models import record_model
-from engine.ops.program import Matrix, Vector
-from engine.ops.recorder import Ops
-from engine.parallel import group
-from engine.parallel.cuts import CutSource
-from engine.parallel.loader import load_leader, run_follower
-from engine.parallel.split import split_program
 from engine.settings import EngineSettings
+from engine.weights.formats.precision import Precision
 from engine.weights.held import held_formats, read_rounded
-from engine.weights.precision import Precision
-from engine.weights.source import RandomWeights
+from engine.weights.sources.source import RandomWeights
 from kvrelay.internal.errors import SetupError
 from tests.checkpoints import TINY, save_tiny
 from tests.engine import quantized

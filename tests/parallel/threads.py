@@ -7,16 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from engine.backends.cpu.threads import start_pool
+from engine.backends.ranks.cuts import CutSource
+from engine.backends.ranks.follower import follow
+from engine.backends.ranks.group import Group
+from engine.backends.ranks.leader import LeaderBackend
+from engine.backends.ranks.link import Followers, Link, RankLostError
+from engine.backends.ranks.rank import Rank
+from engine.backends.ranks.shared_kv import SharedKvShape
+from engine.backends.ranks.split import split_program
 from engine.kv.shape import KvShape
-from engine.ops.cpu.threads import start_pool
-from engine.parallel.cuts import CutSource
-from engine.parallel.follower import follow
-from engine.parallel.group import Group
-from engine.parallel.leader import LeaderBackend
-from engine.parallel.link import Followers, Link, RankLostError
-from engine.parallel.rank import Rank
-from engine.parallel.shared_kv import SharedKvShape
-from engine.parallel.split import split_program
 from kvrelay.internal.host.cpus import CpuList
 from tests.engine.harness import BUILDS, FLOAT32, make_backend
 

@@ -11,11 +11,11 @@ import pytest
 import torch
 from transformers import DynamicCache
 
-from engine.batch import Batch, Draw, Entry
+from engine.graph.backend import Capacity, run_whole
+from engine.graph.batch import Batch, Draw, Entry
 from engine.kv.paged import PagedKv
 from engine.kv.transfer.receiver import Receiver
-from engine.loader import load_engine
-from engine.ops.backend import Capacity, run_whole
+from engine.loading.loader import load_engine
 from engine.settings import EngineSettings
 from kvrelay.v1.prefill_pb2 import ChainLink, PrefillRequest
 from kvrelay.v1.prefill_pb2_grpc import PrefillStub

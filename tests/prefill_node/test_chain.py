@@ -7,8 +7,8 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import grpc
 import pytest
 
+from engine.kv.transfer import sender
 from kvrelay.internal.net.membership import CERTIFICATE_NAME
-from prefill_node import sender
 from prefill_node.chain import Upstream
 from tests.certificates import self_issued
 from tests.checkpoints import add_tokenizer, load_oracle, save_tiny

@@ -7,8 +7,8 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
-from engine.loader import load_engine
-from engine.ops.cpu.backend import NativeWorkspace
+from engine.backends.cpu.backend import NativeWorkspace
+from engine.loading.loader import load_engine
 from engine.settings import EngineSettings
 from kvrelay.internal.net.rpc import open_channel
 from kvrelay.internal.scheduling.prefix_keys import block_keys

@@ -1,6 +1,6 @@
 import pytest
 
-from engine.loader import load_engine
+from engine.loading.loader import load_engine
 from engine.settings import EngineSettings
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.grammar.compiler import Grammars

@@ -6,10 +6,10 @@ import warnings
 import numpy as np
 import torch
 
-from engine.kv import int8
 from engine.kv.paged import PagedKv
 from engine.kv.static import StaticKv
-from engine.weights.precision import DTYPES
+from engine.kv.transfer import int8
+from engine.weights.formats.precision import DTYPES
 from kvrelay.internal.net.kv_wire import KV_DTYPES, checksum, payload_bytes
 from kvrelay.v1.prefill_pb2 import KvChunk
 

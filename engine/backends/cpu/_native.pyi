@@ -1,0 +1,67 @@
+"""The types of csrc/module.cpp."""
+
+from collections.abc import Sequence
+from enum import Enum
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.graph.batch import Batch
+
+MARK_BYTES: int
+
+def builds() -> list[str]:
+    """The kernel builds that this CPU can run, fastest first."""
+
+class Format(Enum):
+    float32 = 0
+    bfloat16 = 1
+    float16 = 2
+    int8 = 3
+    int4 = 4
+    rotated_int8 = 5
+
+class Extent(Enum):
+    BATCH = 0
+    TILE = 1
+    SAMPLES = 2
+
+class Buffer:
+    def __init__(self, width: int, extent: Extent, /) -> None: ...
+
+class Value:
+    def __init__(self, buffer: int, column: int, width: int, /) -> None: ...
+
+class Vector:
+    def __init__(self, values: NDArray[np.float32]) -> None: ...
+
+class Weight:
+    def __init__(
+        self, packed: NDArray[np.uint8], format: Format, outputs: int, inputs: int
+    ) -> None: ...
+
+class Pool:
+    def __init__(
+        self, own: Sequence[int], borrowable: Sequence[int], marks: NDArray[np.uint8], pin: bool
+    ) -> None: ...
+    def pin_caller(self) -> None: ...
+    def assign(self, own: Sequence[int], /) -> None: ...
+    def pinned(self) -> list[int]: ...
+    def progress(self) -> int: ...
+    def rest(self) -> None: ...
+    def width(self) -> int: ...
+
+class Graph:
+    """Has a method for each op, which takes its output and then its arguments."""
+
+    def __init__(
+        self, build: str, buffers: Sequence[Buffer], layers: int, kv_heads: int, head_dim: int, /
+    ) -> None: ...
+
+class Workspace:
+    def __init__(
+        self, graph: Graph, pool: Pool, rows: int, tile_rows: int, sequences: int, samples: int, /
+    ) -> None: ...
+    def load(self, batch: Batch, kv: NDArray[np.uint8], format: Format) -> None: ...
+    def run(self, ops: range, rows: range, heads: range, /) -> None: ...
+    def buffer(self, index: int, /) -> NDArray[np.float32]: ...

@@ -1,0 +1,75 @@
+"""Builds a program into a native graph."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.backends.cpu import _native
+from engine.backends.cpu.fusion import native_calls
+from engine.backends.cpu.packed_model import PackedModel
+from engine.graph.backend import Capacity
+from engine.graph.batch import Batch
+from engine.graph.plan import Plan
+from engine.graph.program import Experts, Matrix, Program, Value, Vector
+from engine.weights.formats.precision import DTYPES
+from engine.weights.sources.source import read_vector
+
+_KV_FORMATS = {dtype: _native.Format[name] for name, dtype in DTYPES.items()}
+
+
+class NativeBackend:
+    def __init__(
+        self, program: Program, weights: PackedModel, build: str, pool: _native.Pool
+    ) -> None:
+        self.name = build
+        self.program = program
+        self.plan = Plan(program)
+        self._pool = pool
+
+        def bind(arg: Any) -> Any:
+            match arg:
+                case Value():
+                    return _native.Value(self.plan.buffer_of(arg), arg.column, arg.width)
+                case Matrix():
+                    format = _native.Format[weights.formats[arg]]
+                    return _native.Weight(weights[arg], format, arg.outputs, arg.inputs)
+                case Experts():
+                    return [bind(matrix) for matrix in arg.matrices]
+                case Vector():
+                    return _native.Vector(read_vector(weights.source, arg).numpy())
+                case list():
+                    return _native.Vector(np.array(arg, np.float32))
+            return arg
+
+        buffers = [
+            _native.Buffer(b.width, _native.Extent[b.extent.name]) for b in self.plan.buffers
+        ]
+        self._graph = _native.Graph(
+            build, buffers, program.layers, program.kv_heads, program.head_dim
+        )
+        self._operands: list[Any] = []  # the graph points into these
+        for call in native_calls(program):
+            operands = [bind(operand) for operand in call.operands]
+            getattr(self._graph, call.method)(*operands)
+            self._operands += operands
+
+    def workspace(self, capacity: Capacity) -> "NativeWorkspace":
+        return NativeWorkspace(self, _native.Workspace(self._graph, self._pool, *capacity))
+
+
+class NativeWorkspace:
+    def __init__(self, backend: NativeBackend, native: _native.Workspace) -> None:
+        self._backend = backend
+        self._native = native
+
+    def load(self, batch: Batch, kv: Tensor) -> None:
+        self._native.load(batch, kv.view(torch.uint8).numpy(), _KV_FORMATS[kv.dtype])
+
+    def run(self, ops: range, rows: range, heads: range) -> None:
+        self._native.run(ops, rows, heads)
+
+    def view(self, value: Value) -> Tensor:
+        buffer = self._native.buffer(self._backend.plan.buffer_of(value))
+        return torch.from_numpy(buffer)[:, value.column : value.column + value.width]

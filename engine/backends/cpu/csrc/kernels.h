@@ -1,0 +1,52 @@
+// The kernels as a table of functions. kernels/build.cpp is compiled into one per instruction set.
+// engine/backends/reference/ops.py says what each computes.
+#pragma once
+
+#include <vector>
+
+#include "pool.h"
+#include "scratch.h"
+#include "types.h"
+
+namespace kvrelay {
+
+// What every kernel may use. Row 0 of its operands is row `first_row` of the batch.
+struct Step {
+  Pool& pool;
+  const Batch& batch;
+  const KvCache& kv;
+  long first_row;
+  Range heads;  // the KV heads that attention covers
+  void* scratch;
+};
+
+// `bias` and `residual.data` may be null.
+struct Kernels {
+  bool takes_rotated;
+  void (*embed)(const Step&, Rows out, const Weight& table);
+  void (*rms_norm)(const Step&, Rows out, Rows x, Vector weight, float eps);
+  void (*linear)(const Step&, Rows out, Rows x, const Weight&, const float* bias, Rows residual);
+  // A linear and then silu_mul or gelu_mul of its halves. `both` is room for those, if need be.
+  void (*gated_linear)(const Step&, Rows out, Rows both, Rows x, const Weight&, const float* bias,
+                       Gate);
+  void (*scale_add)(const Step&, Rows out, Rows x, float factor, Rows residual);
+  void (*silu_mul)(const Step&, Rows out, Rows gate, Rows up);
+  void (*gelu_mul)(const Step&, Rows out, Rows gate, Rows up);
+  void (*route)(const Step&, Rows out, Rows logits, bool normalize);
+  void (*experts)(const Step&, Rows out, Rows x, Rows routes, Experts gate_up, Experts down);
+  void (*rope_angles)(const Step&, Rows out, const float* frequencies, float magnitude);
+  void (*rope)(const Step&, Rows out, Rows x, Rows angles, bool interleaved);
+  void (*store_kv)(const Step&, Rows keys, Rows values, long layer);
+  void (*attention)(const Step&, Rows out, Rows queries, long layer, float scale, long window);
+  void (*sample)(const Step&, Rows logits);
+};
+
+struct Build {
+  const char* name;
+  const Kernels* kernels;
+};
+
+// The builds that this CPU can run, fastest first.
+const std::vector<Build>& supported_builds();
+
+}  // namespace kvrelay

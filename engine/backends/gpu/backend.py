@@ -1,0 +1,92 @@
+"""A program with its weights on a card."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from engine.backends.gpu.device import Device
+from engine.backends.gpu.weights import upload_weights
+from engine.backends.gpu.workspace import Bound, GpuWorkspace
+from engine.graph.backend import Capacity
+from engine.graph.plan import Extent, Plan
+from engine.graph.program import Experts, Instruction, Matrix, Program, Value, Vector
+from engine.weights.formats.precision import DTYPES, Precision
+from engine.weights.sources.source import Source, read_vector
+
+# Graphs, loaded kernels, the library's own workspace, and what the allocator rounds up.
+_OVERHEAD_BYTES = 384 << 20
+
+
+class GpuBackend:
+    def __init__(
+        self,
+        program: Program,
+        source: Source,
+        precision: Precision,
+        device: Device,
+        *,
+        kernels: str = "triton",
+        graphs: bool = False,
+    ) -> None:
+        """`kernels` is "triton" or "torch". Only the first has graphs."""
+        self.name = kernels
+        self.program = program
+        self.plan = Plan(program)
+        self.device = device
+        self.graphs = graphs and kernels == "triton"
+        self.progress = 0
+        launches = _launches() if kernels == "triton" else None
+        weights = upload_weights(program, source, precision, device)
+
+        def bind(arg: Any) -> Any:
+            match arg:
+                case Matrix() | Experts():
+                    return weights[arg]
+                case Vector():
+                    return read_vector(source, arg).to(device.torch)
+                case list():
+                    return torch.tensor(arg, dtype=torch.float32, device=device.torch)
+            return arg
+
+        arguments = [[bind(arg) for arg in each.args] for each in program.instructions]
+        dtype = DTYPES[precision.dtype]
+        self._bound = Bound(program, self.plan, device, dtype, arguments, launches)
+
+    def workspace(self, capacity: Capacity) -> GpuWorkspace:
+        return GpuWorkspace(self._bound, capacity, self._advance, graphs=self.graphs)
+
+    def workspace_bytes(self, capacity: Capacity) -> int:
+        return workspace_bytes(self.program, capacity, self.name)
+
+    def _advance(self) -> None:
+        self.progress += 1
+
+
+def workspace_bytes(program: Program, capacity: Capacity, kernels: str = "triton") -> int:
+    """An estimate from above."""
+    buffers = sum(
+        buffer.width * (capacity.samples if buffer.extent is Extent.SAMPLES else capacity.rows)
+        for buffer in Plan(program).buffers
+    )
+    temporaries = max(map(_temporary_width, program.instructions)) * capacity.rows
+    # A caller edits and scores copies of the logits. Without Triton, sampling also sorts them.
+    copies = (16 if kernels == "torch" else 3) * capacity.samples * program.output.width
+    # Temporaries count twice, since graphs have a pool of their own.
+    return 4 * (buffers + 2 * temporaries + copies) + _OVERHEAD_BYTES
+
+
+def _launches() -> dict[str, Callable[..., None]]:
+    from engine.backends.gpu.launches import (
+        OPS,  # imports Triton, which a CPU's torch does not bring
+    )
+
+    return OPS
+
+
+def _temporary_width(instruction: Instruction) -> int:
+    """How many floats an op may need for each row, beside its operands."""
+    match instruction.args:
+        case (_, Value() as routes, Experts() as gate_up, Experts() as down):
+            return routes.width // 2 * (gate_up.outputs + down.inputs + down.outputs)
+    return 2 * instruction.reads[0].width if instruction.op in ("attention", "linear") else 0

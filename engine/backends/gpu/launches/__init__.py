@@ -1,0 +1,25 @@
+"""Each op of reference.py as launches of kernels, with its result as the first operand.
+
+Nothing here reads a value back from the card, so a whole step can be captured.
+"""
+
+from collections.abc import Callable
+
+from engine.backends.gpu.launches import attention, matrices, rowwise
+
+OPS: dict[str, Callable[..., None]] = {
+    "attention": attention.attention,
+    "store_kv": attention.store_kv,
+    "embed": matrices.embed,
+    "experts": matrices.experts,
+    "linear": matrices.linear,
+    "route": matrices.route,
+    "gelu_mul": rowwise.gelu_mul,
+    "rms_norm": rowwise.rms_norm,
+    "rope": rowwise.rope,
+    "rope_angles": rowwise.rope_angles,
+    "sample": rowwise.sample,
+    "sample_rows": rowwise.sample_rows,
+    "scale_add": rowwise.scale_add,
+    "silu_mul": rowwise.silu_mul,
+}

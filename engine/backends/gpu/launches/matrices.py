@@ -1,0 +1,141 @@
+"""The ops that read a matrix. Products of floats are left to the vendor's library."""
+
+import torch
+from torch import Tensor
+
+from engine.backends.gpu.kernels import experts as expert_kernels
+from engine.backends.gpu.kernels import matmul as matmul_kernels
+from engine.backends.gpu.launches.grids import COLUMNS, over_columns, power_of_2, strided
+from engine.backends.gpu.launches.rowwise import scale_add, silu_mul
+from engine.backends.gpu.step import Step
+from engine.backends.gpu.weights import LibraryInt4, Weight
+from engine.weights.formats.precision import GROUP
+
+_MATVEC_ROWS = 2  # up to here, unpacking codes for each row beats a `tl.dot` that is padded to 16
+
+
+def embed(step: Step, out: Tensor, table: Weight) -> None:
+    operands = (*strided(out), step.inputs["tokens"], *_held(table))
+    over_columns(step, matmul_kernels.embed, out, *operands, table.inputs, table.bits)
+
+
+def linear(
+    step: Step,
+    out: Tensor,
+    x: Tensor,
+    weight: Weight | LibraryInt4,
+    bias: Tensor | None,
+    residual: Tensor | None,
+) -> None:
+    x = _as_operand(step, x)
+    if isinstance(weight, LibraryInt4):
+        step.device.int4_matmul(out, x, *weight)
+    elif not weight.bits:
+        step.device.matmul(out, x, weight.data)
+    else:
+        multiply = _matvec if len(x) <= _MATVEC_ROWS else _matmul
+        multiply(step, out, x, weight, bias=bias, residual=residual)
+        return
+    if bias is not None or residual is not None:
+        scale_add(step, out, out, 1.0, residual, bias)
+
+
+def route(step: Step, out: Tensor, logits: Tensor, count: int, normalize: bool) -> None:
+    form = (logits.shape[1], count, normalize, power_of_2(logits.shape[1]))
+    step.device.launch(expert_kernels.route, (len(out),), *strided(out, logits), *form, num_warps=1)
+
+
+def experts(
+    step: Step, out: Tensor, x: Tensor, routes: Tensor, gate_up: Weight, down: Weight
+) -> None:
+    """Every temporary has a row for each pair of a row and one of its experts."""
+    rows, chosen, positions = len(x), routes.shape[1] // 2, step.inputs["positions"]
+    lists = None
+    if rows > _MATVEC_ROWS or not (gate_up.bits and down.bits):
+        count = len(down.data) // down.outputs
+        lists = (step.empty(count, rows, dtype=torch.int32), step.empty(count, dtype=torch.int32))
+        operands = (*lists, *strided(routes), positions, rows, chosen, COLUMNS)
+        step.device.launch(expert_kernels.enlist, (count,), *operands)
+
+    def multiply(x: Tensor, weight: Weight) -> Tensor:
+        result = step.empty(rows * chosen, weight.outputs)
+        if lists:
+            _matmul(step, result, x, weight, lists=lists)
+        else:
+            _matvec(step, result, x, weight, routes=routes)
+        return result
+
+    hidden = step.empty(rows * chosen, down.inputs, dtype=step.dtype)
+    silu_mul(step, hidden, *multiply(_as_operand(step, x), gate_up).chunk(2, 1))
+    operands = (*strided(out), multiply(hidden, down), *strided(routes), positions)
+    over_columns(step, expert_kernels.mix, out, *operands, out.shape[1], chosen)
+
+
+def _held(weight: Weight) -> tuple[Tensor, Tensor | None, int]:
+    """The last is 2 ** bits as a float32's bits."""
+    return weight.data, weight.scaling, (127 + weight.bits) << 23
+
+
+def _as_operand(step: Step, x: Tensor) -> Tensor:
+    """Most were written in this form to begin with."""
+    if x.dtype == step.dtype and x.is_contiguous():
+        return x
+    copy = step.empty(*x.shape, dtype=step.dtype)
+    scale_add(step, copy, x, 1.0, None)
+    return copy
+
+
+def _matmul(
+    step: Step,
+    out: Tensor,
+    x: Tensor,
+    weight: Weight,
+    *,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    lists: tuple[Tensor, Tensor] | None = None,
+) -> None:
+    count, rows = lists[0].shape if lists else (1, len(x))
+    usual = -(-len(out) // count)  # rows for one matrix
+    block_m = min(max(power_of_2(usual), 16), 64)
+    tiles = -(-usual // block_m)
+    # Narrow tiles while wide ones would leave cores idle.
+    block_n = 64 if tiles * min(count, len(out)) * weight.outputs >= 128 * step.device.cores else 32
+    step.device.launch(
+        matmul_kernels.matmul,
+        (tiles, -(-weight.outputs // block_n), count),
+        *strided(out, x, residual),
+        bias,
+        *_held(weight),
+        *(lists or (None, None)),
+        rows,
+        *(len(out) // len(x), weight.outputs, weight.inputs, weight.bits, block_m, block_n),
+        BLOCK_K=(128 if block_m == 64 else 256) // step.dtype.itemsize,
+        num_stages=3,
+    )
+
+
+def _matvec(
+    step: Step,
+    out: Tensor,
+    x: Tensor,
+    weight: Weight,
+    *,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    routes: Tensor | None = None,
+) -> None:
+    """A program has 16 KiB of codes in flight: 8 loads of 16 bytes for each of 128 threads."""
+    groups = min(power_of_2(-(-weight.inputs // GROUP)), 512 // weight.bits)
+    block_n = min(4096 // (groups * weight.bits), 64)
+    step.device.launch(
+        matmul_kernels.matvec,
+        (-(-weight.outputs // block_n) * len(out),),
+        *strided(out, x, residual),
+        bias,
+        *_held(weight),
+        *strided(routes),
+        1 if routes is None else routes.shape[1] // 2,
+        *(len(out) // len(x), weight.outputs, weight.inputs, weight.bits, block_n, groups),
+        num_stages=1,
+    )

@@ -1,0 +1,127 @@
+"""The path without Triton: reference.py on the card, but for the ops that this file replaces.
+
+Several ops wait for the card as they go, so it is slow and cannot be captured.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from engine.backends.gpu.step import Step
+from engine.backends.gpu.weights import LibraryInt4, Weight
+from engine.backends.reference import ops as reference
+from engine.graph.batch import Batch
+
+_PIECE_WEIGHTS = 1 << 23  # that are unpacked at once
+_PIECE_FLOATS = 1 << 24  # of attention's scores, or of the KV that they come from
+
+
+def run(op: str, step: Step, batch: Batch, out: Tensor | None, *operands: Any) -> None:
+    plain = reference.Step(batch, step.kv, range(len(batch)))
+    if op in _REPLACED:
+        result = _REPLACED[op](step, *operands)
+    else:
+        result = (attention if op == "attention" else getattr(reference, op))(plain, *operands)
+    if out is not None:
+        out.copy_(result)
+
+
+def embed(step: Step, table: Weight) -> Tensor:
+    return table.floats(step.inputs["tokens"][: step.shape.rows])
+
+
+def linear(
+    step: Step,
+    x: Tensor,
+    weight: Weight | LibraryInt4,
+    bias: Tensor | None,
+    residual: Tensor | None,
+) -> Tensor:
+    if isinstance(weight, LibraryInt4):
+        out = step.empty(len(x), weight.scales.shape[1])
+        step.device.int4_matmul(out, x.to(step.dtype).contiguous(), *weight)
+    else:
+        out = _multiply(step, x, weight)
+    return sum((term for term in (bias, residual) if term is not None), out)
+
+
+def experts(step: Step, x: Tensor, routes: Tensor, gate_up: Weight, down: Weight) -> Tensor:
+    chosen, weights = routes.chunk(2, -1)
+    out = x.new_zeros(len(x), down.outputs)
+    for expert in map(int, chosen.unique().tolist()):
+        rows, ranks = torch.where(chosen == expert)
+        gate, up = _multiply(step, x[rows], gate_up, expert).chunk(2, -1)
+        result = _multiply(step, functional.silu(gate) * up, down, expert)
+        out.index_add_(0, rows, result * weights[rows, ranks, None])
+    return out
+
+
+def attention(
+    step: reference.Step, queries: Tensor, layer: int, scale: float, window: int
+) -> Tensor:
+    """Over a piece of the past at a time. All of a long prompt's scores would not fit a card."""
+    _, _, kv_heads, _, page, dim = step.kv.shape
+    out = torch.empty_like(queries)
+    for first, (rows, positions, table) in zip(step.batch.firsts, step.sequences(), strict=True):
+        end = int(first) + len(positions)
+        reach = window or end
+        # [KV head, row and query head of its group, dim]
+        own = torch.unflatten(queries[rows] * scale, 1, (kv_heads, -1, dim)).movedim(1, 0)
+        own, places = own.flatten(1, 2), positions.repeat_interleave(own.shape[2])[:, None]
+        total, mass = torch.zeros_like(own), torch.zeros_like(own[..., :1])
+        peak = mass - 1e30  # finite, so that a query that has seen nothing yet makes no NaN
+        size = max(1, _PIECE_FLOATS // (kv_heads * max(len(places), 2 * dim)))
+        for start in range(max(0, int(first) + 1 - reach), end, size):
+            past = torch.arange(start, min(start + size, end), device=out.device)
+            both = step.kv[table[past // page], layer, :, :, past % page].float()
+            keys, values = both.permute(2, 1, 0, 3)  # each [KV head, position, dim]
+            unseen = (past > places) | (past <= places - reach)
+            scores = (own @ keys.mT).masked_fill_(unseen, -torch.inf)
+            higher = torch.maximum(peak, scores.amax(2, keepdim=True))
+            odds, fade, peak = scores.sub_(higher).exp_(), (peak - higher).exp(), higher
+            total, mass = total * fade + odds @ values, mass * fade + odds.sum(2, keepdim=True)
+        mixed = (total / mass).reshape(kv_heads, len(positions), -1)
+        out[rows] = mixed.movedim(0, 1).flatten(1)
+    return out
+
+
+def sample(step: Step, logits: Tensor) -> Tensor:
+    temperatures, top_ps = (step.inputs[n][: len(logits), None] for n in ("temperatures", "top_ps"))
+    warm = temperatures > 0
+    scores = (logits - logits.amax(1, keepdim=True)) / torch.where(warm, temperatures, 1)
+    ranked = scores.sort(descending=True).values
+    within = (ranked.softmax(1).cumsum(1)[:, :-1] < top_ps) | (top_ps >= 1)
+    floor = ranked.gather(1, within.sum(1, keepdim=True))
+    keys = step.inputs["noise_keys"][: 2 * len(logits)].view(-1, 2)
+    noisy = torch.where(scores >= floor, scores + _noise(keys, logits.shape[1]), -torch.inf)
+    return torch.where(warm, noisy, logits).argmax(1)
+
+
+def _noise(keys: Tensor, count: int) -> Tensor:
+    """The reference's hash, in int64 because torch has little arithmetic for uint32."""
+    mask = 0xFFFFFFFF
+    low, high = (keys.long() & mask).split(1, 1)
+    bits = torch.arange(count, device=keys.device) + low & mask
+    for salt in (0, high):
+        bits = bits ^ salt
+        bits = (bits ^ bits >> 16) * 0x85EBCA6B & mask
+        bits = (bits ^ bits >> 13) * 0xC2B2AE35 & mask
+        bits = bits ^ bits >> 16
+    uniform, rest = (((each >> 1) + 0.5) / 2**31 for each in (bits, mask - bits))
+    return -torch.log(-torch.where(uniform < 0.5, torch.log1p(-uniform), torch.log(rest)))
+
+
+def _multiply(step: Step, x: Tensor, weight: Weight, expert: int = 0) -> Tensor:
+    x, first = x.to(step.dtype), expert * weight.outputs
+    size = max(1, _PIECE_WEIGHTS // weight.inputs) if weight.bits else weight.outputs
+    pieces = []
+    for start in range(0, weight.outputs, size):
+        floats = weight.floats(slice(first + start, first + min(start + size, weight.outputs)))
+        pieces.append(step.empty(len(x), len(floats)))
+        step.device.matmul(pieces[-1], x, floats.to(step.dtype))
+    return torch.cat(pieces, 1)
+
+
+_REPLACED: dict[str, Any] = {"embed": embed, "linear": linear, "experts": experts, "sample": sample}

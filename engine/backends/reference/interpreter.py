@@ -1,0 +1,86 @@
+"""The reference back end: runs a program one reference op at a time, in float32."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.backends.reference import ops as reference
+from engine.graph.backend import Capacity
+from engine.graph.batch import Batch
+from engine.graph.plan import Extent, Plan
+from engine.graph.program import Experts, Matrix, Program, Value, Vector
+from engine.weights.formats.precision import Precision
+from engine.weights.held import held_formats, read_rounded
+from engine.weights.sources.source import Source, read_vector
+
+
+class Interpreter:
+    name = "reference"
+
+    def __init__(self, program: Program, source: Source, precision: Precision) -> None:
+        self.program = program
+        self.plan = Plan(program)
+        formats = held_formats(program, source, precision)
+        matrices = {matrix: self.hold(source, matrix, format) for matrix, format in formats.items()}
+
+        def bind(arg: Any) -> Any:
+            if isinstance(arg, Matrix):
+                return matrices[arg]
+            if isinstance(arg, Experts):
+                return [matrices[matrix] for matrix in arg.matrices]
+            if isinstance(arg, Vector):
+                return read_vector(source, arg)
+            return torch.tensor(arg) if isinstance(arg, list) else arg
+
+        self.arguments = [[bind(arg) for arg in each.args] for each in program.instructions]
+
+    def hold(self, source: Source, matrix: Matrix, format: str) -> Any:
+        """What the ops are given for a matrix."""
+        return read_rounded(source, matrix, format)
+
+    def op(self, name: str) -> Any:
+        return getattr(reference, name)
+
+    def workspace(self, capacity: Capacity) -> "InterpreterWorkspace":
+        return InterpreterWorkspace(self, capacity)
+
+
+class InterpreterWorkspace:
+    def __init__(self, backend: Interpreter, capacity: Capacity) -> None:
+        self._backend = backend
+        rows = {
+            Extent.BATCH: capacity.rows,
+            Extent.TILE: capacity.tile_rows,
+            Extent.SAMPLES: capacity.samples,
+        }
+        self._buffers = [torch.empty(rows[b.extent], b.width) for b in backend.plan.buffers]
+
+    def load(self, batch: Batch, kv: Tensor) -> None:
+        self._batch, self._kv = batch, kv
+
+    def run(self, ops: range, rows: range, heads: range) -> None:
+        step = reference.Step(self._batch, self._kv, rows)
+        for index in ops:
+            instruction = self._backend.program.instructions[index]
+            if instruction.op == "attention" and heads.start > 0:
+                continue  # it covered every head when asked for the first
+            args = self._backend.arguments[index]
+            operands = [self._rows(a, rows) if isinstance(a, Value) else a for a in args]
+            result = self._backend.op(instruction.op)(step, *operands)
+            if instruction.out:
+                self._rows(instruction.out, rows).copy_(result)
+
+    def view(self, value: Value) -> Tensor:
+        buffer = self._buffers[self._backend.plan.buffer_of(value)]
+        return buffer[:, value.column : value.column + value.width]
+
+    def _rows(self, value: Value, rows: range) -> Tensor:
+        plan = self._backend.plan
+        match plan.buffers[plan.buffer_of(value)].extent:
+            case Extent.BATCH:
+                return self.view(value)[rows.start : rows.stop]
+            case Extent.TILE:
+                return self.view(value)[: len(rows)]
+            case Extent.SAMPLES:
+                return self.view(value)[: len(self._batch.sample_rows)]

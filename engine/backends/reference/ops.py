@@ -1,0 +1,175 @@
+"""Every op in plain PyTorch. These define the ops, and every other back end is tested against them.
+
+Activations are float32 [rows, width]. The KV cache is [unit, layer, head, 2, position, dim].
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from engine.graph.batch import Batch
+
+
+@dataclass(frozen=True)
+class Step:
+    """What is being run. Row 0 of every operand is `rows.start` of the batch."""
+
+    batch: Batch
+    kv: Tensor
+    rows: range
+
+    def sequences(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """For each sequence in `rows`: its rows of the operands, their positions, and its table."""
+        starts, device = self.batch.starts.tolist(), self.kv.device
+        for s, first in enumerate(self.batch.firsts.tolist()):
+            begin, end = max(starts[s], self.rows.start), min(starts[s + 1], self.rows.stop)
+            if begin < end:
+                yield (
+                    slice(begin - self.rows.start, end - self.rows.start),
+                    torch.arange(begin, end, device=device) + first - starts[s],
+                    torch.tensor(self.batch.tables[s], device=device),
+                )
+
+
+def embed(step: Step, table: Tensor) -> Tensor:
+    return table[step.batch.tokens[step.rows].tolist()]
+
+
+def rms_norm(step: Step, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Over each run of the weight's length: a whole row, or each head."""
+    runs = torch.unflatten(x, 1, (-1, len(weight)))
+    return (runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + eps) * weight).flatten(1)
+
+
+def linear(
+    step: Step, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None
+) -> Tensor:
+    out = functional.linear(x, weight, bias)
+    return out if residual is None else out + residual
+
+
+def scale_add(step: Step, x: Tensor, factor: float, residual: Tensor | None) -> Tensor:
+    return x * factor if residual is None else x * factor + residual
+
+
+def silu_mul(step: Step, gate: Tensor, up: Tensor) -> Tensor:
+    return functional.silu(gate) * up
+
+
+def gelu_mul(step: Step, gate: Tensor, up: Tensor) -> Tensor:
+    return functional.gelu(gate, approximate="tanh") * up
+
+
+def route(step: Step, logits: Tensor, count: int, normalize: bool) -> Tensor:
+    """The numbers of each row's `count` likeliest experts, best first, and then their weights.
+
+    Of experts that tie, the lower number comes first.
+    """
+    chosen = logits.argsort(dim=-1, descending=True, stable=True)[:, :count]
+    weights = logits.softmax(-1).gather(-1, chosen)
+    if normalize:
+        weights = weights / weights.sum(-1, keepdim=True)
+    return torch.cat([chosen.float(), weights], -1)
+
+
+def experts(
+    step: Step, x: Tensor, routes: Tensor, gate_up: Sequence[Tensor], down: Sequence[Tensor]
+) -> Tensor:
+    """The weighted sum of each row's experts. The first half of a `gate_up` is the gate."""
+    chosen, weights = routes.chunk(2, -1)
+    out = x.new_zeros(len(x), len(down[0]))
+    for expert in torch.unique(chosen.long()).tolist():
+        rows, ranks = torch.where(chosen == expert)
+        hidden = silu_mul(step, *functional.linear(x[rows], gate_up[expert]).chunk(2, -1))
+        out.index_add_(
+            0, rows, functional.linear(hidden, down[expert]) * weights[rows, ranks, None]
+        )
+    return out
+
+
+def rope_angles(step: Step, frequencies: Tensor, magnitude: float) -> Tensor:
+    """Each position's cosines, then its sines, all times `magnitude`."""
+    angles = torch.cat([positions for _, positions, _ in step.sequences()])[:, None] * frequencies
+    return torch.cat([angles.cos(), angles.sin()], -1) * magnitude
+
+
+def rope(step: Step, x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
+    """Turns the first n channels of each head, where n is the width of `angles`.
+
+    Angle i turns channels i and i + n / 2, or if `interleaved`, 2i and 2i + 1.
+    """
+    n, cos, sin = angles.shape[1], *angles[:, None].chunk(2, -1)
+    heads = torch.unflatten(x, 1, (-1, step.kv.shape[-1]))
+    a, b = (slice(0, n, 2), slice(1, n, 2)) if interleaved else (slice(n // 2), slice(n // 2, n))
+    out = heads.clone()
+    out[..., a] = heads[..., a] * cos - heads[..., b] * sin
+    out[..., b] = heads[..., b] * cos + heads[..., a] * sin
+    return out.flatten(1)
+
+
+def store_kv(step: Step, keys: Tensor, values: Tensor, layer: int) -> None:
+    _, _, heads, _, unit, dim = step.kv.shape
+    both = torch.stack([x.reshape(-1, heads, dim) for x in (keys, values)], 2)
+    largest = torch.finfo(step.kv.dtype).max
+    both = both.clamp(-largest, largest).to(step.kv.dtype)
+    for rows, positions, table in step.sequences():
+        step.kv[table[positions // unit], layer, :, :, positions % unit] = both[rows]
+
+
+def attention(step: Step, queries: Tensor, layer: int, scale: float, window: int) -> Tensor:
+    """Each query attends to its own position and those before it, which are in the cache.
+
+    With a `window`, to that many positions at most, its own included.
+    """
+    unit, dim = step.kv.shape[-2:]
+    out = torch.empty_like(queries)
+    for rows, positions, table in step.sequences():
+        end = int(positions[-1]) + 1
+        reach = window or end
+        past = torch.arange(max(0, int(positions[0]) + 1 - reach), end, device=out.device)
+        both = step.kv[table[past // unit], layer, :, :, past % unit].float()
+        keys, values = both.permute(2, 1, 0, 3)[:, None]  # each [1, head, position, dim]
+        heads = queries[rows].reshape(1, len(positions), -1, dim).transpose(1, 2)
+        # An explicit mask, because is_causal is wrong after a cached prefix.
+        seen = (past <= positions[:, None]) & (past > positions[:, None] - reach)
+        mixed = functional.scaled_dot_product_attention(
+            heads, keys, values, seen, scale=scale, enable_gqa=True
+        )
+        out[rows] = mixed[0].transpose(0, 1).flatten(1)
+    return out
+
+
+def sample_rows(step: Step, x: Tensor) -> Tensor:
+    return x[step.batch.sample_rows.tolist()]
+
+
+def sample(step: Step, logits: Tensor) -> None:
+    """Takes the nucleus's highest logit / temperature + Gumbel noise, which is an exact draw.
+
+    Unlike a draw from the cumulative sum, rounding changes it only between two near-equal scores.
+    """
+    batch = step.batch
+    for i, scores in enumerate(logits.cpu().double()):
+        if batch.temperatures[i] > 0:
+            scores = scores / float(batch.temperatures[i])
+            ranked = scores.sort(descending=True).values
+            kept = int((ranked.softmax(0).cumsum(0)[:-1] < float(batch.top_ps[i])).sum())
+            noise = _gumbel_noise(int(batch.noise_keys[i]), len(scores))
+            scores = torch.where(scores >= ranked[kept], scores + noise, -torch.inf)
+        batch.sampled[i] = int(scores.argmax())
+
+
+def _gumbel_noise(key: int, count: int) -> Tensor:
+    """A hash of the key and the token id, so it is the same on every device."""
+    bits = np.arange(count, dtype=np.uint32) + np.uint32(key & 0xFFFFFFFF)
+    for salt in (0, key >> 32):  # two rounds of MurmurHash3's finaliser
+        bits ^= np.uint32(salt)
+        bits = (bits ^ bits >> 16) * np.uint32(0x85EBCA6B)
+        bits = (bits ^ bits >> 13) * np.uint32(0xC2B2AE35)
+        bits ^= bits >> 16
+    uniform = ((bits >> 1) + 0.5) / 2**31
+    return torch.from_numpy(-np.log(-np.log1p(-uniform)))

@@ -1,0 +1,33 @@
+"""Cuts a layer of the static cache into chunks for the wire."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from engine.kv.transfer import int8
+from kvrelay.internal.net.kv_wire import KV_DTYPES, checksum
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
+from kvrelay.v1.prefill_pb2 import PrefillResponse
+
+# grpcio moves this size fastest, and copies it within a millisecond of holding the GIL.
+_CHUNK_BYTES = 1 << 20
+
+
+def layer_chunks(kv: Tensor, layer: int, first: int, *, as_int8: bool) -> Iterator[PrefillResponse]:
+    """`kv` is [head, 2, position, dim], from position `first` on."""
+    # Whole pages, which the receiver copies in one go.
+    step = max(1, _CHUNK_BYTES // (kv[:, :, :1].nbytes * BLOCK_TOKENS)) * BLOCK_TOKENS
+    for start in range(0, kv.shape[2], step):
+        box, scales = kv[:, :, start : start + step], b""
+        if as_int8:
+            box, multipliers = int8.quantize(box)
+            scales = multipliers.numpy().tobytes()
+        data = b"".join([run.data for head in box.view(torch.uint8).numpy() for run in head])
+        # Filled in place, since each constructor would copy the data again.
+        response = PrefillResponse()
+        chunk = response.chunk
+        chunk.layer, chunk.heads.end, chunk.dtype = layer, len(box), KV_DTYPES[str(box.dtype)]
+        chunk.positions.begin, chunk.positions.end = first + start, first + start + box.shape[2]
+        chunk.data, chunk.scales, chunk.checksum = data, scales, checksum(data, scales)
+        yield response

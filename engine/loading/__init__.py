@@ -1,0 +1,1 @@
+"""From settings to a model that is checked and ready to run."""

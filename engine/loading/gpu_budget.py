@@ -1,0 +1,79 @@
+"""How much KV a GPU holds, and how much may wait for it in host memory."""
+
+import dataclasses
+from typing import NamedTuple
+
+from engine.loading.kv_budget import KvBudget, plan_budget, size
+from engine.settings import DeviceSettings
+from kvrelay.internal.errors import SetupError
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
+
+# Left free on a card that others use too, for what libraries allocate as they go.
+_SPARE_BYTES = 256 << 20
+# Pinned memory cannot be swapped or reclaimed, so by default it gets little of what is free.
+_STAGING_SHARE = 0.25
+
+
+class GpuMemory(NamedTuple):
+    free: int  # before this node has taken any
+    total: int
+    largest_tensor: int | None = None
+
+    def usable(self, utilization: float) -> int:
+        return min(int(self.total * utilization), self.free - _SPARE_BYTES)
+
+
+def plan_gpu_budget(
+    settings: DeviceSettings, model_limit: int, token_bytes: int, taken: int, memory: GpuMemory
+) -> KvBudget:
+    """`taken` is for the weights and the activations. The pool gets the rest."""
+    given = settings.kv_cache_memory_bytes
+    usable = memory.usable(1 if given else settings.gpu_memory_utilization)
+    needed = max(settings.max_model_len or 0, BLOCK_TOKENS)
+    needed = given or -(-needed // BLOCK_TOKENS) * BLOCK_TOKENS * token_bytes
+    if taken + needed > usable:
+        remedies = {
+            "--quantization int4": settings.quantization != "int4",
+            "a lower --kv-cache-memory-bytes": given,
+            "a lower --max-model-len": settings.max_model_len and taken < usable and not given,
+            "--kv-cache-dtype fp8": settings.kv_cache_dtype != "fp8" and taken < usable,
+            "a higher --gpu-memory-utilization": usable < memory.usable(1),
+            "a smaller model": True,
+        }
+        raise SetupError(
+            f"The model takes {size(taken)} and its KV cache at least {size(needed)}, but "
+            f"{size(max(usable, 0))} of the GPU's {size(memory.total)} can be used "
+            f"({size(memory.free)} is free). "
+            f"Try {', or '.join(remedy for remedy, helps in remedies.items() if helps)}."
+        )
+    pool = given or usable - taken
+    if (largest := memory.largest_tensor) and pool > largest:
+        if needed > largest:
+            raise SetupError(
+                f"The KV cache needs {size(needed)}, but this card allocates at most "
+                f"{size(largest)} at once. Lower "
+                f"{'--kv-cache-memory-bytes' if given else '--max-model-len'}."
+            )
+        pool = largest
+    alone = dataclasses.replace(settings, kv_cache_memory_bytes=pool, local_nodes=1)
+    return plan_budget(alone, model_limit, token_bytes, taken, usable)
+
+
+def staging_blocks(
+    settings: DeviceSettings,
+    budget: KvBudget,
+    token_bytes: int,
+    free_host_bytes: int,
+    largest_tensor: int | None = None,
+) -> int:
+    """By default two of the longest prompts, so that one does not shut out the others."""
+    given = settings.kv_staging_bytes
+    if given and given > free_host_bytes:
+        raise SetupError(
+            f"--kv-staging-bytes is {size(given)}, but {size(free_host_bytes)} of memory is free."
+        )
+    wanted = min(2 * budget.max_model_len, budget.tokens) * token_bytes
+    allowed = given or min(2 * wanted - 1, int(free_host_bytes * _STAGING_SHARE))
+    allowed = min(allowed, largest_tensor or allowed)
+    pinned = 1 << allowed.bit_length() >> 1  # torch would round any other size up to such a one
+    return max(pinned // (token_bytes * BLOCK_TOKENS), 1)

@@ -1,0 +1,98 @@
+"""A checkpoint, read as far as it can be without choosing a device."""
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from engine.graph.program import Program
+from engine.kv.shape import KvShape
+from engine.models import read_config, record
+from engine.models.config import ModelConfig
+from engine.settings import EngineSettings
+from engine.weights.disk_cache import DiskCache, default_folder
+from engine.weights.formats.precision import DTYPES, Precision
+from engine.weights.sources.scheme import parse_scheme, quantization_at_load
+from engine.weights.sources.source import RandomWeights, Safetensors, Source
+from kvrelay.internal.checkpoint.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.weight_files import sample_digest
+from kvrelay.v1.common_pb2 import Fingerprint
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class OpenedModel:
+    checkpoint: Checkpoint
+    config: ModelConfig
+    program: Program
+    source: Source
+    precision: Precision
+    cache: DiskCache
+
+    @classmethod
+    def of(cls, settings: EngineSettings) -> Self:
+        dummy = settings.load_format == "dummy"
+        checkpoint = Checkpoint.of(settings, weights=not dummy, check=supported_config)
+        config = read_config(checkpoint.config)
+        source = RandomWeights() if dummy else Safetensors(checkpoint)
+        if isinstance(source, Safetensors) and config.head == config.embeddings:
+            config = _tied_as_stored(config, source)
+        quantization = quantization_at_load(settings.quantization, parse_scheme(checkpoint.config))
+        precision = Precision(_dtype(settings, config), quantization)
+        folder = Path(settings.cache_dir).expanduser() if settings.cache_dir else default_folder()
+        cache = DiskCache(folder, settings.cache_max_bytes)
+        return cls(checkpoint, config, record(config), source, precision, cache)
+
+    @property
+    def kv_shape(self) -> KvShape:
+        config = self.config
+        return KvShape(
+            config.layers, config.kv_heads, config.head_dim, DTYPES[self.precision.dtype]
+        )
+
+    def fingerprint(self) -> Fingerprint:
+        """Reads all the weights, unless an earlier start has."""
+        dummy = isinstance(self.source, RandomWeights)
+        return Fingerprint(
+            config=self.checkpoint.config_digest(),
+            tokenizer=self.checkpoint.tokenizer_digest(),
+            weights=self.source.digest() if dummy else self._cached_digest(),
+            weight_sample="" if dummy else sample_digest(self.checkpoint),
+        )
+
+    def _cached_digest(self) -> str:
+        source = self.source
+        cached = self.cache.get(
+            f"digest {source.stamp()}", 32, lambda: [memoryview(source.digest().encode())]
+        )
+        return source.digest() if cached is None else bytes(cached).decode()
+
+
+def supported_config(raw: dict[str, Any]) -> ModelConfig:
+    """Refuses all that config.json alone can tell."""
+    config = read_config(raw)
+    parse_scheme(raw)
+    return config
+
+
+def _tied_as_stored(c: ModelConfig, source: Safetensors) -> ModelConfig:
+    """A tied matrix may be saved under either name, or both.
+
+    If the two differ, the model was trained untied, whatever config.json says. transformers agrees.
+    """
+    table, head = (f"{c.prefix}{name}.weight" for name in (c.embeddings, ModelConfig.head))
+    if not source.has(head):
+        return c
+    if not source.has(table):
+        return replace(c, embeddings=ModelConfig.head, head=ModelConfig.head)
+    return c if source.equal(table, head) else replace(c, head=ModelConfig.head)
+
+
+def _dtype(settings: EngineSettings, config: ModelConfig) -> str:
+    if settings.dtype == "float16" and config.overflows_float16:
+        log.warning("This model's activations can overflow float16 on a GPU. Use --dtype bfloat16.")
+    if settings.dtype != "auto":
+        return settings.dtype
+    keeps_float16 = config.saved_dtype == "float16" and not config.overflows_float16
+    return "float16" if keeps_float16 else "bfloat16"

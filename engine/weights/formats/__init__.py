@@ -1,0 +1,1 @@
+"""The number formats that weights are held in."""

@@ -1,0 +1,85 @@
+"""The formats that weights are held in, and rounding to them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from engine.graph.program import Matrix
+from engine.weights.formats.rotation import ROTATED_INT8, Rotated, quantize_rotated
+
+GROUP = 32  # inputs that share a scale and an offset
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+CODE_BITS = {"int8": 8, "int4": 4}
+_SMALLEST_SCALE = 2**-24  # that float16 holds
+
+
+@dataclass(frozen=True)
+class Precision:
+    dtype: str  # of the KV, and of weights that are not quantised
+    quantization: str | None = None
+    rotated: bool = False  # whether the kernels take int8 in the form of rotation.py
+
+    def format_of(self, matrix: Matrix, stored: str | None = None) -> str:
+        """`stored` suits a quantised checkpoint's weight. Quantisation at load never widens it."""
+        asked = "int8" if self.quantization and matrix.sensitive else self.quantization
+        formats = [] if matrix.exact else [format for format in (asked, stored) if format]
+        return min(formats, key=CODE_BITS.__getitem__, default=self.dtype)
+
+    def variants(self, formats: Iterable[str]) -> list[Self]:
+        """One for each kind of kernel that they need. A checkpoint can need more than the flags."""
+        plain = ("int8" if format == ROTATED_INT8 else format for format in formats)
+        codes = dict.fromkeys(format if format in CODE_BITS else None for format in plain)
+        return [replace(self, quantization=each) for each in codes]
+
+
+class Quantized(NamedTuple):
+    """A weight is scale * code + offset."""
+
+    codes: Tensor  # uint8 [outputs, groups, GROUP]
+    scales: Tensor  # float16 [outputs, groups, 1]
+    offsets: Tensor  # float16 [outputs, groups, 1]
+
+
+Held = Tensor | Quantized | Rotated
+
+
+def quantize(weight: Tensor, bits: int) -> Quantized:
+    """Zero is always one of the levels. The inputs with the largest values tend to meet weights
+    near zero, so rounding those away from it costs more than a lower mean error gains."""
+    padded = functional.pad(weight.float(), (0, -weight.shape[1] % GROUP))
+    groups, top = padded.reshape(len(weight), -1, GROUP), 2**bits - 1
+    low, high = groups.amin(-1, True).clamp(max=0), groups.amax(-1, True).clamp(min=0)
+    scales = ((high - low) / top).clamp(min=_SMALLEST_SCALE)
+    zeros = (-low / scales).round()
+
+    def steps(scales: Tensor) -> Tensor:
+        return (groups / scales).round_().clamp_(-zeros, top - zeros)
+
+    # The scale that fits these steps best, as it will be stored.
+    first = steps(scales)
+    scales = (first * groups).sum(-1, True) / first.square().sum(-1, True).clamp(min=1)
+    scales = scales.clamp(min=_SMALLEST_SCALE).half().float()
+    return Quantized((steps(scales) + zeros).byte(), scales.half(), (-zeros * scales).half())
+
+
+def hold(weight: Tensor, format: str) -> Held:
+    if format == ROTATED_INT8:
+        return quantize_rotated(weight)
+    return weight.to(DTYPES[format]) if format in DTYPES else quantize(weight, CODE_BITS[format])
+
+
+def as_floats(held: Held, inputs: int) -> Tensor:
+    if isinstance(held, Tensor):
+        return held.float()
+    if isinstance(held, Rotated):
+        return held.floats()
+    return (held.scales.float() * held.codes + held.offsets).flatten(1)[:, :inputs].contiguous()
+
+
+def round_to(weight: Tensor, format: str) -> Tensor:
+    """The float32 values that `weight` has once it is held in `format`."""
+    return as_floats(hold(weight, format), weight.shape[1])

@@ -1,0 +1,1 @@
+"""Reads weights from checkpoints, however they are stored."""

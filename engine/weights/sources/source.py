@@ -1,0 +1,98 @@
+"""Where weights come from: a checkpoint's safetensors files, or a random generator."""
+
+from functools import cache
+from itertools import zip_longest
+from typing import Protocol
+
+import torch
+import xxhash
+from torch import Tensor
+
+from engine.graph.program import Vector
+from engine.weights.formats.stored import Floats, Stored
+from engine.weights.sources.layouts import open_weight
+from engine.weights.sources.scheme import Scheme, parse_scheme
+from engine.weights.sources.tensor_files import FLOATS, TensorFiles, mismatch
+from kvrelay.internal.checkpoint.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.weight_files import checked_weight_paths
+
+
+class Source(Protocol):
+    scheme: Scheme | None
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """A whole tensor of floats."""
+
+    def open(self, name: str, shape: tuple[int, int], index: int | None = None) -> Stored:
+        """A weight, or one slice of a stack of them. Cheap until it is read."""
+
+    def digest(self) -> str:
+        """Names the content, however it is split into files."""
+
+    def stamp(self) -> str:
+        """Changes whenever the content may have. Unlike the digest, it costs no reading."""
+
+
+def read_vector(source: Source, vector: Vector) -> Tensor:
+    parts = [source.read(name, (size,)).float() for name, size in vector.parts]
+    return torch.cat(parts) + vector.offset
+
+
+class Safetensors:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.scheme = parse_scheme(checkpoint.config)
+        self._paths = checked_weight_paths(checkpoint)
+        self._files = TensorFiles(self._paths)
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        return self._files.expect(name, shape).read()
+
+    def open(self, name: str, shape: tuple[int, int], index: int | None = None) -> Stored:
+        if index is None:
+            return open_weight(self._files, self.scheme, name, shape)
+        stack = self._files[name]
+        if stack.shape[1:] != shape or index >= stack.shape[0] or stack.dtype not in FLOATS:
+            raise mismatch(stack, f"a stack of at least {index + 1} floats of {list(shape)}")
+        return Floats(stack.sliced(index, index + 1).reshaped(*shape).rows)
+
+    def has(self, name: str) -> bool:
+        return name in self._files
+
+    def equal(self, first: str, second: str) -> bool:
+        pairs = zip_longest(self._files[first].chunks(), self._files[second].chunks())
+        return all(a and b and bytes(a) == bytes(b) for a, b in pairs)
+
+    def digest(self) -> str:
+        digest = xxhash.xxh3_128()
+        for tensor in sorted(self._files.values(), key=lambda tensor: tensor.name):
+            digest.update(f"{tensor.name} {tensor.dtype} {list(tensor.shape)}".encode())
+            for chunk in tensor.chunks():
+                digest.update(chunk)
+        return digest.hexdigest()
+
+    def stamp(self) -> str:
+        stats = [path.stat() for path in self._paths]
+        return repr([(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats])
+
+
+class RandomWeights:
+    """The same on every node, and scaled so that activations stay near 1."""
+
+    scheme: Scheme | None = None
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        generator = torch.Generator().manual_seed(xxhash.xxh32_intdigest(name.encode()))
+        if len(shape) == 1:
+            return torch.empty(shape).uniform_(0.5, 1.5, generator=generator)
+        bound = (3 / shape[1]) ** 0.5
+        return torch.empty(shape).uniform_(-bound, bound, generator=generator)
+
+    def open(self, name: str, shape: tuple[int, int], index: int | None = None) -> Stored:
+        whole = cache(lambda: self.read(name if index is None else f"{name}.{index}", shape))
+        return Floats(lambda rows: whole()[rows])
+
+    def digest(self) -> str:
+        return "dummy"
+
+    def stamp(self) -> str:
+        return "dummy"
