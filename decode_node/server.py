@@ -1,8 +1,8 @@
 """The node behind `kvrelay decode`."""
 
-from decode_node.sampler import capacity_for
-from decode_node.service import DecodeNode
+from decode_node.rpc.service import DecodeNode
 from decode_node.settings import DecodeSettings
+from decode_node.step.sampler import capacity_for
 from engine.backends.ranks.link import Followers
 from engine.loading.gpu_loader import load_gpu_engine
 from engine.loading.loader import Engine, load_engine

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, field
 
 from decode_node.prompt_scores import PromptScores
-from decode_node.sequence import Sequence
+from decode_node.scheduling.sequence import Sequence
 from engine.graph.batch import Draw
 from engine.sampling.editor import Editor
 from kvrelay.internal.grammar.compiler import GrammarError

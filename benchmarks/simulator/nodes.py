@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from benchmarks.simulator.clock import Alarm, Clock
 from benchmarks.simulator.costs import Speeds, Wire
-from decode_node import load as decode_load
-from decode_node import scheduler as decode
-from decode_node.sequence import Sequence
+from decode_node.scheduling import load as decode_load
+from decode_node.scheduling import scheduler as decode
+from decode_node.scheduling.sequence import Sequence
+from decode_node.scheduling.timings import Timings
 from decode_node.settings import DecodeSettings
-from decode_node.timings import Timings
 from engine.kv.block_pool import BlockPool
 from kvrelay.internal.node.base import STATUS_SECONDS
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, HeldPrefixes

@@ -2,8 +2,8 @@
 
 import pytest
 
-from decode_node.load import describe
-from decode_node.timings import Timings
+from decode_node.scheduling.load import describe
+from decode_node.scheduling.timings import Timings
 from router.mesh.ledger import Ledger
 from tests.decode_node.test_scheduler import add, make_scheduler
 from tests.router.test_policy import node, route

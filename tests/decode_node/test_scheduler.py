@@ -3,8 +3,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from decode_node.scheduler import Limits, Scheduler
-from decode_node.sequence import Sequence, State
+from decode_node.scheduling.scheduler import Limits, Scheduler
+from decode_node.scheduling.sequence import Sequence, State
 from engine.kv.block_pool import BlockPool
 from kvrelay.internal.scheduling.cost import Cost
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS as BLOCK

@@ -7,7 +7,7 @@ import grpc
 import pytest
 from opentelemetry.trace import INVALID_SPAN
 
-from decode_node.service import DecodeNode
+from decode_node.rpc.service import DecodeNode
 from decode_node.settings import DecodeSettings
 from decode_node.stream import Stream
 from engine.loading.loader import load_engine
@@ -270,8 +270,8 @@ async def test_a_bad_call_is_refused(generate, fields, code):
 
 
 async def test_a_stream_that_is_not_read_gives_up_its_pages(engines, monkeypatch):
-    monkeypatch.setattr("decode_node.runner._UNREAD_MESSAGES", 3)
-    monkeypatch.setattr("decode_node.outbox._MESSAGE_SECONDS", 0)
+    monkeypatch.setattr("decode_node.step.runner._UNREAD_MESSAGES", 3)
+    monkeypatch.setattr("decode_node.step.outbox._MESSAGE_SECONDS", 0)
     node = DecodeNode(engines[0], DecodeSettings(model=""))
     request = DecodeRequest(prompt_token_ids=[1], max_tokens=99, sampling={"top_p": 1})
     async with node.serving("127.0.0.1", 0):

@@ -5,9 +5,9 @@ import asyncio
 import pytest
 import torch
 
-from decode_node.runner import Runner
-from decode_node.scheduler import Limits
+from decode_node.scheduling.scheduler import Limits
 from decode_node.settings import DecodeSettings
+from decode_node.step.runner import Runner
 from decode_node.stream import Stream
 from engine.backends.gpu import torch_ops
 from engine.graph.backend import Capacity

@@ -1,11 +1,11 @@
 from hypothesis import settings
 from hypothesis.stateful import invariant, rule
 
-from decode_node.load import describe
-from decode_node.scheduler import Limits
-from decode_node.sequence import State
-from decode_node.staging import StagingScheduler
-from decode_node.timings import Timings
+from decode_node.scheduling.load import describe
+from decode_node.scheduling.scheduler import Limits
+from decode_node.scheduling.sequence import State
+from decode_node.scheduling.staging import StagingScheduler
+from decode_node.scheduling.timings import Timings
 from engine.kv.block_pool import BlockPool
 from kvrelay.internal.scheduling.cost import Cost
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS as BLOCK

@@ -9,7 +9,7 @@ import httpx
 import pytest
 import trustme
 
-from decode_node.service import DecodeNode
+from decode_node.rpc.service import DecodeNode
 from decode_node.settings import DecodeSettings
 from engine.loading.loader import load_engine
 from engine.settings import EngineSettings

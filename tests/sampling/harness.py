@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from llguidance import LLMatcher
 
-from decode_node.service import DecodeNode
+from decode_node.rpc.service import DecodeNode
 from decode_node.settings import DecodeSettings
 from kvrelay.internal.net.rpc import open_channel
 from kvrelay.v1.decode_pb2 import DecodeRequest

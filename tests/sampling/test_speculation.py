@@ -5,8 +5,8 @@ import os
 
 import pytest
 
-from decode_node.sampler import capacity_for
 from decode_node.speculation.drafter import Drafter
+from decode_node.step.sampler import capacity_for
 from engine.loading.gpu_loader import load_gpu_engine
 from engine.settings import DeviceSettings
 from tests.sampling.harness import EOS, PROMPT, SCHEMA, decode_node

@@ -8,14 +8,14 @@ from functools import partial
 import grpc
 from opentelemetry.trace import Span, SpanKind, StatusCode
 
-from decode_node.intake import Intake
-from decode_node.load import describe
-from decode_node.runner import Runner
-from decode_node.scheduler import Limits
-from decode_node.sequence import State
+from decode_node.rpc.intake import Intake
+from decode_node.rpc.transfer import Fetcher
+from decode_node.scheduling.load import describe
+from decode_node.scheduling.scheduler import Limits
+from decode_node.scheduling.sequence import State
 from decode_node.settings import DecodeSettings
+from decode_node.step.runner import Runner
 from decode_node.stream import Failure, NotFiniteError, Stream
-from decode_node.transfer import Fetcher
 from engine.loading.loader import Engine
 from kvrelay.internal.grammar.compiler import GrammarError, Grammars
 from kvrelay.internal.net.rpc import write_all

@@ -3,16 +3,16 @@
 import time
 from itertools import zip_longest
 
-from decode_node.outbox import Outbox
-from decode_node.pages import lay_out
-from decode_node.sampler import Drawn, Sampler, capacity_for
-from decode_node.scheduler import Limits
-from decode_node.sequence import State
-from decode_node.share import Share, share_out
+from decode_node.scheduling.scheduler import Limits
+from decode_node.scheduling.sequence import State
+from decode_node.scheduling.timings import Timings
 from decode_node.speculation.config import SpeculativeConfig
 from decode_node.speculation.drafter import Drafter
+from decode_node.step.outbox import Outbox
+from decode_node.step.pages import lay_out
+from decode_node.step.sampler import Drawn, Sampler, capacity_for
+from decode_node.step.share import Share, share_out
 from decode_node.stream import Failure, NotFiniteError, Stream
-from decode_node.timings import Timings
 from engine.loading.loader import Engine
 from kvrelay.internal.grammar.compiler import GrammarError
 from kvrelay.v1.common_pb2 import TokenLogprobs

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from decode_node.share import Share
+from decode_node.step.share import Share
 from engine.graph.backend import Backend, Capacity, run_whole, warm_up
 from engine.graph.batch import NO_TOKEN, Batch
 from engine.sampling.edits import Edit, apply_edits

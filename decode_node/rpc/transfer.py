@@ -7,8 +7,8 @@ import time
 import grpc
 from opentelemetry.trace import Span
 
-from decode_node.links import FailedLinks
-from decode_node.runner import Runner
+from decode_node.rpc.links import FailedLinks
+from decode_node.step.runner import Runner
 from decode_node.stream import Stream
 from engine.kv.transfer.receiver import BadTransferError, Receiver
 from kvrelay.internal.net.membership import Membership

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
-from decode_node.sequence import Sequence, State
+from decode_node.scheduling.sequence import Sequence, State
 from engine.kv.block_pool import BlockPool
 from kvrelay.internal.scheduling.cost import Cost
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, block_keys

@@ -8,8 +8,8 @@ import math
 from collections.abc import Callable
 from typing import Protocol
 
-from decode_node.scheduler import Limits, S, Scheduler
-from decode_node.sequence import State
+from decode_node.scheduling.scheduler import Limits, S, Scheduler
+from decode_node.scheduling.sequence import State
 from engine.kv.block_pool import BlockPool
 from kvrelay.internal.scheduling.cost import Cost
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from decode_node.scheduler import Limits, Scheduler
-from decode_node.staging import StagingScheduler
+from decode_node.scheduling.scheduler import Limits, Scheduler
+from decode_node.scheduling.staging import StagingScheduler
 from decode_node.stream import Stream
 from engine.kv.block_pool import BlockPool
 from engine.kv.on_device import DeviceKv, StagingKv

@@ -4,9 +4,9 @@ import itertools
 import math
 from typing import Any
 
-from decode_node.scheduler import Scheduler
-from decode_node.sequence import Sequence, State
-from decode_node.timings import Timings
+from decode_node.scheduling.scheduler import Scheduler
+from decode_node.scheduling.sequence import Sequence, State
+from decode_node.scheduling.timings import Timings
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 from kvrelay.internal.scheduling.queueing import AGEING
 from kvrelay.v1.node_pb2 import NODE_ROLE_DECODE, DecodeLoad, NodeStatus

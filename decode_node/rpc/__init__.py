@@ -1,0 +1,1 @@
+"""What runs on the event loop: the Generate call, and the fetch of its KV."""

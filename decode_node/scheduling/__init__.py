@@ -1,0 +1,1 @@
+"""Decides who holds pages and what runs next. It holds no tensors."""
