@@ -21,7 +21,7 @@ from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.net.rpc import open_channel
 from kvrelay.v1.decode_pb2 import DecodeRequest
 from kvrelay.v1.decode_pb2_grpc import DecodeStub
-from router.text.tokenizer import Tokenizer
+from router.model.tokenizer import Tokenizer
 
 STREAMS, STREAM_TOKENS, REPEATS = 256, 200, 300
 

@@ -21,8 +21,8 @@ from benchmarks.client import Answer, Server, kvrelay_node, kvrelay_router, rand
 from benchmarks.simulator.costs import Speeds, Wire, fit_prompt_cost
 from benchmarks.simulator.mesh import Mesh, simulate
 from benchmarks.simulator.traffic import Request
-from router.mesh.candidate import Rules
-from router.mesh.estimate import HANDOVER_SECONDS
+from router.mesh.routing.candidate import Rules
+from router.mesh.routing.estimate import HANDOVER_SECONDS
 from router.settings import Policy
 
 LENGTHS = [64] * 4 + [256] * 3 + [768] * 2 + [2048]

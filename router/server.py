@@ -14,10 +14,10 @@ from kvrelay.internal.net import rpc
 from kvrelay.internal.net.http_server import serve_http
 from kvrelay.internal.net.tls import Tls
 from kvrelay.internal.settings import parse_address
-from router.grpc_api.service import SERVICE_NAME, InferenceService
-from router.http_api.app import create_app
-from router.mesh.registry import Registry
-from router.model import Model
+from router.api.grpc.service import SERVICE_NAME, InferenceService
+from router.api.http.app import create_app
+from router.mesh.nodes.registry import Registry
+from router.model.served_model import Model
 from router.service import Service
 from router.settings import RouterSettings
 

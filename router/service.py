@@ -7,21 +7,21 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from kvrelay.internal.net.keys import Keys
-from router.admission import Admission
-from router.chat import Chat
+from router.answers.generation import Choice, Generation
+from router.answers.output import Output
 from router.errors import InvalidRequest, ShuttingDown
-from router.generation import Choice, Generation
-from router.mesh.candidate import Rules
-from router.mesh.dispatch import Dispatch
-from router.mesh.registry import Registry
-from router.metrics import Metrics
-from router.model import Model, Prompt
-from router.options import Options
-from router.report import Report
-from router.request import Arrival, ValidRequest
+from router.mesh.dispatch.dispatch import Dispatch
+from router.mesh.nodes.registry import Registry
+from router.mesh.routing.candidate import Rules
+from router.model.served_model import Model, Prompt
+from router.requests.admission import Admission
+from router.requests.chat import Chat
+from router.requests.options import Options
+from router.requests.request import Arrival, ValidRequest
+from router.requests.validation import as_choice, checked_grammar, prompt_tail, validate
 from router.settings import RouterSettings
-from router.text.output import Output
-from router.validation import as_choice, checked_grammar, prompt_tail, validate
+from router.telemetry.metrics import Metrics
+from router.telemetry.report import Report
 
 MAX_CHOICES = 1024  # prompts times n
 

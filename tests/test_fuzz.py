@@ -18,9 +18,9 @@ from kvrelay.internal.host.cpus import CpuList
 from kvrelay.internal.net.keys import Keys
 from kvrelay.internal.net.kv_wire import checksum, payload_bytes
 from kvrelay.v1.prefill_pb2 import KV_DTYPE_INT8, KvChunk
-from router import json_body
+from router.api.http.bodies import ChatBody, CompletionBody
 from router.errors import InvalidRequest
-from router.http_api.bodies import ChatBody, CompletionBody
+from router.requests import json_body
 from router.settings import parse_origin
 
 SHAPE = KvShape(2, 2, 4, torch.float32)

@@ -12,7 +12,7 @@ from benchmarks import report
 from benchmarks.simulator.costs import Speeds, Wire, measure_speeds
 from benchmarks.simulator.mesh import Mesh, Outcome, simulate
 from benchmarks.simulator.traffic import TRAFFIC, Traffic
-from router.mesh.candidate import Rules
+from router.mesh.routing.candidate import Rules
 
 SIZES = (8, 64, 256)
 SPEEDS = (1.5, 0.5, 1.25, 0.75)  # of the nodes in turn, as multiples of the measured one

@@ -14,9 +14,9 @@ from benchmarks.simulator.costs import Speeds, Wire
 from benchmarks.simulator.nodes import DecodeNode, PrefillNode, Stream
 from benchmarks.simulator.traffic import Request
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, block_keys
-from router.mesh.candidate import Demand, Rules
-from router.mesh.ledger import Ledger
-from router.mesh.policy import choose_route
+from router.mesh.nodes.ledger import Ledger
+from router.mesh.routing.candidate import Demand, Rules
+from router.mesh.routing.policy import choose_route
 
 
 class Mesh(NamedTuple):

@@ -20,8 +20,8 @@ from prefill_node import load as prefill_load
 from prefill_node import scheduler as prefill
 from prefill_node.runner import SLOTS
 from prefill_node.slots import Slots
-from router.mesh.estimate import HANDOVER_SECONDS
-from router.mesh.ledger import Ledger
+from router.mesh.nodes.ledger import Ledger
+from router.mesh.routing.estimate import HANDOVER_SECONDS
 
 OUTPUT_TOKEN = 0  # every answer is made of this
 _KV_TOKENS = 1 << 18

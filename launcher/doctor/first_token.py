@@ -19,7 +19,7 @@ from launcher.clients.terminal import short_time
 from launcher.doctor.fit import saved_format
 from launcher.doctor.report import Row
 from launcher.doctor.target import Target
-from router.mesh.estimate import HANDOVER_SECONDS
+from router.mesh.routing.estimate import HANDOVER_SECONDS
 
 # Bytes a second. The first is what a decode node assumes of a link that it has not measured.
 _LINKS = {"on one host, or over 10 GbE": 1e9, "over 2.5 GbE": 2.5e9 / 8, "over 1 GbE": 1e9 / 8}

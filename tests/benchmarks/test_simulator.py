@@ -6,7 +6,7 @@ from benchmarks.simulator.costs import Speeds, Wire
 from benchmarks.simulator.mesh import Mesh, simulate
 from benchmarks.simulator.traffic import TRAFFIC, Request
 from kvrelay.internal.scheduling.cost import Cost
-from router.mesh.candidate import Rules
+from router.mesh.routing.candidate import Rules
 
 SPEEDS, WIRE = Speeds(Cost(0.01, 0.001, 0), step=0.01, row=0.001, context=0), Wire(10, 10_000)
 

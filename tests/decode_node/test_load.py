@@ -4,7 +4,7 @@ import pytest
 
 from decode_node.scheduling.load import describe
 from decode_node.scheduling.timings import Timings
-from router.mesh.ledger import Ledger
+from router.mesh.nodes.ledger import Ledger
 from tests.decode_node.test_scheduler import add, make_scheduler
 from tests.router.test_policy import node, route
 

@@ -17,7 +17,7 @@ from engine.weights.sources.source import Safetensors
 from engine.weights.sources.tensor_files import FileTensor
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.errors import SetupError
-from router.model import Model
+from router.model.served_model import Model
 from router.settings import RouterSettings
 from tests.checkpoints import save_tiny_llama
 from tests.engine.harness import randn

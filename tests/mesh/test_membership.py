@@ -19,7 +19,7 @@ from kvrelay.v1.node_pb2 import WatchRequest
 from kvrelay.v1.node_pb2_grpc import NodeStub
 from prefill_node.service import PrefillNode
 from prefill_node.settings import PrefillSettings
-from router.model import Model
+from router.model.served_model import Model
 from router.server import serving
 from router.settings import RouterSettings
 from tests.certificates import issue, self_issued

@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
-from router.model import Model
+from router.model.served_model import Model
 from router.server import serving
 from router.settings import RouterSettings
 from tests.metrics import Scrape

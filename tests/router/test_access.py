@@ -15,8 +15,8 @@ from kvrelay.internal.net.rpc import open_channel
 from kvrelay.v1.inference_pb2 import GenerateRequest
 from kvrelay.v1.inference_pb2_grpc import InferenceStub
 from router.errors import InvalidRequest
+from router.model.template import ChatTemplate
 from router.settings import RouterSettings
-from router.text.template import ChatTemplate
 from tests.certificates import self_issued
 from tests.router.conftest import ANSWER, HELLO, refusal, text_of
 

@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from router.mesh import discovery
+from router.mesh.nodes import discovery
 from tests.router.conftest import ANSWER, refusal, text_of
 from tests.router.scripted import until
 

@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from kvrelay.v1.decode_pb2 import DecodeResponse, Interruption, Tokens
-from router.mesh.retries import MAX_DECODE_FAILURES, MAX_PREFILL_FAILURES
+from router.mesh.dispatch.retries import MAX_DECODE_FAILURES, MAX_PREFILL_FAILURES
 from tests.router.conftest import ANSWER, HELLO, events, refusal, text_of
 from tests.router.scripted import hangs, interrupts, until
 

@@ -8,8 +8,8 @@ import pytest
 
 from kvrelay.v1.decode_pb2 import DecodeResponse, Interruption
 from kvrelay.v1.node_pb2 import NODE_STATE_READY, NODE_STATE_STUCK
-from router.mesh import node as node_module
-from router.mesh.retries import MAX_DECODE_FAILURES, MAX_DECODE_FAILURES_IN_ALL
+from router.mesh.dispatch.retries import MAX_DECODE_FAILURES, MAX_DECODE_FAILURES_IN_ALL
+from router.mesh.nodes import node as node_module
 from tests.router.conftest import ANSWER, HELLO, events, refusal, text_of
 from tests.router.scripted import hangs, interrupts, until
 from tests.router.test_dispatch import crashes, ends_early

@@ -2,8 +2,8 @@
 
 import pytest
 
-from router.chat import Chat
-from router.text.template import ChatTemplate
+from router.model.template import ChatTemplate
+from router.requests.chat import Chat
 
 EACH = "{% for m in messages %}CHECK[{{ m.role }}:{{ m.content }}]{% endfor %}"
 OFFERS = "{% for t in tools or [] %}{{ t.function.name }}{% endfor %}"

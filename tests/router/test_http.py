@@ -3,8 +3,8 @@ import threading
 
 import pytest
 
-from router.http_api import replies
-from router.model import Model
+from router.api.http import replies
+from router.model.served_model import Model
 from tests.router.conftest import ANSWER, EOS, HELLO, events, refusal, text_of
 from tests.router.scripted import hangs, until
 

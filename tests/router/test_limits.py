@@ -8,9 +8,9 @@ import grpc
 import pytest
 
 from kvrelay.internal.net.rpc import open_channel
-from router.chat import MAX_MESSAGES
-from router.http_api import guard
-from router.json_body import MAX_COMMAS, MAX_CONTAINERS, MAX_DEPTH
+from router.api.http import guard
+from router.requests.chat import MAX_MESSAGES
+from router.requests.json_body import MAX_COMMAS, MAX_CONTAINERS, MAX_DEPTH
 from tests.router.conftest import ANSWER, HELLO, refusal, text_of
 from tests.router.scripted import hangs, until
 from tests.router.test_grpc import generate

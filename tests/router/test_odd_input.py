@@ -5,9 +5,9 @@ import pytest
 
 import kvrelay
 from kvrelay.v1.inference_pb2 import ChatMessage
-from router import generation
-from router.http_api.text_routes import BODIES
-from router.text.template import ChatTemplate
+from router.answers import generation
+from router.api.http.text_routes import BODIES
+from router.model.template import ChatTemplate
 from tests.router.conftest import EOS, HELLO, refusal, text_of
 
 
@@ -67,7 +67,7 @@ async def test_a_grpc_refusal_arrives_whatever_the_size(rig):
             assert caught.value.code == grpc.StatusCode.INVALID_ARGUMENT
 
 
-@pytest.mark.parametrize("broken", ["router.service.validate", "router.text.output.Output.push"])
+@pytest.mark.parametrize("broken", ["router.service.validate", "router.answers.output.Output.push"])
 async def test_an_unforeseen_error_has_each_fronts_shape_and_not_its_text(
     rig, node, monkeypatch, caplog, broken
 ):

@@ -9,7 +9,7 @@ import pytest
 import schemathesis
 
 import kvrelay
-from router.http_api.text_routes import BODIES
+from router.api.http.text_routes import BODIES
 from tests.router.conftest import HELLO
 
 VALID = {"messages": HELLO, "prompt": "Hi", "input": "Hi", "tokens": [5], "max_tokens": 9}

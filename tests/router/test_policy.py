@@ -2,10 +2,10 @@ import pytest
 
 from kvrelay.internal.scheduling.prefix_keys import block_keys
 from kvrelay.v1.node_pb2 import NodeStatus
-from router.mesh.candidate import Demand, Rules
-from router.mesh.estimate import HANDOVER_SECONDS
-from router.mesh.ledger import Ledger
-from router.mesh.policy import choose_route
+from router.mesh.nodes.ledger import Ledger
+from router.mesh.routing.candidate import Demand, Rules
+from router.mesh.routing.estimate import HANDOVER_SECONDS
+from router.mesh.routing.policy import choose_route
 
 KEYS = block_keys([1] * 8000, b"")
 

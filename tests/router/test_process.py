@@ -24,7 +24,7 @@ from router.server import run
 from router.settings import RouterSettings
 
 logging.basicConfig(level=logging.INFO, stream=sys.stdout)
-logging.getLogger("router.report").setLevel(logging.WARNING)  # a line for each request
+logging.getLogger("router.telemetry.report").setLevel(logging.WARNING)  # a line for each request
 run(RouterSettings(model=sys.argv[1], decode=(sys.argv[2],), port=0, grpc_port=0))
 print("loaded:", sorted({"torch", "transformers", "engine"} & set(sys.modules)))
 """

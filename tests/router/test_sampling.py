@@ -7,7 +7,7 @@ import pytest
 
 from kvrelay.v1.common_pb2 import Logprob, TokenLogprobs
 from kvrelay.v1.decode_pb2 import DecodeResponse, Interruption, Tokens
-from router.options import SamplingOptions
+from router.requests.options import SamplingOptions
 from tests.router.conftest import ANSWER, EOS, HELLO, events, refusal, text_of
 from tests.router.scripted import hangs, interrupts, until
 

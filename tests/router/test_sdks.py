@@ -6,7 +6,7 @@ import anthropic
 import openai
 import pytest
 
-from router.dialect import Dialect
+from router.model.dialect import Dialect
 from tests.router.conftest import ANSWER, EOS, HELLO, refusal
 from tests.router.scripted import hangs, until
 

@@ -10,17 +10,17 @@ from tokenizers import decoders, models, normalizers
 from kvrelay.internal.errors import SetupError
 from kvrelay.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from kvrelay.v1.decode_pb2 import Sampling, Tokens
-from router.chat import Chat
-from router.dialect import Dialect, Tool, ToolUse
+from router.answers.delta import Delta
+from router.answers.detokenizer import Detokenizer
+from router.answers.output import Output
 from router.errors import InvalidRequest
-from router.model import Model
-from router.options import Options
-from router.request import Arrival, ValidRequest
+from router.model.dialect import Dialect, Tool, ToolUse
+from router.model.served_model import Model
+from router.model.tokenizer import Tokenizer
+from router.requests.chat import Chat
+from router.requests.options import Options
+from router.requests.request import Arrival, ValidRequest
 from router.settings import RouterSettings
-from router.text.delta import Delta
-from router.text.detokenizer import Detokenizer
-from router.text.output import Output
-from router.text.tokenizer import Tokenizer
 
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 LETTERS = "ab \né霓🦩\ufffd"

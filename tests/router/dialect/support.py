@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import tokenizers
 
-from router.dialect import Dialect, Tool, ToolUse
-from router.text.tokenizer import Tokenizer
+from router.model.dialect import Dialect, Tool, ToolUse
+from router.model.tokenizer import Tokenizer
 
 # Only the words by which each family's template is known.
 TEMPLATES = {

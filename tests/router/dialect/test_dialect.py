@@ -3,9 +3,9 @@ import re
 import pytest
 
 from kvrelay.internal.errors import SetupError
-from router.dialect import Dialect
-from router.dialect.formats import granite, hermes, mistral, qwen_coder
-from router.text.tokenizer import Tokenizer
+from router.model.dialect import Dialect
+from router.model.dialect.formats import granite, hermes, mistral, qwen_coder
+from router.model.tokenizer import Tokenizer
 from tests.router.dialect.support import TEMPLATES, backend, dialect, parse
 
 CALLS = [

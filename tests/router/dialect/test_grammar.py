@@ -7,8 +7,8 @@ import jsonschema
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from router.dialect import Tool, ToolUse
 from router.errors import InvalidRequest
+from router.model.dialect import Tool, ToolUse
 from tests.router.dialect.support import (
     AUTO,
     EOS,

@@ -1,7 +1,7 @@
 import pytest
 
-from router.dialect import Dialect
-from router.text.tokenizer import Tokenizer
+from router.model.dialect import Dialect
+from router.model.tokenizer import Tokenizer
 from tests.router.dialect.support import Joined, backend, dialect, parse
 
 

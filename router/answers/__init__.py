@@ -1,0 +1,1 @@
+"""Turns the tokens that nodes send into the text that clients see."""

@@ -1,0 +1,36 @@
+"""Token ids to text, one token at a time."""
+
+import codecs
+from collections.abc import Container, Sequence
+
+from router.model.tokenizer import Tokenizer
+
+
+class Detokenizer:
+    """Works on bytes, so a token costs the same however long the text or a broken character is.
+
+    The library's DecodeStream cannot give up what it holds when a stream ends in mid-character.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, preceding: Sequence[int] = (), spelt: Container[int] = ()
+    ) -> None:
+        """`spelt` are the special tokens that have text."""
+        self._spelt = spelt
+        self._tokenizer = tokenizer
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        starts_the_text = tokenizer.special_ids.issuperset(preceding)
+        self._drop_space = starts_the_text and tokenizer.drops_first_space
+
+    def push(self, token_id: int) -> str:
+        """The characters that this token completes."""
+        if token_id in self._tokenizer.special_ids and token_id not in self._spelt:
+            return ""
+        data = self._tokenizer.token_bytes(token_id)
+        if self._drop_space:
+            data, self._drop_space = data.removeprefix(b" "), False
+        return self._utf8.decode(data)
+
+    def flush(self) -> str:
+        """U+FFFD if the tokens ended in mid-character."""
+        return self._utf8.decode(b"", final=True)

@@ -1,0 +1,94 @@
+"""Turns a decode node's token messages into the text that a client sees."""
+
+import json
+from collections.abc import Set
+
+from kvrelay.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
+from kvrelay.v1.decode_pb2 import Tokens
+from router.answers.delta import Delta
+from router.answers.detokenizer import Detokenizer
+from router.answers.stops import StopScanner
+from router.model.dialect import Parser
+from router.model.tokenizer import Tokenizer
+from router.requests.request import ValidRequest
+
+
+class Output:
+    """One answer. It outlives the decode calls, so a resumed stream has no seam."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        request: ValidRequest,
+        index: int = 0,
+        parser: Parser | None = None,
+        markers: Set[int] = frozenset(),
+    ) -> None:
+        """`markers` are the special tokens that the parser must see."""
+        self._options = options = request.options
+        preceding = request.prompt_token_ids if request.continues_prompt else ()
+        spelt = markers if options.skip_special_tokens else tokenizer.special_ids
+        self._detokenizer = Detokenizer(tokenizer, preceding, spelt)
+        self._scanner = StopScanner([stop for stop in options.stop if stop])
+        self._silent = frozenset() if options.include_stop_str_in_output else request.stop_token_ids
+        self._index = index
+        self._parser = parser
+        self._arguments: list[str] = []  # of the latest call
+        self._characters = 0
+        self.token_count = 0
+        self.reasoning_tokens = 0  # to the end of the last message with reasoning in it
+
+    def push(self, tokens: Tokens) -> Delta:
+        if self._options.max_tokens == 0:
+            return Delta(self._index, "", finish_reason=FINISH_REASON_LENGTH)
+        delta = self._read(tokens)
+        if self._parser:
+            self._parse(self._parser, delta)
+        return delta
+
+    def _read(self, tokens: Tokens) -> Delta:
+        scanner, options = self._scanner, self._options
+        text = ""
+        offsets = []
+        # Token by token, so that usage ends at a stop string however the node grouped them.
+        for token_id in tokens.token_ids:
+            piece = "" if token_id in self._silent else self._detokenizer.push(token_id)
+            offsets.append(self._characters)
+            self._characters += len(piece)
+            self.token_count += 1
+            text += scanner.push(piece) if self.token_count > options.min_tokens else piece
+            if scanner.found:
+                break
+        if tokens.finish_reason and not scanner.found:
+            text += scanner.push(self._detokenizer.flush()) + scanner.flush()
+
+        ids, logprobs = tokens.token_ids[: len(offsets)], tokens.logprobs[: len(offsets)]
+        delta = Delta(self._index, text, ids, offsets, logprobs, tokens.finish_reason)
+        if scanner.found:
+            delta.finish_reason, delta.stop = FINISH_REASON_STOP, scanner.found
+            delta.text += scanner.found if options.include_stop_str_in_output else ""
+        elif delta.finish_reason and ids and ids[-1] in options.stop_token_ids:
+            delta.stop = ids[-1]
+        return delta
+
+    def _parse(self, parser: Parser, delta: Delta) -> None:
+        parts = [parser.push(delta.text), *([parser.flush()] if delta.finish_reason else [])]
+        delta.reasoning = "".join(part.reasoning for part in parts)
+        delta.text = "".join(part.text for part in parts)
+        delta.calls = [call for part in parts for call in part.calls]
+        if delta.reasoning:
+            self.reasoning_tokens = self.token_count
+        for call in delta.calls:
+            if call.name:
+                self._arguments.clear()
+            self._arguments.append(call.arguments)
+        cut_short = delta.stop is not None and not _is_json("".join(self._arguments))
+        delta.called_tools = bool(self._arguments) and not cut_short
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True

@@ -1,0 +1,101 @@
+"""Between the service's messages and the router's own types, which check them as they do HTTP."""
+
+from google.protobuf.message import Message
+
+from kvrelay.v1 import inference_pb2 as pb
+from router.answers.delta import Delta
+from router.answers.generation import Generation
+from router.errors import InvalidRequest
+from router.model.served_model import Prompt
+from router.requests.chat import MAX_MESSAGES, MAX_TOOLS, Chat
+from router.requests.json_body import MAX_CONTAINERS, read_json
+from router.requests.options import Options
+from router.requests.schema import Json
+
+
+def read_prompt(request: pb.GenerateRequest | pb.ChatRequest | pb.TokenizeRequest) -> Prompt:
+    match _fields(request):
+        case {"conversation": conversation}:
+            return _chat(conversation)
+        case {"tokens": tokens}:
+            return list(tokens.ids)
+        case {"text": text}:
+            return str(text)
+    raise InvalidRequest("The prompt is empty.")
+
+
+def read_options(request: pb.GenerateRequest | pb.ChatRequest) -> Options:
+    options = request.options
+    fields = _fields(options) | {
+        "model": request.model,
+        "stop": list(options.stop),
+        "stop_token_ids": list(options.stop_token_ids),
+        "logit_bias": dict(options.logit_bias),
+    }
+    if name := options.WhichOneof("format"):
+        value = list(options.choice.texts) if name == "choice" else fields[name]
+        fields["structured_outputs"] = {name.removesuffix("_schema"): value}
+    return Options.parse(fields)
+
+
+def response(delta: Delta, generation: Generation) -> pb.GenerateResponse:
+    message = pb.GenerateResponse(
+        index=delta.index,
+        text=delta.text,
+        reasoning=delta.reasoning,
+        token_ids=delta.token_ids,
+        logprobs=delta.logprobs,
+        finish_reason=delta.finish_reason,
+        stop=delta.stop if isinstance(delta.stop, str) else "",
+        usage=usage(generation) if delta.finish_reason else None,
+    )
+    for call in delta.calls:
+        message.tool_calls.add(
+            index=call.index, id=call.id, name=call.name, arguments=call.arguments
+        )
+    if delta.echo:
+        message.prompt_token_ids.extend(delta.echo.token_ids)
+        message.prompt_logprobs.extend(delta.echo.logprobs)
+    return message
+
+
+def usage(generation: Generation) -> pb.Usage:
+    return pb.Usage(
+        prompt_tokens=generation.prompt_tokens,
+        completion_tokens=generation.completion_tokens,
+        cached_tokens=generation.cached_tokens,
+    )
+
+
+def _chat(conversation: pb.Conversation) -> Chat:
+    _check_size(conversation)
+    fields = _fields(conversation) | {
+        "messages": [_message(message) for message in conversation.messages],
+        "tools": [{"function": _with_json(_fields(t), "parameters")} for t in conversation.tools],
+    }
+    if conversation.HasField("tool_name"):
+        fields["tool_choice"] = {"function": {"name": conversation.tool_name}}
+    return Chat.parse(_with_json(fields, "chat_template_kwargs"))
+
+
+def _check_size(conversation: pb.Conversation) -> None:
+    """Before any is converted: an empty message is 2 bytes, so a request can have millions."""
+    for name, most in (("messages", MAX_MESSAGES), ("tools", MAX_TOOLS)):
+        if len(getattr(conversation, name)) > most:
+            raise InvalidRequest(f"{name}: There should be at most {most}.", param=name)
+    if sum(len(message.tool_calls) for message in conversation.messages) > MAX_CONTAINERS // 2:
+        raise InvalidRequest(f"The messages have more than {MAX_CONTAINERS // 2} tool calls.")
+
+
+def _message(message: pb.ChatMessage) -> Json:
+    calls = [{"id": call.id, "function": _fields(call)} for call in message.tool_calls]
+    return _fields(message) | {"tool_calls": calls}
+
+
+def _with_json(fields: Json, name: str) -> Json:
+    return fields | {name: read_json(fields[name], name)} if name in fields else fields
+
+
+def _fields(message: Message) -> Json:
+    """Those that are set."""
+    return {field.name: value for field, value in message.ListFields()}

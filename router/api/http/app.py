@@ -1,0 +1,103 @@
+"""The HTTP application: its middleware, its errors, and the routes that only report."""
+
+import time
+from collections.abc import Sequence
+from functools import cache, partial
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+
+import kvrelay
+from kvrelay.internal.telemetry.metrics import metrics_response
+from router.api.http import openapi
+from router.api.http.error_reply import ErrorReply
+from router.api.http.guard import Guard
+from router.api.http.mesh_json import mesh_json
+from router.api.http.text_routes import BODIES, text_routes
+from router.errors import ApiError, InvalidRequest
+from router.requests.schema import Json
+from router.service import Service
+
+_EXPOSED_HEADERS = [
+    "retry-after",
+    "x-request-id",
+    "x-should-retry",
+    "x-kvrelay-decode",
+    "x-kvrelay-prefill",
+    "x-kvrelay-predicted-ttft-ms",
+]
+
+
+def create_app(service: Service, allowed_origins: Sequence[str]) -> FastAPI:
+    app = FastAPI(title="kvrelay", version=kvrelay.__version__, redoc_url=None)
+    app.openapi = cache(partial(openapi.describe, app, BODIES))  # type: ignore[method-assign]
+    app.add_middleware(Guard, service)
+    if allowed_origins:  # outside the guard, since a browser's preflight has no key
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=allowed_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=_EXPOSED_HEADERS,
+        )
+    app.include_router(text_routes(service))
+    app.include_router(_status_routes(service))
+
+    @app.exception_handler(ApiError)
+    async def refuse(request: Request, error: ApiError) -> Response:
+        return ErrorReply(error)
+
+    @app.exception_handler(HTTPException)
+    async def refuse_route(request: Request, error: HTTPException) -> Response:
+        refusal = InvalidRequest(f"{error.detail}: {request.method} {request.scope['path']}")
+        refusal.http_status = error.status_code
+        return ErrorReply(refusal, error.headers)
+
+    return app
+
+
+def _status_routes(service: Service) -> APIRouter:
+    routes, started = APIRouter(), int(time.time())
+
+    def entry(name: str) -> Json:
+        return {
+            "id": name,
+            "object": "model",
+            "created": started,
+            "owned_by": "kvrelay",
+            "root": service.model.root,
+            "max_model_len": service.context_limit(),
+        }
+
+    @routes.get("/v1/models")
+    async def models() -> Json:
+        return {"object": "list", "data": [entry(name) for name in service.model.names]}
+
+    @routes.get("/v1/models/{name:path}")
+    async def model(name: str) -> Json:
+        service.model.check_name(name)
+        return entry(name) if name else await models()
+
+    @routes.get("/health")
+    async def health() -> Json:
+        service.registry.check_serving()
+        return {"status": "ready"}
+
+    @routes.get("/live")
+    async def live() -> Json:
+        return {"status": "live"}
+
+    @routes.get("/version")
+    async def version() -> Json:
+        return {"version": kvrelay.__version__}
+
+    @routes.get("/mesh")
+    async def mesh() -> Json:
+        return {"nodes": mesh_json(service.registry)}
+
+    @routes.get("/metrics")
+    async def metrics() -> Response:
+        return metrics_response(service.metrics.registry)
+
+    return routes

@@ -1,0 +1,59 @@
+"""What every HTTP request passes before its route: the API key, and limits on size and count."""
+
+import asyncio
+from collections.abc import Callable
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from router.api.http.error_reply import ErrorReply
+from router.errors import ApiError, TooSlow, Unauthorized
+from router.requests.request import Arrival
+from router.service import Service
+from router.telemetry.report import report_refusal
+
+_OPEN_PATHS = ("/health", "/live", "/metrics", "/docs", "/openapi.json")
+BODY_PAUSE_SECONDS = 60.0  # a body that never ends would keep its place for ever
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app = app
+        self._service = service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._pass_on(scope, receive, send)
+        except ApiError as error:
+            report_refusal(self._service.metrics, arrival := Arrival(), error)
+            await ErrorReply(error, arrival.headers)(scope, receive, send)
+
+    async def _pass_on(self, scope: Scope, receive: Receive, send: Send) -> None:
+        service, headers = self._service, Headers(scope=scope)
+        is_open = scope["path"] in _OPEN_PATHS and scope["method"] != "POST"
+        if not (is_open or service.keys.admit(headers)):
+            raise Unauthorized(service.keys.refusal)
+        if scope["method"] != "POST":
+            await self._app(scope, receive, send)
+            return
+        # int() refuses thousands of digits, even zeros.
+        service.admission.check_size(int(headers.get("content-length", "").lstrip("0") or 0))
+        with service.admit() as count:
+            await self._app(scope, _counted(receive, count), send)
+
+
+def _counted(receive: Receive, count: Callable[[int], None]) -> Receive:
+    more = True
+
+    async def receive_counted() -> Message:
+        nonlocal more
+        try:
+            async with asyncio.timeout(BODY_PAUSE_SECONDS if more else None):
+                message = await receive()
+        except TimeoutError:
+            raise TooSlow(f"No part of the body came for {BODY_PAUSE_SECONDS:g} s.") from None
+        count(len(message.get("body", b"")))
+        more = message.get("more_body", False)
+        return message
+
+    return receive_counted

@@ -1,0 +1,51 @@
+"""The nodes as `GET /mesh` shows them."""
+
+from router.mesh.nodes.expectation import Role
+from router.mesh.nodes.ledger import Ledger
+from router.mesh.nodes.node import State
+from router.mesh.nodes.registry import Registry
+from router.requests.schema import Json
+
+
+def mesh_json(registry: Registry) -> list[Json]:
+    nodes = [_entry(n.ledger, n.role, n.state, n.reason, n.recent.means()) for n in registry]
+    names = registry.unresolved.items()
+    return nodes + [_entry(Ledger(name), role, "down", reason) for (role, name), reason in names]
+
+
+def _entry(
+    ledger: Ledger, role: Role, state: State, reason: str | None, recent: Json | None = None
+) -> Json:
+    status = ledger.status
+    return {
+        "address": ledger.address,
+        "role": role,
+        "state": state,
+        "reason": reason,
+        "release": status.release,
+        "device": status.device,
+        "kernels": status.kernels,
+        "cpus": status.cpus,
+        "max_model_len": status.max_model_len,
+        "running": status.running,
+        "waiting": status.waiting,
+        "backlog_seconds": ledger.backlog_seconds,
+        "cost": {
+            "fixed_seconds": status.cost.fixed_seconds,
+            "per_token_seconds": status.cost.per_token_seconds,
+            "per_token_squared_seconds": status.cost.per_token_squared_seconds,
+        },
+        "link_token_seconds": dict(status.decode.link_token_seconds),
+        "failed_links": dict(status.decode.failed_links),
+        "kv_tokens_held": status.kv_tokens_held,
+        "kv_tokens_cached": status.kv_tokens_cached,
+        "kv_tokens_total": status.kv_tokens_total,
+        "computed_tokens": status.counters.computed_tokens,
+        "kv_bytes": status.counters.kv_bytes,
+        "exposed_transfer_seconds": status.counters.exposed_transfer_seconds,
+        "preemptions": status.counters.preemptions,
+        "busy_seconds": status.counters.busy_seconds,
+        "prompt_seconds": status.counters.prompt_seconds,
+        "waited_seconds": status.counters.waited_seconds,
+        "recent": recent,
+    }

@@ -1,0 +1,137 @@
+"""A request of the Messages API, as a chat."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+
+from router.api.http import unbuilt
+from router.api.http.bodies import Body
+from router.errors import InvalidRequest
+from router.model.served_model import Prompt
+from router.requests.chat import MAX_MESSAGES, Chat
+from router.requests.options import Stops
+from router.requests.schema import Json, Many, Schema
+from router.requests.structured import ResponseFormat
+
+# It changes on every call, so in the prompt it would defeat the prefix cache.
+_BILLING_HEADER = "x-anthropic-billing-header"
+_MODES = {"auto": "auto", "none": "none", "any": "required"}
+
+
+class Turn(Schema):
+    role: Literal["user", "assistant", "system"]
+    content: Many[Json]
+
+    @field_validator("content", mode="before", json_schema_input_type=str | list[Json])
+    @classmethod
+    def _text_is_one_block(cls, content: Any) -> Any:
+        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+class ToolChoice(Schema):
+    type: Literal["auto", "none", "any", "tool"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class Thinking(Schema):
+    type: str
+
+
+class OutputConfig(Schema):
+    format: Json | None = None
+
+
+class MessagesBody(Body):
+    unbuilt_fields = unbuilt.MESSAGES
+
+    messages: Many[Turn] = Field(min_length=1, max_length=MAX_MESSAGES)
+    system: str | Many[Json] = ""
+    stop: Stops = Field([], validation_alias="stop_sequences")
+    tools: Many[Json] = Field([])
+    tool_choice: ToolChoice = ToolChoice()
+    thinking: Thinking | None = None
+    output_config: OutputConfig = OutputConfig()
+    output_format: Json | None = None  # the older place of output_config.format
+    chat_template_kwargs: Json = Field({})
+
+    def answer_format(self) -> ResponseFormat:
+        format = self.output_config.format or self.output_format or {}
+        return ResponseFormat.parse({"type": format.get("type"), "json_schema": format})
+
+    def to_prompts(self) -> Sequence[Prompt]:
+        messages, choice = list(self._messages()), self.tool_choice
+        thinks = {"enable_thinking": self.thinking.type != "disabled"} if self.thinking else {}
+        fields = {
+            "messages": messages,
+            # A tool without a schema is one of Anthropic's own, which no other model knows.
+            "tools": [
+                {"function": tool | {"parameters": tool["input_schema"]}}
+                for tool in self.tools
+                if "input_schema" in tool
+            ],
+            "tool_choice": _MODES.get(choice.type) or {"function": {"name": choice.name}},
+            "parallel_tool_calls": not choice.disable_parallel_tool_use,
+            "continue_final_message": self.messages[-1].role == "assistant",
+            "chat_template_kwargs": thinks | self.chat_template_kwargs,
+        }
+        return [Chat.parse(fields)]
+
+    def _messages(self) -> Iterator[Json]:
+        param = "system"
+        try:
+            texts = map(_text, [self.system] if isinstance(self.system, str) else self.system)
+            if system := "\n".join(map(_without_billing, texts)).strip("\n"):
+                yield {"role": "system", "content": system}
+            for index, turn in enumerate(self.messages):
+                param = f"messages.{index}.content"
+                yield from _messages_of(turn)
+        except ValueError as error:
+            raise InvalidRequest(f"{param}: {error}.", param=param) from error
+
+
+def _messages_of(turn: Turn) -> Iterator[Json]:
+    """Each result of a tool is a message of its own, ahead of the rest."""
+    texts, thoughts, calls, results = [], [], [], []
+    for block in turn.content:
+        match block:
+            case {"type": "tool_result", "tool_use_id": str(call_id)}:
+                content = _text(block.get("content") or "")
+                results.append({"role": "tool", "tool_call_id": call_id, "content": content})
+            case {"type": "tool_use", "id": str(call_id), "name": name, "input": arguments}:
+                calls.append({"id": call_id, "function": {"name": name, "arguments": arguments}})
+            case {"type": "thinking", "thinking": str(thought)}:
+                thoughts.append(thought)
+            case {"type": "redacted_thinking"}:
+                pass
+            case _:
+                texts.append(_text(block))
+    yield from results
+    if texts or calls or not results:
+        content, reasoning = "\n".join(texts), "\n".join(thoughts)
+        yield {"role": turn.role, "content": content, "reasoning": reasoning, "tool_calls": calls}
+
+
+def _without_billing(text: str) -> str:
+    return text.partition("\n")[2] if text.startswith(_BILLING_HEADER) else text
+
+
+def _text(content: Any) -> str:
+    match content:
+        case str(text) | {"type": "text", "text": str(text)}:
+            return text
+        case {"type": "tool_reference", "tool_name": str(name)}:  # deferred tools are all offered
+            return f"You can call {name}."
+        case {"type": "document", "source": {"type": "text", "data": str(text)}}:
+            return text
+        case {"type": "document", "source": {"type": "content", "content": inner}} | {
+            "type": "search_result",
+            "content": inner,
+        }:
+            return _text(inner)
+        case list(blocks):
+            return "\n".join(map(_text, blocks))
+        case {"type": str(kind)}:
+            raise ValueError(f"A block of the type {kind[:50]!r} is incomplete or not supported")
+    raise ValueError("Content should be a string or a list of blocks")

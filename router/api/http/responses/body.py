@@ -1,0 +1,135 @@
+"""A request of the Responses API, as a chat."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+from pydantic import Field, field_validator
+
+from router.api.http import unbuilt
+from router.api.http.bodies import Body
+from router.api.http.responses.tools import ClientTool, client_tools, flat_name
+from router.errors import InvalidRequest
+from router.model.fitting import join_runs
+from router.model.served_model import Prompt
+from router.requests.chat import Chat
+from router.requests.options import TokenLimit
+from router.requests.schema import Json, Many, Schema
+from router.requests.structured import ResponseFormat
+
+
+class Text(Schema):
+    format: ResponseFormat = ResponseFormat()
+
+    @field_validator("format", mode="before", json_schema_input_type=Json)
+    @classmethod
+    def _nest(cls, format: Any) -> Any:
+        return format | {"json_schema": format} if isinstance(format, dict) else format
+
+
+class Reasoning(Schema):
+    effort: str | None = None
+
+
+class ResponsesBody(Body):
+    unbuilt_fields = unbuilt.RESPONSES
+
+    input: Many[Json]
+    instructions: str | None = None
+    max_tokens: TokenLimit | None = Field(None, validation_alias="max_output_tokens")
+    tools: Many[Json] = Field([])
+    tool_choice: str | Json = "auto"
+    parallel_tool_calls: bool = True
+    text: Text = Text()
+    reasoning: Reasoning = Reasoning()
+    metadata: Json = Field({})
+    chat_template_kwargs: Json = Field({})
+
+    @field_validator("input", mode="before", json_schema_input_type=str | list[Json])
+    @classmethod
+    def _text_is_one_message(cls, items: Any) -> Any:
+        return [{"role": "user", "content": items}] if isinstance(items, str) else items
+
+    def answer_format(self) -> ResponseFormat:
+        return self.text.format
+
+    @cached_property
+    def offered(self) -> dict[str, ClientTool]:
+        """By the name that the model calls."""
+        tools: list[object] = [*self.tools]
+        for item in self.input:
+            match item:
+                case {"type": "additional_tools", "tools": list(more)}:
+                    tools += more
+        return {tool.name: tool for tool in client_tools(tools)}
+
+    def to_prompts(self) -> Sequence[Prompt]:
+        fields = {
+            # One turn of the assistant is several items, and templates want one system message.
+            "messages": join_runs(list(self._messages()), "assistant", "system"),
+            "tools": [{"function": tool.as_function()} for tool in self.offered.values()],
+            "tool_choice": _tool_choice(self.tool_choice),
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "reasoning_effort": self.reasoning.effort,
+            "chat_template_kwargs": self.chat_template_kwargs,
+        }
+        return [Chat.parse(fields)]
+
+    def _messages(self) -> Iterator[Json]:
+        if self.instructions:
+            yield {"role": "system", "content": self.instructions}
+        for index, item in enumerate(self.input):
+            try:
+                if item.get("type") != "additional_tools":
+                    yield _message(item)
+            except ValueError as error:
+                raise InvalidRequest(f"input.{index}: {error}.", param=f"input.{index}") from error
+
+
+def _tool_choice(choice: str | Json) -> str | Json:
+    match choice:
+        case {"type": "allowed_tools", "tools": list(tools)} if isinstance(choice, dict):
+            functions = [{"function": {"name": tool.name}} for tool in client_tools(tools)]
+            return {"allowed_tools": {"mode": choice.get("mode"), "tools": functions}}
+        case {"name": _} if isinstance(choice, dict):
+            return {"function": {"name": flat_name(choice)}}
+    return choice
+
+
+def _message(item: Json) -> Json:
+    match {"type": "message"} | {name: value for name, value in item.items() if value is not None}:
+        case {"type": "message", "role": str(role), "content": content}:
+            return {"role": "system" if role == "developer" else role, "content": _text(content)}
+        case {"type": "reasoning"}:
+            thoughts = item.get("content") or item.get("summary") or ""
+            return {"role": "assistant", "reasoning": _text(thoughts)}
+        case {"type": "function_call", "call_id": str()}:
+            return _call(item, item.get("arguments"))
+        case {"type": "custom_tool_call", "call_id": str(), "input": str(text)}:
+            return _call(item, {"input": text})
+        case {
+            "type": "function_call_output" | "custom_tool_call_output",
+            "call_id": str(call_id),
+            "output": output,
+        }:
+            return {"role": "tool", "tool_call_id": call_id, "content": _text(output)}
+    raise ValueError(
+        "An item should be a whole message, reasoning, or a tool's call or output, "
+        f"and this one is {str(item.get('type', 'message'))[:50]!r}"
+    )
+
+
+def _call(item: Json, arguments: object) -> Json:
+    function = {"name": flat_name(item), "arguments": arguments}
+    return {"role": "assistant", "tool_calls": [{"id": item["call_id"], "function": function}]}
+
+
+def _text(content: Any) -> str:
+    match content:
+        case str(text) | {"text": str(text)} | {"refusal": str(text)}:
+            return text
+        case list(parts):
+            return "\n".join(map(_text, parts))
+        case {"type": str(kind)}:
+            raise ValueError(f"Only text parts are supported, and this one is {kind[:50]!r}")
+    raise ValueError("Content should be a string or a list of text parts")

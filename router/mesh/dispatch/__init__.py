@@ -1,0 +1,1 @@
+"""Sends a request along its route, and tries again when a node fails."""

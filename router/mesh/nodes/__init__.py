@@ -1,0 +1,1 @@
+"""The nodes that a router knows, and the load on each."""

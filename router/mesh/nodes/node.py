@@ -1,0 +1,168 @@
+"""One prefill or decode node: its status stream, and the calls that depend on it."""
+
+import asyncio
+import logging
+import math
+import re
+import time
+from collections.abc import Callable, Mapping
+from typing import Literal
+
+import grpc
+from opentelemetry.trace import Span
+
+from kvrelay.internal.net.membership import Membership
+from kvrelay.internal.telemetry import traces
+from kvrelay.v1 import node_pb2
+from kvrelay.v1.decode_pb2 import DecodeRequest, Interruption
+from kvrelay.v1.decode_pb2_grpc import DecodeStub
+from kvrelay.v1.node_pb2 import NodeStatus
+from kvrelay.v1.node_pb2_grpc import NodeStub
+from router.errors import ShuttingDown
+from router.mesh.nodes.call import Call, Hung
+from router.mesh.nodes.expectation import Expectation, Role
+from router.mesh.nodes.ledger import Ledger
+from router.mesh.nodes.recent import Recent
+
+logger = logging.getLogger(__name__)
+
+State = Literal["ready", "draining", "down"]
+
+# Statuses come twice a second. Pings would miss a node whose Python hangs, since C answers them.
+SILENCE_SECONDS = 6.0
+_LOOK_SECONDS = 0.5
+_RECONNECT_SECONDS = 0.2
+
+
+class Node:
+    def __init__(
+        self,
+        address: str,
+        role: Role,
+        expected: Expectation,
+        membership: Membership,
+        on_change: Callable[[], None],
+    ) -> None:
+        self.address = address
+        self.role = role
+        self.ledger = Ledger(address)
+        self.recent = Recent()
+        self.calls: set[Call] = set()  # that end if it hangs
+        self.listed = True  # a name still resolves to it
+        self.reason: str | None = "not reached yet"  # why it is down
+        # These outlast the status stream.
+        self.boot_id = self.weights = ""
+        self.max_model_len = 0
+        self.last_up = -math.inf
+
+        self._state: State = "down"
+        self._quiet_seconds = 0.0
+        self._logged: tuple[State, str | None] | None = None
+        self._expected = expected
+        self._metadata = membership.metadata
+        self._on_change = on_change
+        self._channel = membership.open_channel(address)
+        self._decode = DecodeStub(self._channel)
+        self._watcher = asyncio.create_task(self._watch())
+
+    @property
+    def state(self) -> State:
+        return "draining" if self._state == "ready" and not self.listed else self._state
+
+    @property
+    def failed_links(self) -> Mapping[str, str]:
+        return self.ledger.status.decode.failed_links
+
+    def generate(self, request: DecodeRequest, span: Span) -> Call:
+        return Call(self._decode.Generate(request, metadata=self._metadata + traces.metadata(span)))
+
+    async def close(self) -> None:
+        self._watcher.cancel()
+        for call in self.calls:
+            call.end(ShuttingDown())
+        await asyncio.wait([self._watcher])
+        await self._channel.close()
+
+    async def _watch(self) -> None:
+        while True:
+            try:
+                await self._read_statuses()
+                self._update("down", "its status stream ended")
+            except TimeoutError:
+                self._give_up(f"silent: no status for {SILENCE_SECONDS:g} s")
+            except grpc.aio.AioRpcError as error:
+                refused = error.code() is grpc.StatusCode.UNAUTHENTICATED
+                self._update(
+                    "down", f"{'refused' if refused else 'unreachable'}: {error.details()}"
+                )
+            except Exception:  # or it would keep its last state for ever
+                logger.exception("The status of %s cannot be used", self.address)
+                self._give_up("unreadable: its status cannot be used")
+                await asyncio.sleep(SILENCE_SECONDS)
+            self.ledger.forget()
+            await asyncio.sleep(_RECONNECT_SECONDS)
+
+    async def _read_statuses(self) -> None:
+        statuses = NodeStub(self._channel).Watch(node_pb2.WatchRequest(), metadata=self._metadata)
+        self._quiet_seconds = 0
+        async with asyncio.timeout(None) as silence:
+            timer = asyncio.create_task(self._expire_in_silence(silence))
+            try:
+                async for status in statuses:
+                    self._quiet_seconds = 0
+                    self._take(status)
+            finally:
+                timer.cancel()
+                statuses.cancel()
+
+    async def _expire_in_silence(self, silence: asyncio.Timeout) -> None:
+        """Counted, not timed, so that a router that was itself held up does not blame its nodes."""
+        while self._quiet_seconds < SILENCE_SECONDS:
+            await asyncio.sleep(_LOOK_SECONDS)
+            self._quiet_seconds += _LOOK_SECONDS
+        silence.reschedule(0)
+
+    def _take(self, status: NodeStatus) -> None:
+        if mismatch := self._expected.mismatch(self.address, self.role, status):
+            self._update("down", f"refused: {mismatch}")
+            return
+        known = set(self.failed_links)
+        self.ledger.take(status, now := time.monotonic())
+        self.boot_id, self.weights = status.identity.boot_id, status.identity.fingerprint.weights
+        self.max_model_len = status.max_model_len
+        for peer in set(self.failed_links) - known:
+            reason = self.failed_links[peer]
+            logger.warning("The link from %s to prefill %s fails: %s", self.address, peer, reason)
+        if status.state == node_pb2.NODE_STATE_STUCK:
+            self._give_up("stuck: it has work, and its compute threads get nowhere")
+            return
+        if self.listed:
+            self.last_up = now
+        self._update("ready" if status.state == node_pb2.NODE_STATE_READY else "draining")
+
+    def _give_up(self, reason: str) -> None:
+        """A call to a node that hangs would not fail by itself."""
+        self._update("down", reason)
+        interruption = Interruption(detail=f"{self.address} is {reason}")
+        if self.role == "prefill":
+            interruption.cause = Interruption.CAUSE_PREFILL_UNREACHABLE
+        for call in self.calls:
+            call.end(Hung(interruption))
+
+    def _update(self, state: State, reason: str | None = None) -> None:
+        was, self._state, self.reason = self._state, state, reason
+        if state != was:
+            self._on_change()
+        # The wording of a failure to connect changes from try to try, and is no news.
+        refusal = reason if reason and reason.startswith("refused") else None
+        if reason and re.search("tls|ssl|certificate|peer name", reason, re.IGNORECASE):
+            refusal = "TLS"
+        if (state, refusal) == self._logged:
+            return
+        self._logged = state, refusal
+        # Processes start in any order, and a node that has drained is expected to go.
+        if refusal or (reason and was == "ready"):
+            logger.warning("The %s node %s: %s", self.role, self.address, reason)
+        else:
+            news = "awaited" if reason else state
+            logger.info("The %s node %s: %s", self.role, self.address, news)

@@ -1,0 +1,146 @@
+"""The nodes that a router fronts, as they come and go."""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections.abc import AsyncIterator, Iterable, Iterator
+
+from kvrelay.internal.net.membership import Membership
+from kvrelay.v1.common_pb2 import Fingerprint
+from router.errors import ShuttingDown, Unavailable
+from router.mesh.nodes import discovery
+from router.mesh.nodes.expectation import Expectation, Role
+from router.mesh.nodes.node import Node
+from router.mesh.routing.candidate import Candidate
+from router.settings import RouterSettings
+
+logger = logging.getLogger(__name__)
+
+
+class Registry:
+    """Starts to look for its nodes at once, and goes on until it is closed."""
+
+    def __init__(self, own: Fingerprint, settings: RouterSettings) -> None:
+        self.turns = itertools.count()  # of routing choices
+        self.unresolved: dict[tuple[Role, str], str] = {}  # names without an address, and why
+        self.draining = False
+        self._expected = Expectation(own)
+        self._membership = Membership.of(settings)
+        self._resume_seconds = settings.resume_timeout
+        self._departed: dict[int, float] = {}  # when a decode node of each size was last up
+        self._changed = asyncio.Event()
+        self._closed = False
+        self._nodes: dict[tuple[Role, str], Node] = {}
+        self._addresses: dict[tuple[Role, str], set[str]] = {}  # by name
+        self._resolvers: list[asyncio.Task[None]] = []
+        names: dict[Role, Iterable[str]] = {"prefill": settings.prefill, "decode": settings.decode}
+        for role, listed in names.items():
+            for name in dict.fromkeys(listed):
+                if discovery.is_literal(name):
+                    self._list(role, name, {name})
+                else:
+                    self.unresolved[role, name] = "not resolved yet"
+                    self._resolvers.append(asyncio.create_task(self._follow(role, name)))
+
+    def __iter__(self) -> Iterator[Node]:
+        return iter(self._nodes.values())
+
+    def node(self, role: Role, address: str) -> Node:
+        return self._nodes[role, address]
+
+    def candidates(self, role: Role) -> list[Candidate]:
+        """A node with several addresses counts once."""
+        distinct = {node.boot_id: node for node in self._ready(role)}
+        return [node.ledger.candidate() for node in distinct.values()]
+
+    def broken_links(self) -> set[tuple[str, str]]:
+        """The (prefill, decode) addresses that decode nodes have reported."""
+        failed = [(peer, node.address) for node in self for peer in node.failed_links]
+        prefills = self._ready("prefill") if failed else []
+        named = {node.ledger.peer_address: node.address for node in prefills}
+        return {(named[peer], decode) for peer, decode in failed if peer in named}
+
+    def longest_sequence(self) -> int:
+        """The most tokens that a decode node holds, if it is ready or may yet return. Or 0."""
+        since = time.monotonic() - self._resume_seconds
+        decodes = (node for node in self if node.role == "decode")
+        sizes = [n.max_model_len for n in decodes if n.state == "ready" or n.last_up > since]
+        return max([0, *sizes, *(size for size, at in self._departed.items() if at > since)])
+
+    def check_expected(self, length: int) -> None:
+        """Raises unless it is worth waiting for a decode node that holds so many tokens."""
+        if self._closed:
+            raise ShuttingDown
+        if length > self.longest_sequence():
+            raise Unavailable("No decode node that can serve this is ready. GET /mesh says why.")
+
+    def check_serving(self) -> None:
+        if self.draining:
+            raise ShuttingDown
+        if not self._ready("decode"):
+            raise Unavailable("No decode node is ready. GET /mesh says why.")
+
+    async def serving_changes(self) -> AsyncIterator[bool]:
+        """Whether a request can be served: now, and after each change. For one reader."""
+        while True:
+            self._changed.clear()
+            yield bool(self._ready("decode")) and not self.draining
+            await self._changed.wait()
+
+    def begin_drain(self) -> None:
+        """Health checks fail from now on. Open requests are still routed."""
+        self.draining = True
+        self._changed.set()
+
+    async def close(self) -> None:
+        """Ends the open streams with an error."""
+        self._closed = True
+        self.begin_drain()
+        for resolver in self._resolvers:
+            resolver.cancel()
+        await asyncio.gather(*(node.close() for node in self))
+
+    def _ready(self, role: Role) -> list[Node]:
+        if self._closed:
+            return []
+        # A prefill node is only refused for its weights at its first status after a decode node's.
+        ready = (node for node in self if node.role == role and node.state == "ready")
+        return [node for node in ready if node.weights == self._expected.weights]
+
+    async def _follow(self, role: Role, name: str) -> None:
+        while True:
+            try:
+                self._list(role, name, await discovery.resolve(name))
+                reason = "the name has no address"
+            except OSError as error:  # nodes outlive a failure of DNS
+                reason = f"the name cannot be resolved: {error}"
+            if self._addresses.get((role, name)):
+                self.unresolved.pop((role, name), None)
+            elif self.unresolved.get((role, name)) != reason:
+                self.unresolved[role, name] = reason
+                logger.warning("The %s node %s: %s", role, name, reason)
+            await self._drop_unlisted()
+            await asyncio.sleep(discovery.REFRESH_SECONDS)
+
+    async def _drop_unlisted(self) -> None:
+        gone = [node for node in self if not node.listed and not node.calls]
+        for node in gone:
+            del self._nodes[node.role, node.address]
+            if node.role == "decode":  # its successor may come at another address
+                size = node.max_model_len
+                self._departed[size] = max(node.last_up, self._departed.get(size, node.last_up))
+        await asyncio.gather(*(node.close() for node in gone))
+
+    def _list(self, role: Role, name: str, addresses: set[str]) -> None:
+        """A node that no name lists any more takes no new work, and keeps its streams."""
+        self._addresses[role, name] = addresses
+        for address in sorted(addresses):
+            if (role, address) not in self._nodes:
+                self._nodes[role, address] = Node(
+                    address, role, self._expected, self._membership, self._changed.set
+                )
+        listed = {(r, address) for (r, _), each in self._addresses.items() for address in each}
+        for key, node in self._nodes.items():
+            node.listed = key in listed
+        self._changed.set()

@@ -1,0 +1,1 @@
+"""Chooses the nodes for a request, with pure functions."""

@@ -1,0 +1,113 @@
+"""One model's way of writing tool calls and reasoning."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from kvrelay.internal.errors import SetupError
+from router.model.dialect import call_ids
+from router.model.dialect.formats import FORMATS, hermes
+from router.model.dialect.formats.format import Format
+from router.model.dialect.grammar import calls_rule, reasoning_rule
+from router.model.dialect.history import Message, adapt
+from router.model.dialect.lark import Lark
+from router.model.dialect.parser import Parser
+from router.model.dialect.reasoning import STYLES, Reasoning, Thought
+from router.model.dialect.reply import Reply
+from router.model.dialect.types import ToolUse
+from router.model.tokenizer import Tokenizer
+
+_Kind = TypeVar("_Kind", Format, Reasoning)
+
+
+class Dialect:
+    def __init__(
+        self, calls: Format, reasoning: Reasoning | None, template: str, tokenizer: Tokenizer
+    ) -> None:
+        self._template = template
+        self.calls = calls
+        self.reasoning = reasoning
+        markers = calls.openers + calls.inner_markers
+        if reasoning:
+            markers += reasoning.openers + reasoning.closers
+        ids = {marker: id_ for marker in markers if (id_ := tokenizer.token_id(marker)) is not None}
+        self._hidden = tuple(marker for marker in ids if ids[marker] in tokenizer.special_ids)
+        # The special tokens that must be spelled out for a parser, which keeps them from the text.
+        self.marker_ids = frozenset(ids[marker] for marker in self._hidden)
+        # To llguidance an added token in angle brackets is special too, and matches no text.
+        self._marker_tokens = {
+            marker: id_
+            for marker, id_ in ids.items()
+            if marker in self._hidden or (marker.startswith("<") and marker.endswith(">"))
+        }
+
+    @classmethod
+    def detect(
+        cls,
+        template_source: str | None,
+        tokenizer: Tokenizer,
+        tool_parser: str | None,
+        reasoning_parser: str | None,
+    ) -> "Dialect":
+        """The parsers that are named, or else those that the chat template shows."""
+        template = template_source or ""
+        calls = _choose(FORMATS, template, tool_parser, "--tool-call-parser") or hermes.FORMAT
+        if reasoning_parser == "none":
+            return cls(calls, None, template, tokenizer)
+        reasoning = _choose(STYLES, template, reasoning_parser, "--reasoning-parser")
+        return cls(calls, reasoning, template, tokenizer)
+
+    def parser(
+        self, prompt_tail: str, tools: ToolUse | None, *, constrained: bool
+    ) -> Parser | None:
+        """None if there is nothing to parse. `constrained`: the answer has a response format."""
+        thought = self._thought(prompt_tail)
+        if tools is None and thought is Thought.OVER:
+            return None
+        new_id = call_ids.new_short if self.calls.short_ids else call_ids.new
+        return Parser(
+            Reply(tools, self._hidden, self.calls.inner_markers, new_id),
+            self.reasoning,
+            thought,
+            self.calls if tools else None,
+            constrained=constrained and not (tools and tools.required),
+        )
+
+    def grammar(self, prompt_tail: str, answer: str | None, tools: ToolUse | None) -> str | None:
+        """The whole output's grammar, given a response format's. Compiles schemas, so it blocks."""
+        thought = self._thought(prompt_tail)
+        lark = Lark(self._marker_tokens)
+        if tools and (tools.enforced or answer):
+            rule = calls_rule(lark, self.calls, tools, answer)
+        elif answer and thought is not Thought.OVER:
+            rule = lark.grammar(answer)
+        else:
+            return answer
+        if self.reasoning and thought is not Thought.OVER:
+            rule = f"{reasoning_rule(lark, self.reasoning, thought)} {rule}"
+        return lark.finish(rule)
+
+    def history(self, messages: list[Message]) -> list[Message]:
+        """OpenAI's messages, with their past calls in a form that the template renders."""
+        return [adapt(message, self.calls, self._template) for message in messages]
+
+    def _thought(self, prompt_tail: str) -> Thought:
+        return self.reasoning.after(prompt_tail) if self.reasoning else Thought.OVER
+
+
+def check_parsers(tool_parser: str | None, reasoning_parser: str | None) -> None:
+    """Refuses an unknown name, which needs no model."""
+    _choose(FORMATS, "", tool_parser, "--tool-call-parser")
+    if reasoning_parser != "none":
+        _choose(STYLES, "", reasoning_parser, "--reasoning-parser")
+
+
+def _choose(kinds: Sequence[_Kind], template: str, name: str | None, flag: str) -> _Kind | None:
+    fitting = [kind for kind in kinds if not name or name in kind.names]
+    if not fitting:
+        known = ", ".join(sorted({each for kind in kinds for each in kind.names}))
+        raise SetupError(
+            f"{flag} {name} is not supported. Choose from {known}, "
+            "or leave the flag out to go by the chat template."
+        )
+    shown = (kind for kind in fitting if kind.sign and kind.sign in template)
+    return next(shown, fitting[-1] if name else None)

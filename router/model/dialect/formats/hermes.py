@@ -1,0 +1,33 @@
+"""Hermes, Qwen and Granite 4: `<tool_call>{"name": "f", "arguments": {...}}</tool_call>`."""
+
+from router.model.dialect.formats.format import Format
+from router.model.dialect.formats.json_calls import call_rule, read_calls
+from router.model.dialect.lark import GAP, Lark
+from router.model.dialect.reader import Reader, Reading
+from router.model.dialect.reply import Reply
+from router.model.dialect.types import ToolUse
+
+OPEN, CLOSE = "<tool_call>", "</tool_call>"
+
+
+def _read(reader: Reader, reply: Reply) -> Reading[None]:
+    yield from reader.accept(OPEN)
+    called = yield from read_calls(reader, reply, (OPEN, CLOSE), marked=True)
+    if called and (yield from reader.next_is(CLOSE)):
+        reader.claim()
+
+
+def _grammar(lark: Lark, tools: ToolUse) -> dict[str, str]:
+    rest = lark.rule(f"{GAP} {call_rule(lark, tools)} {GAP} {lark.marker(CLOSE)}")
+    more = f"({GAP} {lark.marker(OPEN)} {rest})*" if tools.parallel else ""
+    return {OPEN: f"{rest} {more}"}
+
+
+FORMAT = Format(
+    names=("hermes", "granite4"),
+    sign=OPEN,
+    openers=(OPEN,),
+    inner_markers=(CLOSE,),
+    read=_read,
+    grammar=_grammar,
+)

@@ -1,0 +1,39 @@
+"""Llama 3: `{"name": "f", "parameters": {...}}`, with or without `<|python_tag|>` before it."""
+
+from typing import Any
+
+from router.model.dialect.formats.format import Format
+from router.model.dialect.formats.json_calls import call_rule, read_calls
+from router.model.dialect.json_text import encode
+from router.model.dialect.lark import GAP, Lark
+from router.model.dialect.reader import Reader, Reading
+from router.model.dialect.reply import Reply
+from router.model.dialect.types import ToolUse
+
+_TAG = "<|python_tag|>"
+
+
+def _read(reader: Reader, reply: Reply) -> Reading[None]:
+    tag = yield from reader.accept(_TAG)
+    yield from read_calls(reader, reply, (_TAG,), marked=bool(tag))
+
+
+def _grammar(lark: Lark, tools: ToolUse) -> dict[str, str]:
+    call = call_rule(lark, tools, "parameters")
+    calls = f'{call} (";" {GAP} {call})*' if tools.parallel else call
+    return {_TAG: calls, "": calls}
+
+
+def _write(calls: list[tuple[str, Any]]) -> str:
+    return "; ".join(encode({"name": name, "parameters": values}) for name, values in calls)
+
+
+FORMAT = Format(
+    names=("llama3_json", "llama4_json"),
+    sign="<|start_header_id|>ipython",
+    openers=(_TAG,),
+    bare=("{", "["),
+    read=_read,
+    grammar=_grammar,
+    write=_write,
+)

@@ -1,0 +1,128 @@
+"""Qwen3-Coder: `<tool_call><function=f><parameter=key>value</parameter></function></tool_call>`.
+
+Every tag and every value is on a line of its own.
+"""
+
+import re
+
+from router.model.dialect.formats import xml_values
+from router.model.dialect.formats.format import Format
+from router.model.dialect.formats.hermes import CLOSE, OPEN
+from router.model.dialect.formats.xml_values import Parameter
+from router.model.dialect.json_text import encode
+from router.model.dialect.lark import ANY_TEXT, GAP, Lark, literal, one_of
+from router.model.dialect.reader import Reader, Reading
+from router.model.dialect.reply import Reply
+from router.model.dialect.schemas import OTHER_KEYS, arguments_schema, compilable, unenforceable
+from router.model.dialect.types import Tool, ToolUse
+
+_FUNCTION, _END_FUNCTION = "<function=", "</function>"
+_PARAMETER, _END_PARAMETER = "<parameter=", "</parameter>"
+# The last two end a value whose own tag the model forgot.
+_VALUE_ENDS = (
+    f"\n{_END_PARAMETER}",
+    _END_PARAMETER,
+    f"\n{_PARAMETER}",
+    f"\n{_END_FUNCTION}\n{CLOSE}",
+)
+_NAME = re.compile(r"[^<>\n]*")
+
+
+def _read(reader: Reader, reply: Reply) -> Reading[None]:
+    opener = yield from reader.accept(OPEN)  # the model sometimes leaves it out
+    if not (yield from reader.next_is(_FUNCTION)):
+        return
+    name = yield from reader.span(_NAME)
+    if not reply.can_call(name, marked=bool(opener)) or not (yield from reader.accept(">")):
+        return
+    reply.begin_call(name)
+    reply.add_arguments("{")
+    reader.claim()
+    if (yield from _read_parameters(reader, reply, reply.tools.get(name))):
+        reply.add_arguments("}")
+        for tag in (_END_FUNCTION, CLOSE):
+            if (yield from reader.next_is(tag)):
+                reader.claim()
+
+
+def _read_parameters(reader: Reader, reply: Reply, tool: Tool | None) -> Reading[bool]:
+    """False if they break off. The JSON then stays open, so that no client runs half a call."""
+    separator = ""
+    while (yield from reader.next_is(_PARAMETER)):
+        key = yield from reader.span(_NAME)
+        if not (yield from reader.accept(">")):
+            return False
+        reply.add_arguments(f"{separator}{encode(key)}: ")
+        yield from _read_value(reader, reply, Parameter.of(tool, key))
+        reader.claim()
+        separator = ", "
+    return bool((yield from reader.sees(_END_FUNCTION, CLOSE)))
+
+
+def _read_value(reader: Reader, reply: Reply, parameter: Parameter) -> Reading[None]:
+    if not (yield from reader.sees(*_VALUE_ENDS)):
+        yield from reader.accept("\n")
+    if parameter.is_text:
+        reply.add_arguments('"')
+        if (yield from reader.until(_VALUE_ENDS, lambda s: reply.add_arguments(encode(s)[1:-1]))):
+            reply.add_arguments('"')
+    else:
+        pieces: list[str] = []
+        yield from reader.until(_VALUE_ENDS, pieces.append)
+        reply.add_arguments(parameter.to_json("".join(pieces)))
+    yield from reader.accept(*_VALUE_ENDS[:2])
+
+
+def _grammar(lark: Lark, tools: ToolUse) -> dict[str, str]:
+    no_tag = r"~/(?s:.*)(<\/parameter>|<parameter=|<\/function>)(?s:.*)/"
+    value = lark.terminal(f"{ANY_TEXT} & {no_tag}")
+    text = lark.rule(f"{value} {literal(_VALUE_ENDS[0])}", lazy=True)
+    functions = one_of(
+        f"{literal(tool.name + '>')} {_parameters_rule(lark, tool, text)}" for tool in tools.tools
+    )
+    rest = lark.rule(rf'{functions} "\n{_END_FUNCTION}" "\n" {lark.marker(CLOSE)}')
+    call = rf'"\n{_FUNCTION}" {rest}'
+    more = f"({GAP} {lark.marker(OPEN)} {call})*" if tools.parallel else ""
+    return {OPEN: f"{call} {more}", _FUNCTION: f"{rest} {more}"}
+
+
+def _parameters_rule(lark: Lark, tool: Tool, text: str) -> str:
+    schema, keys = xml_values.root(tool), xml_values.properties(tool)
+    if tool.strict:
+        arguments_schema(tool)  # refuses what it would in any other format
+        if not OTHER_KEYS.isdisjoint(schema) or not all(map(_NAME.fullmatch, keys)):
+            raise unenforceable(tool, "this model's format needs a plain list of properties.")
+    if schema and "properties" not in schema and not tool.strict:
+        return rf'("\n{_PARAMETER}" /[\w.-]+/ ">\n" {text})*'
+    required = schema.get("required")
+    required = (
+        [key for key in required if isinstance(key, str)] if isinstance(required, list) else []
+    )
+    rules = []
+    for key in filter(_NAME.fullmatch, dict.fromkeys([*keys, *required])):
+        head = literal(f"\n{_PARAMETER}{key}>\n")
+        rules.append(
+            f"({head} {_value_rule(lark, tool, key, text)}){'' if key in required else '?'}"
+        )
+    return " ".join(rules)
+
+
+def _value_rule(lark: Lark, tool: Tool, key: str, text: str) -> str:
+    parameter, end = Parameter.of(tool, key), _VALUE_ENDS[0]
+    if parameter.raw and parameter.choices:
+        spellings = (each if isinstance(each, str) else encode(each) for each in parameter.choices)
+        return one_of(literal(spelling + end) for spelling in spellings)
+    if parameter.raw or not (parameter.types or tool.strict):
+        return text
+    schema = compilable(xml_values.standalone(tool, key), tool, fallback={})
+    return f"{lark.json(schema)} {literal(end)}"
+
+
+FORMAT = Format(
+    names=("qwen3_coder", "qwen3_xml"),
+    sign=_PARAMETER,
+    openers=(OPEN, _FUNCTION),
+    inner_markers=(CLOSE,),
+    read=_read,
+    grammar=_grammar,
+)

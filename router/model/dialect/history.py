@@ -1,0 +1,40 @@
+"""Fits a chat's past tool calls to templates that would refuse them or leave them out."""
+
+from typing import Any
+
+from router.model.dialect import call_ids
+from router.model.dialect.formats.format import Format
+from router.model.dialect.json_text import decode
+
+Message = dict[str, Any]
+
+_ONE_CALL_ONLY = "only supports single tool-calls"  # as Llama 3's template refuses more
+
+
+def adapt(message: Message, calls: Format, template: str) -> Message:
+    if calls.short_ids:
+        message = _with_short_ids(message)
+    made = message.get("tool_calls")
+    if not made or not calls.write:
+        return message
+    if "tool_calls" in template and (len(made) == 1 or _ONE_CALL_ONLY not in template):
+        return message
+    text = calls.write([_name_and_arguments(call["function"]) for call in made])
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"content": (message.get("content") or "") + text}
+
+
+def _with_short_ids(message: Message) -> Message:
+    if "tool_call_id" in message:
+        return message | {"tool_call_id": call_ids.shorten(message["tool_call_id"] or "")}
+    if made := message.get("tool_calls"):
+        short = [call | {"id": call_ids.shorten(call.get("id") or "")} for call in made]
+        return message | {"tool_calls": short}
+    return message
+
+
+def _name_and_arguments(function: dict[str, Any]) -> tuple[str, Any]:
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str) and isinstance(decoded := decode(arguments), dict):
+        arguments = decoded
+    return function["name"], arguments

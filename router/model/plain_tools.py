@@ -1,0 +1,40 @@
+"""Writes tools, calls and results into the messages, for a template that would leave them out."""
+
+import json
+from itertools import groupby
+
+from router.requests.schema import Json
+
+# The format is Hermes', which is also what such a model's answer is parsed as.
+_OFFER = """You can call these functions:
+<tools>
+{tools}
+</tools>
+Write each call as:
+<tool_call>
+{{"name": "the function's name", "arguments": {{"a parameter": "its value"}}}}
+</tool_call>"""
+
+
+def spell_out_tools(messages: list[Json], tools: list[Json] | None) -> list[Json]:
+    plain: list[Json] = []
+    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+        if are_results:
+            # Many templates insist that roles alternate, so a run of results is one turn.
+            results = (f"<tool_response>\n{each['content']}\n</tool_response>" for each in run)
+            plain.append({"role": "user", "content": "\n".join(results)})
+        else:
+            plain += map(_with_calls_in_content, run)
+    if tools:
+        # Into whichever message is first, since not every template takes a system message.
+        lines = (json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        offer = _OFFER.format(tools="\n".join(lines))
+        plain[0] = plain[0] | {"content": f"{offer}\n\n{plain[0]['content']}"}
+    return plain
+
+
+def _with_calls_in_content(message: Json) -> Json:
+    rest = dict(message)
+    calls = [json.dumps(c["function"], ensure_ascii=False) for c in rest.pop("tool_calls", ())]
+    lines = [message["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
+    return rest | {"content": "\n".join(filter(None, lines))}

@@ -1,0 +1,121 @@
+"""What a router knows of the model that it serves: everything but the weights."""
+
+import json
+from dataclasses import dataclass
+
+from kvrelay.internal.checkpoint.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.limits import text_model
+from kvrelay.internal.checkpoint.weight_files import sample_digest
+from kvrelay.internal.grammar.compiler import Grammars
+from kvrelay.v1.common_pb2 import Fingerprint
+from router.errors import ContextExceeded, InvalidRequest, NotFound
+from router.model.dialect import Dialect
+from router.model.template import ChatTemplate
+from router.model.tokenizer import Tokenizer
+from router.requests.chat import Chat
+from router.requests.defaults import sampling_defaults
+from router.requests.options import SamplingOptions
+from router.requests.schema import Json
+from router.settings import RouterSettings
+
+Prompt = str | list[int] | Chat
+
+# Bounds the work for a prompt that need not fit the context, to be counted or truncated.
+_MOST_TOKENS = 500_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    names: tuple[str, ...]  # what clients may call it
+    root: str  # the Hugging Face id or the folder
+    fingerprint: Fingerprint
+    tokenizer: Tokenizer
+    template: ChatTemplate | None
+    tool_template: ChatTemplate | None  # takes the other's place in a chat with tools
+    template_defaults: Json
+    dialect: Dialect
+    grammars: Grammars
+    sampling: SamplingOptions
+    vocab_size: int
+    eos_token_ids: frozenset[int]
+    max_positions: int | None
+
+    @classmethod
+    def load(cls, settings: RouterSettings) -> "Model":
+        checkpoint = Checkpoint.of(settings, weights=False)
+        fingerprint = Fingerprint(
+            config=checkpoint.config_digest(),
+            tokenizer=checkpoint.tokenizer_digest(),
+            weight_sample="" if settings.load_format == "dummy" else sample_digest(checkpoint),
+        )
+        tokenizer, grammars = Tokenizer.load(checkpoint), Grammars(checkpoint)
+        template = ChatTemplate.load(checkpoint, settings.chat_template)
+        tool_template = None if settings.chat_template else ChatTemplate.load_for_tools(checkpoint)
+        sources = "\n".join(each.source for each in (template, tool_template) if each)
+        parsers = settings.tool_call_parser, settings.reasoning_parser
+        return cls(
+            names=settings.model_names,
+            root=settings.model_root or settings.model,
+            fingerprint=fingerprint,
+            tokenizer=tokenizer,
+            template=template,
+            tool_template=tool_template,
+            template_defaults=json.loads(settings.default_chat_template_kwargs),
+            dialect=Dialect.detect(sources, tokenizer, *parsers),
+            grammars=grammars,
+            sampling=sampling_defaults(checkpoint, settings),
+            vocab_size=grammars.vocab_size,
+            eos_token_ids=grammars.eos_token_ids,
+            max_positions=text_model(checkpoint.config).context_limit,
+        )
+
+    @property
+    def name(self) -> str:
+        """The one in replies and metrics."""
+        return self.names[0]
+
+    def check_name(self, name: str) -> None:
+        if name and name not in self.names:
+            served = " or ".join(map(repr, self.names))
+            raise NotFound(
+                f"The model {name[:200]!r} is not served here. The served one is {served}.",
+                param="model",
+                code="model_not_found",
+            )
+
+    def check_token_ids(self, token_ids: list[int], param: str) -> None:
+        for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
+            if not 0 <= token_id < self.vocab_size:
+                raise InvalidRequest(
+                    f"{param}: Token id {token_id} is outside the vocabulary, "
+                    f"0 to {self.vocab_size - 1}.",
+                    param=param,
+                )
+
+    def encode(
+        self, prompt: Prompt, limit: int | None = None, add_special_tokens: bool | None = None
+    ) -> list[int]:
+        """Slow for a long prompt, and safe to call from any thread. `limit` is the context."""
+        if isinstance(prompt, list):
+            self.check_token_ids(prompt, "prompt")
+            return prompt
+        text = prompt if isinstance(prompt, str) else self._render(prompt)
+        if self.tokenizer.surely_exceeds(text, limit or _MOST_TOKENS):
+            if limit:
+                raise ContextExceeded(limit, f"A prompt of {len(text)} characters has more.")
+            raise InvalidRequest(f"The prompt has more than {_MOST_TOKENS} tokens.")
+        if add_special_tokens is None:
+            add_special_tokens = isinstance(prompt, str)  # a template writes its own BOS
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens) if text else []
+
+    def _render(self, chat: Chat) -> str:
+        template = self.tool_template if chat.tools and self.tool_template else self.template
+        if template is None:
+            raise InvalidRequest(
+                f"{self.name} has no chat template. "
+                "Use /v1/completions, or start the server with --chat-template.",
+                param="messages",
+            )
+        variables = self.template_defaults | chat.template_variables()
+        variables["messages"] = self.dialect.history(variables["messages"])
+        return template.render(variables, continue_final_message=chat.continue_final_message)

@@ -1,0 +1,157 @@
+"""Renders a chat with the model's Jinja template, in a sandbox, as transformers would."""
+
+import json
+import uuid
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import meta
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from kvrelay.internal.checkpoint.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.model_files import refuse_lfs_pointer
+from kvrelay.internal.errors import SetupError
+from router.errors import InvalidRequest
+from router.model.fitting import plainer_forms, with_one_system, without_system
+from router.model.plain_tools import spell_out_tools
+from router.requests.schema import Json
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
+        self.source = source
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        helpers = {"raise_exception": _refuse, "strftime_now": _format_now}
+        try:
+            self._template = environment.from_string(source, {**helpers, **special_tokens})
+            self._takes_tools = "tools" in meta.find_undeclared_variables(environment.parse(source))
+        except jinja2.TemplateSyntaxError as error:
+            raise SetupError(
+                f"The chat template has an error on line {error.lineno}: {error.message} "
+                "Give a working one with --chat-template."
+            ) from error
+        # Tried out, since a template may drop a system message without a word.
+        plain = self._keeps("user")
+        self._lacks_system = plain and not self._keeps("system", "user")
+        self._lacks_late_system = plain and not (
+            self._keeps("system", "system", "user")
+            and self._keeps("system", "user", "system", "assistant", "user")
+        )
+
+    @classmethod
+    def load(cls, checkpoint: Checkpoint, file: str | None) -> "ChatTemplate | None":
+        """The template in `file`, or else the model's own. A base model has none."""
+        source = _read(Path(file).expanduser()) if file else _own_template(checkpoint)
+        return None if source is None else cls(source, special_tokens(checkpoint))
+
+    @classmethod
+    def load_for_tools(cls, checkpoint: Checkpoint) -> "ChatTemplate | None":
+        """Some models, such as Hermes, have a second one for chats with tools."""
+        source = _own_template(checkpoint, "tool_use")
+        return None if source is None else cls(source, special_tokens(checkpoint))
+
+    def render(self, variables: Json, *, continue_final_message: bool = False) -> str:
+        """`variables` has at least `messages` and `tools`."""
+        messages = variables["messages"]
+        if self._lacks_system:
+            messages = without_system(messages)
+        elif self._lacks_late_system:
+            messages = with_one_system(messages)
+        if not self._takes_tools:
+            messages = spell_out_tools(messages, variables["tools"])
+        if not continue_final_message:
+            return self._run(variables | {"messages": messages})
+        # The text is cut at a mark, since a template may trim the message or repeat its words.
+        mark, last = uuid.uuid4().hex, messages[-1]
+        messages = [*messages[:-1], last | {"content": last["content"] + mark}]
+        text, found, _ = self._run(variables | {"messages": messages}).partition(mark)
+        if not found:
+            raise InvalidRequest(
+                "The chat template leaves out the final message, so it cannot be continued.",
+                param="continue_final_message",
+            )
+        whole = self._run(variables | {"messages": [*messages[:-1], last]})
+        return text if whole.startswith(text) else text.rstrip()
+
+    def _run(self, variables: Json) -> str:
+        try:
+            return self._template.render(variables)
+        except Exception as error:  # a template is a program, and odd messages break it in any way
+            for plainer in plainer_forms(variables):
+                with suppress(Exception):
+                    return self._template.render(plainer)
+            raise InvalidRequest(
+                f"The chat template cannot render these messages: {error}", param="messages"
+            ) from error
+
+    def _keeps(self, *roles: str) -> bool:
+        """Whether every message of a chat with these roles reaches the prompt."""
+        messages = [{"role": role, "content": uuid.uuid4().hex} for role in roles]
+        try:
+            text = self._template.render(messages=messages, add_generation_prompt=True)
+        except Exception:
+            return False
+        return all(message["content"] in text for message in messages)
+
+
+def special_tokens(checkpoint: Checkpoint) -> dict[str, str]:
+    """The text of `bos_token`, `eos_token` and their like."""
+    tokens = {}
+    for file in ("special_tokens_map.json", "tokenizer_config.json"):
+        for name, value in checkpoint.read_json(file, required=False).items():
+            text = value.get("content") if isinstance(value, dict) else value
+            if name.endswith("_token") and isinstance(text, str):
+                tokens[name] = text
+    return tokens
+
+
+def _own_template(checkpoint: Checkpoint, name: str = "default") -> str | None:
+    own_file = "chat_template" if name == "default" else f"additional_chat_templates/{name}"
+    if (path := checkpoint.folder / f"{own_file}.jinja").exists():
+        return _read(path)
+    for file in ("chat_template.json", "tokenizer_config.json"):
+        source = checkpoint.read_json(file, required=False).get("chat_template")
+        entries = source if isinstance(source, list) else [{"name": "default", "template": source}]
+        if (found := {each["name"]: each["template"] for each in entries}.get(name)) is not None:
+            return str(found)
+    return None
+
+
+def _read(path: Path) -> str:
+    try:
+        refuse_lfs_pointer(path)
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise SetupError(f"Cannot read the chat template: {error}") from error
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it only has to parse."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
+    # Jinja's own filter escapes for HTML and sorts keys, which no model was trained on.
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _format_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)

@@ -1,0 +1,167 @@
+"""A chat as every front gives it, in OpenAI's terms, which are also those of chat templates."""
+
+from typing import Any, Literal, Self
+
+from pydantic import ConfigDict, Field, field_validator, model_validator
+
+from router.errors import InvalidRequest
+from router.model.dialect import Tool, ToolUse
+from router.requests.json_body import read_json
+from router.requests.schema import Json, Many, Schema
+
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 1024
+
+
+class Function(Schema):
+    name: str = Field(min_length=1, max_length=256)
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool = Field(False, exclude=True)  # no template was trained with it
+
+
+class ToolSpec(Schema):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class AllowedTools(Schema):
+    """All tools stay in the prompt, which keeps its cached prefix, and these may be called."""
+
+    mode: Literal["auto", "required"] = "auto"
+    tools: Many[ToolSpec] = Field(max_length=MAX_TOOLS)
+
+
+class FunctionCall(Schema):
+    name: str
+    arguments: Json = Field({})
+
+    @field_validator("arguments", mode="before", json_schema_input_type=str | Json)
+    @classmethod
+    def _as_object(cls, arguments: Any) -> Any:
+        return read_arguments(arguments) if isinstance(arguments, str) else arguments
+
+
+class ToolCall(Schema):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
+class Message(Schema):
+    model_config = ConfigDict(extra="allow")  # the template may read `name` and others
+
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str = ""
+    reasoning: str = ""
+    reasoning_content: str = ""
+    tool_calls: Many[ToolCall] = Field([])
+    tool_call_id: str | None = None
+
+    @field_validator("role")
+    @classmethod
+    def _developer_is_system(cls, role: str) -> str:
+        return "system" if role == "developer" else role
+
+    @field_validator("content", mode="before", json_schema_input_type=str | list[Json])
+    @classmethod
+    def _join_parts(cls, content: Any) -> Any:
+        return "\n".join(map(_part_text, content)) if isinstance(content, list) else content
+
+    def for_template(self) -> Json:
+        """Templates ask whether a key is there, so an empty one is left out."""
+        fields: Json = {"role": self.role, "content": self.content, **(self.model_extra or {})}
+        if reasoning := self.reasoning or self.reasoning_content:
+            fields |= {"reasoning": reasoning, "reasoning_content": reasoning}
+        if self.tool_calls:
+            fields["tool_calls"] = [call.model_dump() for call in self.tool_calls]
+        if self.tool_call_id is not None:
+            fields["tool_call_id"] = self.tool_call_id
+        return fields
+
+
+class Chat(Schema):
+    messages: Many[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: Many[ToolSpec] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Literal["auto", "none", "required"] | ToolSpec | AllowedTools = "auto"
+    parallel_tool_calls: bool = True
+    documents: Many[Json] = Field([])
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    reasoning_effort: str | None = None
+    chat_template_kwargs: Json = Field({})
+
+    @field_validator("tool_choice", mode="plain", json_schema_input_type=str | ToolSpec)
+    @classmethod
+    def _mode_or_tool(cls, choice: Any) -> Any:
+        match choice:
+            case "auto" | "none" | "required":
+                return choice
+            case {"function": {"name": str(name)}} if 0 < len(name) <= 256:
+                return ToolSpec.parse({"function": {"name": name}})
+            case {"allowed_tools": dict(allowed)}:
+                return AllowedTools.parse(allowed)
+        raise ValueError("Input should be auto, none, required, a named function or allowed_tools")
+
+    @model_validator(mode="after")
+    def _is_coherent(self) -> Self:
+        choice = self.tool_choice
+        mode = choice.mode if isinstance(choice, AllowedTools) else choice
+        if mode not in ("auto", "none") and not self.tool_use():
+            raise InvalidRequest("tool_choice needs a tool that is in tools.", param="tool_choice")
+        asked = self.add_generation_prompt and "add_generation_prompt" in self.model_fields_set
+        if self.continue_final_message and asked:
+            raise InvalidRequest(
+                "continue_final_message and add_generation_prompt cannot both be true.",
+                param="continue_final_message",
+            )
+        return self
+
+    def tool_use(self) -> ToolUse | None:
+        """What the model may call in this answer."""
+        choice, functions = self.tool_choice, [tool.function for tool in self.tools]
+        parallel = self.parallel_tool_calls
+        if isinstance(choice, ToolSpec):
+            functions = [each for each in functions if each.name == choice.function.name][:1]
+            parallel = False
+        elif isinstance(choice, AllowedTools):
+            names = {tool.function.name for tool in choice.tools}
+            functions, choice = [each for each in functions if each.name in names], choice.mode
+        if choice == "none" or not functions:
+            return None
+        tools = tuple(Tool(each.name, each.parameters or {}, each.strict) for each in functions)
+        return ToolUse(tools, choice != "auto", parallel, narrowed=len(tools) < len(self.tools))
+
+    def template_variables(self) -> Json:
+        effort = {}
+        if self.reasoning_effort is not None:
+            thinks = self.reasoning_effort != "none"
+            effort = {"reasoning_effort": self.reasoning_effort, "enable_thinking": thinks}
+        tools = [tool.model_dump(exclude_none=True) for tool in self.tools]
+        return {
+            "documents": self.documents or None,
+            **effort,
+            **self.chat_template_kwargs,
+            "messages": [message.for_template() for message in self.messages],
+            "tools": tools or None,
+            "add_generation_prompt": self.add_generation_prompt and not self.continue_final_message,
+        }
+
+
+def read_arguments(text: str) -> Json:
+    """Always an object, since a call that max_tokens cut short must be taken back too."""
+    try:
+        return read_json(text.strip() or "{}")
+    except InvalidRequest:
+        return {"unparsed_arguments": text}
+
+
+def _part_text(part: Any) -> str:
+    match part:
+        case str(text) | {"type": "refusal", "refusal": str(text)}:
+            return text
+        case {"type": "text" | "input_text" | "output_text", "text": str(text)}:
+            return text
+        case {"type": str(kind)} if kind != "text":
+            raise ValueError(f"Only text parts are supported, and this one is {kind[:50]!r}")
+    raise ValueError('A content part should be {"type": "text", "text": "..."}')

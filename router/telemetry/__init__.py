@@ -1,0 +1,1 @@
+"""A router's metrics, traces and request log."""

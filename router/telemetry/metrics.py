@@ -1,0 +1,123 @@
+"""A router's metrics. Each request is counted by one router, so sums over routers are right."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import get_args
+
+from prometheus_client import Counter, Gauge, Histogram
+
+from kvrelay.internal.telemetry.metrics import NodeCollector, process_registry
+from kvrelay.v1.decode_pb2 import Speculation
+from router.mesh.dispatch.retries import CAUSE_NAMES
+from router.mesh.nodes.expectation import Role
+from router.mesh.nodes.node import State
+from router.mesh.nodes.registry import Registry
+
+_STEPS = (1, 1.5, 2, 3, 5, 7.5)
+# From 1 ms to 2 hours: a CPU can take that long over a prompt.
+_SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 4) for step in _STEPS]
+_TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+_SHARES = (0.02, 0.05, 0.1, 0.15, 0.2, 0.35, 0.5, 0.75, 1, 2, 5)
+
+
+class Metrics:
+    def __init__(self, model_name: str, mesh: Registry, *, of_nodes: bool) -> None:
+        self.registry = process_registry()
+        self._model_name = model_name
+        self._add_vllms(mesh)
+        self._add_own(mesh)
+        if of_nodes:
+            self.registry.register(
+                NodeCollector(
+                    lambda: {n.address: n.ledger.status for n in mesh if n.ledger.status.role}
+                )
+            )
+
+    def count_resumption(self, cause: str) -> None:
+        self._resumptions.labels(cause).inc()
+        if cause == "preempted":
+            self._preemptions.inc()
+
+    def count_speculation(self, counts: Speculation) -> None:
+        self._drafts.inc(counts.drafts)
+        self._draft_tokens.inc(counts.draft_tokens)
+        self._accepted_tokens.inc(counts.accepted_tokens)
+
+    def _add_vllms(self, mesh: Registry) -> None:
+        """Gateways and dashboards know these by name."""
+        model, registry = self._model_name, self.registry
+
+        def gauge(name: str, meaning: str) -> Gauge:
+            return Gauge(f"vllm:{name}", meaning, ["model_name"], registry=registry).labels(model)
+
+        def counter(name: str, meaning: str) -> Counter:
+            return Counter(f"vllm:{name}", meaning, ["model_name"], registry=registry).labels(model)
+
+        def histogram(name: str, meaning: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
+            return Histogram(
+                f"vllm:{name}", meaning, ["model_name"], registry=registry, buckets=buckets
+            ).labels(model)
+
+        self.waiting = gauge("num_requests_waiting", "Requests that have had no token yet.")
+        self.running = gauge("num_requests_running", "Requests that have begun their output.")
+        usage = gauge("kv_cache_usage_perc", "Share of decode nodes' KV that is held, 0 to 1.")
+        usage.set_function(partial(_kv_usage, mesh))
+
+        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached ones included.")
+        self.output_tokens = counter("generation_tokens", "Output tokens.")
+        self.cache_queries = counter("prefix_cache_queries", "Prompt tokens looked up.")
+        self.cache_hits = counter("prefix_cache_hits", "Prompt tokens found in a prefix cache.")
+        self._preemptions = counter("num_preemptions", "Times that a request lost its pages.")
+        self._drafts = counter("spec_decode_num_drafts", "Steps that checked a draft.")
+        self._draft_tokens = counter("spec_decode_num_draft_tokens", "Tokens in those drafts.")
+        self._accepted_tokens = counter("spec_decode_num_accepted_tokens", "Those then drawn.")
+        labels = ["model_name", "finished_reason"]
+        finished = Counter("vllm:request_success", "Requests ended.", labels, registry=registry)
+        self.finished = {why: finished.labels(model, why) for why in ("stop", "length", "abort")}
+
+        self.ttft = histogram("time_to_first_token_seconds", "From arrival to the first token.")
+        self.queue = histogram("request_queue_time_seconds", "The part of that spent waiting.")
+        self.prefill = histogram("request_prefill_time_seconds", "The rest: compute and transfer.")
+        self.gap = histogram("inter_token_latency_seconds", "Between two tokens.")
+        self.mean_gap = histogram("request_time_per_output_token_seconds", "A request's mean gap.")
+        self.decode = histogram("request_decode_time_seconds", "From first token to last.")
+        self.latency = histogram("e2e_request_latency_seconds", "From arrival to the last token.")
+        self.prompt_length = histogram("request_prompt_tokens", "A prompt's length.", _TOKENS)
+        self.output_length = histogram("request_generation_tokens", "An output's length.", _TOKENS)
+
+    def _add_own(self, mesh: Registry) -> None:
+        def counter(name: str, meaning: str, label: str, known: Sequence[str]) -> Counter:
+            made = Counter(f"kvrelay_{name}", meaning, [label], registry=self.registry)
+            for value in known:  # a rate misses the event that creates a series
+                made.labels(value)
+            return made
+
+        statuses = ["200", "400", "401", "404", "408", "413", "429", "499", "500", "503"]
+        self.requests = counter("requests", "Requests, by how they ended.", "status", statuses)
+        self.routes = counter(
+            "routes", "Where prompts were computed.", "route", ["local", "remote"]
+        )
+        causes = list(CAUSE_NAMES.values())
+        self._resumptions = counter("resumptions", "Requests sent again.", "cause", causes)
+
+        histogram = partial(Histogram, namespace="kvrelay", registry=self.registry)
+        self.predicted_ttft = histogram(
+            "predicted_ttft_seconds", "The predicted time to first token.", buckets=_SECONDS
+        )
+        self.prediction_error = histogram(
+            "prediction_error_ratio", "Its distance from the real one, over that.", buckets=_SHARES
+        )
+        nodes = Gauge("kvrelay_nodes", "Nodes known.", ["role", "state"], registry=self.registry)
+        for role in get_args(Role):
+            for state in get_args(State):
+                nodes.labels(role, state).set_function(partial(_count, mesh, role, state))
+
+
+def _kv_usage(mesh: Registry) -> float:
+    statuses = [node.ledger.status for node in mesh if node.role == "decode"]
+    total = sum(status.kv_tokens_total for status in statuses)
+    return sum(status.kv_tokens_held for status in statuses) / max(total, 1)
+
+
+def _count(mesh: Registry, role: Role, state: State) -> int:
+    return sum((node.role, node.state) == (role, state) for node in mesh)
