@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from launcher.ports import reserved_port
+from launcher.processes.ports import reserved_port
 
 Arrivals = list[tuple[float, int]]  # when each chunk came, and the tokens so far
 

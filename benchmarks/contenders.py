@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.client import Arrivals, Server, random_prompt
-from launcher.placement import place_node
-from launcher.topology import read_topology
+from launcher.placement.nodes import place_node
+from launcher.placement.topology import read_topology
 
 
 class Work(NamedTuple):

@@ -11,8 +11,8 @@ from matplotlib.ticker import StrMethodFormatter
 from benchmarks import report
 from benchmarks.client import kvrelay_server, server
 from benchmarks.stall import CHATS, LONG_PROMPT, Stall, measure_stall
-from launcher.placement import place_node
-from launcher.topology import read_topology
+from launcher.placement.nodes import place_node
+from launcher.placement.topology import read_topology
 
 MESH, ONE_NODE = "kvrelay", "kvrelay --prefill-nodes 0"
 

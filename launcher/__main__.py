@@ -1,6 +1,6 @@
 """`python -m launcher`, which is how `serve` starts its children."""
 
-from launcher.orphans import die_with_parent
+from launcher.processes.orphans import die_with_parent
 
 if __name__ == "__main__":
     die_with_parent()  # before the slow imports

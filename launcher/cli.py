@@ -11,11 +11,11 @@ import typer
 
 import kvrelay
 from kvrelay.internal.errors import SetupError
-from launcher import ranks, roles, serve
+from launcher.arguments.flags import as_command
+from launcher.arguments.server_command import ServerCommand
 from launcher.clients import commands
 from launcher.doctor.command import DoctorSettings, run_doctor
-from launcher.flags import as_command
-from launcher.server_command import ServerCommand
+from launcher.processes import ranks, roles, serve
 from launcher.settings import ServeSettings
 
 app = typer.Typer(

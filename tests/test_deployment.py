@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from kvrelay.internal.settings import CommonSettings
-from launcher.flags import variable_name
+from launcher.arguments.flags import variable_name
 from launcher.settings import ServeSettings
 
 FOLDER = Path(__file__).parent.parent / "compose"

@@ -17,7 +17,7 @@ import grpc
 from benchmarks.client import Server, kvrelay_router
 from benchmarks.faults.link import Link
 from kvrelay.v1.inference_pb2_grpc import InferenceStub
-from launcher.ports import reserved_port
+from launcher.processes.ports import reserved_port
 
 FAULTS = ("kill", "restart", "freeze", "hang", "cut")
 

@@ -25,7 +25,7 @@ from engine.kv.static import StaticKv
 from engine.loading.loader import Engine, load_engine
 from engine.settings import EngineSettings
 from kvrelay.internal.host.cpus import CpuList
-from launcher.topology import read_topology
+from launcher.placement.topology import read_topology
 
 _TARGET_GAIN, _TARGET_INT8_GAIN = 2, 1.5
 _TURNS, _SECONDS = 3, 40  # after which no turn begins

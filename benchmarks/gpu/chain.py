@@ -39,8 +39,8 @@ from kvrelay.v1.node_pb2 import NodeStatus, WatchRequest
 from kvrelay.v1.node_pb2_grpc import NodeStub
 from kvrelay.v1.prefill_pb2 import ChainLink, PrefillRequest
 from kvrelay.v1.prefill_pb2_grpc import PrefillStub
-from launcher.orphans import PARENT_VARIABLE
-from launcher.topology import read_topology
+from launcher.placement.topology import read_topology
+from launcher.processes.orphans import PARENT_VARIABLE
 
 _LENGTHS, _TOKENS, _CPUS_PER_NODE = (1, 2, 4, 8), 4096, 2
 _TRIAL_LENGTHS, _TRIAL_TOKENS = (1, 2), 256

@@ -26,8 +26,8 @@ from launcher.doctor.kernels import check_target
 from launcher.doctor.report import Report, Row
 from launcher.doctor.software import describe_software
 from launcher.doctor.target import OnCpu, OnGpu
-from launcher.placement import MeshPlacement, place_beside_gpu, place_mesh, place_node
-from launcher.topology import Topology, read_topology
+from launcher.placement.nodes import MeshPlacement, place_beside_gpu, place_mesh, place_node
+from launcher.placement.topology import Topology, read_topology
 
 _USUAL_CONTEXT, _USUAL_HEAD_DIM = 4096, 128
 

@@ -17,7 +17,7 @@ from kvrelay.internal.errors import SetupError
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 from launcher.doctor.command import DoctorSettings
 from launcher.doctor.report import Row
-from launcher.placement import MeshPlacement
+from launcher.placement.nodes import MeshPlacement
 
 
 def fit_on_cpu(

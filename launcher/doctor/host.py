@@ -10,8 +10,8 @@ from pathlib import Path
 from engine.loading.kv_budget import size
 from kvrelay.internal.host.cgroup import free_memory_bytes
 from launcher.doctor.report import Row
-from launcher.placement import MeshPlacement
-from launcher.topology import Topology
+from launcher.placement.nodes import MeshPlacement
+from launcher.placement.topology import Topology
 
 _FEATURES = (
     *("avx2", "fma", "avx512f", "avx512_vnni", "avx512_bf16", "amx_tile", "amx_bf16", "amx_int8"),

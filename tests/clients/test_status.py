@@ -1,4 +1,4 @@
-from launcher.ports import reserved_port
+from launcher.processes.ports import reserved_port
 from tests.clients.conftest import kvrelay
 
 

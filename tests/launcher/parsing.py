@@ -7,8 +7,8 @@ from unittest import mock
 import typer
 from typer.testing import CliRunner
 
-from launcher.flags import as_command
-from launcher.server_command import ServerCommand
+from launcher.arguments.flags import as_command
+from launcher.arguments.server_command import ServerCommand
 
 
 def invoke(settings_class, *arguments, **variables):

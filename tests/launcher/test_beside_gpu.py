@@ -5,10 +5,10 @@ import pytest
 
 from engine.devices.choice import Probe
 from kvrelay.internal.errors import SetupError
-from launcher import beside_gpu
-from launcher.placement import place_beside_gpu
+from launcher.placement import beside_gpu
+from launcher.placement.nodes import place_beside_gpu
+from launcher.placement.topology import read_topology
 from launcher.settings import ServeSettings
-from launcher.topology import read_topology
 from tests.launcher.machines import server, with_quota
 
 

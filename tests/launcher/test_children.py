@@ -3,7 +3,7 @@ import subprocess
 import sys
 import time
 
-from launcher import children
+from launcher.processes import children
 
 
 def test_restarts_back_off_until_a_child_has_run_steadily(monkeypatch):
@@ -35,7 +35,7 @@ def test_restarts_back_off_until_a_child_has_run_steadily(monkeypatch):
 
 SIGNAL_INSIDE_POLL = """
 import signal, subprocess, sys
-from launcher import children
+from launcher.processes import children
 
 def after_the_lock_is_taken(frame, event, function):
     if event == "c_return" and function.__name__ == "acquire":

@@ -7,10 +7,10 @@ import httpx
 import pytest
 
 from decode_node.settings import DecodeSettings
-from launcher import config_file
-from launcher.flags import as_arguments, as_variables
+from launcher.arguments import config_file
+from launcher.arguments.flags import as_arguments, as_variables
+from launcher.arguments.vocabulary import Vocabulary
 from launcher.settings import ServeSettings
-from launcher.vocabulary import Vocabulary
 from prefill_node.settings import PrefillSettings
 from router.settings import RouterSettings
 from tests.launcher.parsing import invoke, parse, refusal

@@ -26,7 +26,7 @@ from launcher.doctor.gpus import describe_gpus
 from launcher.doctor.host import describe_cpu
 from launcher.doctor.kernels import check_target
 from launcher.doctor.software import describe_software
-from launcher.topology import read_topology
+from launcher.placement.topology import read_topology
 from tests.engine.harness import shared_pool
 from tests.launcher.machines import server, with_quota, write
 

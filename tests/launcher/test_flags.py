@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from decode_node.settings import DecodeSettings
 from kvrelay.internal.host.cpus import CpuList
 from launcher import cli
-from launcher.flags import as_arguments, as_variables
+from launcher.arguments.flags import as_arguments, as_variables
 from launcher.settings import ServeSettings
 from prefill_node.settings import PrefillSettings
 from router.settings import RouterSettings

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.host.cpus import CpuList
-from launcher.placement import place_mesh, place_node, process_affinity
-from launcher.topology import Cpu, Topology, read_topology
+from launcher.placement.nodes import place_mesh, place_node, process_affinity
+from launcher.placement.topology import Cpu, Topology, read_topology
 from tests.launcher.machines import arm_big_little, intel_hybrid, server, with_quota
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from kvrelay.internal.net import rpc
 from kvrelay.internal.net.membership import Membership
-from launcher.ports import reserved_port
+from launcher.processes.ports import reserved_port
 
 
 async def test_a_reserved_port_is_held_yet_open_to_the_server_that_names_it():

@@ -245,5 +245,5 @@ def test_help_loads_no_server():
     command = [sys.executable, "-X", "importtime", "-m", "launcher", "serve", "--help"]
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     imported = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
-    assert "launcher.serve" in imported
+    assert "launcher.processes.serve" in imported
     assert not imported & {"torch", "numpy", "fastapi", "huggingface_hub"}

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvrelay.internal.host.cpus import CpuList
-from launcher.placement import Tenant, choose_pool, divide_host
-from launcher.topology import read_topology
+from launcher.placement.nodes import Tenant, choose_pool, divide_host
+from launcher.placement.topology import read_topology
 from tests.launcher.machines import intel_hybrid, server
 
 

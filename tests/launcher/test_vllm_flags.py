@@ -4,11 +4,11 @@ import shlex
 
 import pytest
 
-from launcher import command_line
-from launcher.given import by_name
+from launcher.arguments import command_line
+from launcher.arguments.given import by_name
+from launcher.arguments.vllm_flags import RENAMED, VALUES, VERDICTS
+from launcher.arguments.vocabulary import Vocabulary
 from launcher.settings import ServeSettings
-from launcher.vllm_flags import RENAMED, VALUES, VERDICTS
-from launcher.vocabulary import Vocabulary
 from router.settings import RouterSettings
 from tests.launcher.parsing import invoke, parse, refusal
 

@@ -16,9 +16,9 @@ import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
 from kvrelay.internal.host.cpus import CpuList
-from launcher.placement import choose_pool
-from launcher.ports import reserved_port
-from launcher.topology import read_topology
+from launcher.placement.nodes import choose_pool
+from launcher.placement.topology import read_topology
+from launcher.processes.ports import reserved_port
 from tests.metrics import Scrape
 
 COMPOSE = Path(__file__).parents[2] / "compose"

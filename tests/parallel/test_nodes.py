@@ -19,7 +19,7 @@ from benchmarks.faults.cluster import Cluster, Node, wait_for
 from benchmarks.faults.streams import Job, Stream, agree
 from kvrelay.internal.host.cpus import CpuList
 from kvrelay.v1.inference_pb2_grpc import InferenceStub
-from launcher.ports import reserved_port
+from launcher.processes.ports import reserved_port
 from tests.checkpoints import save_tiny
 from tests.mesh.harness import Mesh, serve
 

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from decode_node.settings import DecodeSettings
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.host.cpus import CpuList
-from launcher import roles
-from launcher.placement import place_node
-from launcher.rank_placement import place_ranks, place_split_mesh
-from launcher.topology import Cpu, Topology, read_topology
+from launcher.placement.nodes import place_node
+from launcher.placement.ranks import place_ranks, place_split_mesh
+from launcher.placement.topology import Cpu, Topology, read_topology
+from launcher.processes import roles
 from tests.launcher.machines import server, with_quota
 
 

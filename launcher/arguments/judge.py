@@ -7,10 +7,10 @@ from typing import Any
 
 import typer
 
-from launcher.flags import variable_name
-from launcher.given import BadSetting, Given, json_or_text
-from launcher.vllm_flags import VALUES, VERDICTS, Verdict
-from launcher.vocabulary import Vocabulary
+from launcher.arguments.flags import variable_name
+from launcher.arguments.given import BadSetting, Given, json_or_text
+from launcher.arguments.vllm_flags import VALUES, VERDICTS, Verdict
+from launcher.arguments.vocabulary import Vocabulary
 
 
 class Judge:

@@ -16,17 +16,17 @@ from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.checkpoint.weight_files import checked_weight_paths
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.host.cgroup import free_memory_bytes
-from launcher import beside_gpu
-from launcher.children import Children
-from launcher.flags import environment_without_flags
+from launcher.arguments.flags import environment_without_flags
 from launcher.logs import log_as
-from launcher.placement import place_beside_gpu, place_mesh, place_node
-from launcher.ports import reserved_port
-from launcher.rank_placement import place_ranks, place_split_mesh
-from launcher.ranks import check_ranks
-from launcher.router_client import RouterClient
+from launcher.placement import beside_gpu
+from launcher.placement.nodes import place_beside_gpu, place_mesh, place_node
+from launcher.placement.ranks import place_ranks, place_split_mesh
+from launcher.placement.topology import Topology, read_topology
+from launcher.processes.children import Children
+from launcher.processes.ports import reserved_port
+from launcher.processes.ranks import check_ranks
+from launcher.processes.router_client import RouterClient
 from launcher.settings import ServeSettings
-from launcher.topology import Topology, read_topology
 from prefill_node.settings import PrefillSettings
 from router.settings import RouterSettings
 

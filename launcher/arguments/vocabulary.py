@@ -5,9 +5,9 @@ import difflib
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from launcher.flags import REPEATED, is_secret
-from launcher.given import BadSetting, Given
-from launcher.vllm_flags import RENAMED, VERDICTS
+from launcher.arguments.flags import REPEATED, is_secret
+from launcher.arguments.given import BadSetting, Given
+from launcher.arguments.vllm_flags import RENAMED, VERDICTS
 
 
 class Vocabulary:

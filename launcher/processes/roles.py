@@ -16,11 +16,11 @@ from kvrelay.internal.net.membership import check_listening
 from kvrelay.internal.node.base import Node
 from kvrelay.internal.node.process import run_until_signalled
 from kvrelay.internal.telemetry.traces import export_traces
-from launcher.core_claim import CoreClaim
 from launcher.logs import log_as
-from launcher.placement import Placement, place_node, process_affinity
-from launcher.ranks import check_ranks, start_ranks
-from launcher.topology import read_topology
+from launcher.placement.core_claim import CoreClaim
+from launcher.placement.nodes import Placement, place_node, process_affinity
+from launcher.placement.topology import read_topology
+from launcher.processes.ranks import check_ranks, start_ranks
 from prefill_node.settings import PrefillSettings
 from router.settings import RouterSettings
 

@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from launcher.given import BadSetting, Given, truth
-from launcher.vllm_flags import RENAMED
-from launcher.vocabulary import Vocabulary
+from launcher.arguments.given import BadSetting, Given, truth
+from launcher.arguments.vllm_flags import RENAMED
+from launcher.arguments.vocabulary import Vocabulary
 
 # Typographic dashes count, or a flag from a web page could pass for a value of the one before.
 _FLAG = re.compile(r"([-\u2010-\u2015\u2212]+(?!\d)[^=\s]+)(?:[=\s](.*))?", re.DOTALL)

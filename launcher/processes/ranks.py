@@ -19,13 +19,13 @@ from engine.settings import DeviceSettings, EngineSettings
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.host.cpus import CpuList
 from kvrelay.internal.settings import flag
-from launcher.children import describe_end
-from launcher.flags import as_arguments, environment_without_flags, is_secret
+from launcher.arguments.flags import as_arguments, environment_without_flags, is_secret
 from launcher.logs import log_as
-from launcher.orphans import PARENT_VARIABLE
-from launcher.placement import Placement, process_affinity
-from launcher.rank_placement import place_ranks
-from launcher.topology import read_topology
+from launcher.placement.nodes import Placement, process_affinity
+from launcher.placement.ranks import place_ranks
+from launcher.placement.topology import read_topology
+from launcher.processes.children import describe_end
+from launcher.processes.orphans import PARENT_VARIABLE
 
 log = logging.getLogger(__name__)
 

@@ -12,9 +12,9 @@ from engine.settings import GPU_KERNELS
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.host.cgroup import free_memory_bytes
-from launcher.placement import place_node
+from launcher.placement.nodes import place_node
+from launcher.placement.topology import Topology
 from launcher.settings import ServeSettings
-from launcher.topology import Topology
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.host.cpus import CpuList
-from launcher.topology import Cpu, Topology
+from launcher.placement.topology import Cpu, Topology
 
 T = TypeVar("T")
 

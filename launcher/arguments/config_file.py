@@ -11,8 +11,8 @@ from typing import Any
 
 import yaml
 
-from launcher.given import BadSetting, Given, json_or_text, truth
-from launcher.vocabulary import Vocabulary
+from launcher.arguments.given import BadSetting, Given, json_or_text, truth
+from launcher.arguments.vocabulary import Vocabulary
 
 VERSION = 1
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 from kvrelay.internal.host.claims import Claim, Claims
 from kvrelay.internal.host.cpus import CpuList
-from launcher.placement import Placement, Tenant, choose_pool, divide_host
-from launcher.topology import Topology
+from launcher.placement.nodes import Placement, Tenant, choose_pool, divide_host
+from launcher.placement.topology import Topology
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from typing import NoReturn, Self
 
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.settings import CommonSettings
-from launcher.flags import as_arguments, as_variables
-from launcher.orphans import PARENT_VARIABLE
+from launcher.arguments.flags import as_arguments, as_variables
+from launcher.processes.orphans import PARENT_VARIABLE
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.host.cpus import CpuList
-from launcher.placement import MeshPlacement, Placement, place_mesh, place_node
-from launcher.topology import Topology
+from launcher.placement.nodes import MeshPlacement, Placement, place_mesh, place_node
+from launcher.placement.topology import Topology
 
 
 def place_ranks(topology: Topology, node: Placement, ranks: int) -> list[Placement]:

@@ -12,13 +12,13 @@ from typing import Any
 from typer.core import TyperCommand
 
 from kvrelay.internal.settings import CommonSettings
-from launcher import command_line, config_file
-from launcher.flags import CONFIG_VARIABLE, variable_name
-from launcher.given import BadSetting, Given, by_name
-from launcher.judge import Judge
+from launcher.arguments import command_line, config_file
+from launcher.arguments.flags import CONFIG_VARIABLE, variable_name
+from launcher.arguments.given import BadSetting, Given, by_name
+from launcher.arguments.judge import Judge
+from launcher.arguments.vocabulary import Vocabulary
 from launcher.logs import log_as
 from launcher.settings import ServeSettings
-from launcher.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""Reads flags, environment variables and the config file into settings."""

@@ -1,0 +1,1 @@
+"""Decides which CPUs each process computes on."""
