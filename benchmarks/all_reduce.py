@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.client import kvrelay_server, random_prompt
-from benchmarks.report import save, show
+from benchmarks.lib.client import kvrelay_server, random_prompt
+from benchmarks.lib.report import save, show
 from engine.backends.ranks.group import Group
 
 ROWS = (1, 8, 32, 128, 384)  # from one stream's step to a prefill tile

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from benchmarks import report
+from benchmarks.lib import report
 from engine.models import record_model
 from engine.weights.formats.precision import round_to
 from engine.weights.held import read_rounded

@@ -5,7 +5,7 @@ import json
 import shutil
 from pathlib import Path
 
-from benchmarks.report import SMOLLM2
+from benchmarks.lib.report import SMOLLM2
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 
 # Changes to SmolLM2-135M's config.

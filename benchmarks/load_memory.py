@@ -21,8 +21,8 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from benchmarks import report
 from benchmarks.dummy_model import SHAPES
+from benchmarks.lib import report
 from engine.backends.cpu.packed_model import PackedModel
 from engine.graph.program import Vector
 from engine.loading.loader import load_engine

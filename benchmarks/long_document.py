@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from typing import Any
 
-from benchmarks import report
-from benchmarks.bare_stream import bare_stream
-from benchmarks.client import Server, kvrelay_node, kvrelay_router, random_prompt
+from benchmarks.lib import report
+from benchmarks.lib.bare_stream import bare_stream
+from benchmarks.lib.client import Server, kvrelay_node, kvrelay_router, random_prompt
 from engine.graph.backend import Capacity, run_whole
 from engine.graph.batch import Batch, Draw, Entry
 from engine.kv.paged import PagedKv

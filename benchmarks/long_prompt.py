@@ -8,9 +8,9 @@ from typing import Any
 
 import psutil
 
-from benchmarks import report
-from benchmarks.client import kvrelay_server
 from benchmarks.dummy_model import write_dummy
+from benchmarks.lib import report
+from benchmarks.lib.client import kvrelay_server
 from engine.graph.backend import Capacity
 from engine.graph.batch import Batch, Entry
 from engine.graph.plan import StageKind

@@ -8,8 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any
 
-from benchmarks import report
-from benchmarks.client import Server, kvrelay_server, random_prompt
+from benchmarks.lib import report
+from benchmarks.lib.client import Server, kvrelay_server, random_prompt
 
 BURST, PROMPT, OUTPUT = 100, 64, 16
 FLAGS = ["--kv-cache-memory-bytes=128M", "--max-model-len=2048", "--max-waiting-requests=128"]

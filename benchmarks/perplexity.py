@@ -12,7 +12,7 @@ from typing import Literal
 import torch
 from tokenizers import Tokenizer
 
-from benchmarks import report
+from benchmarks.lib import report
 from engine.graph.backend import Capacity, run_whole
 from engine.graph.batch import Batch, Draw, Entry
 from engine.kv.paged import PagedKv

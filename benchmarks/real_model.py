@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks import report
-from benchmarks.client import Server, kvrelay_server
+from benchmarks.lib import report
+from benchmarks.lib.client import Server, kvrelay_server
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPT_LENGTHS, NEW_TOKENS, FLOAT32_TOLERANCE = (20, 200, 1100), 16, 0.005

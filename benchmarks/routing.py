@@ -16,8 +16,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import Any, get_args
 
-from benchmarks import report
-from benchmarks.client import Answer, Server, kvrelay_node, kvrelay_router, random_prompt
+from benchmarks.lib import report
+from benchmarks.lib.client import Answer, Server, kvrelay_node, kvrelay_router, random_prompt
 from benchmarks.simulator.costs import Speeds, Wire, fit_prompt_cost
 from benchmarks.simulator.mesh import Mesh, simulate
 from benchmarks.simulator.traffic import Request

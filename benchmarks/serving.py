@@ -5,9 +5,9 @@ import tempfile
 import time
 from typing import Any
 
-from benchmarks import report
-from benchmarks.client import Server, kvrelay_server
-from benchmarks.stall import LONG_PROMPT, measure_stall
+from benchmarks.lib import report
+from benchmarks.lib.client import Server, kvrelay_server
+from benchmarks.lib.stall import LONG_PROMPT, measure_stall
 
 
 def stall(server: Server) -> dict[str, Any]:

@@ -7,8 +7,8 @@ import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks import report
-from benchmarks.client import Server, kvrelay_server, random_prompt
+from benchmarks.lib import report
+from benchmarks.lib.client import Server, kvrelay_server, random_prompt
 
 CLIENTS, LOOKS = 4, 20
 # The caches are small, so that they are full, and evicting, from the first minutes on.

@@ -8,8 +8,8 @@ from typing import Any
 
 import httpx
 
-from benchmarks import report
-from benchmarks.client import Server, kvrelay_server
+from benchmarks.lib import report
+from benchmarks.lib.client import Server, kvrelay_server
 
 _PASSAGE = (
     "The ferry leaves the north pier at a quarter past six, unless the wind is from the east. "

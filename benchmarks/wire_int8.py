@@ -7,8 +7,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from benchmarks import report
-from benchmarks.client import kvrelay_server
+from benchmarks.lib import report
+from benchmarks.lib.client import kvrelay_server
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 
 PASSAGES, PROMPT, OUTPUT = 32, 512, 16

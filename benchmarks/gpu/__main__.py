@@ -12,9 +12,9 @@ from importlib import metadata
 
 import torch
 
-from benchmarks import report
 from benchmarks.gpu.parts import PARTS, run_parts
 from benchmarks.gpu.setup import Row, Setup
+from benchmarks.lib import report
 
 _ON_THE_HOST = {"amx", "chain"}
 

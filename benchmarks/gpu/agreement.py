@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from benchmarks.client import Answer, kvrelay_server
 from benchmarks.gpu.setup import Row, Setup, model_folder, random_prompt
+from benchmarks.lib.client import Answer, kvrelay_server
 from engine.backends.reference.interpreter import Interpreter
 from engine.graph.backend import Capacity, run_whole
 from engine.graph.batch import Batch, Draw, Entry

@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from benchmarks.client import Arrivals, Server, kvrelay_server
 from benchmarks.gpu.setup import Row, Setup, model_folder, random_prompt
+from benchmarks.lib.client import Arrivals, Server, kvrelay_server
 from engine.backends.gpu.device import Device
 from kvrelay.internal.host.cgroup import free_memory_bytes
 

@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
-from benchmarks import report
+from benchmarks.lib import report
 from benchmarks.simulator.costs import Speeds, Wire, measure_speeds
 from benchmarks.simulator.mesh import Mesh, Outcome, simulate
 from benchmarks.simulator.traffic import TRAFFIC, Traffic

@@ -6,8 +6,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from benchmarks.client import kvrelay_server
-from benchmarks.contenders import Work, over_http
+from benchmarks.lib.client import kvrelay_server
+from benchmarks.lib.contenders import Work, over_http
 from engine.models import read_config
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.scheduling.cost import Cost

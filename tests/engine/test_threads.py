@@ -9,13 +9,13 @@ import time
 import pytest
 import torch
 
-from benchmarks.faults.cluster import wait_for
 from engine.backends.cpu.threads import start_pool
 from engine.graph.backend import Capacity, run_whole
 from engine.graph.batch import Batch, Draw, Entry
 from engine.models import record_model
 from tests.checkpoints import TINY
 from tests.engine.harness import BUILDS, blank_kv, make_backend
+from tests.support.faults.cluster import wait_for
 
 _, PROGRAM = record_model(TINY | {"model_type": "llama", "vocab_size": 500})
 

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from benchmarks.faults.cluster import cluster, wait_for
 from tests.checkpoints import load_oracle, oracle_logprobs
 from tests.mesh.test_mesh import TOKEN_BYTES, prompt_of
+from tests.support.faults.cluster import cluster, wait_for
 
 EOS = 2
 

@@ -7,11 +7,11 @@ import time
 import grpc
 import pytest
 
-from benchmarks.faults.cluster import FAULTS, cluster, wait_for
-from benchmarks.faults.streams import Job, Stream, agree
 from kvrelay.v1.node_pb2 import WatchRequest
 from kvrelay.v1.node_pb2_grpc import NodeStub
 from tests.mesh.test_mesh import TOKEN_BYTES
+from tests.support.faults.cluster import FAULTS, cluster, wait_for
+from tests.support.faults.streams import Job, Stream, agree
 
 POOL_TOKENS = 16384
 DECODING, TRANSFERRING, PREFILLING, QUEUED = JOBS = [

@@ -14,14 +14,14 @@ import httpx
 import psutil
 import pytest
 
-from benchmarks.client import kvrelay_router
-from benchmarks.faults.cluster import Cluster, Node, wait_for
-from benchmarks.faults.streams import Job, Stream, agree
+from benchmarks.lib.client import kvrelay_router
 from kvrelay.internal.host.cpus import CpuList
 from kvrelay.v1.inference_pb2_grpc import InferenceStub
 from launcher.processes.ports import reserved_port
 from tests.checkpoints import save_tiny
 from tests.mesh.harness import Mesh, serve
+from tests.support.faults.cluster import Cluster, Node, wait_for
+from tests.support.faults.streams import Job, Stream, agree
 
 CPUS = CpuList(sorted(os.sched_getaffinity(0))[:2])
 FLAGS = ["--dtype=float32", "--kv-cache-memory-bytes=32M", f"--cpus={CPUS}"]

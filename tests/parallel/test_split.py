@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.faults.cluster import wait_for
 from engine import full_pass
 from engine.backends.ranks import group
 from engine.backends.ranks.cuts import CutSource
@@ -31,6 +30,7 @@ from tests.engine.harness import BUILDS, FLOAT32, make_backend
 from tests.engine.test_models import assert_same, decoded_logits, oracle_logits
 from tests.engine.test_quantized import error, opened
 from tests.parallel.threads import CPUS, followers_that, split_backend
+from tests.support.faults.cluster import wait_for
 
 
 def llama(**changes):

@@ -7,7 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from benchmarks.client import Arrivals, Server, random_prompt
+from benchmarks.lib.client import Arrivals, Server, random_prompt
 
 CHATS, LONG_PROMPT = 4, 4096
 

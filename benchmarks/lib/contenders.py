@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.client import Arrivals, Server, random_prompt
+from benchmarks.lib.client import Arrivals, Server, random_prompt
 from launcher.placement.nodes import place_node
 from launcher.placement.topology import read_topology
 

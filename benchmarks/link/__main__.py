@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from benchmarks import report
-from benchmarks.bare_stream import bare_stream
-from benchmarks.client import Answer, Server, kvrelay_node, kvrelay_router, random_prompt
+from benchmarks.lib import report
+from benchmarks.lib.bare_stream import bare_stream
+from benchmarks.lib.client import Answer, Server, kvrelay_node, kvrelay_router, random_prompt
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 
 FAR, NEAR = "10.99.0.1", "10.99.0.2"  # of the prefill node, and of everything else

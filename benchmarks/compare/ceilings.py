@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.contenders import Work
+from benchmarks.lib.contenders import Work
 from engine.backends.cpu.packing import packed_bytes
 from engine.graph.program import Experts, Matrix, Program, Value
 from engine.models import record_model

@@ -8,9 +8,9 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import StrMethodFormatter
 
-from benchmarks import report
-from benchmarks.client import kvrelay_server, server
-from benchmarks.stall import CHATS, LONG_PROMPT, Stall, measure_stall
+from benchmarks.lib import report
+from benchmarks.lib.client import kvrelay_server, server
+from benchmarks.lib.stall import CHATS, LONG_PROMPT, Stall, measure_stall
 from launcher.placement.nodes import place_node
 from launcher.placement.topology import read_topology
 

@@ -14,10 +14,10 @@ from typing import Any
 
 import grpc
 
-from benchmarks.client import Server, kvrelay_router
-from benchmarks.faults.link import Link
+from benchmarks.lib.client import Server, kvrelay_router
 from kvrelay.v1.inference_pb2_grpc import InferenceStub
 from launcher.processes.ports import reserved_port
+from tests.support.faults.link import Link
 
 FAULTS = ("kill", "restart", "freeze", "hang", "cut")
 
@@ -33,7 +33,7 @@ class Node:
         self._command = [
             sys.executable,
             "-m",
-            "benchmarks.faults.paced_node",
+            "tests.support.faults.paced_node",
             str(self._pace),
             role,
         ]

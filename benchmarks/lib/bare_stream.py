@@ -11,7 +11,7 @@ from typing import Any
 import grpc
 import uvloop
 
-from benchmarks.client import server
+from benchmarks.lib.client import server
 from kvrelay.internal.net import rpc
 from kvrelay.internal.net.membership import Membership
 

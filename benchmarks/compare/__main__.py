@@ -7,10 +7,10 @@ import time
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, NamedTuple
 
-from benchmarks import report
-from benchmarks.ceilings import Ceilings
-from benchmarks.client import kvrelay_server, server
-from benchmarks.contenders import Measure, Work, llama_bench, over_http, worker
+from benchmarks.compare.ceilings import Ceilings
+from benchmarks.lib import report
+from benchmarks.lib.client import kvrelay_server, server
+from benchmarks.lib.contenders import Measure, Work, llama_bench, over_http, worker
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 
 ALL_PEERS = ("transformers", "llama.cpp", "openvino", "vllm")

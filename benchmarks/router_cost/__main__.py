@@ -15,8 +15,8 @@ from typing import Any
 import psutil
 import uvloop
 
-from benchmarks import report
-from benchmarks.client import Server, kvrelay_router, server
+from benchmarks.lib import report
+from benchmarks.lib.client import Server, kvrelay_router, server
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.net.rpc import open_channel
 from kvrelay.v1.decode_pb2 import DecodeRequest
@@ -120,7 +120,9 @@ def main() -> None:
     own, routers = sorted(os.sched_getaffinity(0))[:2]
     tokenizer = Tokenizer.load(Checkpoint.find(model, weights=False))
     os.sched_setaffinity(0, [own])
-    with server([sys.executable, "-m", "benchmarks.scripted_node", model], "Ready") as node:
+    with server(
+        [sys.executable, "-m", "benchmarks.router_cost.scripted_node", model], "Ready"
+    ) as node:
         os.sched_setaffinity(0, [routers])  # for the child to inherit
         with kvrelay_router(model, [], node.address, "--load-format=dummy") as router:
             os.sched_setaffinity(0, [own])

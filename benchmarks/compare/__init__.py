@@ -1,0 +1,1 @@
+"""kvrelay beside its peers."""

@@ -1,0 +1,1 @@
+"""KV transfers between network namespaces."""

@@ -1,0 +1,1 @@
+"""Live chats while a long prompt arrives."""
