@@ -33,7 +33,7 @@ test: install $(VENV)/.dev-tools $(VENV)/.triton
 test-gpu: install $(VENV)/.dev-tools
 	@device=$$($(BIN)/python scripts/find_gpu.py $(DEVICE)) || exit 1; \
 	$(BIN)/kvrelay doctor --device $$device; healthy=$$?; \
-	KVRELAY_TEST_DEVICE=$$device $(BIN)/pytest tests/gpu tests/mesh/test_gpu_decode.py $(ARGS) && exit $$healthy
+	KVRELAY_TEST_DEVICE=$$device $(BIN)/pytest tests/engine/backends/gpu tests/mesh/test_gpu_decode.py $(ARGS) && exit $$healthy
 
 # Runs those tests and the benchmarks, and writes one file that an owner of a card can send us.
 report-gpu: install $(VENV)/.dev-tools
@@ -41,13 +41,13 @@ report-gpu: install $(VENV)/.dev-tools
 	$(BIN)/python -m benchmarks.gpu --device $$device $(ARGS)
 
 test-xpu-compile: install $(VENV)/.dev-tools $(VENV)/.triton-xpu
-	PYTHONPATH=$(abspath $(TRITON_XPU)) $(BIN)/pytest tests/gpu/test_compile.py $(ARGS)
+	PYTHONPATH=$(abspath $(TRITON_XPU)) $(BIN)/pytest tests/engine/backends/gpu/test_compile.py $(ARGS)
 
 install-ipex: $(IPEX)/.kvrelay
 
 test-ipex: install-ipex
 	$(IPEX)/bin/python -c "import intel_extension_for_pytorch"  # or its tests would be skipped
-	$(IPEX)/bin/pytest tests/engine/test_ipex.py $(ARGS)
+	$(IPEX)/bin/pytest tests/engine/backends/test_ipex.py $(ARGS)
 
 lint: install $(VENV)/.dev-tools $(VENV)/.triton
 	$(BIN)/ruff check

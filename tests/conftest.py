@@ -5,8 +5,8 @@ import pytest
 from hypothesis import settings
 
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
-from tests.checkpoints import SMOLLM2, save_tiny_llama
-from tests.engine import sanitized_build
+from tests.engine.backends.cpu import sanitized_build
+from tests.support.checkpoints import SMOLLM2, save_tiny_llama
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -9,7 +9,10 @@ from functools import partial
 
 from benchmarks.gpu.setup import Row, Setup
 
-_TESTS, _TRIAL_TESTS = ["tests/mesh/test_gpu_decode.py", "tests/gpu"], ["tests/gpu/test_kv.py"]
+_TESTS, _TRIAL_TESTS = (
+    ["tests/mesh/test_gpu_decode.py", "tests/engine/backends/gpu"],
+    ["tests/engine/backends/gpu/test_kv.py"],
+)
 _MOST_WORKERS = 10  # each holds about half a gigabyte of the card
 _LONGEST_OUTPUT = 20_000
 

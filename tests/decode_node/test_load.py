@@ -6,7 +6,7 @@ from decode_node.scheduling.load import describe
 from decode_node.scheduling.timings import Timings
 from router.mesh.nodes.ledger import Ledger
 from tests.decode_node.test_scheduler import add, make_scheduler
-from tests.router.test_policy import node, route
+from tests.router.mesh.test_policy import node, route
 
 
 def seen(scheduler):

@@ -9,7 +9,7 @@ from engine.kv.block_pool import BlockPool
 from kvrelay.internal.scheduling.cost import Cost
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS as BLOCK
 from kvrelay.internal.scheduling.prefix_keys import block_keys
-from tests.prompts import related_prompts
+from tests.support.prompts import related_prompts
 
 BLOCKS, MAX_SEQS, MAX_TOKENS = 12, 4, 50
 

@@ -19,7 +19,7 @@ from kvrelay.v1.decode_pb2_grpc import DecodeStub
 from kvrelay.v1.prefill_pb2 import PrefillResponse
 from prefill_node.service import PrefillNode
 from prefill_node.settings import PrefillSettings
-from tests.router.scripted import until
+from tests.support.scripted import until
 
 PROMPT = list(range(1000, 1070))
 

@@ -18,7 +18,7 @@ from kvrelay.v1.decode_pb2 import DecodeRequest
 from prefill_node.service import PrefillNode
 from prefill_node.settings import PrefillSettings
 from tests.decode_node.test_service import decode_node, prefill_node, tokens_of
-from tests.router.scripted import until
+from tests.support.scripted import until
 
 
 @pytest.fixture(scope="module")

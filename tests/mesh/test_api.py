@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from tests.checkpoints import load_oracle, oracle_logprobs
 from tests.mesh.test_mesh import TOKEN_BYTES, prompt_of
+from tests.support.checkpoints import load_oracle, oracle_logprobs
 from tests.support.faults.cluster import cluster, wait_for
 
 EOS = 2

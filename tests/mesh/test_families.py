@@ -5,9 +5,9 @@ import json
 import grpc
 import pytest
 
-from tests.checkpoints import add_tokenizer, load_oracle, oracle_logprobs, save_tiny
 from tests.engine.families import CASES
 from tests.mesh.harness import serve
+from tests.support.checkpoints import add_tokenizer, load_oracle, oracle_logprobs, save_tiny
 
 
 def test_a_multimodal_checkpoint_is_served_within_its_text_models_limits(tmp_path):

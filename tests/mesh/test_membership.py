@@ -22,9 +22,9 @@ from prefill_node.settings import PrefillSettings
 from router.model.served_model import Model
 from router.server import serving
 from router.settings import RouterSettings
-from tests.certificates import issue, self_issued
-from tests.checkpoints import save_tiny_llama
-from tests.router.scripted import until
+from tests.support.certificates import issue, self_issued
+from tests.support.checkpoints import save_tiny_llama
+from tests.support.scripted import until
 
 ROLES = {"prefill": (PrefillNode, PrefillSettings), "decode": (DecodeNode, DecodeSettings)}
 

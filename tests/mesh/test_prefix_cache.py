@@ -5,9 +5,9 @@ import random
 import httpx
 import pytest
 
-from tests.checkpoints import load_oracle, oracle_logprobs
 from tests.mesh.harness import serve
 from tests.mesh.test_mesh import POOL_TOKENS, TOKEN_BYTES, flags, prompt_of
+from tests.support.checkpoints import load_oracle, oracle_logprobs
 
 
 @pytest.fixture(scope="module")

@@ -7,9 +7,9 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from tests.checkpoints import load_oracle
 from tests.mesh.harness import serve
-from tests.metrics import Scrape
+from tests.support.checkpoints import load_oracle
+from tests.support.metrics import Scrape
 
 LINE = "Passengers with bicycles should board first, and lash them to the rail. "
 PROMPT = 3 * LINE + "Passengers"

@@ -19,7 +19,7 @@ from kvrelay.internal.host.cpus import CpuList
 from launcher.placement.nodes import choose_pool
 from launcher.placement.topology import read_topology
 from launcher.processes.ports import reserved_port
-from tests.metrics import Scrape
+from tests.support.metrics import Scrape
 
 COMPOSE = Path(__file__).parents[2] / "compose"
 ROLES = ("router", "prefill", "decode")

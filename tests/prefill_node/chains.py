@@ -21,7 +21,7 @@ from kvrelay.v1.prefill_pb2 import ChainLink, PrefillRequest
 from kvrelay.v1.prefill_pb2_grpc import PrefillStub
 from prefill_node.service import PrefillNode
 from prefill_node.settings import PrefillSettings
-from tests.router.scripted import until
+from tests.support.scripted import until
 
 PROMPT = random.Random(0).choices(range(1000), k=500)
 OTHER = random.Random(1).choices(range(1000), k=500)

@@ -10,8 +10,6 @@ import pytest
 from engine.kv.transfer import sender
 from kvrelay.internal.net.membership import CERTIFICATE_NAME
 from prefill_node.chain import Upstream
-from tests.certificates import self_issued
-from tests.checkpoints import add_tokenizer, load_oracle, save_tiny
 from tests.prefill_node.chains import (
     OTHER,
     PROMPT,
@@ -26,7 +24,9 @@ from tests.prefill_node.chains import (
     request_for,
     send,
 )
-from tests.router.scripted import until
+from tests.support.certificates import self_issued
+from tests.support.checkpoints import add_tokenizer, load_oracle, save_tiny
+from tests.support.scripted import until
 
 ENDS = {2: [290], 3: [128, 333], 4: [1, 200, 499]}
 LAYERS = 3

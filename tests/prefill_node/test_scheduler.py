@@ -7,7 +7,7 @@ from kvrelay.internal.scheduling.prefix_keys import block_keys
 from prefill_node.load import describe
 from prefill_node.scheduler import Job, Scheduler
 from prefill_node.slots import Slots
-from tests.prompts import related_prompts
+from tests.support.prompts import related_prompts
 
 COST = Cost(0, 0.01, 0)
 

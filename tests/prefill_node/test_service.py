@@ -19,7 +19,7 @@ from kvrelay.v1.prefill_pb2_grpc import PrefillStub
 from prefill_node import service
 from prefill_node.service import PrefillNode
 from prefill_node.settings import PrefillSettings
-from tests.router.scripted import until
+from tests.support.scripted import until
 
 
 @pytest.fixture(scope="module")

@@ -10,8 +10,8 @@ from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from router.model.served_model import Model
 from router.server import serving
 from router.settings import RouterSettings
-from tests.metrics import Scrape
-from tests.router.scripted import ScriptedNode, until
+from tests.support.metrics import Scrape
+from tests.support.scripted import ScriptedNode, until
 
 ANSWER = " One, two, 🦩 three."
 EOS = 2

@@ -4,7 +4,7 @@ import json
 import logging
 
 from tests.router.conftest import text_of
-from tests.router.scripted import hangs, interrupts, until
+from tests.support.scripted import hangs, interrupts, until
 
 TOKENS = list(range(100, 140))
 

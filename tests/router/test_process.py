@@ -16,7 +16,7 @@ from kvrelay.v1.inference_pb2_grpc import InferenceStub
 from router.server import run, serving
 from router.settings import RouterSettings
 from tests.router.conftest import HELLO, refusal
-from tests.router.scripted import hangs, until
+from tests.support.scripted import hangs, until
 
 PROGRAM = """
 import logging, sys

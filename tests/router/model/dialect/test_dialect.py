@@ -1,0 +1,72 @@
+import re
+
+import pytest
+
+from kvrelay.internal.errors import SetupError
+from router.model.dialect import Dialect
+from router.model.dialect.formats import granite, hermes, mistral, qwen_coder
+from router.model.tokenizer import Tokenizer
+from tests.router.model.dialect.support import TEMPLATES, backend, dialect, parse
+
+CALLS = [
+    {"id": "call_1", "function": {"name": "weather", "arguments": {"city": "Tromsø"}}},
+    {"id": "call_2", "function": {"name": "now", "arguments": "{}"}},
+]
+CHAT = [
+    {"role": "assistant", "content": None, "tool_calls": CALLS},
+    {"role": "tool", "content": "Cold", "tool_call_id": "call_1"},
+]
+
+
+@pytest.mark.parametrize(
+    ("template", "name", "expected"),
+    [
+        (None, None, hermes.FORMAT),
+        ("{{ messages }}", None, hermes.FORMAT),
+        (TEMPLATES["granite"], None, granite.FORMAT),
+        (TEMPLATES["granite"], "granite4", hermes.FORMAT),
+        (TEMPLATES["hermes"], "qwen3_xml", qwen_coder.FORMAT),
+        (TEMPLATES["mistral"], "mistral", mistral.NAME_FIRST),
+        (TEMPLATES["mistral_list"], "mistral", mistral.LIST),
+    ],
+)
+def test_a_name_wins_over_the_template(template, name, expected):
+    assert Dialect.detect(template, Tokenizer(backend("text")), name, None).calls is expected
+
+
+def test_an_unknown_name_is_refused_with_the_known_ones():
+    tokenizer = Tokenizer(backend("text"))
+    with pytest.raises(SetupError, match=r"--tool-call-parser pythonic .* llama3_json"):
+        Dialect.detect("", tokenizer, "pythonic", None)
+    with pytest.raises(SetupError, match=r"--reasoning-parser other .* qwen3"):
+        Dialect.detect("", tokenizer, None, "other")
+
+
+def test_only_special_markers_need_spelling_out():
+    spelled = {backend("special").id_to_token(id_) for id_ in dialect("llama").marker_ids}
+    assert spelled == {"<|python_tag|>", "<think>", "</think>"}
+    assert not dialect("llama", "added").marker_ids
+
+
+def test_mistral_gets_ids_of_nine_letters_and_digits():
+    of = dialect("mistral")
+    [made] = parse(of, "[TOOL_CALLS]now[ARGS]{}").ids
+    turn, result = of.history(CHAT)
+    first, second = (call["id"] for call in turn["tool_calls"])
+    assert all(re.fullmatch("[A-Za-z0-9]{9}", each) for each in (made, first, second))
+    assert result["tool_call_id"] == first != second
+    assert of.history([{"tool_call_id": made}]) == [{"tool_call_id": made}]
+
+
+@pytest.mark.parametrize("family", ["granite", "llama"])
+def test_calls_that_the_template_cannot_render_go_into_the_content(family):
+    turn, result = dialect(family).history(CHAT)
+    assert "tool_calls" not in turn and result == CHAT[1]
+    got = parse(dialect(family), turn["content"])
+    assert got.decoded == [("weather", {"city": "Tromsø"}), ("now", {})]
+
+
+def test_other_history_is_left_alone():
+    assert dialect("hermes").history(CHAT) == CHAT
+    one_call = [CHAT[0] | {"tool_calls": CALLS[:1]}]
+    assert dialect("llama").history(one_call) == one_call
