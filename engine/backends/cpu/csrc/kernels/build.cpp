@@ -1,7 +1,7 @@
 // One build of the kernels. CMakeLists.txt compiles this file once for each instruction set.
-#include "attention.h"
-#include "experts.h"
-#include "linear.h"
+#include "attention/attention.h"
+#include "linear/experts.h"
+#include "linear/linear.h"
 #include "rowwise.h"
 #include "sample.h"
 

@@ -1,7 +1,7 @@
 // Rotates inputs and rounds them to int8, as rotation.py does to weights.
 #pragma once
 
-#include "convert.h"
+#include "../convert.h"
 
 namespace kvrelay::KVRELAY_BUILD {
 

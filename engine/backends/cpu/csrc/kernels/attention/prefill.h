@@ -5,8 +5,8 @@
 // maximum, so no score matrix is formed.
 #pragma once
 
-#include "../kernels.h"
-#include "engines.h"
+#include "../../kernels.h"
+#include "../engines.h"
 
 namespace kvrelay::KVRELAY_BUILD {
 

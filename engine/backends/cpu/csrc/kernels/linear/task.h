@@ -1,8 +1,8 @@
 // A block of a linear's rows, and what becomes of its sums.
 #pragma once
 
-#include "multiply.h"
-#include "rowwise.h"
+#include "../multiply.h"
+#include "../rowwise.h"
 
 namespace kvrelay::KVRELAY_BUILD {
 

@@ -4,9 +4,9 @@
 // chunk of its inputs in L2 for all of its strips, and fetches what comes next as it multiplies.
 #pragma once
 
-#include "engines.h"
-#include "linear_task.h"
+#include "../engines.h"
 #include "rotation.h"
+#include "task.h"
 
 namespace kvrelay::KVRELAY_BUILD {
 

@@ -1,9 +1,9 @@
 // out = x * weight^T + bias + residual, for one row to thousands.
 #pragma once
 
-#include "../kernels.h"
-#include "linear_methods.h"
-#include "rowwise.h"
+#include "../../kernels.h"
+#include "../rowwise.h"
+#include "methods.h"
 
 namespace kvrelay::KVRELAY_BUILD {
 

@@ -4,7 +4,7 @@
 //   sum(w * x) = scale_w * scale_x * sum(code_w * code_x) + offset_w * scale_x * sum(code_x).
 #pragma once
 
-#include "multiply.h"
+#include "../multiply.h"
 
 namespace kvrelay::KVRELAY_BUILD {
 

@@ -5,9 +5,9 @@
 // the batch or on the threads.
 #pragma once
 
-#include "../kernels.h"
-#include "multiply.h"
-#include "rowwise.h"
+#include "../../kernels.h"
+#include "../multiply.h"
+#include "../rowwise.h"
 
 namespace kvrelay::KVRELAY_BUILD {
 

@@ -7,7 +7,7 @@
 // `stride` words apart. `compute` does some strips of a Linear that has such rows.
 #pragma once
 
-#include "engines.h"
+#include "../engines.h"
 #include "integer_dot.h"
 #include "tile_methods.h"
 

@@ -1,8 +1,8 @@
 // Gives each sequence of a batch to the attention kernel that suits its number of queries.
 #pragma once
 
-#include "decode_attention.h"
-#include "prefill_attention.h"
+#include "decode.h"
+#include "prefill.h"
 
 namespace kvrelay::KVRELAY_BUILD {
 
