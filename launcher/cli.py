@@ -14,7 +14,8 @@ from kvrelay.internal.errors import SetupError
 from launcher.arguments.flags import as_command
 from launcher.arguments.server_command import ServerCommand
 from launcher.clients import commands
-from launcher.doctor.command import DoctorSettings, run_doctor
+from launcher.doctor.command import run_doctor
+from launcher.doctor.settings import DoctorSettings
 from launcher.processes import ranks, roles, serve
 from launcher.settings import ServeSettings
 

@@ -1,1 +1,1 @@
-"""The ops that models are written in, and the back ends that run them."""
+"""A model as a recorded program of ops, and what a back end must offer to run one."""

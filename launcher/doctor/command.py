@@ -1,33 +1,11 @@
-"""The command and its flags. It imports the rest late, so that `--help` does not load torch."""
+"""The command. It imports the rest late, so that `--help` does not load torch."""
 
-import dataclasses
 import faulthandler
 import os
 import sys
-from dataclasses import dataclass
 
-from decode_node.settings import DecodeSettings
 from kvrelay.internal.errors import SetupError
-from kvrelay.internal.settings import flag, parse_size
-
-_OFFERED = {
-    *("model", "context", "revision", "hf_overrides", "dtype", "quantization", "cpus"),
-    *("device", "kernels", "gpu_memory_utilization", "kv_cache_dtype"),
-}
-
-
-@dataclass(frozen=True, kw_only=True)
-class DoctorSettings(DecodeSettings):
-    model: str = flag("", "A Hugging Face id or a folder, to be sized.", positional=True)
-    context: int | None = flag(
-        None,
-        "The length of prompt to plan for. Default: 4096, or the model's limit if that is less.",
-        parse=parse_size,
-    )
-
-    @classmethod
-    def not_offered(cls) -> set[str]:
-        return {field.name for field in dataclasses.fields(cls)} - _OFFERED
+from launcher.doctor.settings import DoctorSettings
 
 
 def run_doctor(settings: DoctorSettings) -> None:

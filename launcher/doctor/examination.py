@@ -20,10 +20,10 @@ from engine.settings import GPU_KERNELS
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.host.cgroup import free_memory_bytes
 from launcher.doctor import first_token, fit, host
-from launcher.doctor.command import DoctorSettings
 from launcher.doctor.gpus import describe_gpus
 from launcher.doctor.kernels import check_target
 from launcher.doctor.report import Report, Row
+from launcher.doctor.settings import DoctorSettings
 from launcher.doctor.software import describe_software
 from launcher.doctor.target import OnCpu, OnGpu
 from launcher.placement.nodes import MeshPlacement, place_beside_gpu, place_mesh, place_node

@@ -15,8 +15,8 @@ from engine.loading.opened_model import OpenedModel
 from engine.weights.formats.precision import Precision
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
-from launcher.doctor.command import DoctorSettings
 from launcher.doctor.report import Row
+from launcher.doctor.settings import DoctorSettings
 from launcher.placement.nodes import MeshPlacement
 
 

@@ -1,1 +1,1 @@
-"""Between text and token ids: the tokenizer, the chat template and stop strings."""
+"""What a router knows of its model: the tokenizer, the chat template and the tool-call dialect."""

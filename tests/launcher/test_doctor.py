@@ -20,11 +20,11 @@ from engine.kv.shape import KvShape
 from engine.loading.gpu_budget import GpuMemory
 from engine.loading.opened_model import OpenedModel
 from launcher.doctor import first_token, gpus, target
-from launcher.doctor.command import DoctorSettings
 from launcher.doctor.fit import fit_on_gpu
 from launcher.doctor.gpus import describe_gpus
 from launcher.doctor.host import describe_cpu
 from launcher.doctor.kernels import check_target
+from launcher.doctor.settings import DoctorSettings
 from launcher.doctor.software import describe_software
 from launcher.placement.topology import read_topology
 from tests.engine.harness import shared_pool

@@ -8,7 +8,6 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 
 import grpc
 import httpx
@@ -20,8 +19,9 @@ from launcher.placement.nodes import choose_pool
 from launcher.placement.topology import read_topology
 from launcher.processes.ports import reserved_port
 from tests.support.metrics import Scrape
+from tests.support.paths import ROOT
 
-COMPOSE = Path(__file__).parents[2] / "compose"
+COMPOSE = ROOT / "compose"
 ROLES = ("router", "prefill", "decode")
 TRACE_ID, CLIENT_SPAN = "ab" * 16, "cd" * 8
 PROMPT = list(range(100))

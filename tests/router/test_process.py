@@ -3,7 +3,6 @@ import json
 import re
 import signal
 import sys
-from pathlib import Path
 
 import grpc
 import httpx
@@ -16,6 +15,7 @@ from kvrelay.v1.inference_pb2_grpc import InferenceStub
 from router.server import run, serving
 from router.settings import RouterSettings
 from tests.router.conftest import HELLO, refusal
+from tests.support.paths import ROOT
 from tests.support.scripted import hangs, until
 
 PROGRAM = """
@@ -35,7 +35,7 @@ async def process(rig, model_folder):
     node = await rig.add("decode")
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-u", "-c", PROGRAM, model_folder, node.address),
-        cwd=Path(__file__).parents[2],
+        cwd=ROOT,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,
     )

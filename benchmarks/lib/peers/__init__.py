@@ -1,1 +1,1 @@
-"""Scripts that run in a peer's own Python environment. See benchmarks.contenders.worker."""
+"""Scripts that run in a peer's own Python environment. See benchmarks.lib.contenders."""

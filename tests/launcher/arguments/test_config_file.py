@@ -1,7 +1,6 @@
 import dataclasses
 import json
 import re
-from pathlib import Path
 
 import httpx
 import pytest
@@ -15,6 +14,7 @@ from prefill_node.settings import PrefillSettings
 from router.settings import RouterSettings
 from tests.launcher.arguments.parsing import invoke, parse, refusal
 from tests.launcher.processes.test_serve import serve
+from tests.support.paths import ROOT
 
 SAMPLE = """\
 model: m  # caf\u00e9
@@ -173,6 +173,6 @@ def test_what_is_no_config_file_is_refused(save):
 
 
 def test_the_example_in_the_docs_works(save):
-    page = (Path(__file__).parents[2] / "docs/settings.md").read_text()
+    page = (ROOT / "docs/settings.md").read_text()
     example = re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1]
     assert parse(ServeSettings, "--config", save(example)).max_model_len == 8000

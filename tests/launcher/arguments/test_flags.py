@@ -1,7 +1,6 @@
 import dataclasses
 import re
 import tomllib
-from pathlib import Path
 
 import pytest
 import typer
@@ -15,8 +14,7 @@ from launcher.settings import ServeSettings
 from prefill_node.settings import PrefillSettings
 from router.settings import RouterSettings
 from tests.launcher.arguments.parsing import parse
-
-ROOT = Path(__file__).parents[2]
+from tests.support.paths import ROOT
 
 
 def offered_flags():

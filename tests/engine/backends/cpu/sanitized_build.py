@@ -4,11 +4,11 @@ import os
 import subprocess
 import sys
 import sysconfig
-from pathlib import Path
 
 import nanobind
 
-ROOT = Path(__file__).parents[2]
+from tests.support.paths import ROOT
+
 BUILD = ROOT / "build/sanitized"
 
 

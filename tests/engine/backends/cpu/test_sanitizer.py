@@ -23,7 +23,10 @@ def test_kernels_run_clean_under_address_sanitizer(sanitized_library):
             "-xv",
             "--capture=sys",
         ),
-        *(f"tests/engine/test_{n}.py" for n in ("kernels", "experts", "sample_kernel", "graph")),
+        *(
+            f"tests/engine/backends/cpu/test_{n}.py"
+            for n in ("kernels", "experts", "sample_kernel", "graph")
+        ),
         KVRELAY_TEST_LIBRARY=str(sanitized_library),
         LD_PRELOAD=" ".join(runtimes),
         ASAN_OPTIONS="detect_leaks=0",  # Python never frees much of what it allocates

@@ -12,6 +12,7 @@ import pytest
 
 from engine.backends.gpu import kernels
 from tests.engine.backends.gpu.harness import KIND
+from tests.support.paths import ROOT
 
 # Between them they have every kernel. The script has more, for a change to a kernel.
 CASES = ["int4 experts", "head 256"]
@@ -22,7 +23,7 @@ OFFLINE_XPU = KIND != "xpu" and any(metadata.distributions(name="triton-xpu"))
 
 def compile_every_kernel(card):
     command = [sys.executable, "-m", "tests.engine.backends.gpu.compile_kernels", card, *CASES]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert done.returncode == 0, done.stderr
     compiled = [json.loads(line) for line in done.stdout.splitlines()]
 
