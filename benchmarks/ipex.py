@@ -3,10 +3,10 @@
 import argparse
 from contextlib import ExitStack
 
-from benchmarks.compare import Row, compare
 from benchmarks.lib import report
 from benchmarks.lib.client import kvrelay_server
 from benchmarks.lib.contenders import Work, over_http
+from benchmarks.lib.turns import Row, compare
 
 WORKS = (Work(2048), Work(128, 1))
 

@@ -1,26 +1,17 @@
 """Times kvrelay and its peers in one run, in turns, on the same cores."""
 
 import argparse
-import statistics
 import sys
-import time
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any, NamedTuple
 
 from benchmarks.compare.ceilings import Ceilings
 from benchmarks.lib import report
 from benchmarks.lib.client import kvrelay_server, server
 from benchmarks.lib.contenders import Measure, Work, llama_bench, over_http, worker
+from benchmarks.lib.turns import Row, compare
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 
 ALL_PEERS = ("transformers", "llama.cpp", "openvino", "vllm")
-
-
-class Row(NamedTuple):
-    work: Work
-    peers: tuple[str, ...]
-    target: float  # times the fastest of them
-    ours: str = "serve"  # or "one node"
 
 
 SUITES = {
@@ -65,18 +56,6 @@ def start(
         command += [f"--model={folder}", f"--dtype={dtype}", "--max-model-len=8192"]
         return over_http(server(command, ready="Application startup complete"))
     return None
-
-
-def compare(row: Row, contenders: dict[str, Measure], runs: int) -> dict[str, Any]:
-    rates: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(runs):
-        for name, measure in contenders.items():
-            time.sleep(2)  # some peers' threads go on spinning after their turn
-            rates[name].append(measure(row.work))
-    medians = {name: statistics.median(values) for name, values in rates.items()}
-    ours = medians.pop(row.ours)
-    ratio = ours / max(medians.values()) if medians else None
-    return {"work": str(row.work), "kvrelay": ours, **medians, "ratio": ratio, "runs": rates}
 
 
 def main() -> None:

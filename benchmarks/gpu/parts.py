@@ -14,8 +14,8 @@ import psutil
 
 from benchmarks.gpu.setup import Row, Setup
 
-# The parts of a wave start together. The last may load meanwhile, and times nothing until the others
-# have ended. They time nothing at all.
+# The parts of a wave start together. The last may load meanwhile, and times nothing until the
+# others have ended. They time nothing at all.
 _WAVES = (("bandwidth",), ("amx",), ("chain",), ("tests", "agreement", "gaps"))
 PARTS = [name for wave in _WAVES for name in wave]
 _SPAWN = multiprocessing.get_context("spawn")
