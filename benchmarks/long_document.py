@@ -13,7 +13,7 @@ from benchmarks.lib import report
 from benchmarks.lib.bare_stream import bare_stream
 from benchmarks.lib.client import Server, kvrelay_node, kvrelay_router, random_prompt
 from engine.graph.backend import Capacity, run_whole
-from engine.graph.batch import Batch, Draw, Entry
+from engine.graph.batch import Batch, Entry, SamplingParams
 from engine.kv.paged import PagedKv
 from engine.loading.loader import load_engine
 from engine.settings import EngineSettings
@@ -44,7 +44,7 @@ def question_alone(model: str, cpu: int) -> tuple[Callable[[], float], int]:
     pages = -(-(DOCUMENT + QUESTION) // BLOCK_TOKENS)
     kv = PagedKv(engine.kv_shape, pages).tensor.normal_()
     workspace = engine.backend.workspace(Capacity(QUESTION, QUESTION, 1, 1))
-    batch = Batch([Entry(random_prompt(QUESTION), DOCUMENT, range(pages), Draw())])
+    batch = Batch([Entry(random_prompt(QUESTION), DOCUMENT, range(pages), SamplingParams())])
 
     def seconds() -> float:
         started = time.perf_counter()

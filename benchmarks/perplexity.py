@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 
 from benchmarks.lib import report
 from engine.graph.backend import Capacity, run_whole
-from engine.graph.batch import Batch, Draw, Entry
+from engine.graph.batch import Batch, Entry, SamplingParams
 from engine.kv.paged import PagedKv
 from engine.loading.loader import load_engine
 from engine.settings import EngineSettings
@@ -33,7 +33,7 @@ def perplexity(
     workspace = engine.backend.workspace(Capacity(PIECE, PIECE, sequences=1, samples=SCORED))
     logits, loss = workspace.view(engine.backend.program.output), 0.0
     for piece in pieces:
-        batch = Batch([Entry(piece[:-1], 0, range(kv.blocks), Draw(), logit_rows=SCORED)])
+        batch = Batch([Entry(piece[:-1], 0, range(kv.blocks), SamplingParams(), logit_rows=SCORED)])
         run_whole(engine.backend, workspace, batch, kv.tensor)
         loss += float(torch.nn.functional.cross_entropy(logits, torch.tensor(piece[-SCORED:])))
     return math.exp(loss / len(pieces))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from decode_node.prompt_scores import PromptScores
 from decode_node.scheduling.sequence import Sequence
-from engine.graph.batch import Draw
+from engine.graph.batch import SamplingParams
 from engine.sampling.editor import Editor
 from kvrelay.internal.grammar.compiler import GrammarError
 from kvrelay.internal.scheduling.prefix_keys import block_keys
@@ -31,7 +31,7 @@ class Stream(Sequence):
     prompt_length: int
     max_length: int  # of prompt and output
     stop_tokens: frozenset[int]
-    draw: Draw
+    draw: SamplingParams
     top_logprobs: int | None
     prompt_scores: PromptScores | None = None  # until they are sent
     editor: Editor | None = None  # None while its logits are drawn from as they are
@@ -69,7 +69,9 @@ class Stream(Sequence):
             prompt_length=prompt_length,
             max_length=min(prompt_length + request.max_tokens, max_model_len),
             stop_tokens=frozenset(request.stop_token_ids),
-            draw=Draw(sampling.temperature, sampling.top_p, sampling.seed, sampling.choice),
+            draw=SamplingParams(
+                sampling.temperature, sampling.top_p, sampling.seed, sampling.choice
+            ),
             top_logprobs=request.top_logprobs if request.HasField("top_logprobs") else None,
             prompt_scores=PromptScores(request.top_prompt_logprobs) if scored else None,
         )

@@ -13,7 +13,7 @@ from benchmarks.gpu.setup import Row, Setup, model_folder, random_prompt
 from benchmarks.lib.client import Answer, kvrelay_server
 from engine.backends.reference.interpreter import Interpreter
 from engine.graph.backend import Capacity, run_whole
-from engine.graph.batch import Batch, Draw, Entry
+from engine.graph.batch import Batch, Entry, SamplingParams
 from engine.kv.paged import PagedKv
 from engine.kv.shape import KvShape
 from engine.models import record_model
@@ -63,7 +63,7 @@ def _error(reference: Interpreter, dtype: str, prompt: list[int], answer: Answer
     shape = KvShape(program.layers, program.kv_heads, program.head_dim, DTYPES[dtype])
     kv = PagedKv(shape, -(-len(fed) // BLOCK_TOKENS))
     workspace = reference.workspace(Capacity(len(fed), len(fed), 1, len(tokens)))
-    batch = Batch([Entry(fed, 0, range(kv.blocks), Draw(), len(tokens))])
+    batch = Batch([Entry(fed, 0, range(kv.blocks), SamplingParams(), len(tokens))])
     run_whole(reference, workspace, batch, kv.tensor)
     logprobs = workspace.view(program.output).log_softmax(1)
     chosen = logprobs[range(len(tokens)), tokens]

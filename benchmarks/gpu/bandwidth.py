@@ -15,7 +15,7 @@ from engine.backends.gpu.backend import GpuBackend
 from engine.backends.gpu.device import Device
 from engine.backends.gpu.weights import weight_bytes
 from engine.graph.backend import Capacity, run_whole
-from engine.graph.batch import Batch, Draw, Entry
+from engine.graph.batch import Batch, Entry, SamplingParams
 from engine.graph.program import Program
 from engine.kv.on_device import DeviceKv
 from engine.kv.shape import KvShape
@@ -93,7 +93,10 @@ def _steps(
     for backend.graphs in dict.fromkeys((device.graphs_by_default, False)):
         workspace = backend.workspace(Capacity(32, 32, 32, 32))
         for batch in fitting:
-            entries = [Entry([n], context - 1, tables[n], Draw(1.0, seed=n)) for n in range(batch)]
+            entries = [
+                Entry([n], context - 1, tables[n], SamplingParams(1.0, seed=n))
+                for n in range(batch)
+            ]
 
             def step() -> None:
                 run_whole(backend, workspace, Batch(entries), kv)  # noqa: B023 (called at once)

@@ -25,7 +25,7 @@ import uvloop
 
 from benchmarks.gpu.setup import Row, Setup, model_folder, random_prompt
 from engine.graph.backend import Capacity, run_whole
-from engine.graph.batch import Batch, Draw, Entry
+from engine.graph.batch import Batch, Entry, SamplingParams
 from engine.kv.paged import PagedKv
 from engine.kv.transfer.receiver import Receiver
 from engine.loading.loader import Engine, load_engine
@@ -180,7 +180,7 @@ class _Decoder:
                 if response.HasField("chunk"):
                     receiver.write(response.chunk)
         receiver.commit()
-        batch = Batch([Entry(prompt[-1:], len(prompt) - 1, self._table, Draw())])
+        batch = Batch([Entry(prompt[-1:], len(prompt) - 1, self._table, SamplingParams())])
         run_whole(self._engine.backend, self._workspace, batch, self._kv.tensor)
         self._engine.pool.rest()
         return int(batch.sampled[0])

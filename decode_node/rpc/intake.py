@@ -4,7 +4,7 @@ import asyncio
 import math
 from concurrent.futures import ThreadPoolExecutor
 
-from engine.graph.batch import Draw
+from engine.graph.batch import SamplingParams
 from engine.sampling.editor import Editor
 from engine.sampling.guide import Guide
 from engine.sampling.rules import Rules
@@ -35,7 +35,7 @@ class Intake:
                 return f"top_prompt_logprobs must be at most {_MOST_PROMPT_ALTERNATIVES}."
         return _rules(request).fault(self._vocab_size)
 
-    async def editor(self, request: DecodeRequest, draw: Draw) -> Editor | None:
+    async def editor(self, request: DecodeRequest, draw: SamplingParams) -> Editor | None:
         """None for a plain request. Raises GrammarError."""
         rules, output, guide = _rules(request), request.emitted_token_ids, None
         if request.grammar:
@@ -46,7 +46,7 @@ class Intake:
                 self._compilers.submit(Guide, self._grammars, request.grammar, stops, output)
             )
         prompt = request.prompt_token_ids
-        editor = Editor(rules, draw.warmth, self._vocab_size, prompt, output, guide)
+        editor = Editor(rules, draw.effective_temperature, self._vocab_size, prompt, output, guide)
         return None if editor.idle else editor
 
 

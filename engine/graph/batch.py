@@ -15,7 +15,7 @@ _HIGHEST_TEMPERATURE = 1e6
 NO_TOKEN = -1
 
 
-class Draw(NamedTuple):
+class SamplingParams(NamedTuple):
     """How a sequence's tokens are sampled."""
 
     temperature: float = 0.0
@@ -24,14 +24,17 @@ class Draw(NamedTuple):
     choice: int = 0
 
     @property
-    def warmth(self) -> float:
-        """The temperature that is used. 0 takes the likeliest token."""
+    def effective_temperature(self) -> float:
+        """The temperature, kept within what the kernels can divide by. 0 is greedy."""
         if self.temperature < _LOWEST_TEMPERATURE:
             return 0.0
         return min(self.temperature, _HIGHEST_TEMPERATURE)
 
     def noise_key(self, position: int) -> int:
-        """Depends on nothing else, so a stream draws the same on any node and in any batch."""
+        """Seeds the noise of the token at `position`.
+
+        It depends on nothing else, so a stream draws the same on any node and in any batch.
+        """
         return xxhash.xxh3_64_intdigest((self.choice << 32 | position).to_bytes(8), self.seed)
 
 
@@ -41,7 +44,7 @@ class Entry(NamedTuple):
     tokens: Sequence[int]
     first: int  # the position of tokens[0]; the KV before it is in the cache
     table: Sequence[int]  # the units of the cache that hold the sequence, in order
-    draw: Draw | None = None  # if set, a token is sampled after the last one
+    sampling: SamplingParams | None = None  # if set, a token is sampled after the last one
     logit_rows: int = 1  # how many of the last rows are sampled, if any are
 
 
@@ -57,12 +60,12 @@ class Batch:
 
         rows, temperatures, top_ps, keys = [], [], [], []
         for entry, end in zip(entries, starts[1:], strict=True):
-            if draw := entry.draw:
+            if sampling := entry.sampling:
                 for back in reversed(range(entry.logit_rows)):
                     rows.append(end - 1 - back)
-                    temperatures.append(draw.warmth)
-                    top_ps.append(draw.top_p)
-                    keys.append(draw.noise_key(entry.first + len(entry.tokens) - back))
+                    temperatures.append(sampling.effective_temperature)
+                    top_ps.append(sampling.top_p)
+                    keys.append(sampling.noise_key(entry.first + len(entry.tokens) - back))
         # Each is [sample]. Running the batch fills `sampled`.
         self.sample_rows = np.array(rows, np.int32)
         self.temperatures = np.array(temperatures, np.float32)

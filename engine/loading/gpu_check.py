@@ -11,7 +11,7 @@ from engine.backends.gpu.backend import GpuBackend
 from engine.backends.gpu.device import Device
 from engine.backends.reference.interpreter import Interpreter
 from engine.graph.backend import Backend, Capacity, run_whole
-from engine.graph.batch import Batch, Draw, Entry
+from engine.graph.batch import Batch, Entry, SamplingParams
 from engine.graph.program import Experts, Matrix, Program, Value, Vector
 from engine.graph.recorder import Ops
 from engine.weights.formats.precision import DTYPES, Precision
@@ -23,8 +23,11 @@ TOLERANCES = {"float32": 1e-4, "float16": 3e-3, "bfloat16": 2e-2}
 _WIDTH, _KV_HEADS, _GROUP = 128, 2, 3
 # A prompt beside a live stream, and then one stream: they reach every kernel.
 _BATCHES = (
-    [Entry(range(19), 20, [3, 1], Draw(0.9, 0.6, 1), 4), Entry([7], 99, [4, 0, 2, 5], Draw(1.0))],
-    [Entry([5], 100, [4, 0, 2, 5], Draw())],
+    [
+        Entry(range(19), 20, [3, 1], SamplingParams(0.9, 0.6, 1), 4),
+        Entry([7], 99, [4, 0, 2, 5], SamplingParams(1.0)),
+    ],
+    [Entry([5], 100, [4, 0, 2, 5], SamplingParams())],
 )
 _LARGE_BATCHES = ([Entry([0] * 512, 0, range(512 // BLOCK_TOKENS))], [Entry([0], 0, [0])])
 

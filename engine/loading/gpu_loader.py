@@ -15,7 +15,7 @@ from engine.backends.gpu.weights import weight_bytes
 from engine.devices.choice import unusable
 from engine.devices.diagnosis import why_unusable
 from engine.graph.backend import Capacity, run_whole
-from engine.graph.batch import NO_TOKEN, Batch, Draw, Entry
+from engine.graph.batch import NO_TOKEN, Batch, Entry, SamplingParams
 from engine.kv.on_device import FP8, DeviceKv
 from engine.kv.shape import KvShape
 from engine.loading.gpu_budget import GpuMemory, plan_gpu_budget, staging_blocks
@@ -183,7 +183,7 @@ class _Trial:
         backend, cache, started = self._backend, self._cache, time.perf_counter()
         vocabulary = backend.program.output.width  # equal tokens would choose the same experts
         prompt = [n % vocabulary for n in range(tokens)]
-        batch = Batch([Entry(prompt, 0, range(cache.blocks), Draw())])
+        batch = Batch([Entry(prompt, 0, range(cache.blocks), SamplingParams())])
         run_whole(backend, self._workspace, batch, cache.tensor)
         if NO_TOKEN in batch.sampled:
             raise SetupError(

@@ -15,7 +15,7 @@ from engine.backends.cpu.threads import start_pool
 from engine.backends.reference import ipex
 from engine.backends.reference.interpreter import Interpreter
 from engine.graph.backend import Backend, Capacity, run_whole
-from engine.graph.batch import Batch, Draw, Entry
+from engine.graph.batch import Batch, Entry, SamplingParams
 from engine.graph.program import Program
 from engine.kv.paged import PagedKv
 from engine.kv.shape import KvShape
@@ -172,7 +172,7 @@ def calibrate(backend: Backend, kv_shape: KvShape, pool: _native.Pool) -> Speedo
             times.append(min(on_the_clock, time.process_time() - used or on_the_clock))
         return min(times)
 
-    one = core_seconds(Entry([0], 0, [0], Draw()), within=0.1)
+    one = core_seconds(Entry([0], 0, [0], SamplingParams()), within=0.1)
     # Different tokens, since equal ones would all choose the same experts.
     many = core_seconds(
         Entry([i % backend.program.output.width for i in range(count)], 0, [0, 1]), within=0.5

@@ -10,7 +10,7 @@ from engine.backends.cpu.backend import NativeBackend
 from engine.backends.cpu.packed_model import PackedModel, precision_on
 from engine.backends.reference.interpreter import Interpreter
 from engine.graph.backend import Backend, Capacity, run_whole
-from engine.graph.batch import Batch, Draw, Entry
+from engine.graph.batch import Batch, Entry, SamplingParams
 from engine.graph.program import Experts, Matrix, Program, Value, Vector
 from engine.graph.recorder import Ops
 from engine.kv.paged import PagedKv
@@ -90,7 +90,9 @@ def _logits(backend: Backend, shape: KvShape) -> Tensor:
     workspace = backend.workspace(Capacity(most, most, sequences=1, samples=most))
     logits, first = [], 0
     for rows in _STEP_ROWS:
-        entry = Entry(range(first, first + rows), first, [3, 1, 4, 0, 2], Draw(), logit_rows=rows)
+        entry = Entry(
+            range(first, first + rows), first, [3, 1, 4, 0, 2], SamplingParams(), logit_rows=rows
+        )
         run_whole(backend, workspace, Batch([entry]), cache.tensor)
         logits.append(workspace.view(backend.program.output)[:rows].clone())
         first += rows

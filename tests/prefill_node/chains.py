@@ -12,7 +12,7 @@ import torch
 from transformers import DynamicCache
 
 from engine.graph.backend import Capacity, run_whole
-from engine.graph.batch import Batch, Draw, Entry
+from engine.graph.batch import Batch, Entry, SamplingParams
 from engine.kv.paged import PagedKv
 from engine.kv.transfer.receiver import Receiver
 from engine.loading.loader import load_engine
@@ -101,7 +101,7 @@ class Nodes:
             theirs = torch.stack([theirs.keys[0], theirs.values[0]], dim=1)[:, :, :-1]
             torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-3)
         await self.freed()  # the engine is the first node's too
-        batch = Batch([Entry([7], len(prompt), table, Draw())])
+        batch = Batch([Entry([7], len(prompt), table, SamplingParams())])
         run_whole(engine.backend, engine.backend.workspace(Capacity(1, 1, 1, 1)), batch, kv.tensor)
         assert batch.sampled[0] == expected.logits[0, -1].argmax()
         return last.commit

@@ -10,7 +10,7 @@ from engine.backends.reference import ipex
 from engine.backends.reference.interpreter import Interpreter
 from engine.full_pass import full_pass
 from engine.graph.backend import Capacity, run_whole
-from engine.graph.batch import Batch, Draw, Entry
+from engine.graph.batch import Batch, Entry, SamplingParams
 from engine.kv.shape import KvShape
 from engine.kv.static import StaticKv
 from engine.models import record_model
@@ -50,9 +50,12 @@ def assert_agree(actual, expected, dtype):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_paged_steps_agree_with_the_reference(family, dtype):
     steps = [
-        [Entry(range(70), 0, [4, 0, 2], Draw()), Entry(range(9, 40), 0, [3], Draw())],
-        [Entry(range(13), 70, [4, 0, 2], Draw()), Entry([5], 31, [3], Draw())],
-        [Entry([1], 83, [4, 0, 2], Draw()), Entry([6], 32, [3, 1], Draw())],
+        [
+            Entry(range(70), 0, [4, 0, 2], SamplingParams()),
+            Entry(range(9, 40), 0, [3], SamplingParams()),
+        ],
+        [Entry(range(13), 70, [4, 0, 2], SamplingParams()), Entry([5], 31, [3], SamplingParams())],
+        [Entry([1], 83, [4, 0, 2], SamplingParams()), Entry([6], 32, [3, 1], SamplingParams())],
     ]
 
     def logits(backend):

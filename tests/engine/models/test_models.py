@@ -9,7 +9,7 @@ import torch
 
 from engine import full_pass
 from engine.graph.backend import Capacity, run_whole
-from engine.graph.batch import Batch, Draw, Entry
+from engine.graph.batch import Batch, Entry, SamplingParams
 from engine.kv.paged import PagedKv
 from engine.kv.shape import KvShape
 from engine.kv.static import StaticKv
@@ -49,7 +49,7 @@ def decoded_logits(backend, cached=(), shape=None):
 
     workspace, logits = backend.workspace(Capacity(max(STEPS), max(STEPS), 1, max(STEPS))), []
     for first, stop in itertools.pairwise(itertools.accumulate(STEPS, initial=split)):
-        entry = Entry(TOKENS[first:stop], first, table, Draw(), stop - first)
+        entry = Entry(TOKENS[first:stop], first, table, SamplingParams(), stop - first)
         run_whole(backend, workspace, Batch([entry]), paged.tensor)
         logits.append(workspace.view(program.output)[: stop - first].clone())
     return torch.cat(logits)

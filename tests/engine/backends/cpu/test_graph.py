@@ -3,7 +3,7 @@
 import pytest
 
 from engine.graph.backend import Capacity, run_whole
-from engine.graph.batch import Batch, Draw, Entry
+from engine.graph.batch import Batch, Entry, SamplingParams
 from engine.graph.program import Matrix
 from engine.graph.recorder import Ops
 from engine.models import record_model
@@ -28,7 +28,7 @@ def backend():
         ([Entry([], 0, [0]), Entry([1], 0, [0])], "empty"),
         ([Entry([1] * 9, 0, [0])], "larger than the workspace"),
         ([Entry([1], 0, [0])] * 3, "larger than the workspace"),
-        ([Entry([1], 0, [0], Draw())] * 2, "larger than the workspace"),
+        ([Entry([1], 0, [0], SamplingParams())] * 2, "larger than the workspace"),
         ([Entry([1] * 5, 0, [0])], "more rows than a tile"),
     ],
 )

@@ -11,7 +11,7 @@ import torch
 
 from engine.backends.cpu.threads import start_pool
 from engine.graph.backend import Capacity, run_whole
-from engine.graph.batch import Batch, Draw, Entry
+from engine.graph.batch import Batch, Entry, SamplingParams
 from engine.models import record_model
 from tests.engine.harness import BUILDS, blank_kv, make_backend
 from tests.support.checkpoints import TINY
@@ -28,7 +28,7 @@ class Node:
         self.kv = blank_kv(PROGRAM, 8)
 
     def step(self, rows=200):
-        batch = Batch([Entry(range(rows), 0, range(8), Draw())])
+        batch = Batch([Entry(range(rows), 0, range(8), SamplingParams())])
         run_whole(self.backend, self.workspace, batch, self.kv)
         return self.workspace.view(PROGRAM.output).clone()
 
@@ -119,7 +119,7 @@ start = count.value
 node.backend.workspace(Capacity(1, 1, 1, 1))
 assert count.value > start, "the counter does not see the library"
 for rows in (1, 256, 2, 77):
-    node.workspace.load(Batch([Entry(range(rows), 0, range(8), Draw(1, 0.5))]), node.kv)
+    node.workspace.load(Batch([Entry(range(rows), 0, range(8), SamplingParams(1, 0.5))]), node.kv)
     start = count.value
     node.workspace.run(range(len(PROGRAM.instructions)), range(rows), range(PROGRAM.kv_heads))
     assert count.value == start, rows

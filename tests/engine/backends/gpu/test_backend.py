@@ -8,7 +8,7 @@ import torch
 from engine.backends.gpu import workspace as workspace_module
 from engine.backends.gpu.inputs import Shapes
 from engine.graph.backend import Capacity, run_whole, warm_up
-from engine.graph.batch import Batch, Draw, Entry
+from engine.graph.batch import Batch, Entry, SamplingParams
 from engine.kv.on_device import FP8
 from engine.loading.gpu_check import TOLERANCES
 from engine.models import record_model
@@ -29,9 +29,9 @@ SMALL = TINY | {"vocab_size": 100, "num_hidden_layers": 1, "intermediate_size": 
 SMALL |= {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
 # The second and third have one shape, so that a graph is replayed on other tokens and pages.
 STEPS = [
-    [Entry([1, 2, 3], 62, [2, 0, 4], Draw(), 2), Entry([4], 7, [1], Draw())],
-    [Entry([5], 65, [2, 0, 4], Draw())],
-    [Entry([6], 8, [1], Draw())],
+    [Entry([1, 2, 3], 62, [2, 0, 4], SamplingParams(), 2), Entry([4], 7, [1], SamplingParams())],
+    [Entry([5], 65, [2, 0, 4], SamplingParams())],
+    [Entry([6], 8, [1], SamplingParams())],
 ]
 CAPACITY = Capacity(4, 4, 2, 3)
 with_graphs = pytest.mark.skipif(KIND == "xpu", reason="a graph may crash the process there")
@@ -133,7 +133,7 @@ def test_a_batch_with_no_samples_still_stores_its_kv(kernels):
     ("entry", "complaint"),
     [
         (Entry([0] * 5, 0, [0]), "exceeds"),
-        (Entry([0] * 4, 0, [0], Draw(), 4), "exceeds"),
+        (Entry([0] * 4, 0, [0], SamplingParams(), 4), "exceeds"),
         (Entry([100], 0, [0]), "vocabulary"),
         (Entry([-1], 0, [0]), "vocabulary"),
         (Entry([0], 0, [5]), "page"),

@@ -11,7 +11,7 @@ from engine.backends.gpu.weights import LibraryInt4, Weight, upload_weights, wei
 from engine.backends.reference import ops as reference
 from engine.backends.reference.interpreter import Interpreter
 from engine.graph.backend import Capacity, run_whole
-from engine.graph.batch import NO_TOKEN, Batch, Draw, Entry
+from engine.graph.batch import NO_TOKEN, Batch, Entry, SamplingParams
 from engine.graph.program import Experts, Matrix, Vector
 from engine.kv.on_device import FP8
 from engine.loading.gpu_check import TOLERANCES, check_kernels, disagreement
@@ -248,7 +248,9 @@ def sampling(width):
 @pytest.mark.parametrize("width", [37, 9000])
 def test_draws_are_the_references(kernels, width):
     settings = [(0, 1), (1, 1), (0.7, 0.9), (2, 0.3), (1, 1e-6), (1e-4, 1), (1e6, 0.5)]
-    draws = [Draw(*each, seed) for seed, each in enumerate(settings * (3 if width < 99 else 1))]
+    draws = [
+        SamplingParams(*each, seed) for seed, each in enumerate(settings * (3 if width < 99 else 1))
+    ]
     logits = torch.randn(len(draws), width, generator=torch.Generator().manual_seed(1)) * 2
     logits[:, ::3] = -torch.inf
     logits[7:14] = logits[7:14].round()  # ties
@@ -263,7 +265,7 @@ def test_draws_are_the_references(kernels, width):
 def test_logits_that_are_not_finite_give_no_token(kernels):
     logits = torch.zeros(4, 20)
     logits[:, 7] = torch.tensor([torch.nan, -torch.inf, torch.inf, 99])
-    batch = Batch([Entry([0], 0, [0], Draw(1.0, 0.5))] * 4)
+    batch = Batch([Entry([0], 0, [0], SamplingParams(1.0, 0.5))] * 4)
     run(sampling(20), batch, logits, kernels=kernels)
     assert batch.sampled.tolist() == [NO_TOKEN, NO_TOKEN, NO_TOKEN, 7]
 
