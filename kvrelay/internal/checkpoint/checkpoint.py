@@ -118,7 +118,8 @@ def _download(
     model: str, revision: str | None, weights: bool, overrides: str | None, check: Check | None
 ) -> Checkpoint:
     """Takes only the weights that the index names: some repositories hold a second copy."""
-    from kvrelay.internal import hub  # late: nodes that are given a folder need not pay for it
+    # Imported late: a node that is given a folder need not load the Hub's library.
+    from kvrelay.internal.checkpoint import hub
 
     small = model_files.SMALL_FILES + [WEIGHT_INDEX] * weights
     checkpoint = Checkpoint(hub.download(model, revision, small), overrides)
