@@ -49,7 +49,7 @@ class Node:
         status.prefixes.CopyFrom(self._prefix_changes())
         status.max_model_len, status.caches_prefixes = _KV_TOKENS, True
         for ledger in self.ledgers:
-            ledger.take(status, self._sent_at)
+            ledger.update(status, self._sent_at)
         if status.request_ids:  # an idle node would only repeat itself
             self._status_alarm.set(self._sent_at + STATUS_SECONDS[1])
 

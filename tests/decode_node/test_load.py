@@ -12,7 +12,7 @@ from tests.router.mesh.test_policy import node, route
 def seen(scheduler):
     status, ledger = describe(scheduler, Timings(10, 1), now=0), Ledger("d")
     status.max_model_len, status.identity.fingerprint.weights = 10_000, "w"
-    ledger.take(status, now=0)
+    ledger.update(status, now=0)
     return [ledger]
 
 
@@ -20,7 +20,7 @@ def test_an_urgent_request_waits_only_for_the_room_that_it_needs_itself():
     scheduler = make_scheduler(blocks=100)
     for token in range(44):
         add(scheduler, [token], priority=5)
-    usual, urgent = (route([], seen(scheduler), priority=p).decode.ready for p in (5, -5))
+    usual, urgent = (route([], seen(scheduler), priority=p).decode.ready_seconds for p in (5, -5))
     assert usual == pytest.approx(41 * urgent)
 
 

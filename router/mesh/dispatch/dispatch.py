@@ -27,7 +27,7 @@ from router.errors import Overloaded
 from router.mesh.dispatch.retries import Retries, cause_name, describe
 from router.mesh.nodes.call import Interrupted
 from router.mesh.nodes.node import Node
-from router.mesh.nodes.recent import Start
+from router.mesh.nodes.recent import TtftSample
 from router.mesh.nodes.registry import Registry
 from router.mesh.routing.candidate import Candidate, Demand, Rules
 from router.mesh.routing.estimate import Route
@@ -91,7 +91,7 @@ class Dispatch:
             except Interrupted as stop:
                 _log(request_id, route, stop.interruption)
                 if not attempt:  # a retry finds this attempt's work, which is no cache hit
-                    self._most_cached = max(leg.cached for leg in route.legs if leg)
+                    self._most_cached = max(leg.cached_tokens for leg in route.legs if leg)
                 progressed = len(self._emitted) > emitted_before
                 pause = self._retries.record(route, stop, progressed=progressed)
                 self._count_resumption(cause_name(stop.interruption))
@@ -178,7 +178,7 @@ class Dispatch:
                     if tokens.finish_reason:
                         return
         finally:
-            call.end()
+            call.cancel()
             for node in nodes:
                 let_go(node)
 
@@ -225,7 +225,7 @@ class Dispatch:
         self.queue_seconds += max(0, tokens.waited_seconds)
         ttft, predicted = self._request.arrival.age_seconds, self.predicted_ttft_seconds
         for node in nodes:
-            node.recent.add(Start(ttft, predicted, self._length, self.cached_tokens))
+            node.recent.add(TtftSample(ttft, predicted, self._length, self.cached_tokens))
 
     def _can_outgrow(self, route: Route) -> bool:
         """Whether the answer has only met this node's limit, and so needs a larger node."""

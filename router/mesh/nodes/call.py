@@ -25,19 +25,19 @@ class Hung(Interrupted):
 
 
 class Call:
-    """It is the lease on the nodes' memory, until it is ended."""
+    """An open call to a decode node. It is the lease on the nodes' memory until it is cancelled."""
 
     def __init__(self, rpc: "grpc.aio.UnaryStreamCall[DecodeRequest, DecodeResponse]") -> None:
         self._rpc = rpc
         self._error: Exception | None = None
 
-    def end(self, error: Exception | None = None) -> None:
-        """`error` is raised in the reader."""
+    def cancel(self, error: Exception | None = None) -> None:
+        """Ends the call. The first `error` that is given is raised in the call's reader."""
         self._error = self._error or error
         self._rpc.cancel()
 
     async def tokens(self) -> AsyncGenerator[Tokens, None]:
-        """Never just ends: the reader stops at a finish reason."""
+        """Yields the node's messages, and raises when they end: a reader stops at the finish."""
         try:
             async for response in self._rpc:
                 if response.HasField("interruption"):

@@ -10,6 +10,7 @@ REFRESH_SECONDS = 3.0
 
 
 def is_literal(name: str) -> bool:
+    """Whether the host is an IP address, and so needs no resolving."""
     try:
         ipaddress.ip_address(_split(name)[0])
     except ValueError:
@@ -18,7 +19,7 @@ def is_literal(name: str) -> bool:
 
 
 async def resolve(name: str) -> set[str]:
-    """Empty if the name is known to have no address. Raises OSError if nobody could say."""
+    """Returns the name's addresses, which may be none. Raises OSError if DNS gives no answer."""
     host, port = _split(name)
     try:
         found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)

@@ -12,28 +12,35 @@ _ROLES = {node_pb2.NODE_ROLE_PREFILL: "prefill", node_pb2.NODE_ROLE_DECODE: "dec
 
 
 class Expectation:
+    """The protocol and the model that every node must have."""
+
     def __init__(self, own: Fingerprint) -> None:
         self._own = own
         # A router reads a sample of the weights at most, so the first decode node sets this.
         self.weights = ""
         self._weights_from = ""
 
-    def mismatch(self, address: str, role: Role, status: node_pb2.NodeStatus) -> str | None:
-        theirs, ours = status.identity.fingerprint, self._own
+    def adopt_weights(self, address: str, status: node_pb2.NodeStatus) -> None:
+        """Expects this decode node's weights of all nodes, unless some are expected already."""
+        if not self.weights:
+            self.weights = status.identity.fingerprint.weights
+            self._weights_from = address
+
+    def mismatch(self, role: Role, status: node_pb2.NodeStatus) -> str | None:
+        """Says why the node may not join, or returns None if it may."""
+        theirs = status.identity.fingerprint
         checks = [
             ("protocol version", status.protocol_version, PROTOCOL_VERSION),
             ("role", _ROLES.get(status.role, "unknown"), role),
-            ("config digest", theirs.config, ours.config),
-            ("tokenizer digest", theirs.tokenizer, ours.tokenizer),
+            ("config digest", theirs.config, self._own.config),
+            ("tokenizer digest", theirs.tokenizer, self._own.tokenizer),
         ]
-        if ours.weight_sample:
+        if self._own.weight_sample:
             sample = theirs.weight_sample or "none"  # as with dummy weights
-            checks.append(("checkpoint's weight sample", sample, ours.weight_sample))
+            checks.append(("checkpoint's weight sample", sample, self._own.weight_sample))
         for what, found, expected in checks:
             if found != expected:
                 return f"its {what} is {found}, and this router expects {expected}"
-        if role == "decode" and not self.weights:
-            self.weights, self._weights_from = theirs.weights, address
         if self.weights not in ("", theirs.weights):
             return (
                 f"its checkpoint's weights digest is {theirs.weights}, and this router expects "

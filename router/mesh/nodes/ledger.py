@@ -6,101 +6,126 @@ from typing import NamedTuple
 from kvrelay.internal.scheduling.cost import Cost
 from kvrelay.internal.scheduling.queueing import AGEING, Rank, rank
 from kvrelay.v1.node_pb2 import NodeStatus
-from router.mesh.routing.candidate import Candidate, Coming, Demand
+from router.mesh.routing.candidate import Candidate, Demand, PendingPrefix
 from router.mesh.routing.estimate import Route
 
 
 class _Work(NamedTuple):
+    """A prompt in a node's queue."""
+
     rank: Rank
     seconds: float
     since: float  # when it had those seconds left
 
 
 class _Booking(NamedTuple):
+    """A request that this router has sent, and that the node's status does not list yet."""
+
     work: _Work | None  # None for a prompt that another node computes
-    tokens: int  # of KV
-    coming: Coming | None
+    kv_tokens: int
+    prefix: PendingPrefix | None
 
 
 class Ledger:
     def __init__(self, address: str) -> None:
         self.address = address
         self.status = NodeStatus()  # empty while the node is down
-        self._at = 0.0
-        self._held: set[bytes] = set()
+        self._status_at = 0.0
+        self._cached_keys: set[bytes] = set()
         self._bookings: dict[str, _Booking] = {}
-        self._candidate: Candidate | None = None
+        self._candidate: Candidate | None = None  # None while it is out of date
 
     @property
     def peer_address(self) -> str:
         return self.status.advertised_address or self.address
 
-    def take(self, status: NodeStatus, now: float) -> None:
-        self.status, self._at = status, now
-        self._held.difference_update(status.prefixes.removed)
-        self._held.update(status.prefixes.added)
-        for request_id in status.request_ids if self._bookings else ():
-            self.release(request_id)
-        self._candidate = self._describe()  # now, so that no request waits for it
+    @property
+    def backlog_seconds(self) -> float:
+        return sum(work.seconds for work in self._queue())
 
-    def forget(self) -> None:
-        """The status stream has ended. The next one starts again from nothing."""
-        self.status, self._held, self._candidate = NodeStatus(), set(), None
+    def update(self, status: NodeStatus, now: float) -> None:
+        """Takes in a new status, and drops the bookings of the requests that it lists."""
+        self.status = status
+        self._status_at = now
+        self._cached_keys.difference_update(status.prefixes.removed)
+        self._cached_keys.update(status.prefixes.added)
+        if self._bookings:
+            for request_id in status.request_ids:
+                self.release(request_id)
+        self._candidate = self._build_candidate()  # here, so that no request waits for it
+
+    def reset(self) -> None:
+        """Forgets what a status stream has told. The next stream starts again from nothing."""
+        self.status = NodeStatus()
+        self._cached_keys = set()
+        self._candidate = None
 
     def book(self, request_id: str, demand: Demand, route: Route, now: float) -> None:
         """Counts this node's part in a route, until its status lists it or it is released."""
         decodes = route.decode.node.address == self.address
         leg = route.decode if decodes or not route.prefill else route.prefill
-        work, coming, tokens = None, None, demand.tokens - leg.cached
-        if not (decodes and route.prefill):
-            work = _Work(rank(demand.priority, leg.work, demand.arrival), leg.work, now)
-        if self.status.caches_prefixes and not leg.follows:
-            ends_at = now + (route.ttft_seconds if decodes else leg.work)
-            coming = Coming(demand.keys, tokens, ends_at, demand.priority if decodes else None)
-        self._bookings[request_id] = _Booking(work, tokens, coming)
+        kv_tokens = demand.tokens - leg.cached_tokens
+
+        work = None
+        if leg is (route.prefill or route.decode):  # this node computes the prompt
+            queue_rank = rank(demand.priority, leg.compute_seconds, demand.arrival)
+            work = _Work(queue_rank, leg.compute_seconds, now)
+        prefix = None
+        if self.status.caches_prefixes and not leg.awaits_leader:
+            ends_at = now + (route.ttft_seconds if decodes else leg.compute_seconds)
+            priority = demand.priority if decodes else None
+            prefix = PendingPrefix(demand.keys, kv_tokens, ends_at, priority)
+        self._bookings[request_id] = _Booking(work, kv_tokens, prefix)
         self._candidate = None
 
     def release(self, request_id: str) -> None:
-        if self._bookings.pop(request_id, None):
+        """Drops the request's booking, if it still has one."""
+        if request_id in self._bookings:
+            del self._bookings[request_id]
             self._candidate = None
 
-    @property
-    def backlog_seconds(self) -> float:
-        return sum(work.seconds for work in self._queue())
-
     def candidate(self) -> Candidate:
-        self._candidate = self._candidate or self._describe()
+        """Returns the node as the routing policy sees it."""
+        if self._candidate is None:
+            self._candidate = self._build_candidate()
         return self._candidate
 
     def _queue(self) -> list[_Work]:
-        aged = AGEING * self._at
+        """Lists the reported and the booked prompts, in the order in which they will run."""
+        to_own_clock = AGEING * self._status_at
         reported = [
-            _Work((each.priority, each.rank_seconds + aged), each.seconds, self._at)
+            _Work((each.priority, each.rank_seconds + to_own_clock), each.seconds, self._status_at)
             for each in self.status.queue
         ]
         return sorted(reported + [each.work for each in self._bookings.values() if each.work])
 
-    def _coming(self) -> list[Coming]:
+    def _pending_prefixes(self) -> list[PendingPrefix]:
         reported = [
-            Coming(
-                each.keys,
-                each.tokens,
-                self._at + each.seconds,
-                each.priority if each.HasField("priority") else None,
+            PendingPrefix(
+                keys=each.keys,
+                tokens_left=each.tokens,
+                ends_at=self._status_at + each.seconds,
+                priority=each.priority if each.HasField("priority") else None,
             )
             for each in self.status.coming
         ]
-        return reported + [each.coming for each in self._bookings.values() if each.coming]
+        return reported + [each.prefix for each in self._bookings.values() if each.prefix]
 
-    def _describe(self) -> Candidate:
-        status, bookings, queue = self.status, self._bookings.values(), self._queue()
-        decode, cost, coming = status.decode, Cost.of(status.cost), self._coming()
-        ends_at, clock = [], 0.0
+    def _build_candidate(self) -> Candidate:
+        status = self.status
+        decode = status.decode
+        bookings = self._bookings.values()
+        cost = Cost.of(status.cost)
+        pending = self._pending_prefixes()
+        queue = self._queue()
+
+        queue_ends_at = []
+        busy_until = 0.0
         for work in queue:
-            clock = max(clock, work.since) + work.seconds
-            ends_at.append(clock)
-        requests = status.running + status.waiting + len(bookings)
-        step = decode.step_seconds if decode.streaming else cost.fixed
+            busy_until = max(busy_until, work.since) + work.seconds
+            queue_ends_at.append(busy_until)
+        num_requests = status.running + status.waiting + len(bookings)
+        step_seconds = decode.step_seconds if decode.streaming else cost.fixed
         limited = decode.HasField("transfer_limit_tokens")
         return Candidate(
             address=self.address,
@@ -108,24 +133,25 @@ class Ledger:
             identity=status.identity,
             max_model_len=status.max_model_len,
             cost=cost,
-            requests=requests,
-            ranks=[work.rank for work in queue],
-            ends_at=ends_at,
-            busy_until=clock,
-            crowded_token_seconds=cost.linear * (requests + 1),
-            held=self._held,
-            coming=coming,
-            coming_keys={key for each in coming for key in each.keys},
-            streaming=decode.streaming,
-            step_seconds=step + cost.linear * (requests - decode.streaming + 1),
-            room_tokens=decode.room_tokens - sum(each.tokens for each in bookings),
+            num_requests=num_requests,
+            queue_ranks=[work.rank for work in queue],
+            queue_ends_at=queue_ends_at,
+            busy_until=busy_until,
+            crowded_token_seconds=cost.linear * (num_requests + 1),
+            caches_prefixes=status.caches_prefixes,
+            cached_keys=self._cached_keys,
+            pending_prefixes=pending,
+            pending_keys={key for each in pending for key in each.keys},
+            num_streaming=decode.streaming,
+            step_seconds=step_seconds + cost.linear * (num_requests - decode.streaming + 1),
+            room_tokens=decode.room_tokens - sum(each.kv_tokens for each in bookings),
             room_requests=decode.room_requests - len(bookings),
             waiters=decode.waiters,
-            transfer_limit=decode.transfer_limit_tokens if limited else math.inf,
-            transfer_room_at=self._at + decode.transfer_wait_seconds,
+            transfer_limit_tokens=decode.transfer_limit_tokens if limited else math.inf,
+            transfer_room_at=self._status_at + decode.transfer_wait_seconds,
             total_tokens=status.kv_tokens_total,
             hold_seconds=decode.hold_seconds,
-            links=dict(decode.link_token_seconds),
-            default_link=decode.default_link_token_seconds,
+            link_token_seconds=dict(decode.link_token_seconds),
+            default_link_token_seconds=decode.default_link_token_seconds,
             kv_layers=decode.kv_layers or 1,
         )

@@ -22,7 +22,7 @@ from router.errors import ShuttingDown
 from router.mesh.nodes.call import Call, Hung
 from router.mesh.nodes.expectation import Expectation, Role
 from router.mesh.nodes.ledger import Ledger
-from router.mesh.nodes.recent import Recent
+from router.mesh.nodes.recent import RecentRequests
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ State = Literal["ready", "draining", "down"]
 
 # Statuses come twice a second. Pings would miss a node whose Python hangs, since C answers them.
 SILENCE_SECONDS = 6.0
-_LOOK_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 _RECONNECT_SECONDS = 0.2
 
 
@@ -46,12 +46,13 @@ class Node:
         self.address = address
         self.role = role
         self.ledger = Ledger(address)
-        self.recent = Recent()
-        self.calls: set[Call] = set()  # that end if it hangs
+        self.recent = RecentRequests()
+        self.calls: set[Call] = set()  # cancelled if this node hangs
         self.listed = True  # a name still resolves to it
         self.reason: str | None = "not reached yet"  # why it is down
-        # These outlast the status stream.
-        self.boot_id = self.weights = ""
+        # These four outlast the status stream.
+        self.boot_id = ""
+        self.weights = ""
         self.max_model_len = 0
         self.last_up = -math.inf
 
@@ -79,27 +80,27 @@ class Node:
     async def close(self) -> None:
         self._watcher.cancel()
         for call in self.calls:
-            call.end(ShuttingDown())
+            call.cancel(ShuttingDown())
         await asyncio.wait([self._watcher])
         await self._channel.close()
 
     async def _watch(self) -> None:
+        """Follows the node's status stream, and opens it again whenever it ends."""
         while True:
             try:
                 await self._read_statuses()
-                self._update("down", "its status stream ended")
+                self._set_state("down", "its status stream ended")
             except TimeoutError:
                 self._give_up(f"silent: no status for {SILENCE_SECONDS:g} s")
             except grpc.aio.AioRpcError as error:
                 refused = error.code() is grpc.StatusCode.UNAUTHENTICATED
-                self._update(
-                    "down", f"{'refused' if refused else 'unreachable'}: {error.details()}"
-                )
+                kind = "refused" if refused else "unreachable"
+                self._set_state("down", f"{kind}: {error.details()}")
             except Exception:  # or it would keep its last state for ever
                 logger.exception("The status of %s cannot be used", self.address)
                 self._give_up("unreadable: its status cannot be used")
                 await asyncio.sleep(SILENCE_SECONDS)
-            self.ledger.forget()
+            self.ledger.reset()
             await asyncio.sleep(_RECONNECT_SECONDS)
 
     async def _read_statuses(self) -> None:
@@ -110,27 +111,35 @@ class Node:
             try:
                 async for status in statuses:
                     self._quiet_seconds = 0
-                    self._take(status)
+                    self._on_status(status)
             finally:
                 timer.cancel()
                 statuses.cancel()
 
     async def _expire_in_silence(self, silence: asyncio.Timeout) -> None:
-        """Counted, not timed, so that a router that was itself held up does not blame its nodes."""
+        """Ends the stream once it has been silent for too long.
+
+        It counts its own sleeps and reads no clock, so that a router that was itself held up does
+        not blame its nodes.
+        """
         while self._quiet_seconds < SILENCE_SECONDS:
-            await asyncio.sleep(_LOOK_SECONDS)
-            self._quiet_seconds += _LOOK_SECONDS
+            await asyncio.sleep(_POLL_SECONDS)
+            self._quiet_seconds += _POLL_SECONDS
         silence.reschedule(0)
 
-    def _take(self, status: NodeStatus) -> None:
-        if mismatch := self._expected.mismatch(self.address, self.role, status):
-            self._update("down", f"refused: {mismatch}")
+    def _on_status(self, status: NodeStatus) -> None:
+        if mismatch := self._expected.mismatch(self.role, status):
+            self._set_state("down", f"refused: {mismatch}")
             return
-        known = set(self.failed_links)
-        self.ledger.take(status, now := time.monotonic())
-        self.boot_id, self.weights = status.identity.boot_id, status.identity.fingerprint.weights
+        if self.role == "decode":
+            self._expected.adopt_weights(self.address, status)
+        now = time.monotonic()
+        failed_before = set(self.failed_links)
+        self.ledger.update(status, now)
+        self.boot_id = status.identity.boot_id
+        self.weights = status.identity.fingerprint.weights
         self.max_model_len = status.max_model_len
-        for peer in set(self.failed_links) - known:
+        for peer in set(self.failed_links) - failed_before:
             reason = self.failed_links[peer]
             logger.warning("The link from %s to prefill %s fails: %s", self.address, peer, reason)
         if status.state == node_pb2.NODE_STATE_STUCK:
@@ -138,21 +147,26 @@ class Node:
             return
         if self.listed:
             self.last_up = now
-        self._update("ready" if status.state == node_pb2.NODE_STATE_READY else "draining")
+        self._set_state("ready" if status.state == node_pb2.NODE_STATE_READY else "draining")
 
     def _give_up(self, reason: str) -> None:
-        """A call to a node that hangs would not fail by itself."""
-        self._update("down", reason)
+        """Marks the node as down and cancels its calls, which would not fail by themselves."""
+        self._set_state("down", reason)
         interruption = Interruption(detail=f"{self.address} is {reason}")
         if self.role == "prefill":
             interruption.cause = Interruption.CAUSE_PREFILL_UNREACHABLE
         for call in self.calls:
-            call.end(Hung(interruption))
+            call.cancel(Hung(interruption))
 
-    def _update(self, state: State, reason: str | None = None) -> None:
-        was, self._state, self.reason = self._state, state, reason
-        if state != was:
+    def _set_state(self, state: State, reason: str | None = None) -> None:
+        previous = self._state
+        self._state = state
+        self.reason = reason
+        if state != previous:
             self._on_change()
+        self._log_if_news(previous, state, reason)
+
+    def _log_if_news(self, previous: State, state: State, reason: str | None) -> None:
         # The wording of a failure to connect changes from try to try, and is no news.
         refusal = reason if reason and reason.startswith("refused") else None
         if reason and re.search("tls|ssl|certificate|peer name", reason, re.IGNORECASE):
@@ -161,7 +175,7 @@ class Node:
             return
         self._logged = state, refusal
         # Processes start in any order, and a node that has drained is expected to go.
-        if refusal or (reason and was == "ready"):
+        if refusal or (reason and previous == "ready"):
             logger.warning("The %s node %s: %s", self.role, self.address, reason)
         else:
             news = "awaited" if reason else state

@@ -38,10 +38,10 @@ class Registry:
         for role, listed in names.items():
             for name in dict.fromkeys(listed):
                 if discovery.is_literal(name):
-                    self._list(role, name, {name})
+                    self._set_addresses(role, name, {name})
                 else:
                     self.unresolved[role, name] = "not resolved yet"
-                    self._resolvers.append(asyncio.create_task(self._follow(role, name)))
+                    self._resolvers.append(asyncio.create_task(self._keep_resolving(role, name)))
 
     def __iter__(self) -> Iterator[Node]:
         return iter(self._nodes.values())
@@ -50,23 +50,30 @@ class Registry:
         return self._nodes[role, address]
 
     def candidates(self, role: Role) -> list[Candidate]:
-        """A node with several addresses counts once."""
+        """Returns the ready nodes of a role. A node with several addresses counts once."""
         distinct = {node.boot_id: node for node in self._ready(role)}
         return [node.ledger.candidate() for node in distinct.values()]
 
     def broken_links(self) -> set[tuple[str, str]]:
-        """The (prefill, decode) addresses that decode nodes have reported."""
+        """Returns the (prefill, decode) address pairs that decode nodes have reported as failed."""
         failed = [(peer, node.address) for node in self for peer in node.failed_links]
         prefills = self._ready("prefill") if failed else []
         named = {node.ledger.peer_address: node.address for node in prefills}
         return {(named[peer], decode) for peer, decode in failed if peer in named}
 
     def longest_sequence(self) -> int:
-        """The most tokens that a decode node holds, if it is ready or may yet return. Or 0."""
+        """Returns the largest max_model_len of the decode nodes that are ready or may yet return.
+
+        It is 0 if there is no such node.
+        """
         since = time.monotonic() - self._resume_seconds
-        decodes = (node for node in self if node.role == "decode")
-        sizes = [n.max_model_len for n in decodes if n.state == "ready" or n.last_up > since]
-        return max([0, *sizes, *(size for size, at in self._departed.items() if at > since)])
+        present = [
+            node.max_model_len
+            for node in self
+            if node.role == "decode" and (node.state == "ready" or node.last_up > since)
+        ]
+        departed = [size for size, last_up in self._departed.items() if last_up > since]
+        return max(present + departed, default=0)
 
     def check_expected(self, length: int) -> None:
         """Raises unless it is worth waiting for a decode node that holds so many tokens."""
@@ -76,20 +83,21 @@ class Registry:
             raise Unavailable("No decode node that can serve this is ready. GET /mesh says why.")
 
     def check_serving(self) -> None:
+        """Raises unless a new request could be served at once."""
         if self.draining:
             raise ShuttingDown
         if not self._ready("decode"):
             raise Unavailable("No decode node is ready. GET /mesh says why.")
 
     async def serving_changes(self) -> AsyncIterator[bool]:
-        """Whether a request can be served: now, and after each change. For one reader."""
+        """Yields whether a request can be served, at once and after each change. For one reader."""
         while True:
             self._changed.clear()
             yield bool(self._ready("decode")) and not self.draining
             await self._changed.wait()
 
     def begin_drain(self) -> None:
-        """Health checks fail from now on. Open requests are still routed."""
+        """Makes health checks fail. Open requests are still routed."""
         self.draining = True
         self._changed.set()
 
@@ -108,10 +116,10 @@ class Registry:
         ready = (node for node in self if node.role == role and node.state == "ready")
         return [node for node in ready if node.weights == self._expected.weights]
 
-    async def _follow(self, role: Role, name: str) -> None:
+    async def _keep_resolving(self, role: Role, name: str) -> None:
         while True:
             try:
-                self._list(role, name, await discovery.resolve(name))
+                self._set_addresses(role, name, await discovery.resolve(name))
                 reason = "the name has no address"
             except OSError as error:  # nodes outlive a failure of DNS
                 reason = f"the name cannot be resolved: {error}"
@@ -132,15 +140,22 @@ class Registry:
                 self._departed[size] = max(node.last_up, self._departed.get(size, node.last_up))
         await asyncio.gather(*(node.close() for node in gone))
 
-    def _list(self, role: Role, name: str, addresses: set[str]) -> None:
-        """A node that no name lists any more takes no new work, and keeps its streams."""
+    def _set_addresses(self, role: Role, name: str, addresses: set[str]) -> None:
+        """Records a name's addresses, and starts to watch the new ones.
+
+        A node that no name lists any more takes no new work, and keeps its streams.
+        """
         self._addresses[role, name] = addresses
         for address in sorted(addresses):
             if (role, address) not in self._nodes:
                 self._nodes[role, address] = Node(
                     address, role, self._expected, self._membership, self._changed.set
                 )
-        listed = {(r, address) for (r, _), each in self._addresses.items() for address in each}
+        listed = {
+            (listed_role, address)
+            for (listed_role, _), behind_name in self._addresses.items()
+            for address in behind_name
+        }
         for key, node in self._nodes.items():
             node.listed = key in listed
         self._changed.set()

@@ -12,8 +12,8 @@ from kvrelay.v1.node_pb2 import Waiters
 from router.settings import Disaggregate, Policy
 
 
-class Coming(NamedTuple):
-    """A prefix that a node is making."""
+class PendingPrefix(NamedTuple):
+    """A prefix that a node is computing or receiving. A later request may wait for it."""
 
     keys: Keys
     tokens_left: int
@@ -30,32 +30,35 @@ class Candidate:
     identity: NodeIdentity
     max_model_len: int
     cost: Cost
-    requests: int
-    ranks: Sequence[Rank]  # of the prompts that wait for compute, in order
-    ends_at: Sequence[float]  # for each of those
-    busy_until: float  # the last of those
+    num_requests: int  # running, waiting and booked
+    queue_ranks: Sequence[Rank]  # of the prompts that wait for compute, in the order of running
+    queue_ends_at: Sequence[float]  # when each of those prompts will be done
+    busy_until: float  # when the last of them will be done
     crowded_token_seconds: float  # a token's time if it were shared with each request here
-    held: Container[bytes]
-    coming: Sequence[Coming]
-    coming_keys: Container[bytes]
+    caches_prefixes: bool
+    cached_keys: Container[bytes]  # the blocks in its prefix cache
+    pending_prefixes: Sequence[PendingPrefix]
+    pending_keys: Container[bytes]  # the blocks of all those prefixes
 
-    # Of a decode node.
-    streaming: int
+    # The rest describes a decode node only.
+    num_streaming: int  # requests that have had their first token
     step_seconds: float  # once the requests that it has are all streaming
-    room_tokens: int
-    room_requests: int
-    waiters: Sequence[Waiters]
-    transfer_limit: float  # in tokens; a larger transfer waits until transfer_room_at
+    room_tokens: int  # KV that is left for a new request
+    room_requests: int  # places that are left in the batch
+    waiters: Sequence[Waiters]  # what the waiting requests will take, by priority
+    transfer_limit_tokens: float  # a larger transfer waits until transfer_room_at
     transfer_room_at: float
-    total_tokens: int
-    hold_seconds: float
-    links: Mapping[str, float]  # seconds for a token's KV, by the peer's address
-    default_link: float
+    total_tokens: int  # the size of its KV cache
+    hold_seconds: float  # the mean time for which a request holds its KV
+    link_token_seconds: Mapping[str, float]  # to fetch a token's KV, by the peer's address
+    default_link_token_seconds: float  # from a peer that it has not timed
     kv_layers: int
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Demand:
+    """What one attempt at a request needs from its nodes."""
+
     tokens: int  # to compute before the next one is drawn: the prompt, and any output so far
     length: int  # that the decode node must be able to hold
     keys: Keys = ()  # of all those tokens but the last, which is never taken from a cache
@@ -65,6 +68,8 @@ class Demand:
 
 
 class Rules(NamedTuple):
+    """The router's settings that bear on the choice."""
+
     disaggregate: Disaggregate = "auto"
     policy: Policy = "ttft"
     max_stall_seconds: float = 0.1

@@ -12,18 +12,20 @@ HANDOVER_SECONDS = 0.01
 
 
 class Leg(NamedTuple):
-    """What it would take one node to have the KV of a prompt, by computing it."""
+    """One node of a route, and what it would take that node to compute the prompt's KV."""
 
     node: Candidate
-    cached: int  # leading tokens that it holds, or will
-    follows: bool  # it waits for those, since another request is making them
-    ready: float  # seconds until it has them, and on a decode node, room for the rest
-    wait: float  # seconds until the work's turn, which is no sooner
-    work: float  # seconds of compute
-    overtaken: int  # prompts that the work would hold up
+    cached_tokens: int  # leading tokens that it has cached, or will have
+    awaits_leader: bool  # another request is still computing some of those
+    ready_seconds: float  # until it has those tokens, and on a decode node, room for the rest
+    wait_seconds: float  # until the prompt's turn to be computed; at least ready_seconds
+    compute_seconds: float
+    num_overtaken: int  # queued prompts that this one would hold up
 
 
 class Route(NamedTuple):
+    """The nodes that serve a request, and the time to first token that is predicted on them."""
+
     decode: Leg
     prefill: Leg | None  # None leaves the prompt to the decode node
     ttft_seconds: float
@@ -39,70 +41,89 @@ class Route(NamedTuple):
 
 def prefill_leg(node: Candidate, demand: Demand, now: float) -> Leg:
     # The decode node computes the last token, since it alone samples.
-    return _leg(node, demand, demand.tokens - 1, now, 0.0)
+    return _leg(node, demand, now, end=demand.tokens - 1, room_wait=0.0)
 
 
 def decode_leg(node: Candidate, demand: Demand, now: float) -> Leg:
-    return _leg(node, demand, demand.tokens, now, _room_wait(node, demand))
-
-
-def _room_wait(node: Candidate, demand: Demand) -> float:
-    """Room comes as the requests ahead end, and at least one must."""
-    passed = [each for each in node.waiters if each.priority > demand.priority]
-    room_tokens = node.room_tokens + sum(each.tokens for each in passed)
-    room_requests = node.room_requests + sum(each.requests for each in passed)
-    needed = demand.tokens - held_blocks(demand.keys, node.held) * BLOCK_TOKENS
-    lacking = max(
-        (needed - room_tokens) / max(node.total_tokens, 1),
-        (1 - room_requests) / max(node.requests + node.room_requests, 1),
-    )
-    if lacking <= 0 or not node.requests:
-        return 0.0
-    return node.hold_seconds * max(lacking, 1 / node.requests)
+    return _leg(node, demand, now, end=demand.tokens, room_wait=_room_wait(node, demand))
 
 
 def local_seconds(decode: Leg, max_stall: float) -> float:
+    """Predicts the time to first token if the decode node computes the prompt itself."""
     node = decode.node
-    if not node.streaming:
-        return decode.wait + decode.work
-    # The prompt gets `max_stall` of each step, and first the running step must end.
-    pace = 1 + node.step_seconds / max_stall
-    turn = decode.ready + (decode.wait - decode.ready) * pace
-    return turn + (decode.work - node.cost.fixed) * pace + node.step_seconds
+    if not node.num_streaming:
+        return decode.wait_seconds + decode.compute_seconds
+    # Prompts get `max_stall` of each step, and first the running step must end.
+    slowdown = 1 + node.step_seconds / max_stall
+    turn = decode.ready_seconds + (decode.wait_seconds - decode.ready_seconds) * slowdown
+    return turn + (decode.compute_seconds - node.cost.fixed) * slowdown + node.step_seconds
 
 
 def remote_seconds(decode: Leg, prefill: Leg, tokens: int, max_stall: float, now: float) -> float:
-    node, missing = decode.node, tokens - 1 - decode.cached
-    link = node.links.get(prefill.node.peer_address, node.default_link)
+    """Predicts the time to first token if the prefill node computes the prompt."""
+    node = decode.node
+    missing = tokens - 1 - decode.cached_tokens
+    link = node.link_token_seconds.get(prefill.node.peer_address, node.default_link_token_seconds)
     transfer = missing * link
-    # Layers leave while later ones are computed.
-    exposed = max(transfer / node.kv_layers, transfer - prefill.work)
-    reserved = node.transfer_room_at - now if missing > node.transfer_limit else 0
-    computed = max(decode.ready, reserved, prefill.wait) + prefill.work
+    # Layers leave while later ones are computed, so at best only the last is waited for.
+    exposed = max(transfer / node.kv_layers, transfer - prefill.compute_seconds)
+    transfer_wait = node.transfer_room_at - now if missing > node.transfer_limit_tokens else 0
+    start = max(decode.ready_seconds, transfer_wait, prefill.wait_seconds)
+    computed = start + prefill.compute_seconds
     return computed + exposed + HANDOVER_SECONDS + _last_step_seconds(decode, max_stall)
 
 
 def _last_step_seconds(decode: Leg, max_stall: float) -> float:
-    """The step of the prompt's last token, and half of the one that is running."""
+    """Counts the step of the prompt's last token, and half of the step that is running."""
     node = decode.node
-    if decode.overtaken or decode.wait > decode.ready:  # the steps have prompts in them
+    steps_have_prompts = decode.num_overtaken or decode.wait_seconds > decode.ready_seconds
+    if steps_have_prompts:
         return 1.5 * (node.step_seconds + max_stall)
-    return node.step_seconds * (1.5 if node.streaming else 1)
+    return node.step_seconds * (1.5 if node.num_streaming else 1)
 
 
-def _leg(node: Candidate, demand: Demand, end: int, now: float, room_wait: float) -> Leg:
-    keys, awaited = demand.keys, 0.0
-    blocks = held = held_blocks(keys, node.held)
-    for leader, tokens_left, ends_at, priority in node.coming:
-        shared = blocks_to_await(keys, end - held * BLOCK_TOKENS, held, leader, tokens_left)
-        if shared > blocks and (priority is None or priority <= demand.priority):
-            blocks, awaited = shared, max(ends_at - now, 0.0)
-    work = node.cost.seconds(blocks * BLOCK_TOKENS, end)
-    wait = ready = max(awaited, room_wait)
+def _room_wait(node: Candidate, demand: Demand) -> float:
+    """Predicts the wait for room on a decode node. Room comes as the requests ahead end."""
+    overtaken = [each for each in node.waiters if each.priority > demand.priority]
+    room_tokens = node.room_tokens + sum(each.tokens for each in overtaken)
+    room_requests = node.room_requests + sum(each.requests for each in overtaken)
+    needed = demand.tokens - held_blocks(demand.keys, node.cached_keys) * BLOCK_TOKENS
+    share_lacking = max(
+        (needed - room_tokens) / max(node.total_tokens, 1),
+        (1 - room_requests) / max(node.num_requests + node.room_requests, 1),
+    )
+    if share_lacking <= 0 or not node.num_requests:
+        return 0.0
+    return node.hold_seconds * max(share_lacking, 1 / node.num_requests)  # at least one must end
+
+
+def _leg(node: Candidate, demand: Demand, now: float, *, end: int, room_wait: float) -> Leg:
+    """Predicts what it takes the node to have the KV of positions [0, end)."""
+    cached_blocks = held_blocks(demand.keys, node.cached_keys)
+    blocks, leader_wait = _await_leader(node, demand, now, end, cached_blocks)
+    compute = node.cost.seconds(blocks * BLOCK_TOKENS, end)
+    ready = max(leader_wait, room_wait)
+    wait = ready
     overtaken = 0
     if node.busy_until > now:
-        ahead = bisect_right(node.ranks, rank(demand.priority, awaited + work, demand.arrival))
-        overtaken = len(node.ranks) - ahead
+        own_rank = rank(demand.priority, leader_wait + compute, demand.arrival)
+        ahead = bisect_right(node.queue_ranks, own_rank)
+        overtaken = len(node.queue_ranks) - ahead
         if ahead:
-            wait = max(ready, node.ends_at[ahead - 1] - now)
-    return Leg(node, blocks * BLOCK_TOKENS, blocks > held, ready, wait, work, overtaken)
+            wait = max(ready, node.queue_ends_at[ahead - 1] - now)
+    return Leg(node, blocks * BLOCK_TOKENS, blocks > cached_blocks, ready, wait, compute, overtaken)
+
+
+def _await_leader(
+    node: Candidate, demand: Demand, now: float, end: int, cached_blocks: int
+) -> tuple[int, float]:
+    """Returns the blocks that the request will not compute, and the seconds until it has them."""
+    new_tokens = end - cached_blocks * BLOCK_TOKENS
+    blocks = cached_blocks
+    seconds = 0.0
+    for leader_keys, tokens_left, ends_at, priority in node.pending_prefixes:
+        shared = blocks_to_await(demand.keys, new_tokens, cached_blocks, leader_keys, tokens_left)
+        if shared > blocks and (priority is None or priority <= demand.priority):
+            blocks = shared
+            seconds = max(ends_at - now, 0.0)
+    return blocks, seconds

@@ -6,44 +6,47 @@ from kvrelay.internal.scheduling.prefix_keys import held_blocks
 from router.mesh.routing.candidate import Candidate, Demand
 from router.settings import Policy
 
-_QUIETEST = 8  # more than a request can have broken links
-_HOLDERS = 2
+_NUM_QUIETEST = 8  # more than a request can have broken links
+_NUM_HOLDERS = 2  # for each longer stretch of the prefix
 
 
-def by_turns(nodes: Sequence[Candidate], policy: Policy, turn: int) -> Sequence[Candidate]:
-    """The one node that a plain policy picks. `ttft` keeps them all."""
+def pick_by_policy(nodes: Sequence[Candidate], policy: Policy, turn: int) -> Sequence[Candidate]:
+    """Returns the one node that `round-robin` or `least-requests` picks. `ttft` keeps them all."""
     if policy == "ttft" or not nodes:
         return nodes
     if policy == "least-requests":
-        fewest = min(node.requests for node in nodes)
-        nodes = [node for node in nodes if node.requests == fewest]
+        fewest = min(node.num_requests for node in nodes)
+        nodes = [node for node in nodes if node.num_requests == fewest]
     return [nodes[turn % len(nodes)]]
 
 
-def promising(
+def shortlist(
     nodes: Sequence[Candidate], demand: Demand, now: float, links: Mapping[str, float]
 ) -> Sequence[Candidate]:
-    """The quietest, then the quietest of those with more of the prefix, and so on.
+    """Keeps the quietest nodes, then the quietest of those with more of the prefix, and so on.
 
     `links` has the seconds to fetch a token's KV from each. This costs a tenth of a prediction.
     """
-    if len(nodes) <= _QUIETEST:
+    if len(nodes) <= _NUM_QUIETEST:
         return nodes
-    tokens, keys = demand.tokens, demand.keys
 
     def load(node: Candidate) -> tuple[bool, float]:
         backlog = node.busy_until - now if node.busy_until > now else 0
-        pace = node.crowded_token_seconds + links.get(node.peer_address, 0)
-        return node.room_tokens < tokens, backlog + tokens * pace
+        token_seconds = node.crowded_token_seconds + links.get(node.peer_address, 0)
+        lacks_room = node.room_tokens < demand.tokens
+        return lacks_room, backlog + demand.tokens * token_seconds
 
-    rest, count = sorted(nodes, key=load), _QUIETEST
     picked: list[Candidate] = []
+    rest = sorted(nodes, key=load)
+    count = _NUM_QUIETEST
     while rest:
         picked += rest[:count]
-        blocks = max(held_blocks(keys, node.held) for node in rest[:count])
-        if blocks == len(keys):
+        blocks = max(held_blocks(demand.keys, node.cached_keys) for node in rest[:count])
+        if blocks == len(demand.keys):
             break
-        key = keys[blocks]
-        rest = [node for node in rest[count:] if key in node.held or key in node.coming_keys]
-        count = _HOLDERS
+        key = demand.keys[blocks]  # the first block that none of them has
+        rest = [
+            node for node in rest[count:] if key in node.cached_keys or key in node.pending_keys
+        ]
+        count = _NUM_HOLDERS
     return picked

@@ -23,7 +23,7 @@ def node(address, *, per_token=0.001, backlog=0, holds=10_000, held=0, **status)
         "decode": decode | status.pop("decode", {}),
     }
     ledger = Ledger(address)
-    ledger.take(NodeStatus(**usual | status), now=0)
+    ledger.update(NodeStatus(**usual | status), now=0)
     return ledger
 
 
@@ -86,7 +86,7 @@ def test_the_prediction_adds_backlog_work_link_and_step():
 def test_only_the_work_that_will_run_first_is_waited_for():
     prefill = [node("p", queue=[{"rank_seconds": 5, "seconds": 5}])]
     waits = [
-        route(prefill, [node("d")], tokens=tokens, priority=priority).prefill.wait
+        route(prefill, [node("d")], tokens=tokens, priority=priority).prefill.wait_seconds
         for tokens, priority in [(1000, 0), (6000, 0), (1000, 1), (6000, -1)]
     ]
     assert waits == [0, 5, 5, 0]
@@ -120,11 +120,11 @@ def test_a_prefix_draws_a_request_until_the_wait_outweighs_it():
 def test_what_a_node_holds_is_forgotten_with_its_status_stream():
     ledger = node("d", held=960)
     status = NodeStatus(max_model_len=2000, prefixes={"removed": KEYS[20:30]})
-    ledger.take(status, 0)
-    assert route([], [ledger]).decode.cached == 640
-    ledger.forget()
-    ledger.take(status, 0)
-    assert route([], [ledger]).decode.cached == 0
+    ledger.update(status, 0)
+    assert route([], [ledger]).decode.cached_tokens == 640
+    ledger.reset()
+    ledger.update(status, 0)
+    assert route([], [ledger]).decode.cached_tokens == 0
 
 
 @pytest.mark.parametrize(("keys", "nodes_used"), [(KEYS[:30], 1), ((), 4)])
