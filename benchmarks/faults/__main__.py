@@ -17,8 +17,9 @@ import grpc
 
 from benchmarks.dummy_model import write_dummy
 from benchmarks.lib import report
-from tests.support.faults.cluster import FAULTS, Cluster, Node, cluster, wait_for
+from tests.support.faults.cluster import FAULTS, Cluster, Node, cluster
 from tests.support.faults.streams import Job, Stream, agree
+from tests.support.waiting import wait_for
 
 CLIENTS = 8  # more than the decode nodes run at once, so that some are queued
 FLAGS = ["--load-format=dummy", "--max-model-len=2048", "--kv-cache-memory-bytes=64M"]

@@ -4,12 +4,12 @@ import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import pytest
 
 from tests.mesh.test_mesh import TOKEN_BYTES, prompt_of
 from tests.support.checkpoints import load_oracle, oracle_logprobs
-from tests.support.faults.cluster import cluster, wait_for
+from tests.support.faults.cluster import cluster
+from tests.support.waiting import wait_for
 
 EOS = 2
 
@@ -23,8 +23,7 @@ def mesh(tiny_model, tmp_path_factory):
 
 def complete(mesh, prompt, **fields):
     body = {"prompt": prompt, "temperature": 0, "max_tokens": 8, **fields}
-    url = f"http://{mesh.router.address}/v1/completions"
-    reply = httpx.post(url, json=body, trust_env=False, timeout=90)
+    reply = mesh.router.http.post("/v1/completions", json=body)
     assert reply.status_code == 200, reply.text
     return reply.json()
 

@@ -6,8 +6,8 @@ import grpc
 import pytest
 
 from tests.engine.families import CASES
-from tests.mesh.harness import serve
 from tests.support.checkpoints import add_tokenizer, load_oracle, oracle_logprobs, save_tiny
+from tests.support.serve import serve
 
 
 def test_a_multimodal_checkpoint_is_served_within_its_text_models_limits(tmp_path):

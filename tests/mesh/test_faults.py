@@ -4,14 +4,15 @@ import functools
 import math
 import time
 
-import grpc
 import pytest
 
 from kvrelay.v1.node_pb2 import WatchRequest
 from kvrelay.v1.node_pb2_grpc import NodeStub
 from tests.mesh.test_mesh import TOKEN_BYTES
-from tests.support.faults.cluster import FAULTS, cluster, wait_for
+from tests.support.faults.cluster import FAULTS, cluster
 from tests.support.faults.streams import Job, Stream, agree
+from tests.support.serve import STATUS_SECONDS, grpc_channel
+from tests.support.waiting import wait_for
 
 POOL_TOKENS = 16384
 DECODING, TRANSFERRING, PREFILLING, QUEUED = JOBS = [
@@ -55,7 +56,7 @@ def mend(mesh):
 def in_mid_transfer(mesh, job, salt=""):
     """The first chunk has been written, and the last is held up."""
     [prefill], [decode] = mesh.prefills, mesh.decodes
-    time.sleep(0.7)  # for the status to count the last transfer
+    time.sleep(STATUS_SECONDS)  # for the status to count the last transfer
     received = mesh.entry(decode)["kv_bytes"]
     prefill.kv_link.most_bytes = job.prompt_tokens * TOKEN_BYTES // 2
     stream = Stream(mesh.stub, job, salt)
@@ -133,9 +134,7 @@ def test_pages_given_up_in_mid_transfer_are_safe_to_reuse_at_once(mesh, undistur
 
 def pieces_computed(node, folder):
     metadata = [("authorization", f"Bearer {(folder / 'token').read_text()}")]
-    with grpc.insecure_channel(
-        f"127.0.0.1:{node.port}", [("grpc.enable_http_proxy", 0)]
-    ) as channel:
+    with grpc_channel(f"127.0.0.1:{node.port}") as channel:
         return next(NodeStub(channel).Watch(WatchRequest(), metadata=metadata)).counters.progress
 
 

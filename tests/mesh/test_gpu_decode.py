@@ -9,8 +9,8 @@ import random
 import pytest
 import tokenizers
 
-from tests.mesh.harness import serve
 from tests.support.checkpoints import load_oracle, oracle_logprobs, save_tiny
+from tests.support.serve import serve
 
 DEVICE = os.environ.get("KVRELAY_TEST_DEVICE", "cpu")
 WAYS = {"torch": ["--kernels=torch"]}

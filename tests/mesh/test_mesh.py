@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from tests.mesh.harness import serve
 from tests.support.checkpoints import TINY, load_oracle, oracle_logprobs
+from tests.support.serve import serve
 
 TOKEN_BYTES = 3 * 2 * 2 * 16 * 4  # layers, heads, keys and values, dim, float32
 POOL_TOKENS = 8192

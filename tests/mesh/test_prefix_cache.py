@@ -2,12 +2,11 @@
 
 import random
 
-import httpx
 import pytest
 
-from tests.mesh.harness import serve
 from tests.mesh.test_mesh import POOL_TOKENS, TOKEN_BYTES, flags, prompt_of
 from tests.support.checkpoints import load_oracle, oracle_logprobs
+from tests.support.serve import serve
 
 
 @pytest.fixture(scope="module")
@@ -31,8 +30,7 @@ def check(tiny_model):
 
 def spent(mesh):
     """Tokens computed by prefill nodes, and tokens whose KV they sent."""
-    mesh.settled()
-    nodes = [node for node in mesh.nodes() if node["role"] == "prefill"]
+    nodes = [node for node in mesh.idle_nodes() if node["role"] == "prefill"]
     return sum(n["computed_tokens"] for n in nodes), sum(n["kv_bytes"] for n in nodes) / TOKEN_BYTES
 
 
@@ -56,9 +54,7 @@ def test_an_answer_is_cached_for_the_next_turn(mesh, check):
 def test_clients_share_nothing_across_keys_or_salts(mesh):
     def cached(headers=None, **fields):
         body = {"prompt": prompt_of(70, seed=5), "max_tokens": 1} | fields
-        reply = httpx.post(
-            f"{mesh.url}/v1/completions", json=body, headers=headers, trust_env=False
-        )
+        reply = mesh.http.post("/v1/completions", json=body, headers=headers)
         return reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
 
     alice, bob = {"authorization": "Bearer a"}, {"authorization": "Bearer b"}

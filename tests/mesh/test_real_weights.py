@@ -9,8 +9,8 @@ from tokenizers import Tokenizer
 
 from engine.full_pass import TILE_ROWS
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
-from tests.mesh.harness import serve
 from tests.support.checkpoints import SMOLLM2, load_oracle, oracle_logprobs
+from tests.support.serve import serve
 
 NEW_TOKENS = 6
 # A page, a tile of queries, a block of keys, a split of decode attention, and a tile of rows. The

@@ -2,14 +2,13 @@
 
 import json
 
-import httpx
 import pytest
 import torch
 from transformers import AutoTokenizer
 
-from tests.mesh.harness import serve
 from tests.support.checkpoints import load_oracle
 from tests.support.metrics import Scrape
+from tests.support.serve import serve
 
 LINE = "Passengers with bicycles should board first, and lash them to the rail. "
 PROMPT = 3 * LINE + "Passengers"
@@ -18,11 +17,8 @@ PROMPT = 3 * LINE + "Passengers"
 @pytest.fixture(scope="module")
 def http(smollm2):
     flags = ["--dtype=float32", "--prefill-nodes=0", "--kv-cache-memory-bytes=64M"]
-    with (
-        serve(smollm2, *flags, '--speculative-config={"method": "ngram"}') as mesh,
-        httpx.Client(base_url=mesh.url, trust_env=False, timeout=120) as http,
-    ):
-        yield http
+    with serve(smollm2, *flags, '--speculative-config={"method": "ngram"}') as mesh:
+        yield mesh.http
 
 
 def complete(http, **fields):

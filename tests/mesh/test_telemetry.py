@@ -1,13 +1,11 @@
 """Three processes started as Compose starts them: their metrics, traces, logs and claims."""
 
 import json
-import os
 import re
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 
 import grpc
 import httpx
@@ -20,22 +18,14 @@ from launcher.placement.topology import read_topology
 from launcher.processes.ports import reserved_port
 from tests.support.metrics import Scrape
 from tests.support.paths import ROOT
+from tests.support.serve import START_SECONDS, launch
+from tests.support.waiting import wait_for
 
 COMPOSE = ROOT / "compose"
 ROLES = ("router", "prefill", "decode")
 TRACE_ID, CLIENT_SPAN = "ab" * 16, "cd" * 8
 PROMPT = list(range(100))
 POOL = CpuList(sorted(choose_pool(read_topology(), None, "decode", [])))  # one NUMA node
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 120
-    while True:
-        with suppress(httpx.TransportError):
-            if result := condition():
-                return result
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 class Collector:
@@ -77,11 +67,8 @@ class Deployment:
             "KVRELAY_OTLP_TRACES_ENDPOINT": self.collector.url,
             "OTEL_BSP_SCHEDULE_DELAY": "50",
         }
-        command = [sys.executable, "-m", "launcher", role, self._model, *flags]
-        with (self._folder / role).open("w") as log:
-            process = subprocess.Popen(command, env=os.environ | variables, stderr=log)
-        self.processes[role] = self._stack.enter_context(process)
-        self._stack.callback(process.kill)
+        started = launch(role, self._model, *flags, variables=variables, log=self._folder / role)
+        self.processes[role] = self._stack.enter_context(started)
 
     def port(self):
         return self._stack.enter_context(reserved_port("127.0.0.1"))
@@ -94,7 +81,10 @@ class Deployment:
         return Scrape(self.call(role, "/metrics").text)
 
     def ready_nodes(self):
-        nodes = self.call("router", "/mesh").json()["nodes"]
+        try:
+            nodes = self.call("router", "/mesh").json()["nodes"]
+        except httpx.TransportError:  # the router is not listening yet
+            return {}
         return {node["role"]: node for node in nodes if node["state"] == "ready"}
 
     def log(self, role):
@@ -112,7 +102,7 @@ def mesh(tiny_model, tmp_path_factory):
             mesh.start(role, f"--port={port}", *sizes)
         nodes = [f"--{role}=127.0.0.1:{port}" for role, port in ports.items()]
         mesh.start("router", "--grpc-port=0", "--disaggregate=always", *nodes)
-        eventually(lambda: len(mesh.ready_nodes()) == 2)
+        wait_for(lambda: len(mesh.ready_nodes()) == 2, START_SECONDS)
         body = {"prompt": PROMPT, "max_tokens": 4, "ignore_eos": True}
         headers = {"traceparent": f"00-{TRACE_ID}-{CLIENT_SPAN}-01"}
         mesh.reply = mesh.call("router", "/v1/completions", "POST", json=body, headers=headers)
@@ -121,7 +111,7 @@ def mesh(tiny_model, tmp_path_factory):
 
 
 def test_one_trace_runs_from_the_client_through_all_three(mesh):
-    eventually(lambda: len(mesh.collector.spans) >= 5)
+    wait_for(lambda: len(mesh.collector.spans) >= 5)
     assert {span.trace_id.hex() for _, span in mesh.collector.spans} == {TRACE_ID}
     children = {
         span.parent_span_id.hex(): (service, span) for service, span in mesh.collector.spans
@@ -143,7 +133,7 @@ def test_one_trace_runs_from_the_client_through_all_three(mesh):
 def test_every_log_line_is_json_and_the_request_has_one(mesh):
     for role in ROLES:
         assert {entry["process"].partition(":")[0] for entry in mesh.log(role)} == {role}
-    [entry] = eventually(lambda: [each for each in mesh.log("router") if "request_id" in each])
+    [entry] = wait_for(lambda: [each for each in mesh.log("router") if "request_id" in each])
     assert entry["request_id"] == mesh.reply.headers["x-request-id"]
     assert (entry["status"], entry["output_tokens"], entry["trace_id"]) == (200, 4, TRACE_ID)
 
@@ -153,7 +143,7 @@ def test_nodes_count_the_same_kv_and_leave_vllms_names_to_the_router(mesh):
         return mesh.metrics(role).sum("kvrelay_kv_bytes_total", role=role)
 
     token_bytes = 3 * 2 * 2 * 16 * 4
-    eventually(lambda: kv_bytes("prefill") == kv_bytes("decode") == 99 * token_bytes)
+    wait_for(lambda: kv_bytes("prefill") == kv_bytes("decode") == 99 * token_bytes)
     with_vllms = [r for r in ROLES if any(n.startswith("vllm:") for n in mesh.metrics(r).names)]
     assert with_vllms == ["router"]
     assert mesh.metrics("router").by("route", "kvrelay_routes_total") == {"remote": 1}
@@ -178,10 +168,10 @@ def test_nodes_divide_the_cores_and_one_takes_over_when_the_other_goes(mesh):
 
     if len(POOL) < 2:
         pytest.skip("It needs two cores.")
-    eventually(lambda: str(POOL) not in pins().values())
+    wait_for(lambda: str(POOL) not in pins().values())
     assert len(set(pins().values())) == 2
     assert healthy("prefill")
     mesh.processes["prefill"].kill()
-    eventually(lambda: pins() == {"decode": str(POOL)})
+    wait_for(lambda: pins() == {"decode": str(POOL)})
     assert not healthy("prefill")
     mesh.call("router", "/v1/completions", "POST", json={"prompt": PROMPT}).raise_for_status()

@@ -18,7 +18,7 @@ from engine.weights.formats.precision import DTYPES, Precision
 from engine.weights.sources.source import RandomWeights
 from kvrelay.internal.errors import SetupError
 from tests.engine.harness import blank_kv
-from tests.mesh.harness import serve
+from tests.support.serve import serve
 
 needs_ipex = pytest.mark.skipif(
     not importlib.util.find_spec("intel_extension_for_pytorch"), reason="see `make test-ipex`"

@@ -9,7 +9,6 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
@@ -17,53 +16,37 @@ import psutil
 import pytest
 
 from tests.support.certificates import self_issued
+from tests.support.serve import launch, read_banner
 
 KVRELAY = Path(sys.executable).with_name("kvrelay")
 SMALL = ["--port=0", "--grpc-port=0", "--max-model-len=128", "--kv-cache-memory-bytes=16MiB"]
 
 
-class Serve(subprocess.Popen):
-    def wait_until_ready(self):
-        self.banner = ""
-        while "curl" not in self.banner:
-            self.banner += self.stdout.readline() or pytest.fail(self.stderr.read())
-        self.url = re.search(r"https?://\S+", self.banner)[0]
-
-    def children(self, count):
-        """By role, once all have started."""
-        while True:
-            found = [(c.cmdline()[4:5], c) for c in psutil.Process(self.pid).children()]
-            roles = {role[0]: child for role, child in found if role and role[0].isalpha()}
-            if len(roles) == count:
-                return roles
-            assert self.poll() is None, self.stderr.read()
-            time.sleep(0.005)
-
-    def try_curl_line(self, **variables):
-        """The events that the printed command streams."""
-        line = self.banner.splitlines()[-1]
-        environment = os.environ | {"no_proxy": "*"} | variables
-        output = subprocess.check_output(line, shell=True, text=True, env=environment)
-        *events, last = re.findall(r"^data: (.*)", output, re.MULTILINE)
-        assert last == "[DONE]"
-        return [json.loads(event) for event in events]
+def launch_serve(model, *flags, cwd=None, **variables):
+    """Starts the installed command in a process group of its own, as a shell does."""
+    options = {"cwd": cwd, "stderr": subprocess.PIPE, "start_new_session": True}
+    return launch("serve", model, *SMALL, *flags, program=[KVRELAY], variables=variables, **options)
 
 
-@contextmanager
-def serve(model, *flags, cwd=None, **variables):
-    with Serve(
-        [KVRELAY, "serve", model, *SMALL, *flags],
-        cwd=cwd,
-        env=os.environ | variables,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-    ) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
+def children_of(process, count):
+    """Returns them by role, once all have started."""
+    while True:
+        found = [(c.cmdline()[4:5], c) for c in psutil.Process(process.pid).children()]
+        roles = {role[0]: child for role, child in found if role and role[0].isalpha()}
+        if len(roles) == count:
+            return roles
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.005)
+
+
+def try_curl_line(banner, **variables):
+    """Returns the events that the printed command streams."""
+    line = banner.splitlines()[-1]
+    environment = os.environ | {"no_proxy": "*"} | variables
+    output = subprocess.check_output(line, shell=True, text=True, env=environment)
+    *events, last = re.findall(r"^data: (.*)", output, re.MULTILINE)
+    assert last == "[DONE]"
+    return [json.loads(event) for event in events]
 
 
 def survivors(processes):
@@ -102,36 +85,41 @@ def error_of(*arguments):
 class TestRunningMesh:
     @pytest.fixture(scope="class")
     @classmethod
-    def mesh(cls, tiny_model, tmp_path_factory):
+    def process(cls, tiny_model, tmp_path_factory):
         folder = tmp_path_factory.mktemp("work")
         (folder / "my model's").symlink_to(tiny_model)
         (folder / "engine.py").write_text("raise ImportError('this is the user\\'s own engine')")
         # Either variable would stop the children from starting, if it reached them.
         variables = {"KVRELAY_HOST": "no-such-address:", "KVRELAY_LOCAL_NODES": "0"}
         flags = ["--host=127.0.0.1", "--prefill-nodes=1", "--decode-nodes=1"]
-        with serve("my model's", *flags, cwd=folder, **variables) as process:
-            process.wait_until_ready()
+        with launch_serve("my model's", *flags, cwd=folder, **variables) as process:
             yield process
 
-    def test_the_printed_curl_line_streams_a_chat_under_the_given_name(self, mesh):
-        events = mesh.try_curl_line()
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def banner(cls, process):
+        return read_banner(process)
+
+    def test_the_printed_curl_line_streams_a_chat_under_the_given_name(self, banner):
+        events = try_curl_line(banner)
         assert {(event["object"], event["model"]) for event in events} == {
             ("chat.completion.chunk", "my model's")
         }
         assert any(choice["finish_reason"] for event in events for choice in event["choices"])
 
-    def test_every_node_is_ready(self, mesh):
-        nodes = httpx.get(f"{mesh.url}/mesh", trust_env=False).json()["nodes"]
+    def test_every_node_is_ready(self, banner):
+        url = re.search(r"http://\S+", banner)[0]
+        nodes = httpx.get(f"{url}/mesh", trust_env=False).json()["nodes"]
         states = sorted((node["role"], node["state"]) for node in nodes)
         assert states == [("decode", "ready"), ("prefill", "ready")]
 
-    def test_only_nodes_load_torch(self, mesh):
-        processes = mesh.children(3) | {"serve": psutil.Process(mesh.pid)}
-        with_torch = {role for role, process in processes.items() if loads_torch(process)}
+    def test_only_nodes_load_torch(self, process):
+        processes = children_of(process, 3) | {"serve": psutil.Process(process.pid)}
+        with_torch = {role for role, each in processes.items() if loads_torch(each)}
         assert with_torch == {"prefill", "decode"}
 
-    def test_nodes_share_one_nameless_file_of_marks(self, mesh):
-        nodes = [mesh.children(3)[role] for role in ("prefill", "decode")]
+    def test_nodes_share_one_nameless_file_of_marks(self, process):
+        nodes = [children_of(process, 3)[role] for role in ("prefill", "decode")]
         paths = [flags_of(node)["--core-marks"].replace("self", str(node.pid)) for node in nodes]
         assert Path(paths[0]).samefile(paths[1])
         assert Path(paths[0]).stat().st_nlink == 0
@@ -144,10 +132,9 @@ def test_a_lone_decode_node_on_one_cpu_serves_a_model_without_a_chat_template(ti
     (model / "tokenizer_config.json").write_text(json.dumps(config))
     cpu = max(os.sched_getaffinity(0))
 
-    with serve(model, "--prefill-nodes=0", f"--cpus={cpu}") as process:
-        process.wait_until_ready()
-        assert process.try_curl_line()[0]["object"] == "text_completion"
-        children = process.children(2)
+    with launch_serve(model, "--prefill-nodes=0", f"--cpus={cpu}") as process:
+        assert try_curl_line(read_banner(process))[0]["object"] == "text_completion"
+        children = children_of(process, 2)
         assert children.keys() == {"decode", "router"}
         threads = [thread.id for child in children.values() for thread in child.threads()]
         assert {frozenset(os.sched_getaffinity(thread)) for thread in threads} == {frozenset([cpu])}
@@ -156,10 +143,10 @@ def test_a_lone_decode_node_on_one_cpu_serves_a_model_without_a_chat_template(ti
 @pytest.mark.parametrize("ready", [False, True], ids=["starting", "ready"])
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=repr)
 def test_no_child_outlives_serve(tiny_model, stop, ready):
-    with serve(tiny_model) as process:
+    with launch_serve(tiny_model) as process:
         if ready:
-            process.wait_until_ready()
-        children = process.children(3).values()
+            read_banner(process)
+        children = children_of(process, 3).values()
         os.killpg(process.pid, stop)  # to the group, as a terminal sends Ctrl-C
         assert survivors(children) == []
         log = process.communicate()[1]
@@ -171,9 +158,9 @@ def test_no_child_outlives_serve(tiny_model, stop, ready):
 def test_a_guarded_mesh_restarts_its_children_and_keeps_its_secrets(tiny_model, tmp_path):
     certificate, key, _ = self_issued("public.test", tmp_path)
     tls = f"--ssl-certfile={certificate}", f"--ssl-keyfile={key}"
-    with serve(tiny_model, *tls, KVRELAY_API_KEY="sesame") as process:
-        process.wait_until_ready()
-        before = process.children(3)
+    with launch_serve(tiny_model, *tls, KVRELAY_API_KEY="sesame") as process:
+        banner = read_banner(process)
+        before = children_of(process, 3)
         token = before["decode"].environ()["KVRELAY_MESH_TOKEN"]
         assert "KVRELAY_API_KEY" not in before["decode"].environ()
         visible = str([child.cmdline() for child in before.values()])
@@ -181,17 +168,17 @@ def test_a_guarded_mesh_restarts_its_children_and_keeps_its_secrets(tiny_model, 
         before["prefill"].kill()
         before["decode"].terminate()
         assert survivors([before["prefill"], before["decode"]]) == []
-        assert process.try_curl_line(KVRELAY_API_KEY="sesame")  # it waits for the new decode node
-        assert len({*before.values(), *process.children(3).values()}) == 5
+        assert try_curl_line(banner, KVRELAY_API_KEY="sesame")  # it waits for the new decode node
+        assert len({*before.values(), *children_of(process, 3).values()}) == 5
         process.terminate()
-        visible += process.banner + process.communicate()[1]
+        visible += banner + process.communicate()[1]
     assert f"prefill node on port {port} ended on signal 9" in visible
     assert "exited with status 0. Starting it again" in visible
     assert not any(secret in visible for secret in (token, "sesame"))
 
 
 def test_a_node_that_cannot_start_says_why(tiny_model):
-    with serve(tiny_model, "--kernels=abacus") as process:
+    with launch_serve(tiny_model, "--kernels=abacus") as process:
         banner, log = process.communicate()
     assert (process.returncode, banner) == (1, "")
     assert re.search(r"(prefill|decode):\d+ +error: .*abacus", log)

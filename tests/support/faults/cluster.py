@@ -3,26 +3,24 @@
 import math
 import os
 import signal
-import subprocess
 import sys
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import grpc
-
-from benchmarks.lib.client import Server, kvrelay_router
 from kvrelay.v1.inference_pb2_grpc import InferenceStub
 from launcher.processes.ports import reserved_port
 from tests.support.faults.link import Link
+from tests.support.serve import Mesh, NodeEntry, launch, router
 
 FAULTS = ("kill", "restart", "freeze", "hang", "cut")
+_PACED_KVRELAY = (sys.executable, "-m", "tests.support.faults.paced_node")
 
 
 class Node:
+    """One node's process, which can be slowed, harmed and mended. `stack` ends it."""
+
     def __init__(self, role: str, arguments: Sequence[str], folder: Path, stack: ExitStack) -> None:
         self.role = role
         self.port = stack.enter_context(reserved_port("127.0.0.1"))
@@ -30,18 +28,11 @@ class Node:
         self.kv_link = stack.enter_context(Link(self.port))  # from decode nodes
         self.log = folder / f"{role}-{self.port}.log"
         self._pace = self.log.with_suffix(".pace")
-        self._command = [
-            sys.executable,
-            "-m",
-            "tests.support.faults.paced_node",
-            str(self._pace),
-            role,
-        ]
-        self._command += [*arguments, f"--port={self.port}", "--no-pin-threads"]
-        self._command += [f"--advertise-address={self.kv_link.address}"]
+        self._words = [str(self._pace), role, *arguments, f"--port={self.port}", "--no-pin-threads"]
+        self._words += [f"--advertise-address={self.kv_link.address}"]
+        self._running = stack.enter_context(ExitStack())
         self.set_pace(0)
         self._start()
-        stack.callback(self._kill)
 
     def set_pace(self, seconds: float, from_piece: int = 0) -> None:
         """Pieces count from the start of the process, as a prefill node's `progress` does."""
@@ -52,7 +43,7 @@ class Node:
     def harm(self, fault: str) -> None:
         match fault:
             case "kill":
-                self._kill()
+                self._running.close()
             case "restart":
                 self.process.terminate()
                 if status := self.process.wait():
@@ -73,43 +64,36 @@ class Node:
             self._start()
 
     def _start(self) -> None:
-        with self.log.open("a") as log:
-            self.process = subprocess.Popen(self._command, stdout=log, stderr=log)
-
-    def _kill(self) -> None:
-        self.process.kill()
-        self.process.wait()
+        started = launch(*self._words, program=_PACED_KVRELAY, log=self.log)
+        self.process = self._running.enter_context(started)
 
 
 @dataclass(frozen=True)
 class Cluster:
     prefills: list[Node]
     decodes: list[Node]
-    router: Server
-    stub: InferenceStub
+    router: Mesh
 
-    def entry(self, node: Node) -> dict[str, Any]:
+    @property
+    def stub(self) -> InferenceStub:
+        return self.router.stub
+
+    def entry(self, node: Node) -> NodeEntry:
         return next(each for each in self.router.nodes() if each["address"] == node.link.address)
 
-    def settle(self) -> list[dict[str, Any]]:
+    def settle(self) -> list[NodeEntry]:
         """Returns /mesh, once every node is ready and holds nothing."""
-        time.sleep(0.7)  # a status comes at least this often
-        busy = ("running", "waiting", "kv_tokens_held", "failed_links")
-
-        def idle() -> bool:
-            nodes = self.router.nodes()
-            return all(n["state"] == "ready" and not any(n[key] for key in busy) for n in nodes)
-
-        wait_for(idle)
-        return self.router.nodes()
+        return self.router.idle_nodes()
 
 
-def wait_for(condition: Callable[[], object], seconds: float = 60) -> None:
-    deadline = time.monotonic() + seconds
-    while not condition():
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"{condition.__qualname__} did not come true in {seconds} s.")
-        time.sleep(0.02)
+@contextmanager
+def routed(
+    model: str | Path, prefills: list[Node], decodes: list[Node], *flags: str
+) -> Iterator[Cluster]:
+    """Puts a router in front of the nodes. It sends every prompt to a prefill node."""
+    addresses = [node.link.address for node in prefills], [node.link.address for node in decodes]
+    with router(model, *addresses, "--disaggregate=always", *flags) as mesh:
+        yield Cluster(prefills, decodes, mesh)
 
 
 @contextmanager
@@ -128,11 +112,4 @@ def cluster(
 
         prefills = [start("prefill", size + index) for index in range(size)]
         decodes = [start("decode", index, *decode_flags) for index in range(size)]
-        first, *others = [node.link.address for node in decodes]
-        port = stack.enter_context(reserved_port("127.0.0.1"))
-        routing = [secret, f"--grpc-port={port}", "--disaggregate=always"]
-        routing += [f"--decode={address}" for address in others]
-        sources = [node.link.address for node in prefills]
-        router = stack.enter_context(kvrelay_router(model, sources, first, *routing))
-        channel = grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)])
-        yield Cluster(prefills, decodes, router, InferenceStub(stack.enter_context(channel)))
+        yield stack.enter_context(routed(model, prefills, decodes, secret))

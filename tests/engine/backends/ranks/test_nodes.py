@@ -9,19 +9,15 @@ import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import grpc
-import httpx
 import psutil
 import pytest
 
-from benchmarks.lib.client import kvrelay_router
 from kvrelay.internal.host.cpus import CpuList
-from kvrelay.v1.inference_pb2_grpc import InferenceStub
-from launcher.processes.ports import reserved_port
-from tests.mesh.harness import Mesh, serve
 from tests.support.checkpoints import save_tiny
-from tests.support.faults.cluster import Cluster, Node, wait_for
+from tests.support.faults.cluster import Node, routed
 from tests.support.faults.streams import Job, Stream, agree
+from tests.support.serve import serve
+from tests.support.waiting import wait_for
 
 CPUS = CpuList(sorted(os.sched_getaffinity(0))[:2])
 FLAGS = ["--dtype=float32", "--kv-cache-memory-bytes=32M", f"--cpus={CPUS}"]
@@ -54,12 +50,7 @@ class Nodes:
         return self._router(self.prefill(prefill), *map(self.decode, decodes))
 
     def _start_router(self, prefill, *decodes):
-        enter, [first, *others] = self._stack.enter_context, [d.link.address for d in decodes]
-        port = enter(reserved_port("127.0.0.1"))
-        flags = [f"--grpc-port={port}", "--disaggregate=always", *(f"--decode={a}" for a in others)]
-        router = enter(kvrelay_router(str(self.model), [prefill.link.address], first, *flags))
-        channel = enter(grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]))
-        return Cluster([prefill], list(decodes), router, InferenceStub(channel))
+        return self._stack.enter_context(routed(self.model, [prefill], list(decodes)))
 
 
 def ready(node):
@@ -127,19 +118,19 @@ def test_edits_drafts_and_cached_prefixes_work_across_ranks(started):
     options = {"max_tokens": 60, "logit_bias": {7: 30, 8: 30}, "repetition_penalty": 1.01}
     prompt, answers = list(range(1000, 1200)), []
     for sizes in (2, 2), (1, 1):
-        mesh = Mesh("", nodes.routed(*sizes).stub)
+        mesh = nodes.routed(*sizes).router
         mesh.generate([*prompt[:130], 5, 6], max_tokens=1, cache_salt="shared")
         answers.append(mesh.generate(prompt, cache_salt="shared", **options))
     assert answers[0].cached == 128 and set(answers[0].tokens) <= {7, 8}
     assert agree(answers[0].logprobs, answers[1].logprobs)
-    metrics = httpx.get(f"http://{nodes.routed(2, 2).router.address}/metrics", trust_env=False)
+    metrics = nodes.routed(2, 2).router.http.get("/metrics")
     assert re.search(r"spec_decode_num_accepted_tokens_total\S* [1-9]", metrics.text)
 
 
 def test_a_grammar_and_the_prompts_logprobs_work_across_ranks(started):
     options = {"regex": "(one two ){4}", "echo": True, "temperature": 0.8, "seed": 1}
     split, single = (
-        list(Mesh("", started("dense").routed(1, ranks).stub).start(range(1000, 1200), **options))
+        list(started("dense").routed(1, ranks).router.start(range(1000, 1200), **options))
         for ranks in (2, 1)
     )
     assert "".join(message.text for message in split).endswith("one two " * 4)

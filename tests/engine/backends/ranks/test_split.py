@@ -30,7 +30,7 @@ from tests.engine.models.test_models import assert_same, decoded_logits, oracle_
 from tests.engine.weights import quantized
 from tests.engine.weights.test_quantized import error, opened
 from tests.support.checkpoints import TINY, save_tiny
-from tests.support.faults.cluster import wait_for
+from tests.support.waiting import wait_for
 
 
 def llama(**changes):
