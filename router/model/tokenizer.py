@@ -3,6 +3,7 @@
 import functools
 import itertools
 import re
+from typing import Any
 
 import tokenizers
 
@@ -23,15 +24,30 @@ def _byte_level_alphabet() -> dict[str, int]:
 _BYTE_OF_LETTER = _byte_level_alphabet()
 
 
+# From 1.0 on, the library's Tokenizer is only a description. What it compiles to does the work.
+_LIBRARY_COMPILES = hasattr(tokenizers.Tokenizer, "compile")
+
+
+def _make_ready(described: Any) -> Any:
+    """Returns what encodes and decodes, without the truncation and padding left from training."""
+    if _LIBRARY_COMPILES:
+        described.truncation = None
+        described.padding = None
+        return described.compile()
+    described.no_truncation()
+    described.no_padding()
+    return described
+
+
 class Tokenizer:
-    def __init__(self, backend: tokenizers.Tokenizer) -> None:
-        # A tokenizer.json can carry both from training.
-        backend.no_truncation()
-        backend.no_padding()
+    """Wraps the `tokenizers` library, and hides how its releases 0.x and 1.x differ."""
+
+    def __init__(self, described: tokenizers.Tokenizer) -> None:
+        backend = _make_ready(described)
         self._backend = backend
-        self.size = backend.get_vocab_size()
+        self.size: int = backend.get_vocab_size()
         self._longest_token = max(map(len, backend.get_vocab()))  # in characters
-        added = backend.get_added_tokens_decoder()
+        added = backend.added_tokens if _LIBRARY_COMPILES else backend.get_added_tokens_decoder()
         self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
         # Decoders treat a text's first token specially, so a token is decoded behind this anchor.
         self._anchor = self.encode("a", add_special_tokens=False)
@@ -44,23 +60,31 @@ class Tokenizer:
     def load(cls, checkpoint: Checkpoint) -> "Tokenizer":
         path = checkpoint.folder / "tokenizer.json"
         try:
-            backend = tokenizers.Tokenizer.from_file(str(path))
+            return cls(tokenizers.Tokenizer.from_file(str(path)))
         except Exception as error:  # the library raises nothing narrower
             raise SetupError(f"Cannot read {path}: {error}") from error
-        return cls(backend)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        # The batch form releases the GIL, and the fast one computes no offsets.
-        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return encoding.ids
+        """Returns the text's token ids. It releases the GIL."""
+        token_ids: list[int]
+        if _LIBRARY_COMPILES:
+            token_ids = self._backend.encode(text, add_special_tokens=add_special_tokens).ids
+        else:
+            # Only the batch forms release the GIL, and the fast one computes no offsets.
+            batch = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+            token_ids = batch[0].ids
+        return token_ids
 
     def decode(self, token_ids: list[int]) -> str:
-        """With the special tokens. The batch form releases the GIL."""
-        [text] = self._backend.decode_batch([token_ids], skip_special_tokens=False)
-        return text
+        """Returns the tokens' text, special tokens included. It releases the GIL."""
+        if _LIBRARY_COMPILES:
+            return str(self._backend.decode(token_ids, skip_special_tokens=False))
+        return str(self._backend.decode_batch([token_ids], skip_special_tokens=False)[0])
 
     def spelling(self, token_id: int) -> str | None:
-        return self._backend.id_to_token(token_id)
+        """Returns the token as the vocabulary writes it, such as "Ġthe" or "<0x0A>"."""
+        spelling: str | None = self._backend.id_to_token(token_id)
+        return spelling
 
     def surely_exceeds(self, text: str, tokens: int) -> bool:
         """Spares tokenising the largest body whole, which takes many seconds, and gigabytes."""
@@ -72,10 +96,11 @@ class Tokenizer:
         return len(text) > 2 * _SLICE and any(n > 2 * tokens for n in itertools.accumulate(counts))
 
     def token_id(self, spelling: str) -> int | None:
-        return self._backend.token_to_id(spelling)
+        token_id: int | None = self._backend.token_to_id(spelling)
+        return token_id
 
     def _decode_after_anchor(self, token_ids: list[int]) -> str:
-        text = self._backend.decode(self._anchor + token_ids, skip_special_tokens=False)
+        text: str = self._backend.decode(self._anchor + token_ids, skip_special_tokens=False)
         return text.removeprefix(self._anchor_text)
 
     def _token_bytes(self, token_id: int) -> bytes:
