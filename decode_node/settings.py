@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from decode_node.speculation.config import parse_speculative_config
 from engine.settings import DeviceSettings
-from kvrelay.internal.settings import NodeSettings, flag, parse_size
+from kvrelay.internal.settings import NodeSettings, flag
+from kvrelay.internal.units import parse_size
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from kvrelay.internal.host.cpus import CpuList
-from kvrelay.internal.settings import CommonSettings, flag, parse_size
+from kvrelay.internal.settings import CommonSettings, flag
+from kvrelay.internal.units import parse_size
 
 Quantization = Literal[
     "int8", "int4", "awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors", "fp8"

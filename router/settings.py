@@ -7,15 +7,8 @@ from typing import Literal
 
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.net.tls import Tls
-from kvrelay.internal.settings import (
-    CommonSettings,
-    flag,
-    parse_address,
-    parse_positive_seconds,
-    parse_seconds,
-    parse_secret,
-    parse_size,
-)
+from kvrelay.internal.settings import CommonSettings, flag, parse_address, parse_secret
+from kvrelay.internal.units import parse_positive_seconds, parse_seconds, parse_size
 
 Disaggregate = Literal["auto", "always", "never"]
 Policy = Literal["ttft", "round-robin", "least-requests"]

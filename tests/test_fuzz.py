@@ -12,6 +12,7 @@ from engine.kv.paged import PagedKv
 from engine.kv.shape import KvShape
 from engine.kv.transfer.receiver import BadTransferError, Receiver
 from kvrelay.internal import settings as flags
+from kvrelay.internal import units
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.checkpoint.weight_files import sample_digest
 from kvrelay.internal.host.cpus import CpuList
@@ -126,8 +127,8 @@ def test_a_body_is_read_or_refused_in_words_that_can_be_sent(fields, body_type, 
 @pytest.mark.parametrize(
     "parse",
     [
-        flags.parse_size,
-        flags.parse_seconds,
+        units.parse_size,
+        units.parse_seconds,
         flags.parse_address,
         flags.parse_host_or_address,
         flags.parse_secret,

@@ -1,13 +1,13 @@
 """Settings are frozen dataclasses. The launcher makes a flag and a variable of each field."""
 
 import dataclasses
-import math
+import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
-from kvrelay.internal.checkpoint.overrides import parse_overrides
+from kvrelay.internal.units import parse_seconds, parse_size
 
 T = TypeVar("T")
 
@@ -27,55 +27,32 @@ class Flag:
 
 
 def flag(default: T, help: str, **details: Any) -> T:
+    """Declares a field that is a flag. `details` are the other fields of Flag."""
     shown = Flag(help, **details)
     return dataclasses.field(default=default, repr=not shown.secret, metadata={"flag": shown})
 
 
 def argument(help: str) -> Any:
-    """One that must be given, without a flag."""
+    """Declares a field that is a required positional argument."""
     return dataclasses.field(metadata={"flag": Flag(help, positional=True)})
 
 
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
-
-
-def parse_size(text: str) -> int:
-    """A positive count, spelled as in vLLM: 32k is 32,000 and 32K is 32,768. 4GiB and 4GB work."""
-    text = text.strip()
-    if text.endswith("iB"):
-        text = text[:-2].upper()
-    elif text.endswith("B"):
-        text = text[:-1].lower()
-    number = text.rstrip("".join(_UNITS))
+def parse_overrides(text: str) -> str:
+    """Reads --hf-overrides, and returns it in one canonical spelling."""
     try:
-        size = int(float(number) * _UNITS[text[len(number) :]])
-    except (ValueError, KeyError, OverflowError):
-        size = 0
-    if size < 1:
-        raise ValueError("expected a positive number, such as 8192, 32k or 4GiB")
-    return size
-
-
-def parse_seconds(text: str) -> float:
-    text = text.strip()
-    try:
-        seconds = float(text[:-2]) / 1000 if text.endswith("ms") else float(text.removesuffix("s"))
-    except ValueError:
-        seconds = math.nan
-    if not 0 <= seconds < math.inf:
-        raise ValueError("expected a time, such as 2, 2.5s or 500ms")
-    return seconds
-
-
-def parse_positive_seconds(text: str) -> float:
-    if seconds := parse_seconds(text):
-        return seconds
-    raise ValueError("expected a positive time")
+        overrides = json.loads(text)
+        canonical = json.dumps(overrides, sort_keys=True, allow_nan=False)
+    except (ValueError, RecursionError):
+        overrides = None
+    if not isinstance(overrides, dict):
+        raise ValueError("""expected a JSON object, such as '{"max_position_embeddings": 65536}'""")
+    return canonical
 
 
 def parse_secret(text: str) -> str:
-    """It must fit in a header."""
-    if not re.fullmatch(r"[!-~]{1,1024}", text := text.strip()):
+    """Reads a key or a token, which must fit in a header."""
+    text = text.strip()
+    if not re.fullmatch(r"[!-~]{1,1024}", text):
         raise ValueError("expected 1 to 1024 visible ASCII characters, with no space")
     return text
 
@@ -98,7 +75,7 @@ def parse_host_or_address(text: str) -> str:
 
 
 def parse_url(text: str) -> str:
-    """HOST:PORT alone means plain HTTP."""
+    """Reads a URL. HOST:PORT alone means plain HTTP."""
     scheme, _, rest = text.strip().rpartition("://")
     address, slash, path = rest.partition("/")
     match = _ADDRESS.fullmatch(address)

@@ -12,7 +12,7 @@ import kvrelay
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.net.rpc import is_loopback
 from launcher.clients.settings import ClientSettings
-from launcher.clients.terminal import printable
+from launcher.terminal import printable
 
 Json = dict[str, Any]
 

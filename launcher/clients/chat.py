@@ -11,9 +11,10 @@ from pathlib import Path
 from rich.console import Console
 
 from kvrelay.internal.errors import SetupError
+from kvrelay.internal.units import format_seconds
 from launcher.clients.api import Api, Json
 from launcher.clients.settings import ChatSettings
-from launcher.clients.terminal import printable, short_time
+from launcher.terminal import printable
 
 _HELP = "/file PATH adds a file, /clear starts again, and /quit or Ctrl-D ends."
 _MOST_FILE_BYTES = 64 << 20
@@ -116,9 +117,9 @@ class _Chat:
 
 
 def _summary(times: list[float], usage: Json, headers: Mapping[str, str]) -> str:
-    parts = [f"TTFT {short_time(times[0])}"]
+    parts = [f"TTFT {format_seconds(times[0])}"]
     if predicted := headers.get("x-kvrelay-predicted-ttft-ms"):
-        parts[0] += f" (predicted {short_time(float(predicted) / 1000)})"
+        parts[0] += f" (predicted {format_seconds(float(predicted) / 1000)})"
     if usage:
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
         parts.append(f"{usage['prompt_tokens']:,} tokens in ({cached:,} cached)")

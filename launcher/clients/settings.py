@@ -4,13 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from kvrelay.internal.settings import (
-    flag,
-    parse_positive_seconds,
-    parse_secret,
-    parse_size,
-    parse_url,
-)
+from kvrelay.internal.settings import flag, parse_secret, parse_url
+from kvrelay.internal.units import parse_positive_seconds, parse_size
 
 
 def parse_rate(text: str) -> float:

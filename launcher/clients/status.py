@@ -10,9 +10,10 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from kvrelay.internal.units import format_seconds
 from launcher.clients.api import Api, Json, RequestFailed
 from launcher.clients.settings import StatusSettings
-from launcher.clients.terminal import printable, short_time
+from launcher.terminal import printable
 
 _REFRESH_SECONDS = 1.0
 _COLOURS = {"ready": "green", "draining": "yellow", "down": "red"}
@@ -83,7 +84,7 @@ def _figures(node: Json) -> list[str]:
     figures = [
         node["cpus"] or "any",
         f"{node['running']}/{node['waiting']}",
-        short_time(node["backlog_seconds"]),
+        format_seconds(node["backlog_seconds"]),
         f"{node['kv_tokens_held'] / room:.0%}",
         f"{node['kv_tokens_cached'] / room:.0%}",
     ]
@@ -91,4 +92,4 @@ def _figures(node: Json) -> list[str]:
         return [*figures, "-", "-", "-"]
     hits = recent["cached_tokens"] / recent["prompt_tokens"]
     times = recent["ttft_seconds"], recent["predicted_ttft_seconds"]
-    return [*figures, f"{hits:.0%}", *map(short_time, times)]
+    return [*figures, f"{hits:.0%}", *map(format_seconds, times)]

@@ -15,7 +15,7 @@ from engine.loading.opened_model import OpenedModel
 from engine.speed import flops
 from engine.weights.formats.precision import DTYPES, Precision
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
-from launcher.clients.terminal import short_time
+from kvrelay.internal.units import format_seconds
 from launcher.doctor.fit import saved_format
 from launcher.doctor.report import Row
 from launcher.doctor.target import Target
@@ -52,13 +52,15 @@ def prefill_seconds(target: Target, model: OpenedModel, context: int) -> float:
 def routes(shape: KvShape, context: int, on_cpu: float, on_gpu: float | None) -> Iterator[Row]:
     """`on_cpu` and `on_gpu` are the seconds that the prompt takes to compute there."""
     local, where = (on_cpu, "CPU") if on_gpu is None else (on_gpu, "GPU")
-    yield Row("Local", f"about {short_time(local)} on the {where}, during which streams slow down")
+    yield Row(
+        "Local", f"about {format_seconds(local)} on the {where}, during which streams slow down"
+    )
     for link, speed in _LINKS.items():
         transfer = context * shape.token_bytes / speed
         # As the router reckons: layers leave while later ones are computed.
         seconds = on_cpu + max(transfer / shape.layers, transfer - on_cpu) + HANDOVER_SECONDS
         bound = ", which the link decides" if transfer > on_cpu else ""
-        yield Row("From a prefill node", f"about {short_time(seconds)} {link}{bound}")
+        yield Row("From a prefill node", f"about {format_seconds(seconds)} {link}{bound}")
 
 
 def _flops_a_second(

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from launcher.clients.terminal import printable
+from launcher.terminal import printable
 
 _LABEL_WIDTH, _LINE_WIDTH = 22, 100
 

@@ -4,7 +4,8 @@ import dataclasses
 from dataclasses import dataclass
 
 from decode_node.settings import DecodeSettings
-from kvrelay.internal.settings import flag, parse_size
+from kvrelay.internal.settings import flag
+from kvrelay.internal.units import parse_size
 
 _OFFERED = {
     *("model", "context", "revision", "hf_overrides", "dtype", "quantization", "cpus"),

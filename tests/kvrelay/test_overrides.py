@@ -4,8 +4,9 @@ import pytest
 
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.checkpoint.limits import text_model
-from kvrelay.internal.checkpoint.overrides import apply_overrides, parse_overrides
+from kvrelay.internal.checkpoint.overrides import apply_overrides
 from kvrelay.internal.errors import SetupError
+from kvrelay.internal.settings import parse_overrides
 
 LENGTH, TRAINED = "max_position_embeddings", "original_max_position_embeddings"
 OLD = {LENGTH: 1000, "rope_theta": 500.0, "rope_scaling": None}

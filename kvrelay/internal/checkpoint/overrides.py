@@ -1,6 +1,5 @@
 """--hf-overrides: changes to config.json, in whichever spelling either of them uses."""
 
-import json
 import logging
 from typing import Any
 
@@ -13,17 +12,6 @@ Config = dict[str, Any]
 _ROPE_KEYS = ("rope_scaling", "rope_parameters")
 _BASE_KEYS = ("rope_theta", "partial_rotary_factor")  # beside rope_scaling, in rope_parameters
 _LENGTH, _TRAINED_LENGTH = "max_position_embeddings", "original_max_position_embeddings"
-
-
-def parse_overrides(text: str) -> str:
-    try:
-        overrides = json.loads(text)
-        canonical = json.dumps(overrides, sort_keys=True, allow_nan=False)
-    except (ValueError, RecursionError):
-        overrides = None
-    if not isinstance(overrides, dict):
-        raise ValueError("""expected a JSON object, such as '{"max_position_embeddings": 65536}'""")
-    return canonical
 
 
 def apply_overrides(config: Config, overrides: Config) -> Config:

@@ -6,9 +6,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from kvrelay.internal.units import format_seconds
 from launcher.clients.api import Json
 from launcher.clients.bench.outcome import PERCENTILES
-from launcher.clients.terminal import short_time
 
 _MOST_ERRORS = 3
 
@@ -25,8 +25,8 @@ def show(result: Json) -> None:
         f"{total['served_per_second']:.2f} requests and "
         f"{total['output_tokens_per_second']:.0f} output tokens a second.\n"
         f"Goodput: {total['goodput_per_second']:.2f} requests a second. "
-        f"{total['within_targets']} had a TTFT within {short_time(settings['ttft_slo'])} "
-        f"and a mean gap within {short_time(settings['gap_slo'])}."
+        f"{total['within_targets']} had a TTFT within {format_seconds(settings['ttft_slo'])} "
+        f"and a mean gap within {format_seconds(settings['gap_slo'])}."
     )
     for error, count in Counter(total["errors"]).most_common(_MOST_ERRORS):
         console.print(f"{count} failed: {error}", style="red")
@@ -46,5 +46,5 @@ def _latencies(result: Json) -> Table:
     rows["Token gap"] = result["all"]["gap_seconds"]
     rows["A request's mean gap"] = result["all"]["mean_gap_seconds"]
     for name, spread in rows.items():
-        table.add_row(name, *map(short_time, (spread or {}).values()))
+        table.add_row(name, *map(format_seconds, (spread or {}).values()))
     return table
