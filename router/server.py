@@ -10,7 +10,7 @@ import uvloop
 
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.host.signals import StopSignals, let_tasks_unwind
-from kvrelay.internal.net import rpc
+from kvrelay.internal.net import rpc, sockets
 from kvrelay.internal.net.http_server import serve_http
 from kvrelay.internal.net.tls import Tls
 from kvrelay.internal.settings import parse_address
@@ -34,7 +34,7 @@ class Running:
 def run(settings: RouterSettings) -> None:
     """Serves until SIGTERM or SIGINT, and then drains."""
     _check_addresses(settings)
-    if not (settings.api_key or rpc.is_loopback(settings.host)):
+    if not (settings.api_key or sockets.is_loopback(settings.host)):
         logger.warning("There is no --api-key, so anyone who reaches this router can use it")
     uvloop.run(_serve_until_signal(settings, Model.load(settings)))
 

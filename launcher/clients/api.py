@@ -10,7 +10,7 @@ import httpx
 
 import kvrelay
 from kvrelay.internal.errors import SetupError
-from kvrelay.internal.net.rpc import is_loopback
+from kvrelay.internal.net.sockets import is_loopback
 from launcher.clients.settings import ClientSettings
 from launcher.terminal import printable
 

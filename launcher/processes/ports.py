@@ -4,7 +4,7 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from kvrelay.internal.net import rpc
+from kvrelay.internal.net import sockets
 
 
 @contextmanager
@@ -14,7 +14,7 @@ def reserved_port(host: str, port: int = 0) -> Iterator[int]:
     While a socket is bound to a port, Linux gives it to no one who asks for any free port. As long
     as that socket does not listen, a server that names the port can still have it.
     """
-    with rpc.listen(host, port) as probe:
+    with sockets.listen(host, port) as probe:
         family, address = probe.family, probe.getsockname()
     with socket.socket(family) as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvrelay.internal.errors import SetupError
-from kvrelay.internal.net.rpc import join_address
+from kvrelay.internal.net.sockets import join_address
 from router.settings import RouterSettings
 
 _LOOPBACK_OF_WILDCARD = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}

@@ -13,7 +13,8 @@ from decode_node.stream import Stream
 from engine.loading.loader import load_engine
 from engine.settings import EngineSettings
 from kvrelay.internal.net.kv_wire import checksum
-from kvrelay.internal.net.rpc import listen, open_channel
+from kvrelay.internal.net.rpc import open_channel
+from kvrelay.internal.net.sockets import listen
 from kvrelay.v1.decode_pb2 import DecodeRequest, Interruption
 from kvrelay.v1.decode_pb2_grpc import DecodeStub
 from kvrelay.v1.prefill_pb2 import PrefillResponse

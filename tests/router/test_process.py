@@ -9,7 +9,8 @@ import httpx
 import pytest
 
 from kvrelay.internal.errors import SetupError
-from kvrelay.internal.net.rpc import listen, open_channel
+from kvrelay.internal.net.rpc import open_channel
+from kvrelay.internal.net.sockets import listen
 from kvrelay.v1.inference_pb2 import GenerateRequest
 from kvrelay.v1.inference_pb2_grpc import InferenceStub
 from router.server import run, serving

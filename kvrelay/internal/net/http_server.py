@@ -10,7 +10,7 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from kvrelay.internal.net import rpc
+from kvrelay.internal.net import sockets
 
 _MAX_HEAD_BYTES = 64 << 10
 # At shutdown, how long a client that has stopped reading gets to take its error event.
@@ -40,13 +40,13 @@ async def serve_http(
         ssl_keyfile=keyfile,
     )
     server = _Server(config)
-    with rpc.listen(host, port) as listener:
+    with sockets.listen(host, port) as listener:
         # Connections inherit these. Without the first, a token can wait 40 ms for an ACK.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _UNREAD_SECONDS)
         running = asyncio.create_task(server.serve([listener]))
         try:
-            address = rpc.join_address(host, listener.getsockname()[1])
+            address = sockets.join_address(host, listener.getsockname()[1])
             yield f"{'https' if config.is_ssl else 'http'}://{address}"
         finally:
             server.should_exit = True

@@ -6,7 +6,7 @@ from typing import Self
 import grpc
 
 from kvrelay.internal.errors import SetupError
-from kvrelay.internal.net import rpc
+from kvrelay.internal.net import rpc, sockets
 from kvrelay.internal.net.keys import Keys
 from kvrelay.internal.net.tls import Tls, read_file
 from kvrelay.internal.settings import CommonSettings, NodeSettings, parse_secret
@@ -26,7 +26,7 @@ class Membership:
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:
-        """Goes with every call to a node."""
+        """The gRPC metadata that goes with every call to a node."""
         return (("authorization", f"Bearer {self.token}"),) if self.token else ()
 
     @property
@@ -40,14 +40,14 @@ class Membership:
 def check_listening(settings: NodeSettings, port: int) -> None:
     """Raises SetupError if the node may not or cannot listen, before that has cost a load."""
     guarded = Membership.of(settings) != Membership()
-    if not (guarded or settings.insecure or rpc.is_loopback(settings.host)):
+    if not (guarded or settings.insecure or sockets.is_loopback(settings.host)):
         raise SetupError(
             f"On {settings.host or 'every address'}, anyone who reaches this node could use it. "
             "Give it --mesh-token-file, KVRELAY_MESH_TOKEN or --mesh-tls-cert, or else --insecure."
         )
-    with rpc.listen(settings.host, port):
+    with sockets.listen(settings.host, port):
         if settings.metrics_port:
-            rpc.listen(settings.host, settings.metrics_port).close()
+            sockets.listen(settings.host, settings.metrics_port).close()
 
 
 def _token(settings: CommonSettings) -> str | None:

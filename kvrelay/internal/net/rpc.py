@@ -1,23 +1,22 @@
 """Channels and servers, with the options that the mesh depends on."""
 
-import ipaddress
-import socket
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from kvrelay.internal.errors import SetupError
-from kvrelay.internal.net.keys import KeyInterceptor, Keys
+from kvrelay.internal.net.keys import Keys
+from kvrelay.internal.net.sockets import join_address, listen
 from kvrelay.internal.net.tls import Tls
 
 PROTOCOL_VERSION = 1
 
 T = TypeVar("T")
+_Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any] | None"
 
 # The default of 4 MB is about a million token ids.
 _MESSAGE_BYTES = 64 << 20
@@ -51,28 +50,19 @@ _SERVER_OPTIONS = [
 ]
 
 
-def join_address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def is_loopback(host: str) -> bool:
-    """Whether only this machine can reach a server that listens there."""
-    try:
-        found = socket.getaddrinfo(host, None)
-    except (OSError, UnicodeError):
-        return False
-    return all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)
-
-
 def open_channel(
     address: str, tls: Tls | None = None, name: str = "", *, bulk: bool = False
 ) -> grpc.aio.Channel:
-    """Under TLS, the server's certificate must have `name`."""
+    """Opens a channel with its own connection. `bulk` is for one that carries KV.
+
+    Under TLS, the server's certificate must have `name`.
+    """
     options = _SHARED_OPTIONS + _CHANNEL_OPTIONS + (_BULK_OPTIONS if bulk else [])
     if tls is None:
         return grpc.aio.insecure_channel(address, options)
     named = [*options, ("grpc.ssl_target_name_override", name)]
-    return grpc.aio.secure_channel(address, tls.for_channel(), named)
+    credentials = grpc.ssl_channel_credentials(tls.authority, tls.key, tls.certificate)
+    return grpc.aio.secure_channel(address, credentials, named)
 
 
 def headers(context: "grpc.aio.ServicerContext[Any, Any]") -> dict[str, str]:
@@ -94,14 +84,26 @@ async def write_all(
                 return
 
 
-def listen(host: str, port: int) -> socket.socket:
-    """A listening socket, or a SetupError that says why not."""
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, backlog=2048)
-    except OSError as error:
-        reason = (error.strerror or str(error)).partition(" (while")[0]
-        raise SetupError(f"Cannot listen on {join_address(host, port)}: {reason}.") from error
+class _KeyInterceptor(grpc.aio.ServerInterceptor):
+    """Refuses a call without a valid key, on every service but health."""
+
+    def __init__(self, keys: Keys) -> None:
+        self._keys = keys
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[_Handler]],
+        handler_call_details: grpc.HandlerCallDetails,
+    ) -> _Handler:
+        call = handler_call_details
+        headers = {name: str(value) for name, value in call.invocation_metadata or ()}
+        if call.method.startswith(f"/{health.SERVICE_NAME}/") or self._keys.admit(headers):
+            return await continuation(call)
+        # This kind of handler suits any method, and runs before a message has been read.
+        return grpc.stream_stream_rpc_method_handler(self._refuse)
+
+    async def _refuse(self, _: object, context: "grpc.aio.ServicerContext[Any, Any]") -> None:
+        await context.abort(grpc.StatusCode.UNAUTHENTICATED, self._keys.refusal)
 
 
 @dataclass(frozen=True)
@@ -134,7 +136,7 @@ async def run_server(
     listen(host, port).close()  # grpcio's own error does not say why a port cannot be had
     limit = ("grpc.max_receive_message_length", min(message_bytes, 2**31 - 1))
     server = grpc.aio.server(
-        options=[*_SHARED_OPTIONS, *_SERVER_OPTIONS, limit], interceptors=[KeyInterceptor(keys)]
+        options=[*_SHARED_OPTIONS, *_SERVER_OPTIONS, limit], interceptors=[_KeyInterceptor(keys)]
     )
     for add in services.values():
         add(server)
@@ -143,7 +145,10 @@ async def run_server(
     names = [*services, health.SERVICE_NAME, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(names, server)
     if tls:
-        port = server.add_secure_port(join_address(host, port), tls.for_server())
+        credentials = grpc.ssl_server_credentials(
+            [(tls.key, tls.certificate)], tls.authority, require_client_auth=bool(tls.authority)
+        )
+        port = server.add_secure_port(join_address(host, port), credentials)
     else:
         port = server.add_insecure_port(join_address(host, port))
     running = Server(join_address(host, port), health_service, tuple(services))

@@ -4,13 +4,11 @@ import ssl
 from pathlib import Path
 from typing import NamedTuple, NoReturn, Self
 
-import grpc
-
 from kvrelay.internal.errors import SetupError
 
 
 class Tls(NamedTuple):
-    """In PEM. With an authority it is mutual: each end must be signed by it."""
+    """A certificate and its key, in PEM. With an authority, each end must be signed by it."""
 
     certificate: bytes
     key: bytes
@@ -37,14 +35,6 @@ class Tls(NamedTuple):
         except ssl.SSLError as error:
             raise SetupError(f"{authority} holds no PEM certificate.") from error
         return tls
-
-    def for_server(self) -> grpc.ServerCredentials:
-        return grpc.ssl_server_credentials(
-            [(self.key, self.certificate)], self.authority, require_client_auth=bool(self.authority)
-        )
-
-    def for_channel(self) -> grpc.ChannelCredentials:
-        return grpc.ssl_channel_credentials(self.authority, self.key, self.certificate)
 
 
 def read_file(path: str) -> bytes:

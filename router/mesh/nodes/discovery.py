@@ -4,7 +4,7 @@ import asyncio
 import ipaddress
 import socket
 
-from kvrelay.internal.net.rpc import join_address
+from kvrelay.internal.net.sockets import join_address
 
 REFRESH_SECONDS = 3.0
 

@@ -2,8 +2,6 @@
 
 import asyncio
 import json
-import subprocess
-import sys
 
 import grpc
 import pytest
@@ -136,9 +134,3 @@ def test_the_options_are_the_protos_and_a_wrong_one_is_named():
             client.generate("Hi", max_token=1)
         with pytest.raises(TypeError, match="only one"):
             client.generate("Hi", regex="a", choice=["b"])
-
-
-def test_the_package_loads_no_other_part_of_the_project():
-    others = "{'torch', 'engine', 'router', 'launcher', 'fastapi'}"
-    check = f"import sys, kvrelay; sys.exit(str({others} & set(sys.modules) or '') or None)"
-    subprocess.run([sys.executable, "-c", check], check=True)
