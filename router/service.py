@@ -13,12 +13,12 @@ from router.errors import InvalidRequest, ShuttingDown
 from router.mesh.dispatch.dispatch import Dispatch
 from router.mesh.nodes.registry import Registry
 from router.mesh.routing.candidate import Rules
-from router.model.served_model import Model, Prompt
+from router.model.preprocessing import as_choice, checked_grammar, prompt_tail, validate
+from router.model.served_model import Model
 from router.requests.admission import Admission
 from router.requests.chat import Chat
 from router.requests.options import Options
-from router.requests.request import Arrival, ValidRequest
-from router.requests.validation import as_choice, checked_grammar, prompt_tail, validate
+from router.requests.request import Arrival, Prompt, ValidRequest
 from router.settings import RouterSettings
 from router.telemetry.metrics import Metrics
 from router.telemetry.report import Report

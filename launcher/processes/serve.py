@@ -65,7 +65,7 @@ def run(settings: ServeSettings) -> None:
 def _check_router(settings: ServeSettings) -> None:
     """A bad file or name should not cost a download and a load first."""
     from router.model.dialect import check_parsers
-    from router.requests.defaults import sampling_overrides  # not for --help
+    from router.model.sampling_defaults import sampling_overrides  # not for --help
 
     settings.public_tls()
     sampling_overrides(settings)

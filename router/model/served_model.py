@@ -10,15 +10,14 @@ from kvrelay.internal.grammar.compiler import Grammars
 from kvrelay.v1.common_pb2 import Fingerprint
 from router.errors import ContextExceeded, InvalidRequest, NotFound
 from router.model.dialect import Dialect
+from router.model.sampling_defaults import sampling_defaults
 from router.model.template import ChatTemplate
 from router.model.tokenizer import Tokenizer
 from router.requests.chat import Chat
-from router.requests.defaults import sampling_defaults
 from router.requests.options import SamplingOptions
+from router.requests.request import Prompt
 from router.requests.schema import Json
 from router.settings import RouterSettings
-
-Prompt = str | list[int] | Chat
 
 # Bounds the work for a prompt that need not fit the context, to be counted or truncated.
 _MOST_TOKENS = 500_000

@@ -5,9 +5,9 @@ from typing import Any, Literal, Self
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from router.errors import InvalidRequest
-from router.model.dialect import Tool, ToolUse
 from router.requests.json_body import read_json
 from router.requests.schema import Json, Many, Schema
+from router.requests.tools import Tool, ToolUse
 
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 1024

@@ -11,7 +11,10 @@ from typing import Self
 from kvrelay.internal.net.keys import presented_key
 from kvrelay.internal.telemetry import traces
 from kvrelay.v1.decode_pb2 import Sampling
+from router.requests.chat import Chat
 from router.requests.options import Options
+
+Prompt = str | list[int] | Chat
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from kvrelay.v1 import inference_pb2 as pb
 from router.answers.delta import Delta
 from router.answers.generation import Generation
 from router.errors import InvalidRequest
-from router.model.served_model import Prompt
 from router.requests.chat import MAX_MESSAGES, MAX_TOOLS, Chat
 from router.requests.json_body import MAX_CONTAINERS, read_json
 from router.requests.options import Options
+from router.requests.request import Prompt
 from router.requests.schema import Json
 
 

@@ -7,10 +7,10 @@ from pydantic import AliasChoices, Field, field_validator, model_validator
 
 from router.api.http import unbuilt
 from router.errors import InvalidRequest
-from router.model.served_model import Prompt
 from router.requests.chat import Chat
 from router.requests.json_body import read_json
 from router.requests.options import LogprobCount, Options, TokenLimit
+from router.requests.request import Prompt
 from router.requests.schema import Json, Many, Schema
 from router.requests.structured import ResponseFormat, StructuredOutputs
 

@@ -1,9 +1,9 @@
 """The request bodies of vLLM's /tokenize and /detokenize."""
 
-from router.model.served_model import Prompt
 from router.requests.chat import Chat
 from router.requests.json_body import read_json
 from router.requests.options import TokenId
+from router.requests.request import Prompt
 from router.requests.schema import Many, Schema
 
 

@@ -13,8 +13,8 @@ from router.model.dialect.lark import Lark
 from router.model.dialect.parser import Parser
 from router.model.dialect.reasoning import STYLES, Reasoning, Thought
 from router.model.dialect.reply import Reply
-from router.model.dialect.types import ToolUse
 from router.model.tokenizer import Tokenizer
+from router.requests.tools import ToolUse
 
 _Kind = TypeVar("_Kind", Format, Reasoning)
 

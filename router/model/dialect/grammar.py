@@ -3,7 +3,7 @@
 from router.model.dialect.formats.format import Format
 from router.model.dialect.lark import ANY_TEXT, Lark, one_of
 from router.model.dialect.reasoning import Reasoning, Thought
-from router.model.dialect.types import ToolUse
+from router.requests.tools import ToolUse
 
 # Text that does not begin as a bare call does: with an object, or a list of them.
 _NOT_JSON = ANY_TEXT + r" & ~/\s*(\[\s*)?\{(?s:.*)/"

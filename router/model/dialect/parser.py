@@ -3,10 +3,10 @@
 import re
 
 from router.model.dialect.formats.format import Format
+from router.model.dialect.parsed import Parsed
 from router.model.dialect.reader import Reader, Reading
 from router.model.dialect.reasoning import Reasoning, Thought
 from router.model.dialect.reply import Reply
-from router.model.dialect.types import Parsed
 
 _NEWLINES = re.compile(r"\n*")
 

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Callable
 
+from router.model.dialect.parsed import CallDelta, Parsed
 from router.model.dialect.reader import marker_pattern
-from router.model.dialect.types import CallDelta, Parsed, ToolUse
+from router.requests.tools import ToolUse
 
 _PLAIN_NAME = re.compile(r"[\w.:/-]+")
 

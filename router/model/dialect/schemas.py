@@ -8,7 +8,7 @@ from llguidance import LLMatcher
 from kvrelay.internal.grammar import trial as grammar_trial
 from kvrelay.internal.grammar.compiler import MAX_GRAMMAR_BYTES
 from router.errors import InvalidRequest
-from router.model.dialect.types import Tool
+from router.requests.tools import Tool
 
 Schema = dict[str, Any]
 

@@ -14,12 +14,13 @@ from router.answers.delta import Delta
 from router.answers.detokenizer import Detokenizer
 from router.answers.output import Output
 from router.errors import InvalidRequest
-from router.model.dialect import Dialect, Tool, ToolUse
+from router.model.dialect import Dialect
 from router.model.served_model import Model
 from router.model.tokenizer import Tokenizer
 from router.requests.chat import Chat
 from router.requests.options import Options
 from router.requests.request import Arrival, ValidRequest
+from router.requests.tools import Tool, ToolUse
 from router.settings import RouterSettings
 
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)

@@ -8,9 +8,9 @@ from pydantic import Field, field_validator
 from router.api.http import unbuilt
 from router.api.http.bodies import Body
 from router.errors import InvalidRequest
-from router.model.served_model import Prompt
 from router.requests.chat import MAX_MESSAGES, Chat
 from router.requests.options import Stops
+from router.requests.request import Prompt
 from router.requests.schema import Json, Many, Schema
 from router.requests.structured import ResponseFormat
 

@@ -11,9 +11,9 @@ from router.api.http.bodies import Body
 from router.api.http.responses.tools import ClientTool, client_tools, flat_name
 from router.errors import InvalidRequest
 from router.model.fitting import join_runs
-from router.model.served_model import Prompt
 from router.requests.chat import Chat
 from router.requests.options import TokenLimit
+from router.requests.request import Prompt
 from router.requests.schema import Json, Many, Schema
 from router.requests.structured import ResponseFormat
 

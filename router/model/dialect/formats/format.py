@@ -7,7 +7,7 @@ from typing import Any
 from router.model.dialect.lark import Lark
 from router.model.dialect.reader import Reader, Reading
 from router.model.dialect.reply import Reply
-from router.model.dialect.types import ToolUse
+from router.requests.tools import ToolUse
 
 
 @dataclass(frozen=True, kw_only=True)

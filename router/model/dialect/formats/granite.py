@@ -8,7 +8,7 @@ from router.model.dialect.json_text import encode
 from router.model.dialect.lark import GAP, Lark
 from router.model.dialect.reader import Reader, Reading
 from router.model.dialect.reply import Reply
-from router.model.dialect.types import ToolUse
+from router.requests.tools import ToolUse
 
 # Whatever its template asks for, Granite 3.1 may write the second, or neither.
 _OPENERS = ("<|tool_call|>", "<tool_call>")

@@ -5,7 +5,7 @@ from router.model.dialect.formats.json_calls import call_rule, read_calls
 from router.model.dialect.lark import GAP, Lark
 from router.model.dialect.reader import Reader, Reading
 from router.model.dialect.reply import Reply
-from router.model.dialect.types import ToolUse
+from router.requests.tools import ToolUse
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 

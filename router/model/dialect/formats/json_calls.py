@@ -5,7 +5,7 @@ from router.model.dialect.lark import GAP, Lark, literal, one_of
 from router.model.dialect.reader import Reader, Reading
 from router.model.dialect.reply import Reply
 from router.model.dialect.schemas import arguments_schema
-from router.model.dialect.types import ToolUse
+from router.requests.tools import ToolUse
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _OTHER_KEYS = ("name", "type", "id")

@@ -10,7 +10,7 @@ from router.model.dialect.lark import GAP, Lark, literal, one_of
 from router.model.dialect.reader import Reader, Reading
 from router.model.dialect.reply import Reply
 from router.model.dialect.schemas import arguments_schema
-from router.model.dialect.types import ToolUse
+from router.requests.tools import ToolUse
 
 _OPEN, _ID, _ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 _NAME = re.compile(r"[^\n\[{]*")

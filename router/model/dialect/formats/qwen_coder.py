@@ -14,7 +14,7 @@ from router.model.dialect.lark import ANY_TEXT, GAP, Lark, literal, one_of
 from router.model.dialect.reader import Reader, Reading
 from router.model.dialect.reply import Reply
 from router.model.dialect.schemas import OTHER_KEYS, arguments_schema, compilable, unenforceable
-from router.model.dialect.types import Tool, ToolUse
+from router.requests.tools import Tool, ToolUse
 
 _FUNCTION, _END_FUNCTION = "<function=", "</function>"
 _PARAMETER, _END_PARAMETER = "<parameter=", "</parameter>"

@@ -6,7 +6,7 @@ from typing import Any
 
 from router.model.dialect.json_text import INVALID, decode, encode
 from router.model.dialect.schemas import Schema
-from router.model.dialect.types import Tool
+from router.requests.tools import Tool
 
 _TYPE_NAMES = {
     str: "string",

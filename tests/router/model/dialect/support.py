@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 import tokenizers
 
-from router.model.dialect import Dialect, Tool, ToolUse
+from router.model.dialect import Dialect
 from router.model.tokenizer import Tokenizer
+from router.requests.tools import Tool, ToolUse
 
 # Only the words by which each family's template is known.
 TEMPLATES = {

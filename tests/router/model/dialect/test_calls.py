@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from router.model.dialect import Tool, ToolUse
+from router.requests.tools import Tool, ToolUse
 from tests.router.model.dialect.support import AUTO, SPELLINGS, Joined, dialect, parse
 
 OSLO = '{"city": "Oslo", "days": 2}'

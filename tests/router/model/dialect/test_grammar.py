@@ -8,7 +8,7 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from router.errors import InvalidRequest
-from router.model.dialect import Tool, ToolUse
+from router.requests.tools import Tool, ToolUse
 from tests.router.model.dialect.support import (
     AUTO,
     EOS,

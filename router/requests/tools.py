@@ -1,6 +1,6 @@
-"""What a request says about tools, and what a parser finds."""
+"""The tools that a model may call in one answer."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 
@@ -24,20 +24,3 @@ class ToolUse:
     def enforced(self) -> bool:
         """Whether the request promises something that only a grammar can keep."""
         return self.required or self.narrowed or any(tool.strict for tool in self.tools)
-
-
-@dataclass(slots=True)
-class CallDelta:
-    """A call's arguments join to a JSON object, unless the model broke it or was cut off."""
-
-    index: int
-    id: str | None  # on a call's first delta only, like the name
-    name: str | None
-    arguments: str
-
-
-@dataclass(slots=True)
-class Parsed:
-    reasoning: str = ""
-    text: str = ""
-    calls: list[CallDelta] = field(default_factory=list)

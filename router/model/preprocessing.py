@@ -6,10 +6,10 @@ from dataclasses import replace
 from kvrelay.internal.grammar.compiler import GrammarError
 from kvrelay.v1.decode_pb2 import Sampling
 from router.errors import ContextExceeded, InvalidRequest
-from router.model.served_model import Model, Prompt
+from router.model.served_model import Model
 from router.requests.chat import Chat
 from router.requests.options import Options, SamplingOptions
-from router.requests.request import Arrival, ValidRequest
+from router.requests.request import Arrival, Prompt, ValidRequest
 
 # Nodes sample in float32, where a smaller temperature overflows and a smaller top_p becomes 0.
 _TINY = 1e-6
