@@ -49,7 +49,7 @@ async def test_a_router_that_was_held_up_does_not_blame_its_nodes(rig, monkeypat
 
 
 async def test_a_status_that_cannot_be_used_takes_its_node_down(rig, node, monkeypatch):
-    monkeypatch.setattr(node_module.Ledger, "take", None)
+    monkeypatch.setattr(node_module.Ledger, "update", None)
     await rig.sees(node, state="down")
 
 
