@@ -82,7 +82,7 @@ class ShuttingDown(Unavailable):
         super().__init__("The router is shutting down.")
 
 
-class GivenUp(Unavailable):
+class RetriesExhausted(Unavailable):
     """The request may be what makes nodes fail, so OpenAI's clients are told not to repeat it."""
 
     def __init__(self, message: str) -> None:

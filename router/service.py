@@ -11,6 +11,7 @@ from router.answers.generation import Choice, Generation
 from router.answers.output import Output
 from router.errors import InvalidRequest, ShuttingDown
 from router.mesh.dispatch.dispatch import Dispatch
+from router.mesh.dispatch.route_finder import RouteFinder
 from router.mesh.nodes.registry import Registry
 from router.mesh.routing.candidate import Rules
 from router.model.preprocessing import as_choice, checked_grammar, prompt_tail, validate
@@ -37,9 +38,10 @@ class Service:
         self.metrics = Metrics(model.name, registry, of_nodes=settings.node_metrics)
         self.keys = Keys(settings.api_key, "The API key is missing or wrong.")
         self._settings = settings
-        self._rules = Rules(
+        rules = Rules(
             settings.disaggregate, settings.policy, settings.max_stall_ms / 1000, settings.ttft_slo
         )
+        self._routes = RouteFinder(registry, rules)
 
     def admit(self) -> AbstractContextManager[Callable[[int], None]]:
         """A request stays in this block from its first byte to its answer's last."""
@@ -105,5 +107,6 @@ class Service:
             parser = model.dialect.parser(tail, prompt.tool_use(), constrained=constrained)
         markers = model.dialect.marker_ids if parser else frozenset()
         output = Output(model.tokenizer, request, index, parser, markers)
-        dispatch = Dispatch(request, self.registry, self._rules, self.metrics.count_resumption)
-        return Choice(request, dispatch, output, Report(self.metrics, request, dispatch))
+        dispatch = Dispatch(request, self._routes, self.metrics.count_resumption)
+        report = Report(self.metrics, request, dispatch.first_token)
+        return Choice(request, dispatch, output, report)

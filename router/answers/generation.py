@@ -20,17 +20,20 @@ MAX_WHOLE_LOGPROBS = 2_000_000  # each takes some hundred bytes while the reply 
 
 @dataclass(frozen=True)
 class Choice:
+    """One of the `n` answers to one prompt."""
+
     request: ValidRequest
     dispatch: Dispatch
     output: Output
     report: Report
 
     async def deltas(self) -> AsyncGenerator[Delta, None]:
-        """One per message from the decode node. Close it, and the nodes let go of the request."""
+        """Yields a delta for each message of the decode node. Closing it frees the nodes."""
         with self.report.open() as traceparent:
             async with aclosing(self.dispatch.tokens(traceparent)) as messages:
                 async for tokens in messages:
-                    self.report.add(tokens, delta := self.output.push(tokens))
+                    delta = self.output.push(tokens)
+                    self.report.add(tokens, len(delta.token_ids), delta.finish_reason)
                     if delta.finish_reason:
                         break
                     yield delta
@@ -39,12 +42,12 @@ class Choice:
 
 
 class Generation:
-    """No node hears of it until it is read."""
+    """All of a request's choices. No node hears of them until they are read."""
 
     def __init__(
         self, choices: Sequence[Choice], tokenizer: Tokenizer, admission: Admission
     ) -> None:
-        """The choices of one prompt stand together."""
+        """`choices` has the `n` choices of the first prompt, then those of the next."""
         self.choices = choices
         self.arrival = choices[0].request.arrival
         self.options = choices[0].request.options
@@ -55,16 +58,17 @@ class Generation:
 
     @property
     def headers(self) -> dict[str, str]:
-        headers, dispatch = self.arrival.headers, self.choices[0].dispatch
-        if route := dispatch.first_route:
+        headers = self.arrival.headers
+        first_token = self.choices[0].dispatch.first_token
+        if route := first_token.route:
             headers["x-kvrelay-decode"] = route.decode.node.address
             headers["x-kvrelay-prefill"] = route.prefill_name
-            headers["x-kvrelay-predicted-ttft-ms"] = f"{dispatch.predicted_ttft_seconds * 1000:.0f}"
+            headers["x-kvrelay-predicted-ttft-ms"] = f"{first_token.predicted_seconds * 1000:.0f}"
         return headers
 
     @property
     def cached_tokens(self) -> int:
-        return sum(each.dispatch.cached_tokens for each in self._leaders)
+        return sum(each.dispatch.first_token.cached_tokens for each in self._leaders)
 
     @property
     def completion_tokens(self) -> int:
@@ -75,13 +79,13 @@ class Generation:
         return sum(each.output.reasoning_tokens for each in self.choices)
 
     def deltas(self) -> AsyncGenerator[Delta, None]:
-        """Close it, and the nodes let go of every choice. If one choice fails, all do."""
+        """Yields the deltas of all choices. If one fails, all do. Closing it frees the nodes."""
         if len(self.choices) == 1 and not self.options.echo:
             return self.choices[0].deltas()
         return self._interleaved()
 
     async def answers(self) -> list[Delta]:
-        """Each choice's whole answer."""
+        """Waits for the end, and returns each choice's whole answer."""
         pieces: list[list[Delta]] = [[] for _ in self.choices]
         positions = 0
         async with aclosing(self.deltas()) as deltas:
@@ -97,21 +101,29 @@ class Generation:
         return [Delta.join(each) for each in pieces]
 
     async def _interleaved(self) -> AsyncGenerator[Delta, None]:
+        """Runs a task for each choice, and yields their deltas as they come.
+
+        A prompt's first choice is its leader. The others start at the leader's first token, when
+        they will find the prompt cached.
+        """
         # Bounded, so that a slow client holds the nodes back as it does with one choice.
         queue: asyncio.Queue[Delta | Exception] = asyncio.Queue(len(self.choices))
         tasks: list[asyncio.Task[None]] = []
+        n = self.options.n
+
+        def start(index: int, echo: Echo | None) -> None:
+            tasks.append(asyncio.create_task(relay(index, echo)))
 
         async def relay(index: int, echo: Echo | None) -> None:
+            choice = self.choices[index]
             try:
-                async with aclosing(self.choices[index].deltas()) as deltas:
+                async with aclosing(choice.deltas()) as deltas:
                     first = await anext(deltas)
-                    if index % self.options.n == 0:
-                        echo = await self._echo(self.choices[index])
-                        # Only now, when they will find the prompt cached.
-                        for other in range(index + 1, index + self.options.n):
-                            leader = self.choices[index].dispatch.first_route
-                            self.choices[other].dispatch.leader = leader
-                            tasks.append(asyncio.create_task(relay(other, echo)))
+                    if index % n == 0:
+                        echo = await self._echo(choice)
+                        for follower in range(index + 1, index + n):
+                            self.choices[follower].dispatch.follow(choice.dispatch)
+                            start(follower, echo)
                     first.echo = echo
                     await queue.put(first)
                     async for delta in deltas:
@@ -120,14 +132,17 @@ class Generation:
                 await queue.put(error)
 
         with self._admission.admit_more(len(self.choices) - 1):
-            starts = range(0, unfinished := len(self.choices), self.options.n)
-            tasks += [asyncio.create_task(relay(index, None)) for index in starts]
+            for leader in range(0, len(self.choices), n):
+                start(leader, None)
+            unfinished = len(self.choices)
             try:
                 while unfinished:
-                    if isinstance(delta := await queue.get(), Exception):
-                        raise delta
-                    unfinished -= bool(delta.finish_reason)
-                    yield delta
+                    item = await queue.get()
+                    if isinstance(item, Exception):
+                        raise item
+                    if item.finish_reason:
+                        unfinished -= 1
+                    yield item
             finally:
                 for task in tasks:
                     task.cancel()
@@ -136,5 +151,5 @@ class Generation:
     async def _echo(self, choice: Choice) -> Echo | None:
         if not self.options.echo:
             return None
-        logprobs = choice.dispatch.prompt_logprobs
+        logprobs = choice.dispatch.progress.prompt_logprobs
         return await asyncio.to_thread(echo_of, self._tokenizer, choice.request, logprobs)

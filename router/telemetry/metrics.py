@@ -8,7 +8,8 @@ from prometheus_client import Counter, Gauge, Histogram
 
 from kvrelay.internal.telemetry.metrics import NodeCollector, process_registry
 from kvrelay.v1.decode_pb2 import Speculation
-from router.mesh.dispatch.retries import CAUSE_NAMES
+from kvrelay.v1.node_pb2 import NodeStatus
+from router.mesh.dispatch.failures import CAUSE_NAMES
 from router.mesh.nodes.expectation import Role
 from router.mesh.nodes.node import State
 from router.mesh.nodes.registry import Registry
@@ -17,21 +18,17 @@ _STEPS = (1, 1.5, 2, 3, 5, 7.5)
 # From 1 ms to 2 hours: a CPU can take that long over a prompt.
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 4) for step in _STEPS]
 _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
-_SHARES = (0.02, 0.05, 0.1, 0.15, 0.2, 0.35, 0.5, 0.75, 1, 2, 5)
+_RATIOS = (0.02, 0.05, 0.1, 0.15, 0.2, 0.35, 0.5, 0.75, 1, 2, 5)
 
 
 class Metrics:
     def __init__(self, model_name: str, mesh: Registry, *, of_nodes: bool) -> None:
         self.registry = process_registry()
         self._model_name = model_name
-        self._add_vllms(mesh)
-        self._add_own(mesh)
+        self._add_vllm_metrics(mesh)
+        self._add_own_metrics(mesh)
         if of_nodes:
-            self.registry.register(
-                NodeCollector(
-                    lambda: {n.address: n.ledger.status for n in mesh if n.ledger.status.role}
-                )
-            )
+            self.registry.register(NodeCollector(partial(_statuses, mesh)))
 
     def count_resumption(self, cause: str) -> None:
         self._resumptions.labels(cause).inc()
@@ -43,9 +40,10 @@ class Metrics:
         self._draft_tokens.inc(counts.draft_tokens)
         self._accepted_tokens.inc(counts.accepted_tokens)
 
-    def _add_vllms(self, mesh: Registry) -> None:
-        """Gateways and dashboards know these by name."""
-        model, registry = self._model_name, self.registry
+    def _add_vllm_metrics(self, mesh: Registry) -> None:
+        """Adds the metrics that have vLLM's names, by which gateways and dashboards know them."""
+        model = self._model_name
+        registry = self.registry
 
         def gauge(name: str, meaning: str) -> Gauge:
             return Gauge(f"vllm:{name}", meaning, ["model_name"], registry=registry).labels(model)
@@ -76,16 +74,22 @@ class Metrics:
         self.finished = {why: finished.labels(model, why) for why in ("stop", "length", "abort")}
 
         self.ttft = histogram("time_to_first_token_seconds", "From arrival to the first token.")
-        self.queue = histogram("request_queue_time_seconds", "The part of that spent waiting.")
-        self.prefill = histogram("request_prefill_time_seconds", "The rest: compute and transfer.")
-        self.gap = histogram("inter_token_latency_seconds", "Between two tokens.")
-        self.mean_gap = histogram("request_time_per_output_token_seconds", "A request's mean gap.")
-        self.decode = histogram("request_decode_time_seconds", "From first token to last.")
-        self.latency = histogram("e2e_request_latency_seconds", "From arrival to the last token.")
+        self.queue_time = histogram("request_queue_time_seconds", "The part of that spent waiting.")
+        self.prefill_time = histogram(
+            "request_prefill_time_seconds", "The rest: compute and transfer."
+        )
+        self.inter_token_latency = histogram("inter_token_latency_seconds", "Between two tokens.")
+        self.time_per_output_token = histogram(
+            "request_time_per_output_token_seconds", "A request's mean gap."
+        )
+        self.decode_time = histogram("request_decode_time_seconds", "From first token to last.")
+        self.e2e_latency = histogram(
+            "e2e_request_latency_seconds", "From arrival to the last token."
+        )
         self.prompt_length = histogram("request_prompt_tokens", "A prompt's length.", _TOKENS)
         self.output_length = histogram("request_generation_tokens", "An output's length.", _TOKENS)
 
-    def _add_own(self, mesh: Registry) -> None:
+    def _add_own_metrics(self, mesh: Registry) -> None:
         def counter(name: str, meaning: str, label: str, known: Sequence[str]) -> Counter:
             made = Counter(f"kvrelay_{name}", meaning, [label], registry=self.registry)
             for value in known:  # a rate misses the event that creates a series
@@ -105,12 +109,17 @@ class Metrics:
             "predicted_ttft_seconds", "The predicted time to first token.", buckets=_SECONDS
         )
         self.prediction_error = histogram(
-            "prediction_error_ratio", "Its distance from the real one, over that.", buckets=_SHARES
+            "prediction_error_ratio", "Its distance from the real one, over that.", buckets=_RATIOS
         )
         nodes = Gauge("kvrelay_nodes", "Nodes known.", ["role", "state"], registry=self.registry)
         for role in get_args(Role):
             for state in get_args(State):
-                nodes.labels(role, state).set_function(partial(_count, mesh, role, state))
+                nodes.labels(role, state).set_function(partial(_count_nodes, mesh, role, state))
+
+
+def _statuses(mesh: Registry) -> dict[str, NodeStatus]:
+    """Returns the status of each node that has one, by its address."""
+    return {node.address: node.ledger.status for node in mesh if node.ledger.status.role}
 
 
 def _kv_usage(mesh: Registry) -> float:
@@ -119,5 +128,5 @@ def _kv_usage(mesh: Registry) -> float:
     return sum(status.kv_tokens_held for status in statuses) / max(total, 1)
 
 
-def _count(mesh: Registry, role: Role, state: State) -> int:
+def _count_nodes(mesh: Registry, role: Role, state: State) -> int:
     return sum((node.role, node.state) == (role, state) for node in mesh)

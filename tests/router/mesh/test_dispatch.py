@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from kvrelay.v1.decode_pb2 import DecodeResponse, Interruption, Tokens
-from router.mesh.dispatch.retries import MAX_DECODE_FAILURES, MAX_PREFILL_FAILURES
+from router.mesh.dispatch.failures import MAX_NODE_FAILURES, MAX_SOURCE_FAILURES
 from tests.router.conftest import ANSWER, HELLO, events, refusal, text_of
 from tests.support.scripted import hangs, interrupts, until
 
@@ -25,7 +25,7 @@ async def crashes(call):
 
 async def test_preemption_costs_no_retry_and_leaves_no_seam(rig, node):
     preempted = Interruption.CAUSE_PREEMPTED
-    node.scripts = [interrupts(preempted)] * MAX_DECODE_FAILURES
+    node.scripts = [interrupts(preempted)] * MAX_NODE_FAILURES
     node.scripts += [interrupts(preempted, after=1)] * (len(rig.answer) - 1)
     assert text_of(await rig.complete(stream=True)) == ANSWER
     requests = [call.request for call in node.calls]
@@ -37,7 +37,7 @@ async def test_preemption_costs_no_retry_and_leaves_no_seam(rig, node):
 
 
 async def test_draining_costs_no_retry_and_moves_the_stream(rig):
-    nodes = [await rig.add("decode", backlog_seconds=i) for i in range(MAX_DECODE_FAILURES + 1)]
+    nodes = [await rig.add("decode", backlog_seconds=i) for i in range(MAX_NODE_FAILURES + 1)]
     for node in nodes[:-1]:
         node.scripts = [interrupts(Interruption.CAUSE_DRAINING)]
     await rig.start()
@@ -55,7 +55,7 @@ async def test_new_tokens_restore_the_retry_budget(rig, node):
 async def test_retries_are_bounded_and_an_early_failure_has_its_status(rig, node):
     node.scripts = [crashes] * 10
     assert "out of cheese" in refusal(await rig.complete(stream=True), 503)
-    assert len(node.calls) == MAX_DECODE_FAILURES
+    assert len(node.calls) == MAX_NODE_FAILURES
 
 
 async def test_a_failed_node_is_passed_over_though_it_looks_best(rig):
@@ -66,7 +66,7 @@ async def test_a_failed_node_is_passed_over_though_it_looks_best(rig):
     assert (len(failing.calls), len(healthy.calls)) == (1, 1)
 
 
-@pytest.mark.parametrize("prefill_nodes", [1, MAX_PREFILL_FAILURES + 2])
+@pytest.mark.parametrize("prefill_nodes", [1, MAX_SOURCE_FAILURES + 2])
 async def test_failed_prefills_fall_back_to_local(rig, prefill_nodes):
     for _ in range(prefill_nodes):
         await rig.add("prefill")
@@ -83,7 +83,7 @@ async def test_failed_prefills_fall_back_to_local(rig, prefill_nodes):
     reply = await rig.complete()
     assert (text_of(reply), reply.headers["x-kvrelay-prefill"]) == (ANSWER, "local")
     tried = [call.request.prefill.address for call in decode.calls]
-    assert len(tried) == len(set(tried)) == min(prefill_nodes, MAX_PREFILL_FAILURES) + 1
+    assert len(tried) == len(set(tried)) == min(prefill_nodes, MAX_SOURCE_FAILURES) + 1
 
 
 async def stream_and_stop(rig, node):

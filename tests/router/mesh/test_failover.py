@@ -8,7 +8,7 @@ import pytest
 
 from kvrelay.v1.decode_pb2 import DecodeResponse, Interruption
 from kvrelay.v1.node_pb2 import NODE_STATE_READY, NODE_STATE_STUCK
-from router.mesh.dispatch.retries import MAX_DECODE_FAILURES, MAX_DECODE_FAILURES_IN_ALL
+from router.mesh.dispatch.failures import MAX_NODE_FAILURES, MAX_NODE_FAILURES_IN_ALL
 from router.mesh.nodes import node as node_module
 from tests.router.conftest import ANSWER, HELLO, events, refusal, text_of
 from tests.router.mesh.test_dispatch import crashes, ends_early
@@ -109,22 +109,22 @@ async def test_a_long_request_waits_for_the_only_node_that_holds_it(rig):
 
 
 async def test_a_poisonous_request_reaches_few_nodes_and_the_sdk_does_not_repeat_it(rig):
-    nodes = [await rig.add("decode") for _ in range(MAX_DECODE_FAILURES + 2)]
+    nodes = [await rig.add("decode") for _ in range(MAX_NODE_FAILURES + 2)]
     for node in nodes:
         node.scripts = [crashes] * 9
     await rig.start()
     with pytest.raises(openai.InternalServerError, match="failed 3 times"):
         await rig.sdk.with_options(max_retries=2).chat.completions.create(model="", messages=HELLO)
-    assert sum(len(node.calls) for node in nodes) == MAX_DECODE_FAILURES
+    assert sum(len(node.calls) for node in nodes) == MAX_NODE_FAILURES
 
 
 @pytest.mark.parametrize("recovers", [True, False])
 async def test_a_hang_counts_against_a_request_unless_the_same_process_recovers(rig, recovers):
     node = await rig.add("decode")
-    node.scripts = [hangs()] * MAX_DECODE_FAILURES
+    node.scripts = [hangs()] * MAX_NODE_FAILURES
     await rig.start(resume_timeout=60)
     reply = asyncio.create_task(rig.complete())
-    for count in range(1, MAX_DECODE_FAILURES + 1):
+    for count in range(1, MAX_NODE_FAILURES + 1):
         await until(lambda count=count: len(node.calls) == count)
         get_stuck(node)
         await rig.sees(node, state="down")
@@ -136,7 +136,7 @@ async def test_a_hang_counts_against_a_request_unless_the_same_process_recovers(
 async def test_a_token_between_failures_does_not_buy_retries_for_ever(rig, node):
     node.scripts = [ends_early] * 50
     assert "error" in events(await rig.complete(stream=True, ignore_eos=True, max_tokens=99))[-1]
-    assert len(node.calls) == MAX_DECODE_FAILURES_IN_ALL
+    assert len(node.calls) == MAX_NODE_FAILURES_IN_ALL
 
 
 async def test_a_link_that_a_node_reports_is_named_and_avoided(rig, caplog):

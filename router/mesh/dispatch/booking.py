@@ -1,0 +1,47 @@
+"""One call's claim on the nodes of its route."""
+
+import time
+from typing import Self
+
+from router.mesh.nodes.call import Call
+from router.mesh.nodes.node import Node
+from router.mesh.routing.candidate import Demand
+from router.mesh.routing.estimate import Route
+
+
+class Booking:
+    """Inside its block, the nodes' ledgers count the call, and a node that hangs cancels it.
+
+    Leaving the block cancels the call, which frees the nodes' memory.
+    """
+
+    def __init__(
+        self, call: Call, call_id: str, nodes: list[Node], demand: Demand, route: Route
+    ) -> None:
+        """`nodes` are the route's decode node, and then its prefill node if it has one."""
+        self._call = call
+        self._call_id = call_id
+        self._nodes = list(nodes)
+        self._demand = demand
+        self._route = route
+
+    def __enter__(self) -> Self:
+        now = time.monotonic()
+        for node in self._nodes:
+            node.ledger.book(self._call_id, self._demand, self._route, now)
+            node.calls.add(self._call)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._call.cancel()
+        for node in self._nodes:
+            self._release(node)
+
+    def release_prefill(self) -> None:
+        """Lets go of the prefill node, if there still is one. Its part ends at the first token."""
+        if len(self._nodes) > 1:
+            self._release(self._nodes.pop())
+
+    def _release(self, node: Node) -> None:
+        node.ledger.release(self._call_id)
+        node.calls.discard(self._call)

@@ -1,0 +1,64 @@
+"""Gives the routing policy the mesh as it is now, less what has failed for the request."""
+
+import time
+from dataclasses import replace
+
+from router.errors import Overloaded
+from router.mesh.dispatch.failures import Failures
+from router.mesh.nodes.registry import Registry
+from router.mesh.routing.candidate import Demand, Rules
+from router.mesh.routing.estimate import Route
+from router.mesh.routing.policy import choose_route
+
+
+class RouteFinder:
+    """It keeps nothing of a request, so one serves them all."""
+
+    def __init__(self, registry: Registry, rules: Rules) -> None:
+        self.registry = registry
+        self.rules = rules
+
+    def find(
+        self, demand: Demand, failures: Failures, *, local_only: bool, leader: Route | None
+    ) -> Route | None:
+        """Returns the best route, or None if no decode node can take the request now.
+
+        `leader` is a route on which the same prompt has just been computed.
+        """
+        rules = self.rules
+        if local_only or failures.sources_exhausted:
+            rules = rules._replace(disaggregate="never")
+        demand = replace(demand, broken_links=failures.broken_links | self.registry.broken_links())
+        prefills = self.registry.candidates("prefill")
+        decodes = self.registry.candidates("decode")
+        now = time.monotonic()
+        turn = next(self.registry.turns)
+
+        if leader:
+            # The node's status may not show the prompt yet, so the policy could go elsewhere.
+            identity = leader.decode.node.identity
+            holders = [n for n in decodes if n.identity == identity and n.caches_prefixes]
+            if route := choose_route(demand, [], holders, rules, now, turn):
+                return route
+        failures.forgive_recovered(decodes)
+        for nodes in failures.nodes_to_try(decodes):
+            if route := choose_route(demand, prefills, nodes, rules, now, turn):
+                return route
+        return None
+
+    def check_worth_waiting(self, demand: Demand, failures: Failures) -> None:
+        """Raises unless a decode node for the request may yet become ready."""
+        self.registry.check_expected(demand.length)
+        if not failures.num_attempts and self.rules.ttft_slo is not None:
+            self.registry.check_serving()  # rather than wait past the limit
+
+    def check_slo(self, predicted_ttft: float) -> None:
+        """Raises a 429 if that time to first token is over --ttft-slo."""
+        slo = self.rules.ttft_slo
+        if slo is not None and predicted_ttft > slo:
+            raise Overloaded(
+                f"The first token would take about {predicted_ttft:.3g} s, and this server's limit "
+                f"is {slo:g} s. Try again later, or with a shorter prompt.",
+                code="ttft_slo_exceeded",
+                retry_seconds=predicted_ttft - slo,
+            )
