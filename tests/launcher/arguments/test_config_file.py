@@ -2,7 +2,6 @@ import dataclasses
 import json
 import re
 
-import httpx
 import pytest
 
 from decode_node.settings import DecodeSettings
@@ -13,7 +12,6 @@ from launcher.settings import ServeSettings
 from prefill_node.settings import PrefillSettings
 from router.settings import RouterSettings
 from tests.launcher.arguments.parsing import invoke, parse, refusal
-from tests.launcher.processes.test_serve import serve
 from tests.support.paths import ROOT
 
 SAMPLE = """\
@@ -96,20 +94,6 @@ def test_a_child_does_not_read_the_file_again(save):
     settings = RouterSettings(model="m")
     inherited = {"KVRELAY_CONFIG": save(SAMPLE)} | as_variables(settings)
     assert parse(RouterSettings, *as_arguments(settings), **inherited) == settings
-
-
-def test_serve_runs_from_vllms_file_and_key(save, tiny_model):
-    path = save("served_model_name: [tiny]\nswap_space: 4\nprefill_nodes: 0\ndtype: float\n")
-    with serve(tiny_model, "-tp", "1", KVRELAY_CONFIG=path, VLLM_API_KEY="s3cret") as process:
-        process.wait_until_ready()
-        with httpx.Client(base_url=process.url, trust_env=False) as client:
-            assert client.get("/v1/models").status_code == 401
-            models = client.get("/v1/models", headers={"authorization": "Bearer s3cret"}).json()
-        process.terminate()
-        log = process.stderr.read()
-    assert [model["id"] for model in models["data"]] == ["tiny"]
-    assert log.count("swap_space is ignored") == 1  # a child that read the file would warn too
-    assert "s3cret" not in log + process.banner
 
 
 def test_a_map_becomes_json(save):

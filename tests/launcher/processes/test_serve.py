@@ -39,6 +39,10 @@ def children_of(process, count):
         time.sleep(0.005)
 
 
+def url_in(banner):
+    return re.search(r"http://\S+", banner)[0]
+
+
 def try_curl_line(banner, **variables):
     """Returns the events that the printed command streams."""
     line = banner.splitlines()[-1]
@@ -108,8 +112,7 @@ class TestRunningMesh:
         assert any(choice["finish_reason"] for event in events for choice in event["choices"])
 
     def test_every_node_is_ready(self, banner):
-        url = re.search(r"http://\S+", banner)[0]
-        nodes = httpx.get(f"{url}/mesh", trust_env=False).json()["nodes"]
+        nodes = httpx.get(f"{url_in(banner)}/mesh", trust_env=False).json()["nodes"]
         states = sorted((node["role"], node["state"]) for node in nodes)
         assert states == [("decode", "ready"), ("prefill", "ready")]
 
@@ -175,6 +178,22 @@ def test_a_guarded_mesh_restarts_its_children_and_keeps_its_secrets(tiny_model, 
     assert f"prefill node on port {port} ended on signal 9" in visible
     assert "exited with status 0. Starting it again" in visible
     assert not any(secret in visible for secret in (token, "sesame"))
+
+
+def test_serve_runs_from_vllms_file_and_key(tiny_model, tmp_path):
+    path = tmp_path / "a.yaml"
+    path.write_text("served_model_name: [tiny]\nswap_space: 4\nprefill_nodes: 0\ndtype: float\n")
+    variables = {"KVRELAY_CONFIG": str(path), "VLLM_API_KEY": "s3cret"}
+    with launch_serve(tiny_model, "-tp", "1", **variables) as process:
+        banner = read_banner(process)
+        with httpx.Client(base_url=url_in(banner), trust_env=False) as client:
+            assert client.get("/v1/models").status_code == 401
+            models = client.get("/v1/models", headers={"authorization": "Bearer s3cret"}).json()
+        process.terminate()
+        log = process.stderr.read()
+    assert [model["id"] for model in models["data"]] == ["tiny"]
+    assert log.count("swap_space is ignored") == 1  # a child that read the file would warn too
+    assert "s3cret" not in log + banner
 
 
 def test_a_node_that_cannot_start_says_why(tiny_model):
