@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
-from kvrelay.internal.net.keys import Keys
+from kvrelay.internal.net.keys import AcceptedKeys
 from router.answers.generation import Choice, Generation
-from router.answers.output import Output
+from router.answers.output import OutputProcessor
 from router.errors import InvalidRequest, ShuttingDown
 from router.mesh.dispatch.dispatch import Dispatch
 from router.mesh.dispatch.route_finder import RouteFinder
@@ -27,7 +27,7 @@ from router.telemetry.report import Report
 MAX_CHOICES = 1024  # prompts times n
 
 # Threads of their own, so that slow grammars never keep a plain prompt from being tokenised.
-_COMPILERS = ThreadPoolExecutor(2, "grammar")
+_GRAMMAR_THREADS = ThreadPoolExecutor(2, "grammar")
 
 
 class Service:
@@ -36,7 +36,7 @@ class Service:
         self.registry = registry
         self.admission = Admission(settings)
         self.metrics = Metrics(model.name, registry, of_nodes=settings.node_metrics)
-        self.keys = Keys(settings.api_key, "The API key is missing or wrong.")
+        self.keys = AcceptedKeys(settings.api_key, "The API key is missing or wrong.")
         self._settings = settings
         rules = Rules(
             settings.disaggregate, settings.policy, settings.max_stall_ms / 1000, settings.ttft_slo
@@ -96,7 +96,9 @@ class Service:
         if not (options.structured_outputs or (tools and tools.enforced)):
             return requests
         loop = asyncio.get_running_loop()
-        grammar = await loop.run_in_executor(_COMPILERS, checked_grammar, model, first, requests[0])
+        grammar = await loop.run_in_executor(
+            _GRAMMAR_THREADS, checked_grammar, model, first, requests[0]
+        )
         return [replace(request, grammar=grammar) for request in requests]
 
     def _choice(self, prompt: Prompt, request: ValidRequest, index: int) -> Choice:
@@ -106,7 +108,7 @@ class Service:
             tail = prompt_tail(model, request)
             parser = model.dialect.parser(tail, prompt.tool_use(), constrained=constrained)
         markers = model.dialect.marker_ids if parser else frozenset()
-        output = Output(model.tokenizer, request, index, parser, markers)
+        output = OutputProcessor(model.tokenizer, request, index, parser, markers)
         dispatch = Dispatch(request, self._routes, self.metrics.count_resumption)
         report = Report(self.metrics, request, dispatch.first_token)
         return Choice(request, dispatch, output, report)

@@ -16,7 +16,7 @@ from kvrelay.internal import units
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.checkpoint.weight_files import sample_digest
 from kvrelay.internal.host.cpus import CpuList
-from kvrelay.internal.net.keys import Keys
+from kvrelay.internal.net.keys import AcceptedKeys
 from kvrelay.internal.net.kv_wire import checksum, payload_bytes
 from kvrelay.v1.prefill_pb2 import KV_DTYPE_INT8, KvChunk
 from router.api.http.bodies import ChatBody, CompletionBody
@@ -155,7 +155,7 @@ near_keys = st.sampled_from(["", "k", "key", "keyy", "KEY", "key,key", "key\0"])
 def test_only_the_whole_key_passes(scheme, bearer, other):
     presented = (bearer if scheme.lower().startswith("bearer ") else "") or other
     headers = {"authorization": scheme + bearer, "x-api-key": other}
-    assert Keys(["key"], "").admit(headers) == (presented == "key")
+    assert AcceptedKeys(["key"], "").admit(headers) == (presented == "key")
 
 
 @given(header=st.dictionaries(texts, st.fixed_dictionaries({"data_offsets": values})) | values)

@@ -13,22 +13,25 @@ class Detokenizer:
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, preceding: Sequence[int] = (), spelt: Container[int] = ()
+        self,
+        tokenizer: Tokenizer,
+        preceding: Sequence[int] = (),
+        visible_special_ids: Container[int] = (),
     ) -> None:
-        """`spelt` are the special tokens that have text."""
-        self._spelt = spelt
+        """`visible_special_ids` are the special tokens that have text."""
+        self._visible_special_ids = visible_special_ids
         self._tokenizer = tokenizer
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         starts_the_text = tokenizer.special_ids.issuperset(preceding)
-        self._drop_space = starts_the_text and tokenizer.drops_first_space
+        self._drop_first_space = starts_the_text and tokenizer.drops_first_space
 
     def push(self, token_id: int) -> str:
         """The characters that this token completes."""
-        if token_id in self._tokenizer.special_ids and token_id not in self._spelt:
+        if token_id in self._tokenizer.special_ids and token_id not in self._visible_special_ids:
             return ""
         data = self._tokenizer.token_bytes(token_id)
-        if self._drop_space:
-            data, self._drop_space = data.removeprefix(b" "), False
+        if self._drop_first_space:
+            data, self._drop_first_space = data.removeprefix(b" "), False
         return self._utf8.decode(data)
 
     def flush(self) -> str:

@@ -9,10 +9,12 @@ from router.model.tokenizer import Tokenizer
 from router.requests.request import ValidRequest
 
 
-def echo_of(tokenizer: Tokenizer, request: ValidRequest, logprobs: Sequence[TokenLogprobs]) -> Echo:
+def build_echo(
+    tokenizer: Tokenizer, request: ValidRequest, logprobs: Sequence[TokenLogprobs]
+) -> Echo:
     """Slow for a long prompt, and safe to call from any thread."""
     given, special = request.prompt_text, tokenizer.special_ids
-    detokenizer = Detokenizer(tokenizer, spelt=special)
+    detokenizer = Detokenizer(tokenizer, visible_special_ids=special)
     pieces, offsets, at = [], [], 0
     for token_id in request.prompt_token_ids:
         piece = detokenizer.push(token_id)

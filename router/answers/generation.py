@@ -6,8 +6,8 @@ from contextlib import aclosing
 from dataclasses import dataclass
 
 from router.answers.delta import Delta, Echo
-from router.answers.echo import echo_of
-from router.answers.output import Output
+from router.answers.echo import build_echo
+from router.answers.output import OutputProcessor
 from router.errors import InvalidRequest
 from router.mesh.dispatch.dispatch import Dispatch
 from router.model.tokenizer import Tokenizer
@@ -24,7 +24,7 @@ class Choice:
 
     request: ValidRequest
     dispatch: Dispatch
-    output: Output
+    output: OutputProcessor
     report: Report
 
     async def deltas(self) -> AsyncGenerator[Delta, None]:
@@ -72,7 +72,7 @@ class Generation:
 
     @property
     def completion_tokens(self) -> int:
-        return sum(each.output.token_count for each in self.choices)
+        return sum(each.output.num_output_tokens for each in self.choices)
 
     @property
     def reasoning_tokens(self) -> int:
@@ -152,4 +152,4 @@ class Generation:
         if not self.options.echo:
             return None
         logprobs = choice.dispatch.progress.prompt_logprobs
-        return await asyncio.to_thread(echo_of, self._tokenizer, choice.request, logprobs)
+        return await asyncio.to_thread(build_echo, self._tokenizer, choice.request, logprobs)

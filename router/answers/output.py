@@ -7,13 +7,13 @@ from kvrelay.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from kvrelay.v1.decode_pb2 import Tokens
 from router.answers.delta import Delta
 from router.answers.detokenizer import Detokenizer
-from router.answers.stops import StopScanner
+from router.answers.stops import StopChecker
 from router.model.dialect import Parser
 from router.model.tokenizer import Tokenizer
 from router.requests.request import ValidRequest
 
 
-class Output:
+class OutputProcessor:
     """One answer. It outlives the decode calls, so a resumed stream has no seam."""
 
     def __init__(
@@ -27,15 +27,17 @@ class Output:
         """`markers` are the special tokens that the parser must see."""
         self._options = options = request.options
         preceding = request.prompt_token_ids if request.continues_prompt else ()
-        spelt = markers if options.skip_special_tokens else tokenizer.special_ids
-        self._detokenizer = Detokenizer(tokenizer, preceding, spelt)
-        self._scanner = StopScanner([stop for stop in options.stop if stop])
-        self._silent = frozenset() if options.include_stop_str_in_output else request.stop_token_ids
+        visible_special_ids = markers if options.skip_special_tokens else tokenizer.special_ids
+        self._detokenizer = Detokenizer(tokenizer, preceding, visible_special_ids)
+        self._stop_checker = StopChecker([stop for stop in options.stop if stop])
+        self._hidden_token_ids = (
+            frozenset() if options.include_stop_str_in_output else request.stop_token_ids
+        )
         self._index = index
         self._parser = parser
         self._arguments: list[str] = []  # of the latest call
-        self._characters = 0
-        self.token_count = 0
+        self._num_characters = 0
+        self.num_output_tokens = 0
         self.reasoning_tokens = 0  # to the end of the last message with reasoning in it
 
     def push(self, tokens: Tokens) -> Delta:
@@ -47,26 +49,26 @@ class Output:
         return delta
 
     def _read(self, tokens: Tokens) -> Delta:
-        scanner, options = self._scanner, self._options
+        checker, options = self._stop_checker, self._options
         text = ""
         offsets = []
         # Token by token, so that usage ends at a stop string however the node grouped them.
         for token_id in tokens.token_ids:
-            piece = "" if token_id in self._silent else self._detokenizer.push(token_id)
-            offsets.append(self._characters)
-            self._characters += len(piece)
-            self.token_count += 1
-            text += scanner.push(piece) if self.token_count > options.min_tokens else piece
-            if scanner.found:
+            piece = "" if token_id in self._hidden_token_ids else self._detokenizer.push(token_id)
+            offsets.append(self._num_characters)
+            self._num_characters += len(piece)
+            self.num_output_tokens += 1
+            text += checker.push(piece) if self.num_output_tokens > options.min_tokens else piece
+            if checker.found:
                 break
-        if tokens.finish_reason and not scanner.found:
-            text += scanner.push(self._detokenizer.flush()) + scanner.flush()
+        if tokens.finish_reason and not checker.found:
+            text += checker.push(self._detokenizer.flush()) + checker.flush()
 
         ids, logprobs = tokens.token_ids[: len(offsets)], tokens.logprobs[: len(offsets)]
         delta = Delta(self._index, text, ids, offsets, logprobs, tokens.finish_reason)
-        if scanner.found:
-            delta.finish_reason, delta.stop = FINISH_REASON_STOP, scanner.found
-            delta.text += scanner.found if options.include_stop_str_in_output else ""
+        if checker.found:
+            delta.finish_reason, delta.stop = FINISH_REASON_STOP, checker.found
+            delta.text += checker.found if options.include_stop_str_in_output else ""
         elif delta.finish_reason and ids and ids[-1] in options.stop_token_ids:
             delta.stop = ids[-1]
         return delta
@@ -77,7 +79,7 @@ class Output:
         delta.text = "".join(part.text for part in parts)
         delta.calls = [call for part in parts for call in part.calls]
         if delta.reasoning:
-            self.reasoning_tokens = self.token_count
+            self.reasoning_tokens = self.num_output_tokens
         for call in delta.calls:
             if call.name:
                 self._arguments.clear()

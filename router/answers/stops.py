@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 
-class StopScanner:
+class StopChecker:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""

@@ -23,7 +23,11 @@ def without_system(messages: list[Json]) -> list[Json]:
 
 def plainer_forms(variables: Json) -> Iterator[Json]:
     """For a template that has refused these variables. Each form builds on the last."""
-    for name, mend in (("messages", _without_runs), ("tools", _complete), ("messages", _bridged)):
+    for name, mend in (
+        ("messages", _without_runs),
+        ("tools", _with_optional_fields),
+        ("messages", _with_bridging_turns),
+    ):
         if variables[name] and (mended := mend(variables[name])) != variables[name]:
             yield (variables := variables | {name: mended})
 
@@ -51,7 +55,7 @@ def _without_runs(messages: list[Json]) -> list[Json]:
     return join_runs(messages, "user", "assistant")
 
 
-def _complete(tools: list[Json]) -> list[Json]:
+def _with_optional_fields(tools: list[Json]) -> list[Json]:
     """With the fields that are optional to clients, and that some templates read unasked."""
     completed = []
     for tool in tools:
@@ -62,7 +66,7 @@ def _complete(tools: list[Json]) -> list[Json]:
     return completed
 
 
-def _bridged(messages: list[Json]) -> list[Json]:
+def _with_bridging_turns(messages: list[Json]) -> list[Json]:
     """To Mistral's templates, only words of the assistant may stand between a result and a user."""
     bridged: list[Json] = []
     for message in messages:

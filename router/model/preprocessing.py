@@ -12,7 +12,7 @@ from router.requests.options import Options, SamplingOptions
 from router.requests.request import Arrival, Prompt, ValidRequest
 
 # Nodes sample in float32, where a smaller temperature overflows and a smaller top_p becomes 0.
-_TINY = 1e-6
+_SAMPLING_EPS = 1e-6
 _LARGEST_BIAS = 100
 _ANY_SEED = -1  # as in vLLM, and the default of many chat front ends
 _TAIL_TOKENS = 64  # enough to show whether the template has opened or closed the reasoning
@@ -29,8 +29,8 @@ def validate(
     if not whole:
         param = "messages" if isinstance(prompt, Chat) else "prompt"
         raise InvalidRequest("The prompt is empty.", param=param)
-    token_ids = whole[-_kept(options, limit) :] if truncates else whole
-    max_tokens = _fit(len(token_ids), options.max_tokens, limit)
+    token_ids = whole[-_truncated_length(options, limit) :] if truncates else whole
+    max_tokens = _fit_max_tokens(len(token_ids), options.max_tokens, limit)
     if options.min_tokens > max_tokens:
         raise InvalidRequest(f"min_tokens is over the {max_tokens} allowed.", param="min_tokens")
     eos = frozenset() if options.ignore_eos else model.eos_token_ids
@@ -86,8 +86,8 @@ def _sampling(options: Options, defaults: SamplingOptions) -> Sampling:
     chosen = defaults.model_copy(update={name: getattr(options, name) for name in named})
     seed = options.seed
     return Sampling(
-        temperature=chosen.temperature if chosen.temperature >= _TINY else 0,
-        top_p=max(chosen.top_p, _TINY),
+        temperature=chosen.temperature if chosen.temperature >= _SAMPLING_EPS else 0,
+        top_p=max(chosen.top_p, _SAMPLING_EPS),
         top_k=max(chosen.top_k, 0),
         min_p=chosen.min_p,
         presence_penalty=chosen.presence_penalty,
@@ -101,12 +101,12 @@ def _sampling(options: Options, defaults: SamplingOptions) -> Sampling:
     )
 
 
-def _kept(options: Options, limit: int) -> int:
+def _truncated_length(options: Options, limit: int) -> int:
     count = options.truncate_prompt_tokens or 0
     return count if count > 0 else max(limit - (options.max_tokens or 1), 1)
 
 
-def _fit(prompt_tokens: int, max_tokens: int | None, limit: int) -> int:
+def _fit_max_tokens(prompt_tokens: int, max_tokens: int | None, limit: int) -> int:
     """The limit on output tokens. What does not fit is refused."""
     output = max(limit - prompt_tokens if max_tokens is None else max_tokens, 1)
     if prompt_tokens + output > limit:

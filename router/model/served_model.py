@@ -20,7 +20,7 @@ from router.requests.schema import Json
 from router.settings import RouterSettings
 
 # Bounds the work for a prompt that need not fit the context, to be counted or truncated.
-_MOST_TOKENS = 500_000
+_MAX_TOKENS = 500_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,10 +99,10 @@ class Model:
             self.check_token_ids(prompt, "prompt")
             return prompt
         text = prompt if isinstance(prompt, str) else self._render(prompt)
-        if self.tokenizer.surely_exceeds(text, limit or _MOST_TOKENS):
+        if self.tokenizer.surely_exceeds(text, limit or _MAX_TOKENS):
             if limit:
                 raise ContextExceeded(limit, f"A prompt of {len(text)} characters has more.")
-            raise InvalidRequest(f"The prompt has more than {_MOST_TOKENS} tokens.")
+            raise InvalidRequest(f"The prompt has more than {_MAX_TOKENS} tokens.")
         if add_special_tokens is None:
             add_special_tokens = isinstance(prompt, str)  # a template writes its own BOS
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens) if text else []

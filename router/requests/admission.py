@@ -10,21 +10,21 @@ from router.settings import RouterSettings
 # All open requests together may be as large as so many of the largest.
 _LARGEST_BODIES = 32
 _LARGE_BYTES = 1 << 20
-_BREATH_SECONDS = 0.05
+_PAUSE_SECONDS = 0.05
 
 
 class Admission:
     def __init__(self, settings: RouterSettings) -> None:
         self.open_requests = 0
         self._open_bytes = 0
-        self._most_requests = settings.max_concurrent_requests
-        self._most_bytes = settings.max_body_bytes
+        self._max_requests = settings.max_concurrent_requests
+        self._max_body_bytes = settings.max_body_bytes
         self._large = asyncio.Lock()
 
     def check_size(self, size: int) -> None:
-        if size > self._most_bytes:
+        if size > self._max_body_bytes:
             raise TooLarge(
-                f"The body is larger than this server's limit of {self._most_bytes} bytes.",
+                f"The body is larger than this server's limit of {self._max_body_bytes} bytes.",
                 code="body_too_large",
             )
 
@@ -36,13 +36,13 @@ class Admission:
         def count(more: int) -> None:
             nonlocal size
             self.check_size(size + more)
-            if self._open_bytes + more > _LARGEST_BODIES * self._most_bytes:
+            if self._open_bytes + more > _LARGEST_BODIES * self._max_body_bytes:
                 raise _full("too many large requests")
             size += more
             self._open_bytes += more
 
-        if self.open_requests >= self._most_requests:
-            raise _full(f"its limit of {self._most_requests} requests")
+        if self.open_requests >= self._max_requests:
+            raise _full(f"its limit of {self._max_requests} requests")
         self.open_requests += 1
         try:
             yield count
@@ -53,8 +53,8 @@ class Admission:
     @contextmanager
     def admit_more(self, choices: int) -> Iterator[None]:
         """Each further choice of a request is as much work as another request."""
-        if self.open_requests + choices > self._most_requests:
-            raise _full(f"too much of its limit of {self._most_requests} requests")
+        if self.open_requests + choices > self._max_requests:
+            raise _full(f"too much of its limit of {self._max_requests} requests")
         self.open_requests += choices
         try:
             yield
@@ -62,13 +62,13 @@ class Admission:
             self.open_requests -= choices
 
     @asynccontextmanager
-    async def turn_to_read(self, size: int) -> AsyncIterator[None]:
+    async def parsing_turn(self, size: int) -> AsyncIterator[None]:
         """Parsing holds the GIL, so large requests go one by one, and streams move in between."""
         if size < _LARGE_BYTES:
             yield
             return
         async with self._large:
-            await asyncio.sleep(_BREATH_SECONDS)
+            await asyncio.sleep(_PAUSE_SECONDS)
             yield
 
 

@@ -6,7 +6,7 @@ from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from router.errors import InvalidRequest
 from router.requests.json_body import read_json
-from router.requests.schema import Json, Many, Schema
+from router.requests.schema import FailFastList, Json, Schema
 from router.requests.tools import Tool, ToolUse
 
 MAX_MESSAGES = 10_000
@@ -29,7 +29,7 @@ class AllowedTools(Schema):
     """All tools stay in the prompt, which keeps its cached prefix, and these may be called."""
 
     mode: Literal["auto", "required"] = "auto"
-    tools: Many[ToolSpec] = Field(max_length=MAX_TOOLS)
+    tools: FailFastList[ToolSpec] = Field(max_length=MAX_TOOLS)
 
 
 class FunctionCall(Schema):
@@ -55,7 +55,7 @@ class Message(Schema):
     content: str = ""
     reasoning: str = ""
     reasoning_content: str = ""
-    tool_calls: Many[ToolCall] = Field([])
+    tool_calls: FailFastList[ToolCall] = Field([])
     tool_call_id: str | None = None
 
     @field_validator("role")
@@ -81,11 +81,11 @@ class Message(Schema):
 
 
 class Chat(Schema):
-    messages: Many[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
-    tools: Many[ToolSpec] = Field([], max_length=MAX_TOOLS)
+    messages: FailFastList[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: FailFastList[ToolSpec] = Field([], max_length=MAX_TOOLS)
     tool_choice: Literal["auto", "none", "required"] | ToolSpec | AllowedTools = "auto"
     parallel_tool_calls: bool = True
-    documents: Many[Json] = Field([])
+    documents: FailFastList[Json] = Field([])
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     reasoning_effort: str | None = None
@@ -104,7 +104,7 @@ class Chat(Schema):
         raise ValueError("Input should be auto, none, required, a named function or allowed_tools")
 
     @model_validator(mode="after")
-    def _is_coherent(self) -> Self:
+    def _check_consistency(self) -> Self:
         choice = self.tool_choice
         mode = choice.mode if isinstance(choice, AllowedTools) else choice
         if mode not in ("auto", "none") and not self.tool_use():

@@ -4,14 +4,16 @@ from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
-from router.requests.schema import Many, Schema
+from router.requests.schema import FailFastList, Schema
 from router.requests.structured import StructuredOutputs
 
 TokenLimit = Annotated[int, Field(ge=1, lt=2**32)]
 LogprobCount = Annotated[int, Field(ge=0, le=20)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 _ShortText = Annotated[str, Field(max_length=1024)]
-Stops = Annotated[Many[_ShortText], Field(max_length=256)]  # each is searched for at every token
+Stops = Annotated[
+    FailFastList[_ShortText], Field(max_length=256)
+]  # each is searched for at every token
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 MAX_N = 128
@@ -39,7 +41,7 @@ class Options(SamplingOptions):
     logit_bias: dict[Annotated[TokenId, Field(strict=False)], float] = Field({})
     structured_outputs: StructuredOutputs = StructuredOutputs()
     stop: Stops = Field([])
-    stop_token_ids: Many[TokenId] = Field([], max_length=256)
+    stop_token_ids: FailFastList[TokenId] = Field([], max_length=256)
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
@@ -52,7 +54,7 @@ class Options(SamplingOptions):
 
     @field_validator("logit_bias", mode="before")
     @classmethod
-    def _few_enough(cls, biases: Any) -> Any:
+    def _limit_biases(cls, biases: Any) -> Any:
         """pydantic would count them only after it has checked them all."""
         if isinstance(biases, dict) and len(biases) > _MAX_BIASES:
             raise ValueError(f"Input should have at most {_MAX_BIASES} items")

@@ -10,7 +10,7 @@ _Item = TypeVar("_Item")
 
 Json = dict[str, Any]
 # Stops at the first wrong item: describing a million would hold up every stream for seconds.
-Many = Annotated[list[_Item], Field(fail_fast=True)]
+FailFastList = Annotated[list[_Item], Field(fail_fast=True)]
 
 
 class Schema(BaseModel):
@@ -31,12 +31,12 @@ class Schema(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _tidy(cls, fields: Any) -> Any:
+    def _drop_nulls(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             raise ValueError("Input should be an object")
-        return {name: _whole(value) for name, value in fields.items() if value is not None}
+        return {name: _int_if_whole(value) for name, value in fields.items() if value is not None}
 
 
-def _whole(value: Any) -> Any:
+def _int_if_whole(value: Any) -> Any:
     """JSON has one kind of number, and some clients write a count as 100.0."""
     return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -9,7 +9,7 @@ from pydantic import Field, field_validator, model_validator
 
 from kvrelay.internal.grammar.compiler import MAX_GRAMMAR_BYTES, GrammarError
 from router.requests.json_body import read_json
-from router.requests.schema import Json, Many, Schema
+from router.requests.schema import FailFastList, Json, Schema
 
 # Bounded, since a weak model that may pad for ever sometimes does.
 _WHITESPACE = r"[ \t\n]{1,40}"
@@ -22,7 +22,7 @@ class StructuredOutputs(Schema):
     json_schema: Json | None = Field(default=None, validation_alias="json")
     json_object: bool = False
     regex: str | None = None
-    choice: Many[str] | None = Field(default=None, min_length=1)
+    choice: FailFastList[str] | None = Field(default=None, min_length=1)
     grammar: str | None = None  # Lark or GBNF
     structural_tag: None = None  # named, so that it is refused and not ignored
     disable_additional_properties: Literal[False] = False  # likewise

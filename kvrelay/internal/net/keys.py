@@ -12,7 +12,7 @@ def presented_key(headers: Mapping[str, str]) -> str:
     return key or headers.get("x-api-key", "")
 
 
-class Keys:
+class AcceptedKeys:
     """The keys that a server accepts. With none, everyone is let in."""
 
     def __init__(self, keys: Iterable[str], refusal: str) -> None:

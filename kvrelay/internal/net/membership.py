@@ -7,7 +7,7 @@ import grpc
 
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.net import rpc, sockets
-from kvrelay.internal.net.keys import Keys
+from kvrelay.internal.net.keys import AcceptedKeys
 from kvrelay.internal.net.tls import Tls, read_file
 from kvrelay.internal.settings import CommonSettings, NodeSettings, parse_secret
 
@@ -30,8 +30,10 @@ class Membership:
         return (("authorization", f"Bearer {self.token}"),) if self.token else ()
 
     @property
-    def keys(self) -> Keys:
-        return Keys([self.token] if self.token else [], "The mesh token is missing or wrong.")
+    def keys(self) -> AcceptedKeys:
+        return AcceptedKeys(
+            [self.token] if self.token else [], "The mesh token is missing or wrong."
+        )
 
     def open_channel(self, address: str, *, bulk: bool = False) -> grpc.aio.Channel:
         return rpc.open_channel(address, self.tls, CERTIFICATE_NAME, bulk=bulk)

@@ -9,7 +9,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from kvrelay.internal.net.keys import Keys
+from kvrelay.internal.net.keys import AcceptedKeys
 from kvrelay.internal.net.sockets import join_address, listen
 from kvrelay.internal.net.tls import Tls
 
@@ -87,7 +87,7 @@ async def write_all(
 class _KeyInterceptor(grpc.aio.ServerInterceptor):
     """Refuses a call without a valid key, on every service but health."""
 
-    def __init__(self, keys: Keys) -> None:
+    def __init__(self, keys: AcceptedKeys) -> None:
         self._keys = keys
 
     async def intercept_service(
@@ -125,7 +125,7 @@ async def run_server(
     host: str,
     port: int,
     services: Mapping[str, Callable[[grpc.aio.Server], None]],
-    keys: Keys,
+    keys: AcceptedKeys,
     tls: Tls | None = None,
     message_bytes: int = _MESSAGE_BYTES,
 ) -> AsyncIterator[Server]:

@@ -90,7 +90,7 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
     @asynccontextmanager
     async def _reading(self, arrival: Arrival, request: Message) -> AsyncIterator[None]:
         try:
-            async with self._service.admission.turn_to_read(request.ByteSize()):
+            async with self._service.admission.parsing_turn(request.ByteSize()):
                 yield
         except Exception as cause:
             report_refusal(self._service.metrics, arrival, error := as_api_error(arrival, cause))

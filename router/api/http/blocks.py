@@ -7,7 +7,7 @@ from typing import Literal
 
 from router.answers.delta import Delta
 from router.answers.generation import Generation
-from router.api.http.format import B, Format
+from router.api.http.format import B, ReplyFormat
 from router.model.served_model import Model
 
 Kind = Literal["reasoning", "text", "call"]
@@ -26,7 +26,7 @@ class Block:
         return "".join(self.pieces)
 
 
-class BlockFormat(Format[B]):
+class BlockFormat(ReplyFormat[B]):
     """For an answer of one choice."""
 
     def __init__(self, model: Model, generation: Generation, body: B) -> None:
@@ -36,9 +36,9 @@ class BlockFormat(Format[B]):
         self._started = False
 
     def events(self, delta: Delta) -> str:
-        return "".join(self._take(delta))
+        return "".join(self._events(delta))
 
-    def _take(self, delta: Delta) -> Iterator[str]:
+    def _events(self, delta: Delta) -> Iterator[str]:
         if not self._started:
             self._started = True
             yield self._start()

@@ -5,13 +5,13 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AliasChoices, Field, field_validator, model_validator
 
-from router.api.http import unbuilt
+from router.api.http import unsupported
 from router.errors import InvalidRequest
 from router.requests.chat import Chat
 from router.requests.json_body import read_json
 from router.requests.options import LogprobCount, Options, TokenLimit
 from router.requests.request import Prompt
-from router.requests.schema import Json, Many, Schema
+from router.requests.schema import FailFastList, Json, Schema
 from router.requests.structured import ResponseFormat, StructuredOutputs
 
 _Prompts = str | list[int] | list[str] | list[list[int]]
@@ -25,7 +25,7 @@ class StreamOptions(Schema):
 class Body(Options):
     """What any endpoint that generates takes, with OpenAI's and vLLM's spellings of formats."""
 
-    unbuilt_fields: ClassVar[unbuilt.NeutralValues]
+    unsupported_fields: ClassVar[unsupported.NeutralValues]
 
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -34,16 +34,16 @@ class Body(Options):
     response_format: ResponseFormat = ResponseFormat()
     guided_json: Json | str | None = None
     guided_regex: str | None = None
-    guided_choice: Many[str] | None = None
+    guided_choice: FailFastList[str] | None = None
     guided_grammar: str | None = None
     guided_whitespace_pattern: str | None = None
 
     @classmethod
     def read(cls, raw: bytes) -> Self:
         fields = read_json(raw)
-        unbuilt.refuse_unbuilt(fields, cls.unbuilt_fields)
+        unsupported.refuse_unsupported(fields, cls.unsupported_fields)
         body = cls.parse(fields)
-        body._gather_formats(fields.get("structured_outputs") or {})
+        body._merge_formats(fields.get("structured_outputs") or {})
         return body
 
     def to_prompts(self) -> Sequence[Prompt]:
@@ -53,7 +53,7 @@ class Body(Options):
         """For an endpoint with a spelling of its own."""
         return ResponseFormat()
 
-    def _gather_formats(self, structured: Json) -> None:
+    def _merge_formats(self, structured: Json) -> None:
         names = ("json", "regex", "choice", "grammar", "whitespace_pattern")
         guided = {name: getattr(self, f"guided_{name}") for name in names}
         fields: Json = {}
@@ -69,7 +69,7 @@ class Body(Options):
 
 
 class ChatBody(Body, Chat):
-    unbuilt_fields = unbuilt.CHAT
+    unsupported_fields = unsupported.CHAT
 
     max_tokens: TokenLimit | None = Field(
         None, validation_alias=AliasChoices("max_completion_tokens", "max_tokens")
@@ -77,7 +77,7 @@ class ChatBody(Body, Chat):
     logprobs: bool = False
 
     @model_validator(mode="after")
-    def _settle_logprobs(self) -> Self:
+    def _resolve_logprobs(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("top_logprobs needs logprobs to be true.", param="top_logprobs")
         self.top_logprobs = (self.top_logprobs or 0) if self.logprobs else None
@@ -88,7 +88,7 @@ class ChatBody(Body, Chat):
 
 
 class CompletionBody(Body):
-    unbuilt_fields = unbuilt.COMPLETION
+    unsupported_fields = unsupported.COMPLETION
 
     prompt: list[str | list[int]]
     max_tokens: Annotated[int, Field(ge=0, lt=2**32)] | None = 16
@@ -110,7 +110,7 @@ class CompletionBody(Body):
         return None if count is False else count
 
     @model_validator(mode="after")
-    def _gives_something(self) -> Self:
+    def _check_max_tokens(self) -> Self:
         if self.max_tokens == 0 and not self.echo:
             raise InvalidRequest("max_tokens can be 0 only with echo.", param="max_tokens")
         return self

@@ -10,7 +10,7 @@ from router.answers.delta import Delta
 from router.answers.generation import Generation
 from router.api.http.bodies import Body
 from router.api.http.error_reply import openai_error
-from router.api.http.format import Format, event
+from router.api.http.format import ReplyFormat, event
 from router.errors import ApiError
 from router.model.dialect import CallDelta
 from router.model.served_model import Model
@@ -20,14 +20,14 @@ _FINISH_REASONS = {FINISH_REASON_STOP: "stop", FINISH_REASON_LENGTH: "length"}
 _LOWEST_LOGPROB = -9999.0  # JSON has no -inf
 
 
-class _ChoicesFormat(Format[Body]):
+class _ChoicesFormat(ReplyFormat[Body]):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
     def __init__(self, model: Model, generation: Generation, body: Body) -> None:
         super().__init__(model, generation, body)
-        self._begun: set[int] = set()  # the choices that have had a chunk
+        self._started_choices: set[int] = set()  # the choices that have had a chunk
         self._head = {
             "id": f"{self.id_prefix}-{generation.arrival.id}",
             "created": int(time.time()),
@@ -75,13 +75,13 @@ class _ChoicesFormat(Format[Body]):
             choice["stop_reason"] = delta.stop
         if self.body.return_token_ids:
             choice["token_ids"] = list(delta.token_ids)
-            if delta.index not in self._begun:
+            if delta.index not in self._started_choices:
                 request = self.generation.choices[delta.index].request
                 choice["prompt_token_ids"] = request.prompt_token_ids
-        self._begun.add(delta.index)
+        self._started_choices.add(delta.index)
         return choice
 
-    def _spell(self, token_id: int) -> str:
+    def _token_text(self, token_id: int) -> str:
         """Part of a character is spelt out, since as U+FFFD different tokens would look alike."""
         if self.body.return_tokens_as_token_ids:
             return f"token_id:{token_id}"
@@ -121,7 +121,7 @@ class ChatFormat(_ChoicesFormat):
 
     def _chunk_fields(self, delta: Delta) -> Json:
         # The role has no chunk of its own, which benchmarks would time as the first token.
-        role = {} if delta.index in self._begun else {"role": "assistant"}
+        role = {} if delta.index in self._started_choices else {"role": "assistant"}
         return {"delta": role | _message_fields(delta)}
 
     def _logprobs(self, delta: Delta) -> Json:
@@ -133,7 +133,7 @@ class ChatFormat(_ChoicesFormat):
 
     def _entry(self, entry: Logprob) -> Json:
         data = list(self.model.tokenizer.token_bytes(entry.token_id))
-        return {"token": self._spell(entry.token_id), "logprob": _finite(entry), "bytes": data}
+        return {"token": self._token_text(entry.token_id), "logprob": _finite(entry), "bytes": data}
 
 
 class CompletionFormat(_ChoicesFormat):
@@ -161,11 +161,11 @@ class CompletionFormat(_ChoicesFormat):
         unscored = [None] if echo else []  # nothing predicts a prompt's first token
         # This API lists the chosen token too, even when it is not among the likeliest.
         tops = (
-            {self._spell(entry.token_id): _finite(entry) for entry in (*at.top, at.chosen)}
+            {self._token_text(entry.token_id): _finite(entry) for entry in (*at.top, at.chosen)}
             for at in positions
         )
         return {
-            "tokens": [self._spell(token_id) for token_id in token_ids],
+            "tokens": [self._token_text(token_id) for token_id in token_ids],
             "token_logprobs": [*unscored, *(_finite(at.chosen) for at in positions)],
             "top_logprobs": [*unscored, *tops],
             "text_offset": offsets,

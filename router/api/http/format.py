@@ -16,7 +16,7 @@ from router.requests.schema import Json
 B = TypeVar("B", bound=Body)
 
 
-class Format(ABC, Generic[B]):
+class ReplyFormat(ABC, Generic[B]):
     """Writes one answer, whole or as server-sent events."""
 
     def __init__(self, model: Model, generation: Generation, body: B) -> None:

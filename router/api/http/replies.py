@@ -8,7 +8,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from router.api.http.error_reply import ErrorReply
-from router.api.http.format import Format, encode
+from router.api.http.format import ReplyFormat, encode
 from router.errors import ApiError
 from router.telemetry.report import as_api_error
 
@@ -28,7 +28,7 @@ class Reply(Response):
     Starlette's responses send their headers first, and only the streaming one sees a disconnect.
     """
 
-    def __init__(self, format: Format[Any]) -> None:
+    def __init__(self, format: ReplyFormat[Any]) -> None:
         super().__init__()
         self._generation = format.generation
         self._format = format
@@ -69,7 +69,7 @@ class StreamedReply(Reply):
     _started = False
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        heartbeat = asyncio.create_task(self._beat(send))
+        heartbeat = asyncio.create_task(self._send_heartbeats(send))
         try:
             async with aclosing(self._generation.deltas()) as deltas:
                 async for delta in deltas:
@@ -87,7 +87,7 @@ class StreamedReply(Reply):
         else:
             await super()._fail(error, scope, receive, send)
 
-    async def _beat(self, send: Send) -> None:
+    async def _send_heartbeats(self, send: Send) -> None:
         """Clients and proxies give up on a silent connection, and a prefill can take minutes."""
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)

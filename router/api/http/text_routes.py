@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect
 from router.api.http.bodies import Body, ChatBody, CompletionBody
 from router.api.http.completions import ChatFormat, CompletionFormat
 from router.api.http.error_reply import ErrorReply
-from router.api.http.format import Format
+from router.api.http.format import ReplyFormat
 from router.api.http.messages.body import MessagesBody
 from router.api.http.messages.format import MessagesFormat
 from router.api.http.replies import Reply, StreamedReply
@@ -31,7 +31,7 @@ Handler = Callable[[Service, Arrival, bytes], Awaitable[Response]]
 
 async def _generate(
     body_type: type[Body],
-    format_type: type[Format[Any]],
+    format_type: type[ReplyFormat[Any]],
     service: Service,
     arrival: Arrival,
     raw: bytes,
@@ -91,7 +91,7 @@ def _endpoint(service: Service, handler: Handler) -> Callable[[Request], Awaitab
         arrival = Arrival.with_headers(request.headers)
         try:
             raw = await request.body()
-            async with service.admission.turn_to_read(len(raw)):
+            async with service.admission.parsing_turn(len(raw)):
                 return await handler(service, arrival, raw)
         except ClientDisconnect:
             return ErrorReply(InvalidRequest("The body was cut short."))

@@ -4,7 +4,7 @@ from router.requests.chat import Chat
 from router.requests.json_body import read_json
 from router.requests.options import TokenId
 from router.requests.request import Prompt
-from router.requests.schema import Many, Schema
+from router.requests.schema import FailFastList, Schema
 
 
 class TokenizeBody(Schema):
@@ -30,4 +30,4 @@ class TokenizeChat(TokenizeBody, Chat):
 
 class DetokenizeBody(Schema):
     model: str = ""
-    tokens: Many[TokenId]
+    tokens: FailFastList[TokenId]

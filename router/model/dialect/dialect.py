@@ -5,28 +5,32 @@ from typing import TypeVar
 
 from kvrelay.internal.errors import SetupError
 from router.model.dialect import call_ids
+from router.model.dialect.collector import Collector
 from router.model.dialect.formats import FORMATS, hermes
-from router.model.dialect.formats.format import Format
+from router.model.dialect.formats.format import ToolFormat
 from router.model.dialect.grammar import calls_rule, reasoning_rule
 from router.model.dialect.history import Message, adapt
 from router.model.dialect.lark import Lark
 from router.model.dialect.parser import Parser
-from router.model.dialect.reasoning import STYLES, Reasoning, Thought
-from router.model.dialect.reply import Reply
+from router.model.dialect.reasoning import STYLES, ReasoningState, ReasoningStyle
 from router.model.tokenizer import Tokenizer
 from router.requests.tools import ToolUse
 
-_Kind = TypeVar("_Kind", Format, Reasoning)
+_Kind = TypeVar("_Kind", ToolFormat, ReasoningStyle)
 
 
 class Dialect:
     def __init__(
-        self, calls: Format, reasoning: Reasoning | None, template: str, tokenizer: Tokenizer
+        self,
+        tool_format: ToolFormat,
+        reasoning: ReasoningStyle | None,
+        template: str,
+        tokenizer: Tokenizer,
     ) -> None:
         self._template = template
-        self.calls = calls
+        self.tool_format = tool_format
         self.reasoning = reasoning
-        markers = calls.openers + calls.inner_markers
+        markers = tool_format.openers + tool_format.inner_markers
         if reasoning:
             markers += reasoning.openers + reasoning.closers
         ids = {marker: id_ for marker in markers if (id_ := tokenizer.token_id(marker)) is not None}
@@ -50,48 +54,48 @@ class Dialect:
     ) -> "Dialect":
         """The parsers that are named, or else those that the chat template shows."""
         template = template_source or ""
-        calls = _choose(FORMATS, template, tool_parser, "--tool-call-parser") or hermes.FORMAT
+        tool_format = _choose(FORMATS, template, tool_parser, "--tool-call-parser") or hermes.FORMAT
         if reasoning_parser == "none":
-            return cls(calls, None, template, tokenizer)
+            return cls(tool_format, None, template, tokenizer)
         reasoning = _choose(STYLES, template, reasoning_parser, "--reasoning-parser")
-        return cls(calls, reasoning, template, tokenizer)
+        return cls(tool_format, reasoning, template, tokenizer)
 
     def parser(
         self, prompt_tail: str, tools: ToolUse | None, *, constrained: bool
     ) -> Parser | None:
         """None if there is nothing to parse. `constrained`: the answer has a response format."""
-        thought = self._thought(prompt_tail)
-        if tools is None and thought is Thought.OVER:
+        state = self._reasoning_state(prompt_tail)
+        if tools is None and state is ReasoningState.OVER:
             return None
-        new_id = call_ids.new_short if self.calls.short_ids else call_ids.new
+        new_id = call_ids.new_short if self.tool_format.short_ids else call_ids.new
         return Parser(
-            Reply(tools, self._hidden, self.calls.inner_markers, new_id),
+            Collector(tools, self._hidden, self.tool_format.inner_markers, new_id),
             self.reasoning,
-            thought,
-            self.calls if tools else None,
+            state,
+            self.tool_format if tools else None,
             constrained=constrained and not (tools and tools.required),
         )
 
     def grammar(self, prompt_tail: str, answer: str | None, tools: ToolUse | None) -> str | None:
         """The whole output's grammar, given a response format's. Compiles schemas, so it blocks."""
-        thought = self._thought(prompt_tail)
+        state = self._reasoning_state(prompt_tail)
         lark = Lark(self._marker_tokens)
         if tools and (tools.enforced or answer):
-            rule = calls_rule(lark, self.calls, tools, answer)
-        elif answer and thought is not Thought.OVER:
+            rule = calls_rule(lark, self.tool_format, tools, answer)
+        elif answer and state is not ReasoningState.OVER:
             rule = lark.grammar(answer)
         else:
             return answer
-        if self.reasoning and thought is not Thought.OVER:
-            rule = f"{reasoning_rule(lark, self.reasoning, thought)} {rule}"
+        if self.reasoning and state is not ReasoningState.OVER:
+            rule = f"{reasoning_rule(lark, self.reasoning, state)} {rule}"
         return lark.finish(rule)
 
     def history(self, messages: list[Message]) -> list[Message]:
         """OpenAI's messages, with their past calls in a form that the template renders."""
-        return [adapt(message, self.calls, self._template) for message in messages]
+        return [adapt(message, self.tool_format, self._template) for message in messages]
 
-    def _thought(self, prompt_tail: str) -> Thought:
-        return self.reasoning.after(prompt_tail) if self.reasoning else Thought.OVER
+    def _reasoning_state(self, prompt_tail: str) -> ReasoningState:
+        return self.reasoning.state_after(prompt_tail) if self.reasoning else ReasoningState.OVER
 
 
 def check_parsers(tool_parser: str | None, reasoning_parser: str | None) -> None:
@@ -109,5 +113,5 @@ def _choose(kinds: Sequence[_Kind], template: str, name: str | None, flag: str) 
             f"{flag} {name} is not supported. Choose from {known}, "
             "or leave the flag out to go by the chat template."
         )
-    shown = (kind for kind in fitting if kind.sign and kind.sign in template)
+    shown = (kind for kind in fitting if kind.template_sign and kind.template_sign in template)
     return next(shown, fitting[-1] if name else None)

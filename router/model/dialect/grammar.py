@@ -1,25 +1,25 @@
 """The grammar of a whole output: free reasoning, then calls or an answer."""
 
-from router.model.dialect.formats.format import Format
+from router.model.dialect.formats.format import ToolFormat
 from router.model.dialect.lark import ANY_TEXT, Lark, one_of
-from router.model.dialect.reasoning import Reasoning, Thought
+from router.model.dialect.reasoning import ReasoningState, ReasoningStyle
 from router.requests.tools import ToolUse
 
 # Text that does not begin as a bare call does: with an object, or a list of them.
 _NOT_JSON = ANY_TEXT + r" & ~/\s*(\[\s*)?\{(?s:.*)/"
 
 
-def reasoning_rule(lark: Lark, style: Reasoning, thought: Thought) -> str:
+def reasoning_rule(lark: Lark, style: ReasoningStyle, state: ReasoningState) -> str:
     rest = one_of(map(lark.through, style.closers)) + r" /\n{1,2}/?"
-    if thought is Thought.OPEN:
+    if state is ReasoningState.OPEN:
         return rest
     return f"({one_of(map(lark.marker, style.openers))} {rest})?"
 
 
-def calls_rule(lark: Lark, calls: Format, tools: ToolUse, answer: str | None) -> str:
+def calls_rule(lark: Lark, tool_format: ToolFormat, tools: ToolUse, answer: str | None) -> str:
     """Calls or, unless they are required, the answer. Without an answer's grammar, that is text."""
-    following = calls.grammar(lark, tools)
-    bare = [following.pop("")] if calls.bare else []
+    following = tool_format.grammar(lark, tools)
+    bare = [following.pop("")] if tool_format.bare else []
     marked = [f"{lark.marker(opener)} {rest}" for opener, rest in following.items()]
     if tools.required:
         return one_of(marked + bare)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from router.model.dialect import call_ids
-from router.model.dialect.formats.format import Format
+from router.model.dialect.formats.format import ToolFormat
 from router.model.dialect.json_text import decode
 
 Message = dict[str, Any]
@@ -11,15 +11,15 @@ Message = dict[str, Any]
 _ONE_CALL_ONLY = "only supports single tool-calls"  # as Llama 3's template refuses more
 
 
-def adapt(message: Message, calls: Format, template: str) -> Message:
-    if calls.short_ids:
+def adapt(message: Message, tool_format: ToolFormat, template: str) -> Message:
+    if tool_format.short_ids:
         message = _with_short_ids(message)
-    made = message.get("tool_calls")
-    if not made or not calls.write:
+    past_calls = message.get("tool_calls")
+    if not past_calls or not tool_format.write:
         return message
-    if "tool_calls" in template and (len(made) == 1 or _ONE_CALL_ONLY not in template):
+    if "tool_calls" in template and (len(past_calls) == 1 or _ONE_CALL_ONLY not in template):
         return message
-    text = calls.write([_name_and_arguments(call["function"]) for call in made])
+    text = tool_format.write([_name_and_arguments(call["function"]) for call in past_calls])
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
     return rest | {"content": (message.get("content") or "") + text}
 
@@ -27,8 +27,8 @@ def adapt(message: Message, calls: Format, template: str) -> Message:
 def _with_short_ids(message: Message) -> Message:
     if "tool_call_id" in message:
         return message | {"tool_call_id": call_ids.shorten(message["tool_call_id"] or "")}
-    if made := message.get("tool_calls"):
-        short = [call | {"id": call_ids.shorten(call.get("id") or "")} for call in made]
+    if past_calls := message.get("tool_calls"):
+        short = [call | {"id": call_ids.shorten(call.get("id") or "")} for call in past_calls]
         return message | {"tool_calls": short}
     return message
 

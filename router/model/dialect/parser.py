@@ -2,11 +2,11 @@
 
 import re
 
-from router.model.dialect.formats.format import Format
+from router.model.dialect.collector import Collector
+from router.model.dialect.formats.format import ToolFormat
 from router.model.dialect.parsed import Parsed
 from router.model.dialect.reader import Reader, Reading
-from router.model.dialect.reasoning import Reasoning, Thought
-from router.model.dialect.reply import Reply
+from router.model.dialect.reasoning import ReasoningState, ReasoningStyle
 
 _NEWLINES = re.compile(r"\n*")
 
@@ -16,22 +16,22 @@ class Parser:
 
     def __init__(
         self,
-        reply: Reply,
-        reasoning: Reasoning | None,
-        thought: Thought,
-        calls: Format | None,
+        collector: Collector,
+        reasoning: ReasoningStyle | None,
+        state: ReasoningState,
+        tool_format: ToolFormat | None,
         *,
         constrained: bool,
     ) -> None:
         self._reader = Reader()
-        self._reply = reply
+        self._collector = collector
         self._constrained = constrained
-        self._reading = self._read(reasoning, thought, calls)
+        self._reading = self._read(reasoning, state, tool_format)
 
     def push(self, text: str) -> Parsed:
         self._reader.feed(text)
         next(self._reading, None)
-        return self._reply.take()
+        return self._collector.take()
 
     def flush(self) -> Parsed:
         """Ends the output, and gives up all that was held back."""
@@ -39,42 +39,47 @@ class Parser:
         return self.push("")
 
     def _read(
-        self, reasoning: Reasoning | None, thought: Thought, calls: Format | None
+        self,
+        reasoning: ReasoningStyle | None,
+        state: ReasoningState,
+        tool_format: ToolFormat | None,
     ) -> Reading[None]:
-        if reasoning and thought is not Thought.OVER:
-            yield from self._read_reasoning(reasoning, thought)
-        if calls:
-            yield from self._read_calls(calls)
-        yield from self._reader.until((), self._reply.text.add)
-        self._reply.text.end()
+        if reasoning and state is not ReasoningState.OVER:
+            yield from self._read_reasoning(reasoning, state)
+        if tool_format:
+            yield from self._read_calls(tool_format)
+        yield from self._reader.until((), self._collector.text.add)
+        self._collector.text.end()
 
-    def _read_reasoning(self, style: Reasoning, thought: Thought) -> Reading[None]:
-        reader, reply = self._reader, self._reply
-        if not (yield from reader.next_is(*style.openers)) and thought is Thought.OPTIONAL:
-            reply.text.add(reader.claim())
+    def _read_reasoning(self, style: ReasoningStyle, state: ReasoningState) -> Reading[None]:
+        reader, collector = self._reader, self._collector
+        if not (yield from reader.next_is(*style.openers)) and state is ReasoningState.OPTIONAL:
+            collector.text.add(reader.claim())
             return
-        reply.reasoning.cut()
-        yield from reader.until(style.closers, reply.reasoning.add)
-        reply.reasoning.cut()
+        collector.reasoning.cut()
+        yield from reader.until(style.closers, collector.reasoning.add)
+        collector.reasoning.cut()
         yield from reader.accept(*style.closers)
         if self._constrained:
             yield from reader.span(_NEWLINES)  # a space may be part of the format
         else:
             yield from reader.next_is(*style.answer_tags[:1])
-            reply.text.closer = style.answer_tags[1:]
-            reply.text.cut()
+            collector.text.closer = style.answer_tags[1:]
+            collector.text.cut()
 
-    def _read_calls(self, calls: Format) -> Reading[None]:
-        reader, text = self._reader, self._reply.text
+    def _read_calls(self, tool_format: ToolFormat) -> Reading[None]:
+        reader, text = self._reader, self._collector.text
         text.add((yield from reader.space()))
         # A response format may ask for the very JSON that a bare call is.
-        starts = calls.openers if self._constrained else calls.openers + calls.bare
+        starts = (
+            tool_format.openers if self._constrained else tool_format.openers + tool_format.bare
+        )
         found = yield from reader.sees(*starts)
         if self._constrained and not found:
             return
-        while found or (yield from reader.until(calls.openers, text.add)):
+        while found or (yield from reader.until(tool_format.openers, text.add)):
             reader.claim()
-            self._reply.open_call()
-            yield from calls.read(reader, self._reply)
+            self._collector.open_call()
+            yield from tool_format.read(reader, self._collector)
             text.add(reader.claim())
             found = ""

@@ -10,7 +10,7 @@ from kvrelay.internal.grammar.compiler import MAX_GRAMMAR_BYTES
 from router.errors import InvalidRequest
 from router.requests.tools import Tool
 
-Schema = dict[str, Any]
+JsonSchema = dict[str, Any]
 
 # Keywords by which an object may have keys that its `properties` do not list.
 OTHER_KEYS = frozenset({"patternProperties", "allOf", "anyOf", "oneOf", "$ref"})
@@ -19,22 +19,22 @@ _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator
 _HARMLESS_BYTES = 4 * 1024  # too few for a chain of references that overflows llguidance's stack
 
 
-def arguments_schema(tool: Tool) -> Schema:
+def arguments_schema(tool: Tool) -> JsonSchema:
     schema = (tool.parameters or {"properties": {}}) | {"type": "object"}
     if "properties" in schema and OTHER_KEYS.isdisjoint(schema):
         # JSON Schema allows unlisted keys by default, but no tool wants them made up.
-        closed, fault = _fitted({"additionalProperties": False} | schema, tool)
-        if not fault:
+        closed, error = _try_to_compile({"additionalProperties": False} | schema, tool)
+        if not error:
             return closed
     return compilable(schema, tool, fallback={"type": "object"})
 
 
-def compilable(schema: Schema, tool: Tool, *, fallback: Schema) -> Schema:
-    schema, fault = _fitted(schema, tool)
-    if not fault:
+def compilable(schema: JsonSchema, tool: Tool, *, fallback: JsonSchema) -> JsonSchema:
+    schema, error = _try_to_compile(schema, tool)
+    if not error:
         return schema
     if tool.strict:
-        raise unenforceable(tool, fault)
+        raise unenforceable(tool, error)
     return _with_options(fallback, tool)
 
 
@@ -45,16 +45,16 @@ def unenforceable(tool: Tool, reason: str) -> InvalidRequest:
     )
 
 
-def _fitted(schema: Schema, tool: Tool) -> tuple[Schema, str]:
+def _try_to_compile(schema: JsonSchema, tool: Tool) -> tuple[JsonSchema, str]:
     """Also returns why it does not compile. One lookahead should not cost a tool all its checks."""
     schema = _with_options(schema, tool)
-    fault = _fault(schema, tool)
-    if fault and not tool.strict and (plainer := _without("pattern", schema)) != schema:
-        return plainer, _fault(plainer, tool)
-    return schema, fault
+    error = _compile_error(schema, tool)
+    if error and not tool.strict and (plainer := _without("pattern", schema)) != schema:
+        return plainer, _compile_error(plainer, tool)
+    return schema, error
 
 
-def _with_options(schema: Schema, tool: Tool) -> Schema:
+def _with_options(schema: JsonSchema, tool: Tool) -> JsonSchema:
     leniency = {"lenient": not tool.strict, "coerce_one_of": not tool.strict}
     # Descriptions are most of an agent's schemas, and would count against a grammar's size.
     return {**_without("description", schema), "x-guidance": _LAYOUT | leniency}
@@ -73,7 +73,7 @@ def _without(keyword: str, part: Any, levels: int = 16) -> Any:
     return part
 
 
-def _fault(schema: Schema, tool: Tool) -> str:
+def _compile_error(schema: JsonSchema, tool: Tool) -> str:
     grammar = json.dumps({"grammars": [{"json_schema": schema}]})
     # Refused even if not strict, or each of a request's tools could use up a trial's time.
     if len(grammar) > MAX_GRAMMAR_BYTES or (

@@ -67,7 +67,9 @@ async def test_a_grpc_refusal_arrives_whatever_the_size(rig):
             assert caught.value.code == grpc.StatusCode.INVALID_ARGUMENT
 
 
-@pytest.mark.parametrize("broken", ["router.service.validate", "router.answers.output.Output.push"])
+@pytest.mark.parametrize(
+    "broken", ["router.service.validate", "router.answers.output.OutputProcessor.push"]
+)
 async def test_an_unforeseen_error_has_each_fronts_shape_and_not_its_text(
     rig, node, monkeypatch, caplog, broken
 ):

@@ -12,7 +12,7 @@ from kvrelay.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from kvrelay.v1.decode_pb2 import Sampling, Tokens
 from router.answers.delta import Delta
 from router.answers.detokenizer import Detokenizer
-from router.answers.output import Output
+from router.answers.output import OutputProcessor
 from router.errors import InvalidRequest
 from router.model.dialect import Dialect
 from router.model.served_model import Model
@@ -86,7 +86,7 @@ def answer_in_messages(tokenizer, token_ids, stops, sizes, parser=None):
         max_tokens=len(token_ids),
         stop_token_ids=frozenset(),
     )
-    output, deltas = Output(tokenizer, request, parser=parser), []
+    output, deltas = OutputProcessor(tokenizer, request, parser=parser), []
     for size in itertools.cycle(sizes):
         message, token_ids = token_ids[:size], token_ids[size:]
         reason = None if token_ids else FINISH_REASON_LENGTH
@@ -301,7 +301,7 @@ def test_a_template_for_tools_is_taken_when_transformers_takes_it(load_variant, 
     oracle.save_pretrained(saved := tmp_path / "saved")  # which writes a file for each
     (saved / "config.json").write_bytes((tmp_path / "config.json").read_bytes())
     for model in (listed, Model.load(RouterSettings(model=str(saved)))):
-        assert model.dialect.calls.names == ("mistral",)
+        assert model.dialect.tool_format.names == ("mistral",)
         for tools in (None, [{"type": "function", "function": {"name": "f"}}]):
             expected = oracle.apply_chat_template(CONVERSATION, tools=tools, return_dict=False)
             assert model.encode(Chat.parse({"messages": CONVERSATION, "tools": tools})) == expected

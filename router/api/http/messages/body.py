@@ -5,13 +5,13 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from router.api.http import unbuilt
+from router.api.http import unsupported
 from router.api.http.bodies import Body
 from router.errors import InvalidRequest
 from router.requests.chat import MAX_MESSAGES, Chat
 from router.requests.options import Stops
 from router.requests.request import Prompt
-from router.requests.schema import Json, Many, Schema
+from router.requests.schema import FailFastList, Json, Schema
 from router.requests.structured import ResponseFormat
 
 # It changes on every call, so in the prompt it would defeat the prefix cache.
@@ -21,7 +21,7 @@ _MODES = {"auto": "auto", "none": "none", "any": "required"}
 
 class Turn(Schema):
     role: Literal["user", "assistant", "system"]
-    content: Many[Json]
+    content: FailFastList[Json]
 
     @field_validator("content", mode="before", json_schema_input_type=str | list[Json])
     @classmethod
@@ -44,12 +44,12 @@ class OutputConfig(Schema):
 
 
 class MessagesBody(Body):
-    unbuilt_fields = unbuilt.MESSAGES
+    unsupported_fields = unsupported.MESSAGES
 
-    messages: Many[Turn] = Field(min_length=1, max_length=MAX_MESSAGES)
-    system: str | Many[Json] = ""
+    messages: FailFastList[Turn] = Field(min_length=1, max_length=MAX_MESSAGES)
+    system: str | FailFastList[Json] = ""
     stop: Stops = Field([], validation_alias="stop_sequences")
-    tools: Many[Json] = Field([])
+    tools: FailFastList[Json] = Field([])
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()

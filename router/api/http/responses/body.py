@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
-from router.api.http import unbuilt
+from router.api.http import unsupported
 from router.api.http.bodies import Body
 from router.api.http.responses.tools import ClientTool, client_tools, flat_name
 from router.errors import InvalidRequest
@@ -14,7 +14,7 @@ from router.model.fitting import join_runs
 from router.requests.chat import Chat
 from router.requests.options import TokenLimit
 from router.requests.request import Prompt
-from router.requests.schema import Json, Many, Schema
+from router.requests.schema import FailFastList, Json, Schema
 from router.requests.structured import ResponseFormat
 
 
@@ -32,12 +32,12 @@ class Reasoning(Schema):
 
 
 class ResponsesBody(Body):
-    unbuilt_fields = unbuilt.RESPONSES
+    unsupported_fields = unsupported.RESPONSES
 
-    input: Many[Json]
+    input: FailFastList[Json]
     instructions: str | None = None
     max_tokens: TokenLimit | None = Field(None, validation_alias="max_output_tokens")
-    tools: Many[Json] = Field([])
+    tools: FailFastList[Json] = Field([])
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
     text: Text = Text()

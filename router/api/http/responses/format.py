@@ -51,17 +51,17 @@ class ResponsesFormat(BlockFormat[ResponsesBody]):
             return self._event("output_item.added", output_index=block.index, item=item)
         item["content"] = []
         added = self._event("output_item.added", output_index=block.index, item=item)
-        return added + self._event("content_part.added", **self._place(block), part=_part(block))
+        return added + self._event("content_part.added", **self._position(block), part=_part(block))
 
     def _add(self, block: Block, piece: str) -> str:
         if block.kind == "call" and self._tool(block).is_custom:
             return ""  # the model writes its input inside JSON, so it is sent whole
         return self._event(
-            f"{_STREAMS[block.kind]}.delta", **self._place(block), delta=piece, logprobs=[]
+            f"{_STREAMS[block.kind]}.delta", **self._position(block), delta=piece, logprobs=[]
         )
 
     def _close(self, block: Block) -> str:
-        name, place = f"{_STREAMS[block.kind]}.done", self._place(block)
+        name, place = f"{_STREAMS[block.kind]}.done", self._position(block)
         item = self._item(block)
         if item["type"] == "custom_tool_call":
             text = self._event("custom_tool_call_input.delta", **place, delta=item["input"])
@@ -79,7 +79,7 @@ class ResponsesFormat(BlockFormat[ResponsesBody]):
     def _id(self, block: Block) -> str:
         return f"{_ID_PREFIXES[block.kind]}_{self.generation.arrival.id}_{block.index}"
 
-    def _place(self, block: Block) -> Json:
+    def _position(self, block: Block) -> Json:
         return {"item_id": self._id(block), "output_index": block.index, "content_index": 0}
 
     def _tool(self, block: Block) -> ClientTool:

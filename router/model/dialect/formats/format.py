@@ -4,22 +4,22 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from router.model.dialect.collector import Collector
 from router.model.dialect.lark import Lark
 from router.model.dialect.reader import Reader, Reading
-from router.model.dialect.reply import Reply
 from router.requests.tools import ToolUse
 
 
 @dataclass(frozen=True, kw_only=True)
-class Format:
+class ToolFormat:
     names: tuple[str, ...]  # for --tool-call-parser
-    sign: str  # a chat template that holds this text has this format
+    template_sign: str  # a chat template that holds this text has this format
     openers: tuple[str, ...]  # begin a call, anywhere in the answer
     bare: tuple[str, ...] = ()  # may begin a call without an opener, at the answer's start
     inner_markers: tuple[str, ...] = ()  # the others that a tokenizer may have tokens for
     short_ids: bool = False  # the template takes only ids of nine letters and digits
     # Starts at an opener or a bare call. What it reads and does not claim is text.
-    read: Callable[[Reader, Reply], Reading[None]]
+    read: Callable[[Reader, Collector], Reading[None]]
     # For each opener, the rule for all that follows it. That of a bare call is under "".
     grammar: Callable[[Lark, ToolUse], dict[str, str]]
     # Spells a past turn's calls, each a name and arguments, where the template cannot.

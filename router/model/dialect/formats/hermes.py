@@ -1,18 +1,18 @@
 """Hermes, Qwen and Granite 4: `<tool_call>{"name": "f", "arguments": {...}}</tool_call>`."""
 
-from router.model.dialect.formats.format import Format
+from router.model.dialect.collector import Collector
+from router.model.dialect.formats.format import ToolFormat
 from router.model.dialect.formats.json_calls import call_rule, read_calls
 from router.model.dialect.lark import GAP, Lark
 from router.model.dialect.reader import Reader, Reading
-from router.model.dialect.reply import Reply
 from router.requests.tools import ToolUse
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 
 
-def _read(reader: Reader, reply: Reply) -> Reading[None]:
+def _read(reader: Reader, collector: Collector) -> Reading[None]:
     yield from reader.accept(OPEN)
-    called = yield from read_calls(reader, reply, (OPEN, CLOSE), marked=True)
+    called = yield from read_calls(reader, collector, (OPEN, CLOSE), marked=True)
     if called and (yield from reader.next_is(CLOSE)):
         reader.claim()
 
@@ -23,9 +23,9 @@ def _grammar(lark: Lark, tools: ToolUse) -> dict[str, str]:
     return {OPEN: f"{rest} {more}"}
 
 
-FORMAT = Format(
+FORMAT = ToolFormat(
     names=("hermes", "granite4"),
-    sign=OPEN,
+    template_sign=OPEN,
     openers=(OPEN,),
     inner_markers=(CLOSE,),
     read=_read,

@@ -1,9 +1,9 @@
 """What most formats share: calls written as `{"name": "f", "arguments": {...}}`."""
 
+from router.model.dialect.collector import Collector
 from router.model.dialect.json_text import copy_value, decode, encode, read_value
 from router.model.dialect.lark import GAP, Lark, literal, one_of
 from router.model.dialect.reader import Reader, Reading
-from router.model.dialect.reply import Reply
 from router.model.dialect.schemas import arguments_schema
 from router.requests.tools import ToolUse
 
@@ -12,11 +12,11 @@ _OTHER_KEYS = ("name", "type", "id")
 
 
 def read_calls(
-    reader: Reader, reply: Reply, stops: tuple[str, ...], *, marked: bool
+    reader: Reader, collector: Collector, stops: tuple[str, ...], *, marked: bool
 ) -> Reading[bool]:
     """One call or several, with or without a list's brackets. True if all that it read is calls."""
     listed = yield from reader.next_is("[")
-    while (yield from _read_call(reader, reply, stops, marked)):
+    while (yield from _read_call(reader, collector, stops, marked)):
         separator = yield from reader.next_is(",", ";")
         yield from reader.space()
         if (yield from reader.peek()) != "{":
@@ -41,7 +41,9 @@ def list_rule(lark: Lark, tools: ToolUse) -> str:
     return lark.rule(f'"[" {call} {more} "]"')
 
 
-def _read_call(reader: Reader, reply: Reply, stops: tuple[str, ...], marked: bool) -> Reading[bool]:
+def _read_call(
+    reader: Reader, collector: Collector, stops: tuple[str, ...], marked: bool
+) -> Reading[bool]:
     """Gives up at the first sign of other JSON, so that such an answer still streams."""
     if not (yield from reader.next_is("{")):
         return False
@@ -50,8 +52,8 @@ def _read_call(reader: Reader, reply: Reply, stops: tuple[str, ...], marked: boo
     while mark == ",":
         key = yield from _read_key(reader)
         if key in _ARGUMENT_KEYS and name and (yield from reader.peek()) == "{":
-            reply.begin_call(name)
-            yield from copy_value(reader, stops, reply.add_arguments)
+            collector.begin_call(name)
+            yield from copy_value(reader, stops, collector.add_arguments)
             reader.claim()
             return (yield from _read_rest_of_call(reader, stops))
         if key not in _ARGUMENT_KEYS + _OTHER_KEYS:
@@ -59,7 +61,7 @@ def _read_call(reader: Reader, reply: Reply, stops: tuple[str, ...], marked: boo
         value = yield from read_value(reader, stops)
         if key == "name":
             name = decode(value)
-            if not isinstance(name, str) or not reply.can_call(name, marked=marked):
+            if not isinstance(name, str) or not collector.can_call(name, marked=marked):
                 return False
         elif key in _ARGUMENT_KEYS and not (arguments := _as_object(value)):
             return False
@@ -67,8 +69,8 @@ def _read_call(reader: Reader, reply: Reply, stops: tuple[str, ...], marked: boo
     if not (name and mark):
         return False
     # The arguments came before the name, or as a string, or not at all.
-    reply.begin_call(name)
-    reply.add_arguments(arguments)
+    collector.begin_call(name)
+    collector.add_arguments(arguments)
     reader.claim()
     return True
 

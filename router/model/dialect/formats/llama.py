@@ -2,20 +2,20 @@
 
 from typing import Any
 
-from router.model.dialect.formats.format import Format
+from router.model.dialect.collector import Collector
+from router.model.dialect.formats.format import ToolFormat
 from router.model.dialect.formats.json_calls import call_rule, read_calls
 from router.model.dialect.json_text import encode
 from router.model.dialect.lark import GAP, Lark
 from router.model.dialect.reader import Reader, Reading
-from router.model.dialect.reply import Reply
 from router.requests.tools import ToolUse
 
 _TAG = "<|python_tag|>"
 
 
-def _read(reader: Reader, reply: Reply) -> Reading[None]:
+def _read(reader: Reader, collector: Collector) -> Reading[None]:
     tag = yield from reader.accept(_TAG)
-    yield from read_calls(reader, reply, (_TAG,), marked=bool(tag))
+    yield from read_calls(reader, collector, (_TAG,), marked=bool(tag))
 
 
 def _grammar(lark: Lark, tools: ToolUse) -> dict[str, str]:
@@ -28,9 +28,9 @@ def _write(calls: list[tuple[str, Any]]) -> str:
     return "; ".join(encode({"name": name, "parameters": values}) for name, values in calls)
 
 
-FORMAT = Format(
+FORMAT = ToolFormat(
     names=("llama3_json", "llama4_json"),
-    sign="<|start_header_id|>ipython",
+    template_sign="<|start_header_id|>ipython",
     openers=(_TAG,),
     bare=("{", "["),
     read=_read,

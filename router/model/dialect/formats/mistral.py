@@ -3,12 +3,12 @@
 import dataclasses
 import re
 
-from router.model.dialect.formats.format import Format
+from router.model.dialect.collector import Collector
+from router.model.dialect.formats.format import ToolFormat
 from router.model.dialect.formats.json_calls import list_rule, read_calls
 from router.model.dialect.json_text import copy_value
 from router.model.dialect.lark import GAP, Lark, literal, one_of
 from router.model.dialect.reader import Reader, Reading
-from router.model.dialect.reply import Reply
 from router.model.dialect.schemas import arguments_schema
 from router.requests.tools import ToolUse
 
@@ -17,13 +17,13 @@ _NAME = re.compile(r"[^\n\[{]*")
 _WORD = re.compile(r"\w*")
 
 
-def _read(reader: Reader, reply: Reply) -> Reading[None]:
+def _read(reader: Reader, collector: Collector) -> Reading[None]:
     yield from reader.accept(_OPEN)
     yield from reader.space()
     name = (yield from reader.span(_NAME)).strip()
     if not name:
         if not (yield from reader.sees(_OPEN)):
-            yield from read_calls(reader, reply, (_OPEN,), marked=True)
+            yield from read_calls(reader, collector, (_OPEN,), marked=True)
         return
     if (yield from reader.accept(_ID)):
         yield from reader.span(
@@ -31,9 +31,9 @@ def _read(reader: Reader, reply: Reply) -> Reading[None]:
         )  # a model's ids repeat from turn to turn, so ours replace them
     yield from reader.accept(_ARGS)
     yield from reader.space()
-    if reply.can_call(name, marked=True) and (yield from reader.peek()) == "{":
-        reply.begin_call(name)
-        yield from copy_value(reader, (_OPEN,), reply.add_arguments)
+    if collector.can_call(name, marked=True) and (yield from reader.peek()) == "{":
+        collector.begin_call(name)
+        yield from copy_value(reader, (_OPEN,), collector.add_arguments)
         reader.claim()
 
 
@@ -48,13 +48,13 @@ def _list_grammar(lark: Lark, tools: ToolUse) -> dict[str, str]:
     return {_OPEN: f"{GAP} {list_rule(lark, tools)}"}
 
 
-LIST = Format(
+LIST = ToolFormat(
     names=("mistral",),
-    sign=_OPEN,
+    template_sign=_OPEN,
     openers=(_OPEN,),
     inner_markers=(_ID, _ARGS),
     short_ids=True,
     read=_read,
     grammar=_list_grammar,
 )
-NAME_FIRST = dataclasses.replace(LIST, sign=_ARGS, grammar=_name_first_grammar)
+NAME_FIRST = dataclasses.replace(LIST, template_sign=_ARGS, grammar=_name_first_grammar)

@@ -5,14 +5,14 @@ Every tag and every value is on a line of its own.
 
 import re
 
+from router.model.dialect.collector import Collector
 from router.model.dialect.formats import xml_values
-from router.model.dialect.formats.format import Format
+from router.model.dialect.formats.format import ToolFormat
 from router.model.dialect.formats.hermes import CLOSE, OPEN
 from router.model.dialect.formats.xml_values import Parameter
 from router.model.dialect.json_text import encode
 from router.model.dialect.lark import ANY_TEXT, GAP, Lark, literal, one_of
 from router.model.dialect.reader import Reader, Reading
-from router.model.dialect.reply import Reply
 from router.model.dialect.schemas import OTHER_KEYS, arguments_schema, compilable, unenforceable
 from router.requests.tools import Tool, ToolUse
 
@@ -28,48 +28,50 @@ _VALUE_ENDS = (
 _NAME = re.compile(r"[^<>\n]*")
 
 
-def _read(reader: Reader, reply: Reply) -> Reading[None]:
+def _read(reader: Reader, collector: Collector) -> Reading[None]:
     opener = yield from reader.accept(OPEN)  # the model sometimes leaves it out
     if not (yield from reader.next_is(_FUNCTION)):
         return
     name = yield from reader.span(_NAME)
-    if not reply.can_call(name, marked=bool(opener)) or not (yield from reader.accept(">")):
+    if not collector.can_call(name, marked=bool(opener)) or not (yield from reader.accept(">")):
         return
-    reply.begin_call(name)
-    reply.add_arguments("{")
+    collector.begin_call(name)
+    collector.add_arguments("{")
     reader.claim()
-    if (yield from _read_parameters(reader, reply, reply.tools.get(name))):
-        reply.add_arguments("}")
+    if (yield from _read_parameters(reader, collector, collector.tools.get(name))):
+        collector.add_arguments("}")
         for tag in (_END_FUNCTION, CLOSE):
             if (yield from reader.next_is(tag)):
                 reader.claim()
 
 
-def _read_parameters(reader: Reader, reply: Reply, tool: Tool | None) -> Reading[bool]:
+def _read_parameters(reader: Reader, collector: Collector, tool: Tool | None) -> Reading[bool]:
     """False if they break off. The JSON then stays open, so that no client runs half a call."""
     separator = ""
     while (yield from reader.next_is(_PARAMETER)):
         key = yield from reader.span(_NAME)
         if not (yield from reader.accept(">")):
             return False
-        reply.add_arguments(f"{separator}{encode(key)}: ")
-        yield from _read_value(reader, reply, Parameter.of(tool, key))
+        collector.add_arguments(f"{separator}{encode(key)}: ")
+        yield from _read_value(reader, collector, Parameter.of(tool, key))
         reader.claim()
         separator = ", "
     return bool((yield from reader.sees(_END_FUNCTION, CLOSE)))
 
 
-def _read_value(reader: Reader, reply: Reply, parameter: Parameter) -> Reading[None]:
+def _read_value(reader: Reader, collector: Collector, parameter: Parameter) -> Reading[None]:
     if not (yield from reader.sees(*_VALUE_ENDS)):
         yield from reader.accept("\n")
     if parameter.is_text:
-        reply.add_arguments('"')
-        if (yield from reader.until(_VALUE_ENDS, lambda s: reply.add_arguments(encode(s)[1:-1]))):
-            reply.add_arguments('"')
+        collector.add_arguments('"')
+        if (
+            yield from reader.until(_VALUE_ENDS, lambda s: collector.add_arguments(encode(s)[1:-1]))
+        ):
+            collector.add_arguments('"')
     else:
         pieces: list[str] = []
         yield from reader.until(_VALUE_ENDS, pieces.append)
-        reply.add_arguments(parameter.to_json("".join(pieces)))
+        collector.add_arguments(parameter.to_json("".join(pieces)))
     yield from reader.accept(*_VALUE_ENDS[:2])
 
 
@@ -118,9 +120,9 @@ def _value_rule(lark: Lark, tool: Tool, key: str, text: str) -> str:
     return f"{lark.json(schema)} {literal(end)}"
 
 
-FORMAT = Format(
+FORMAT = ToolFormat(
     names=("qwen3_coder", "qwen3_xml"),
-    sign=_PARAMETER,
+    template_sign=_PARAMETER,
     openers=(OPEN, _FUNCTION),
     inner_markers=(CLOSE,),
     read=_read,

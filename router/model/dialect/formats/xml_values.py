@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from router.model.dialect.json_text import INVALID, decode, encode
-from router.model.dialect.schemas import Schema
+from router.model.dialect.schemas import JsonSchema
 from router.requests.tools import Tool
 
 _TYPE_NAMES = {
@@ -19,7 +19,7 @@ _TYPE_NAMES = {
 }
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as the template writes them
 _STRING_LIMITS = frozenset({"pattern", "format", "minLength", "maxLength", "allOf", "not"})
-_MOST_PARTS = 64  # of one schema, whose references may form a circle
+_MAX_PARTS = 64  # of one schema, whose references may form a circle
 
 
 @dataclass(frozen=True)
@@ -58,18 +58,18 @@ class Parameter:
         return source if fits or "string" not in self.types else encode(text)
 
 
-def root(tool: Tool) -> Schema:
+def root(tool: Tool) -> JsonSchema:
     """The schema that lists the parameters, if there is just one."""
     parts = _alternatives(tool.parameters, tool.parameters)
     return parts[0] if len(parts) == 1 and "properties" not in tool.parameters else tool.parameters
 
 
-def properties(tool: Tool) -> Schema:
+def properties(tool: Tool) -> JsonSchema:
     listed = root(tool).get("properties")
     return listed if isinstance(listed, dict) else {}
 
 
-def standalone(tool: Tool, key: str) -> Schema:
+def standalone(tool: Tool, key: str) -> JsonSchema:
     """One parameter's schema, with whatever it refers to."""
     schema = properties(tool).get(key)
     if not isinstance(schema, dict):
@@ -80,32 +80,32 @@ def standalone(tool: Tool, key: str) -> Schema:
     return dict(json.loads(nested.replace('"$ref": "#', '"$ref": "#/$defs/tool')))
 
 
-def _alternatives(schema: Any, document: Schema) -> list[Schema]:
+def _alternatives(schema: Any, document: JsonSchema) -> list[JsonSchema]:
     """The schemas of which a value must fit one, with references followed."""
     found, waiting = [], [schema]
-    for _ in range(_MOST_PARTS):
+    for _ in range(_MAX_PARTS):
         if not waiting:
             break
         match part := waiting.pop(0):
             case {"$ref": str(pointer), **rest}:
-                waiting.append(_follow(pointer, document) | rest)
+                waiting.append(_resolve_ref(pointer, document) | rest)
             case {"allOf": [dict(only)], **rest}:
                 waiting.append(only | rest)
             case {"anyOf": list(options), **rest} | {"oneOf": list(options), **rest}:
-                waiting += [rest | each for each in options[:_MOST_PARTS] if isinstance(each, dict)]
+                waiting += [rest | each for each in options[:_MAX_PARTS] if isinstance(each, dict)]
             case dict():
                 found.append(part)
     return found
 
 
-def _follow(pointer: str, document: Schema) -> Schema:
+def _resolve_ref(pointer: str, document: JsonSchema) -> JsonSchema:
     target: Any = document
     for step in pointer.split("/")[1:]:
         target = target.get(step) if isinstance(target, dict) else None
     return target if isinstance(target, dict) else {}
 
 
-def _types(schema: Schema) -> list[str]:
+def _types(schema: JsonSchema) -> list[str]:
     match schema.get("type"):
         case str(name):
             return [name]
@@ -114,7 +114,7 @@ def _types(schema: Schema) -> list[str]:
     return [_TYPE_NAMES[type(value)] for value in _choices(schema)]
 
 
-def _choices(schema: Schema) -> list[Any]:
+def _choices(schema: JsonSchema) -> list[Any]:
     match schema:
         case {"const": value}:
             return [value]

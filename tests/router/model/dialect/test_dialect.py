@@ -31,7 +31,7 @@ CHAT = [
     ],
 )
 def test_a_name_wins_over_the_template(template, name, expected):
-    assert Dialect.detect(template, Tokenizer(backend("text")), name, None).calls is expected
+    assert Dialect.detect(template, Tokenizer(backend("text")), name, None).tool_format is expected
 
 
 def test_an_unknown_name_is_refused_with_the_known_ones():

@@ -103,8 +103,10 @@ def test_strict_tools_hold_when_the_model_chooses(family, spelling):
     of, tools, calls = dialect(family, spelling), ToolUse(STRICT, False, True), []
     grammar = of.grammar("</think>", None, tools)
     assert allows(grammar, "Just <b>text</b> [1] {x}.", spelling)
-    assert not allows(grammar, f'So {of.calls.openers[0]}{{"name": "other"}}', spelling)
-    assert allows(grammar, '[{"name": "now", "arguments": 1}]', spelling) != bool(of.calls.bare)
+    assert not allows(grammar, f'So {of.tool_format.openers[0]}{{"name": "other"}}', spelling)
+    assert allows(grammar, '[{"name": "now", "arguments": 1}]', spelling) != bool(
+        of.tool_format.bare
+    )
     for seed in range(16):
         calls += parse(of, [walk(grammar, spelling, seed)], tools, tail="</think>").decoded
     assert calls

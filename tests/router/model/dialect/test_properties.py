@@ -80,7 +80,7 @@ def test_every_single_cut_of_escapes():
 
 @every_family
 def test_long_runs_neither_overflow_the_stack_nor_pile_up(family):
-    opener = dialect(family).calls.openers[0]
+    opener = dialect(family).tool_format.openers[0]
     for unit in (" ", "[", '{"name":', opener, "<"):
         parser = dialect(family).parser("", AUTO, constrained=False)
         for piece in [f'{opener}{{"arguments": ', *[unit * 50] * 40]:

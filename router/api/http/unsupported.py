@@ -49,10 +49,12 @@ RESPONSES: NeutralValues = _ONE_ANSWER | {
 MESSAGES: NeutralValues = _ONE_ANSWER | {"container": [], "mcp_servers": [[]]}
 
 
-def refuse_unbuilt(fields: dict[str, Any], unbuilt: NeutralValues) -> None:
+def refuse_unsupported(fields: dict[str, Any], unsupported: NeutralValues) -> None:
     for name, value in fields.items():
-        if name in unbuilt and value is not None and value not in unbuilt[name]:
-            remedy = f", or set it to {json.dumps(unbuilt[name][0])}" if unbuilt[name] else ""
+        if name in unsupported and value is not None and value not in unsupported[name]:
+            remedy = (
+                f", or set it to {json.dumps(unsupported[name][0])}" if unsupported[name] else ""
+            )
             raise InvalidRequest(
                 f"{name} is not supported. Leave it out{remedy}.",
                 param=name,

@@ -10,7 +10,7 @@ from router.requests.tools import ToolUse
 _PLAIN_NAME = re.compile(r"[\w.:/-]+")
 
 
-class Prose:
+class TextBuffer:
     """Text without the `hidden` markers. Whitespace waits for the next word: a call may drop it."""
 
     def __init__(self, hidden: tuple[str, ...]) -> None:
@@ -68,7 +68,7 @@ class Prose:
         self._space.append(text[len(words) :])
 
 
-class Reply:
+class Collector:
     def __init__(
         self,
         tools: ToolUse | None,
@@ -79,8 +79,8 @@ class Reply:
         """Hidden markers that are `inner` to calls, such as [ARGS], are text until a call opens."""
         self._hidden = hidden
         outer = tuple(marker for marker in hidden if marker not in inner)
-        self.reasoning = Prose(outer)
-        self.text = Prose(outer)
+        self.reasoning = TextBuffer(outer)
+        self.text = TextBuffer(outer)
         self.tools = {tool.name: tool for tool in tools.tools} if tools else {}
         self._parallel = tools is not None and tools.parallel
         self._new_id = new_id
