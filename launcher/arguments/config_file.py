@@ -11,8 +11,8 @@ from typing import Any
 
 import yaml
 
-from launcher.arguments.given import BadSetting, Given, json_or_text, truth
-from launcher.arguments.vocabulary import Vocabulary
+from launcher.arguments.flag_names import FlagNames
+from launcher.arguments.raw_setting import BadSetting, RawSetting, json_or_text, parse_bool
 
 VERSION = 1
 
@@ -20,41 +20,41 @@ _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # libyaml takes a tab a
 _TAG = "tag:yaml.org,2002:"
 
 
-def read(path: str, vocabulary: Vocabulary) -> list[Given]:
+def read(path: str, names: FlagNames) -> list[RawSetting]:
     root = _compose(path)
     if root is None or root.tag == _TAG + "null":
         return []
     if not isinstance(root, yaml.MappingNode):
-        raise BadSetting(f"{_place(path, root)}expected lines such as `port: 8000`.")
+        raise BadSetting(f"{_location(path, root)}expected lines such as `port: 8000`.")
     for key, node in root.value:  # first, since a later version may differ in anything else
         if key.value == "version":
-            _check_version(node, _place(path, key))
+            _check_version(node, _location(path, key))
 
-    givens = []
+    settings = []
     lines: dict[str, int] = {}
     for key, node in root.value:
         # What follows the name, as in `api-key=k: v`, may be a secret.
-        written = re.match(r"\s*([\w.+-]*)(.*)", str(key.value), re.DOTALL)
-        assert written
-        if not written[1] or written[2].strip():
-            raise BadSetting(f"{_place(path, key)}expected a name, a colon and a space.")
+        spelling = re.match(r"\s*([\w.+-]*)(.*)", str(key.value), re.DOTALL)
+        assert spelling
+        if not spelling[1] or spelling[2].strip():
+            raise BadSetting(f"{_location(path, key)}expected a name, a colon and a space.")
         try:
             values = _values(node, path)
         except RecursionError:
-            raise BadSetting(f"{_place(path, key)}{written[1]} contains itself.") from None
+            raise BadSetting(f"{_location(path, key)}{spelling[1]} contains itself.") from None
         for inner, _ in node.value if isinstance(node, yaml.MappingNode) else ():
-            if vocabulary.is_secret(vocabulary.name_of(inner.value)):  # it would be lost, or quoted
-                raise BadSetting(f"{_place(path, inner)}{inner.value} must not be indented.")
-        given = Given(vocabulary.name_of(written[1]), values, written[1], _place(path, key))
-        given = vocabulary.without_negation(given)
-        if given.name in lines:
-            raise given.error(f"is also set on line {lines[given.name]}. Keep one of them.")
-        lines[given.name] = key.start_mark.line + 1
-        if given.name == "config":
-            raise given.error("cannot be set in a file.")
-        if given.name != "version":
-            givens.append(given)
-    return givens
+            if names.is_secret(names.name_of(inner.value)):  # it would be lost, or quoted
+                raise BadSetting(f"{_location(path, inner)}{inner.value} must not be indented.")
+        setting = RawSetting(names.name_of(spelling[1]), values, spelling[1], _location(path, key))
+        setting = names.without_negation(setting)
+        if setting.name in lines:
+            raise setting.error(f"is also set on line {lines[setting.name]}. Keep one of them.")
+        lines[setting.name] = key.start_mark.line + 1
+        if setting.name == "config":
+            raise setting.error("cannot be set in a file.")
+        if setting.name != "version":
+            settings.append(setting)
+    return settings
 
 
 def _compose(path: str) -> yaml.Node | None:
@@ -85,12 +85,12 @@ def _explain(error: yaml.MarkedYAMLError, path: str, content: bytes) -> str:
     return f"{path}, line {line + 1}: this is not valid YAML ({problem}). {advice}"
 
 
-def _check_version(node: yaml.Node, place: str) -> None:
+def _check_version(node: yaml.Node, location: str) -> None:
     if not (number := re.fullmatch(r"([1-9][0-9]{0,8})(\.0)?", str(node.value))):
-        raise BadSetting(f"{place}version is that of the file's format, which is {VERSION}.")
+        raise BadSetting(f"{location}version is that of the file's format, which is {VERSION}.")
     if int(number[1]) > VERSION:
         raise BadSetting(
-            f"{place}this file has format version {number[1]}, and this kvrelay reads "
+            f"{location}this file has format version {number[1]}, and this kvrelay reads "
             f"version {VERSION}. Upgrade kvrelay."
         )
 
@@ -98,7 +98,7 @@ def _check_version(node: yaml.Node, place: str) -> None:
 def _values(node: yaml.Node, path: str) -> tuple[str, ...]:
     """The words that would follow the flag."""
     if not node.tag.startswith(_TAG):
-        raise BadSetting(f"{_place(path, node)}quote a value that starts with !.")
+        raise BadSetting(f"{_location(path, node)}quote a value that starts with !.")
     if isinstance(node, yaml.SequenceNode):
         return tuple(value for item in node.value for value in _values(item, path))
     if isinstance(node, yaml.MappingNode):
@@ -113,18 +113,18 @@ def _as_json(node: yaml.Node, path: str) -> Any:
         entries = {}
         for key, value in node.value:
             if key.tag == _TAG + "merge" or not isinstance(key.value, str):
-                raise BadSetting(f"{_place(path, key)}expected a name, a colon and a space.")
+                raise BadSetting(f"{_location(path, key)}expected a name, a colon and a space.")
             if key.value in entries:
-                raise BadSetting(f"{_place(path, key)}this key is set twice. Keep one of them.")
+                raise BadSetting(f"{_location(path, key)}this key is set twice. Keep one of them.")
             entries[key.value] = _as_json(value, path)
         return entries
     if node.tag == _TAG + "null":
         return None
     if node.tag == _TAG + "bool":
-        return truth(node.value)
+        return parse_bool(node.value)
     value = json_or_text(node.value)  # so also 1e6, which is text to YAML 1.1, and "false"
     return value if isinstance(value, int | float) else node.value
 
 
-def _place(path: str, node: yaml.Node) -> str:
+def _location(path: str, node: yaml.Node) -> str:
     return f"{path}, line {node.start_mark.line + 1}: "

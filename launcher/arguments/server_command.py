@@ -13,16 +13,16 @@ from typer.core import TyperCommand
 
 from kvrelay.internal.settings import CommonSettings
 from launcher.arguments import command_line, config_file
+from launcher.arguments.checker import SettingChecker
+from launcher.arguments.flag_names import FlagNames
 from launcher.arguments.flags import CONFIG_VARIABLE, variable_name
-from launcher.arguments.given import BadSetting, Given, by_name
-from launcher.arguments.judge import Judge
-from launcher.arguments.vocabulary import Vocabulary
+from launcher.arguments.raw_setting import BadSetting, RawSetting, by_name
 from launcher.logs import log_as
 from launcher.settings import ServeSettings
 
 log = logging.getLogger(__name__)
 
-_VOCABULARY = Vocabulary(dataclasses.fields(ServeSettings))
+_NAMES = FlagNames(dataclasses.fields(ServeSettings))
 
 
 class ServerCommand(TyperCommand):
@@ -35,15 +35,15 @@ class ServerCommand(TyperCommand):
             typed, defaults = _gather(args)
         except BadSetting as error:
             ctx.fail(str(error))
-        judge = Judge(ctx, _VOCABULARY, defaults | typed)
-        accepted = judge.accept_all(defaults)
+        checker = SettingChecker(ctx, _NAMES, defaults | typed)
+        accepted = checker.accept_all(defaults)
         ctx.default_map = {name: value for name, value in accepted.items() if value is not None}
-        accepted = judge.accept_all(typed)
-        if judge.errors:
-            ctx.fail("\n".join(judge.errors))
+        accepted = checker.accept_all(typed)
+        if checker.errors:
+            ctx.fail("\n".join(checker.errors))
         rest = super().parse_args(ctx, _as_arguments(accepted))
         ctx.params |= {name: None for name, value in accepted.items() if value is None}
-        ctx.meta[__name__] = judge.warnings
+        ctx.meta[__name__] = checker.warnings
         return rest
 
     def invoke(self, ctx: Any) -> Any:
@@ -54,29 +54,29 @@ class ServerCommand(TyperCommand):
         return super().invoke(ctx)
 
 
-def _gather(arguments: list[str]) -> tuple[dict[str, Given], dict[str, Given]]:
+def _gather(arguments: list[str]) -> tuple[dict[str, RawSetting], dict[str, RawSetting]]:
     """What the command line gives, and what it leaves to the file and to VLLM_API_KEY."""
-    line = command_line.split(arguments, _VOCABULARY)
+    line = command_line.split(arguments, _NAMES)
     paths = line.values_of("config") or [*filter(None, [os.environ.get(CONFIG_VARIABLE)])]
     if len(paths) > 1:
         raise BadSetting("--config takes one file.")
-    defaults = by_name(config_file.read(paths[0], _VOCABULARY) if paths else [])
+    defaults = by_name(config_file.read(paths[0], _NAMES) if paths else [])
     if key := os.environ.get("VLLM_API_KEY"):
-        defaults["api-key"] = Given("api-key", (key,), "VLLM_API_KEY", "In the environment: ")
+        defaults["api-key"] = RawSetting("api-key", (key,), "VLLM_API_KEY", "In the environment: ")
     if os.environ.get(variable_name("api_key"), "").isspace():  # typer would find no keys in it
         raise BadSetting(f"{variable_name('api_key')} is blank.")
     if line.runs and not line.values_of("model"):
-        _settle_model(line, in_file="model" in defaults)
-    typed = by_name(line.givens, _VOCABULARY.repeating)
+        _find_model(line, in_file="model" in defaults)
+    typed = by_name(line.settings, _NAMES.repeating)
     typed.pop("config", None)
-    return typed, {name: given for name, given in defaults.items() if name not in typed}
+    return typed, {name: setting for name, setting in defaults.items() if name not in typed}
 
 
-def _settle_model(line: command_line.CommandLine, in_file: bool) -> None:
+def _find_model(line: command_line.CommandLine, in_file: bool) -> None:
     """In `--api-key a b`, b may be MODEL. A wrong guess could make a model's name a valid key."""
-    runs = [line.givens[index] for index in line.runs]
+    runs = [line.settings[index] for index in line.runs]
     in_variable = os.environ.get(variable_name("model"))
-    lists = {name for name in _VOCABULARY.repeating if not _VOCABULARY.is_secret(name)}
+    lists = {name for name in _NAMES.repeating if not _NAMES.is_secret(name)}
     if not (in_file or in_variable) and len(runs) == 1:
         line.take_model_from_run()
     elif in_variable or not in_file or any(run.name not in lists for run in runs):

@@ -12,7 +12,7 @@ from launcher.placement.topology import Topology
 
 log = logging.getLogger(__name__)
 
-_LOOK_SECONDS = 1.0
+_POLL_SECONDS = 1.0
 
 
 class CoreClaim:
@@ -31,15 +31,15 @@ class CoreClaim:
     def follow(self, assign: Callable[[CpuList], None]) -> None:
         """From now on, another thread calls `assign` with each new share."""
 
-        def look() -> None:
+        def poll() -> None:
             while True:
                 if (own := self._share()) != self._own:
                     self._own = own
                     log.info("CPUs: now %s, since a node has come or gone", own)
                     assign(own)
-                time.sleep(_LOOK_SECONDS)
+                time.sleep(_POLL_SECONDS)
 
-        threading.Thread(target=look, daemon=True).start()
+        threading.Thread(target=poll, daemon=True).start()
 
     def _share(self) -> CpuList:
         tenants = {name: _tenant(claim) for name, claim in self._claims.live().items()}

@@ -64,7 +64,7 @@ class Checkpoint:
         if not path.exists():
             if required:
                 refuse_other_formats(str(self.folder), self.file_names())
-                raise model_files.lack_error(str(self.folder), name)
+                raise model_files.missing_file_error(str(self.folder), name)
             return {}
         try:
             content = json.loads(path.read_bytes())
@@ -125,7 +125,7 @@ def _download(
     checkpoint = Checkpoint(hub.download(model, revision, small), overrides)
     if "config.json" not in checkpoint.file_names():
         refuse_other_formats(model, hub.list_files(model, revision))
-        raise model_files.lack_error(model, "config.json")
+        raise model_files.missing_file_error(model, "config.json")
     if weights and not all(path.exists() for path in checkpoint.weight_paths()):
         if check:
             check(checkpoint.config)

@@ -36,15 +36,15 @@ def text_model(raw: dict[str, Any]) -> TextModel:
         if config.get(key) is None:
             config[key] = defaults.get(family)
 
-    limit = _count(config, "max_position_embeddings")
+    limit = _positive_int(config, "max_position_embeddings")
     if limit and family not in _GEMMA3:  # whose max_position_embeddings is already scaled
-        limit = _stretched(limit, config)
-    if cap := _count(config, "max_seq_len"):
+        limit = _scaled_limit(limit, config)
+    if cap := _positive_int(config, "max_seq_len"):
         limit = min(limit or cap, cap)
-    return TextModel(config, _count(config, "vocab_size"), limit)
+    return TextModel(config, _positive_int(config, "vocab_size"), limit)
 
 
-def _stretched(positions: int, config: dict[str, Any]) -> int:
+def _scaled_limit(positions: int, config: dict[str, Any]) -> int:
     """Linear scaling and YaRN extend the context, as in vLLM. The engine reports a bad scaling."""
     rope = config.get("rope_scaling") or config.get("rope_parameters")
     if not isinstance(rope, dict):
@@ -53,12 +53,12 @@ def _stretched(positions: int, config: dict[str, Any]) -> int:
     if kind not in ("linear", "yarn") or type(factor) not in (int, float):
         return positions
     key = "original_max_position_embeddings"
-    original = (_count(config, key) or _count(rope, key)) if kind == "yarn" else None
-    stretched = (original or positions) * rope["factor"]
-    return max(positions, int(stretched)) if math.isfinite(stretched) else positions
+    original = (_positive_int(config, key) or _positive_int(rope, key)) if kind == "yarn" else None
+    scaled = (original or positions) * rope["factor"]
+    return max(positions, int(scaled)) if math.isfinite(scaled) else positions
 
 
-def _count(config: dict[str, Any], key: str) -> int | None:
+def _positive_int(config: dict[str, Any], key: str) -> int | None:
     value = config.get(key)
     if value is None or (type(value) is int and value > 0):
         return value

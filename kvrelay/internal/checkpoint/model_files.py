@@ -30,7 +30,7 @@ def lone_weight_file(names: Collection[str]) -> str:
     return next(found, LONE_WEIGHT_FILES[0])
 
 
-def lack_error(model: str, name: str) -> SetupError:
+def missing_file_error(model: str, name: str) -> SetupError:
     if name == "tokenizer.json":
         return SetupError(
             f"{model} has no {name}. Copy it from the base model, or make it with transformers: "

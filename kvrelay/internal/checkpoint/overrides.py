@@ -34,8 +34,8 @@ def apply_overrides(config: Config, overrides: Config) -> Config:
     for key in overrides.keys() - config.keys() - {_LENGTH, _TRAINED_LENGTH, "max_seq_len"}:
         if overrides[key] is not None:
             log.warning("--hf-overrides sets %s, which config.json lacks. Check its spelling.", key)
-    restretched = _LENGTH in overrides and any(map(config.get, _ROPE_KEYS))
-    return (_with_rope(config, rope) if rope or restretched else config) | overrides
+    rescaled = _LENGTH in overrides and any(map(config.get, _ROPE_KEYS))
+    return (_with_rope(config, rope) if rope or rescaled else config) | overrides
 
 
 def _with_rope(config: Config, changes: Config) -> Config:

@@ -14,7 +14,7 @@ from kvrelay.internal.checkpoint.model_files import (
 from kvrelay.internal.errors import SetupError
 
 _SAMPLE_BYTES = 4096
-_MOST_HEADER_BYTES = 100_000_000  # the format's own limit
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _DAMAGE = (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError)
 
 
@@ -28,7 +28,7 @@ class Entry(NamedTuple):
 def read_header(file: BinaryIO) -> dict[str, Entry]:
     """A file is the length of a JSON header, that header, and the tensors at its offsets."""
     length = int.from_bytes(file.read(8), "little")
-    header = json.loads(file.read(min(length, _MOST_HEADER_BYTES)))
+    header = json.loads(file.read(min(length, _MAX_HEADER_BYTES)))
     header.pop("__metadata__", None)
     entries = {}
     for name, tensor in header.items():

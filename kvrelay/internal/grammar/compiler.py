@@ -37,17 +37,17 @@ class Grammars:
         spec = checkpoint.read_json("tokenizer.json")
         spec.update(padding=None, truncation=None)
         added = {token["content"]: token["id"] for token in spec.get("added_tokens") or []}
-        spelled = max(len(spec["model"]["vocab"]), max(added.values(), default=-1) + 1)
+        tokenizer_size = max(len(spec["model"]["vocab"]), max(added.values(), default=-1) + 1)
         # A model's vocabulary is often padded past its tokenizer's, and now and then falls short.
-        self.vocab_size = text_model(checkpoint.config).vocab_size or spelled
+        self.vocab_size = text_model(checkpoint.config).vocab_size or tokenizer_size
         self.eos_token_ids = _eos_token_ids(checkpoint, added)
         self._added = frozenset(added)
         self._tokenizer: LLTokenizer | str
         try:
             self._tokenizer = LLTokenizer(
                 json.dumps(spec),
-                n_vocab=max(self.vocab_size, spelled),
-                eos_token=sorted(id_ for id_ in self.eos_token_ids if id_ < spelled) or None,
+                n_vocab=max(self.vocab_size, tokenizer_size),
+                eos_token=sorted(id_ for id_ in self.eos_token_ids if id_ < tokenizer_size) or None,
             )
         except ValueError as error:  # the model can still serve every other request
             self._tokenizer = f"This model's tokenizer does not work with grammars: {error}"

@@ -6,8 +6,8 @@ import pytest
 
 from decode_node.settings import DecodeSettings
 from launcher.arguments import config_file
+from launcher.arguments.flag_names import FlagNames
 from launcher.arguments.flags import as_arguments, as_variables
-from launcher.arguments.vocabulary import Vocabulary
 from launcher.settings import ServeSettings
 from prefill_node.settings import PrefillSettings
 from router.settings import RouterSettings
@@ -98,7 +98,7 @@ def test_a_child_does_not_read_the_file_again(save):
 
 def test_a_map_becomes_json(save):
     path = save("hf_overrides:\n  a: {theta: 1e6, on: no, b: 'false', c: [x, '2', ~]}\n")
-    (given,) = config_file.read(path, Vocabulary(dataclasses.fields(ServeSettings)))
+    (given,) = config_file.read(path, FlagNames(dataclasses.fields(ServeSettings)))
     expected = {"a": {"theta": 1e6, "on": False, "b": False, "c": ["x", 2, None]}}
     assert (given.name, json.loads(given.single())) == ("hf-overrides", expected)
 

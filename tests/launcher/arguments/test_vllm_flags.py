@@ -5,14 +5,14 @@ import shlex
 import pytest
 
 from launcher.arguments import command_line
-from launcher.arguments.given import by_name
+from launcher.arguments.flag_names import FlagNames
+from launcher.arguments.raw_setting import by_name
 from launcher.arguments.vllm_flags import RENAMED, VALUES, VERDICTS
-from launcher.arguments.vocabulary import Vocabulary
 from launcher.settings import ServeSettings
 from router.settings import RouterSettings
 from tests.launcher.arguments.parsing import invoke, parse, refusal
 
-VOCABULARY = Vocabulary(dataclasses.fields(ServeSettings))
+NAMES = FlagNames(dataclasses.fields(ServeSettings))
 
 
 @pytest.mark.parametrize(
@@ -141,7 +141,7 @@ def test_a_models_name_never_becomes_a_key():
 def test_dotted_keys_build_one_json_value():
     line = """m --spec-method ngram --speculative_config.num_speculative_tokens=3
         -sc '{"a": {"b": 1}}' -sc.a.c False -sc.d+ x,2 -sc.d+=y"""
-    given = by_name(command_line.split(shlex.split(line), VOCABULARY).givens)["speculative-config"]
+    given = by_name(command_line.split(shlex.split(line), NAMES).settings)["speculative-config"]
     assert json.loads(given.single()) == {
         "method": "ngram",
         "num_speculative_tokens": 3,
@@ -166,4 +166,4 @@ def test_a_real_setting_wins_over_the_table(monkeypatch):
 
 
 def test_every_other_name_leads_to_a_flag():
-    assert [name for name in [*RENAMED.values(), *VALUES] if not VOCABULARY.knows(name)] == []
+    assert [name for name in [*RENAMED.values(), *VALUES] if not NAMES.knows(name)] == []

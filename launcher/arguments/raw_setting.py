@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-_TRUTH = {"true": True, "yes": True, "on": True, "1": True}
-_TRUTH |= {"false": False, "no": False, "off": False, "0": False}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
+_BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 
 
 class BadSetting(Exception):
@@ -14,28 +14,28 @@ class BadSetting(Exception):
 
 
 @dataclass(frozen=True)
-class Given:
+class RawSetting:
     name: str  # such as max-model-len, or speculative-config.method for a key of a JSON value
     values: tuple[str, ...]
-    written: str  # the name as the user spelt it
-    place: str = ""  # such as "a.yaml, line 3: "
+    spelling: str  # the name as the user spelt it
+    location: str = ""  # such as "a.yaml, line 3: "
 
     def error(self, complaint: str) -> BadSetting:
-        return BadSetting(f"{self.place}{self.written} {complaint}")
+        return BadSetting(f"{self.location}{self.spelling} {complaint}")
 
     def single(self) -> str:
         if len(self.values) != 1:
             raise self.error("takes one value." if self.values else "needs a value.")
         return self.values[0]
 
-    def truth(self) -> bool:
-        if (value := truth(self.single())) is None:
+    def as_bool(self) -> bool:
+        if (value := parse_bool(self.single())) is None:
             raise self.error("is true or false.")
         return value
 
 
-def truth(text: str) -> bool | None:
-    return _TRUTH.get(text.strip().lower())
+def parse_bool(text: str) -> bool | None:
+    return _BOOLEANS.get(text.strip().lower())
 
 
 def json_or_text(text: str) -> Any:
@@ -46,31 +46,31 @@ def json_or_text(text: str) -> Any:
         return text
 
 
-def by_name(givens: Iterable[Given], repeating: Iterable[str] = ()) -> dict[str, Given]:
+def by_name(settings: Iterable[RawSetting], repeating: Iterable[str] = ()) -> dict[str, RawSetting]:
     """The last of a name wins, unless it repeats. Dotted keys add to their flag's JSON object."""
-    merged: dict[str, Given] = {}
-    for given in sorted(givens, key=lambda given: "." in given.name):
-        name, dot, path = given.name.partition(".")
+    merged: dict[str, RawSetting] = {}
+    for setting in sorted(settings, key=lambda setting: "." in setting.name):
+        name, dot, path = setting.name.partition(".")
         before = merged.get(name)
         if dot:
             whole = json_or_text(before.single()) if before else {}
-            _put(whole, path, given)
-            given = replace(given, name=name, values=(json.dumps(whole),))
-        elif before and name in repeating and given.values:
-            given = replace(given, values=before.values + given.values)
-        merged[name] = given
+            _put(whole, path, setting)
+            setting = replace(setting, name=name, values=(json.dumps(whole),))
+        elif before and name in repeating and setting.values:
+            setting = replace(setting, values=before.values + setting.values)
+        merged[name] = setting
     return merged
 
 
-def _put(whole: Any, path: str, given: Given) -> None:
+def _put(whole: Any, path: str, setting: RawSetting) -> None:
     """`a.b` sets a key, and `a.b+` appends to a list."""
     *outer, last = path.removesuffix("+").split(".")
     try:
         for key in outer:
             whole = whole.setdefault(key, {})
         if path.endswith("+"):
-            whole.setdefault(last, []).extend(map(json_or_text, given.single().split(",")))
+            whole.setdefault(last, []).extend(map(json_or_text, setting.single().split(",")))
         else:
-            whole[last] = json_or_text(given.single())
+            whole[last] = json_or_text(setting.single())
     except (AttributeError, TypeError):
-        raise given.error("adds to a value that is not a JSON object or list.") from None
+        raise setting.error("adds to a value that is not a JSON object or list.") from None

@@ -6,11 +6,11 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from launcher.arguments.flags import REPEATED, is_secret
-from launcher.arguments.given import BadSetting, Given
+from launcher.arguments.raw_setting import BadSetting, RawSetting
 from launcher.arguments.vllm_flags import RENAMED, VERDICTS
 
 
-class Vocabulary:
+class FlagNames:
     def __init__(self, fields: Collection[dataclasses.Field[Any]]) -> None:
         """`fields` are those of all roles."""
         self.own: Mapping[str, dataclasses.Field[Any]] = {
@@ -18,9 +18,9 @@ class Vocabulary:
         }
         self.repeating = {name for name, field in self.own.items() if field.type == REPEATED}
 
-    def name_of(self, written: str) -> str:
+    def name_of(self, spelling: str) -> str:
         """The keys after a dot keep their underscores."""
-        name, dot, path = written.strip().lstrip("-").partition(".")
+        name, dot, path = spelling.strip().lstrip("-").partition(".")
         name = name.replace("_", "-")
         return (name if name in self.own else RENAMED.get(name, name)) + dot + path
 
@@ -43,23 +43,25 @@ class Vocabulary:
             return name in self.repeating
         return name != "config" and "." not in name
 
-    def without_negation(self, given: Given) -> Given:
+    def without_negation(self, setting: RawSetting) -> RawSetting:
         """Turns `no-x` into `x` with the opposite value."""
-        if given.name in self.own or not (given.name[:3] == "no-" and self.is_switch(given.name)):
-            return given
-        values = (str(not given.truth()).lower(),) if given.values else ()
-        return dataclasses.replace(given, name=given.name[3:], values=values)
+        if setting.name in self.own or not (
+            setting.name[:3] == "no-" and self.is_switch(setting.name)
+        ):
+            return setting
+        values = (str(not setting.as_bool()).lower(),) if setting.values else ()
+        return dataclasses.replace(setting, name=setting.name[3:], values=values)
 
-    def unknown(self, given: Given) -> BadSetting:
+    def unknown_error(self, setting: RawSetting) -> BadSetting:
         shown = [name for name, field in self.own.items() if not field.metadata["flag"].hidden]
-        names = [*shown, *VERDICTS, "version" if given.place else "config"]
+        names = [*shown, *VERDICTS, "version" if setting.location else "config"]
         names += [f"no-{name}" for name in names if self.is_switch(name)]
-        typed = given.name.lower()
+        typed = setting.name.lower()
         # vLLM takes the start of a name for the whole.
         starts = [name for name in names if name.startswith(typed)]
         nearest = difflib.get_close_matches(
             typed, starts or names, n=1, cutoff=0 if starts else 0.6
         )
-        kind, dashes = ("setting", "") if given.place else ("flag", "--")
+        kind, dashes = ("setting", "") if setting.location else ("flag", "--")
         advice = f" Did you mean {dashes}{nearest[0]}?" if nearest else ""
-        return given.error(f"is not a {kind} of kvrelay or of vLLM.{advice}")
+        return setting.error(f"is not a {kind} of kvrelay or of vLLM.{advice}")
