@@ -30,11 +30,11 @@ class _Formatter(logging.Formatter):
         return f"{time} {self._process:<13} {level}{super().format(record)}"
 
     def formatMessage(self, record: logging.LogRecord) -> str:
-        """One line, so that text from elsewhere can neither forge a line nor drive a terminal."""
+        """Keeps to one line, so that outside text can neither forge a line nor drive a terminal."""
         return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], _message(record))
 
     def formatException(self, info: Any) -> str:
-        """Without the exception's own text, which may quote a prompt."""
+        """Leaves out the exception's own text, which may quote a prompt."""
         kind, error, trace = info
         causes = [
             *getattr(error, "exceptions", ()),

@@ -6,7 +6,7 @@ import grpc
 
 
 class ApiError(Exception):
-    """The message is shown to the client as it is. `param` names the field at fault."""
+    """An error whose message is shown to the client as it is. `param` names the field at fault."""
 
     http_status = 500
     grpc_status = grpc.StatusCode.INTERNAL
@@ -83,8 +83,8 @@ class ShuttingDown(Unavailable):
 
 
 class RetriesExhausted(Unavailable):
-    """The request may be what makes nodes fail, so OpenAI's clients are told not to repeat it."""
+    """Too many nodes failed on the request. It may be the cause, so clients must not repeat it."""
 
     def __init__(self, message: str) -> None:
         super().__init__(message, code="retries_exhausted")
-        self.headers["x-should-retry"] = "false"
+        self.headers["x-should-retry"] = "false"  # which OpenAI's clients obey

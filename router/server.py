@@ -52,6 +52,7 @@ async def _serve_until_signal(settings: RouterSettings, model: Model) -> None:
 
 @asynccontextmanager
 async def serving(settings: RouterSettings, model: Model) -> AsyncIterator[Running]:
+    """Runs a router's HTTP and gRPC fronts for the length of the block."""
     tls = settings.public_tls()
     async with AsyncExitStack() as stack:
         registry = Registry(model.fingerprint, settings)

@@ -44,20 +44,20 @@ class Service:
         self._routes = RouteFinder(registry, rules)
 
     def admit(self) -> AbstractContextManager[Callable[[int], None]]:
-        """A request stays in this block from its first byte to its answer's last."""
+        """Returns the block that a request stays in, from its first byte to its answer's last."""
         if self.registry.draining:
             raise ShuttingDown
         return self.admission.admit()
 
     def context_limit(self) -> int | None:
-        """The model's own limit stands in while there is no decode node."""
+        """Returns the most tokens in a sequence. With no decode node, it is the model's own."""
         served = self.registry.longest_sequence() or self.model.max_positions
         return min(filter(None, [served, self._settings.max_model_len]), default=None)
 
     async def tokenize(
         self, name: str, prompt: Prompt, add_special_tokens: bool | None = None
     ) -> list[int]:
-        """Needs no node, and the prompt need not fit the context."""
+        """Returns the prompt's token ids. It needs no node, and they need not fit the context."""
         self.model.check_name(name)
         return await asyncio.to_thread(self.model.encode, prompt, None, add_special_tokens)
 
@@ -69,11 +69,14 @@ class Service:
     async def accept(
         self, arrival: Arrival, prompts: Sequence[Prompt], options: Options
     ) -> Generation:
-        """Several prompts are all plain, never chats."""
+        """Checks and tokenises a request, and returns its answer, which starts when it is read.
+
+        A chat is always the only prompt.
+        """
         self.model.check_name(options.model)
-        most = min(MAX_CHOICES, self._settings.max_concurrent_requests)
-        if len(prompts) * options.n > most:
-            raise InvalidRequest(f"Prompts times n must be at most {most}.", param="n")
+        max_choices = min(MAX_CHOICES, self._settings.max_concurrent_requests)
+        if len(prompts) * options.n > max_choices:
+            raise InvalidRequest(f"Prompts times n must be at most {max_choices}.", param="n")
         requests = await self._validate(arrival, prompts, options)
         self.registry.check_expected(1)
         choices: list[Choice] = []
@@ -86,9 +89,12 @@ class Service:
     async def _validate(
         self, arrival: Arrival, prompts: Sequence[Prompt], options: Options
     ) -> list[ValidRequest]:
-        if (limit := self.context_limit()) is None:
+        """Returns each prompt's first choice. The slow parts run in threads."""
+        limit = self.context_limit()
+        if limit is None:
             self.registry.check_serving()
-        model, first = self.model, prompts[0]
+        model = self.model
+        first = prompts[0]
         requests = await asyncio.to_thread(
             lambda: [validate(model, arrival, each, options, limit or 0) for each in prompts]
         )
@@ -102,7 +108,8 @@ class Service:
         return [replace(request, grammar=grammar) for request in requests]
 
     def _choice(self, prompt: Prompt, request: ValidRequest, index: int) -> Choice:
-        model, parser = self.model, None
+        model = self.model
+        parser = None
         if isinstance(prompt, Chat):
             constrained = bool(request.options.structured_outputs)
             tail = prompt_tail(model, request)

@@ -15,7 +15,7 @@ Policy = Literal["ttft", "round-robin", "least-requests"]
 
 
 def parse_origin(text: str) -> str:
-    """Also takes an item of a JSON list, which is how vLLM's flag is spelt."""
+    """Reads an origin. It may be an item of a JSON list, which is how vLLM's flag is spelt."""
     origin = r"\*|[a-z][a-z0-9+.-]*://(?:\[[0-9a-f:]+\]|[\w.-]+)(?::[0-9]+)?"
     match = re.fullmatch(rf"""\[?["']?({origin})/?["']?\]?""", text.strip())
     if not match:

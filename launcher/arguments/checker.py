@@ -1,4 +1,4 @@
-"""Decides whether each given setting is honoured, ignored with a warning, or refused."""
+"""Decides whether each setting is honoured, ignored with a warning, or refused."""
 
 import json
 import os
@@ -25,7 +25,10 @@ class SettingChecker:
         self._settings = settings
 
     def accept_all(self, settings: dict[str, RawSetting]) -> dict[str, Any]:
-        """Values for typer, by field. None asks for a default that is None."""
+        """Returns the values for typer, by field. None asks for a default that is None.
+
+        It adds to `errors` and `warnings` for the settings that it does not accept.
+        """
         accepted: dict[str, Any] = {}
         for setting in settings.values():
             try:
@@ -36,9 +39,8 @@ class SettingChecker:
 
     def _accept(self, setting: RawSetting) -> dict[str, Any]:
         field = self._names.own.get(setting.name)
-        if not self._names.knows(setting.name) or (
-            field and field.metadata["flag"].hidden and setting.location
-        ):
+        hidden_in_file = field and field.metadata["flag"].hidden and setting.location
+        if hidden_in_file or not self._names.knows(setting.name):
             raise self._names.unknown_error(setting)
         if setting.location and not setting.values and not self._names.is_secret(setting.name):
             return {}  # `revision:` with nothing after it
@@ -76,6 +78,7 @@ class SettingChecker:
         return {field: value}
 
     def _check_vllm_flag(self, setting: RawSetting) -> None:
+        """Ignores or refuses a flag that only vLLM has, unless its value changes nothing here."""
         verdict = VERDICTS[setting.name]
         value = str(setting.as_bool()).lower() if verdict.switch else " ".join(setting.values)
         if isinstance(parsed := json_or_text(value), dict | list):
@@ -93,7 +96,9 @@ class SettingChecker:
         self.warnings.append(f"{setting.location}{setting.spelling} is ignored: {verdict.reason}.")
 
     def _effective_value(self, name: str) -> str:
-        setting, variable = self._settings.get(name), os.environ.get(variable_name(name))
+        """Returns the model or the revision that will be used. A variable wins over the file."""
+        setting = self._settings.get(name)
+        variable = os.environ.get(variable_name(name))
         if setting and setting.values and not (setting.location and variable):
             return setting.values[0]
         return variable or "main"

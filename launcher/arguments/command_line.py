@@ -29,7 +29,8 @@ class CommandLine:
 
 
 def split(arguments: Sequence[str], names: FlagNames) -> CommandLine:
-    line, words = CommandLine(), deque(arguments)
+    line = CommandLine()
+    words = deque(arguments)
     models: list[str] = []
     while words:
         word = words.popleft()
@@ -39,7 +40,8 @@ def split(arguments: Sequence[str], names: FlagNames) -> CommandLine:
         if level := re.fullmatch(r"-O(\d)", word):
             word = f"-O={level[1]}"
         if not (flag := _FLAG.fullmatch(word)):
-            models += [word] if word.strip() else []  # a space after a line's backslash makes one
+            if word.strip():  # a space after a line's backslash makes a blank word
+                models.append(word)
             continue
         setting = RawSetting(names.name_of(flag[1]), (), flag[1])
         if _may_be_a_key(setting, line, names):
@@ -57,6 +59,7 @@ def split(arguments: Sequence[str], names: FlagNames) -> CommandLine:
 
 
 def _take_values(name: str, words: deque[str], names: FlagNames) -> list[str]:
+    """Removes the flag's values from the front of `words`, and returns them."""
     if names.is_switch(name):
         return [words.popleft() if words and parse_bool(words[0]) is not None else "true"]
     # After `--revision $UNSET`, the next flag must not be swallowed. But a key may start with -.
@@ -66,11 +69,13 @@ def _take_values(name: str, words: deque[str], names: FlagNames) -> list[str]:
         return []
     values = [words.popleft()]
     while names.takes_several(name) and words and not _FLAG.fullmatch(words[0]):
-        if not (word := words.popleft()).isspace():
+        word = words.popleft()
+        if not word.isspace():
             values.append(word)
     return values
 
 
 def _may_be_a_key(setting: RawSetting, line: CommandLine, names: FlagNames) -> bool:
+    """Whether what looks like a flag may be a second secret, which no message may quote."""
     after_secret = bool(line.settings) and names.is_secret(line.settings[-1].name)
     return after_secret and not setting.spelling.startswith("--") and not names.knows(setting.name)

@@ -42,7 +42,8 @@ def read(path: str, names: FlagNames) -> list[RawSetting]:
             values = _values(node, path)
         except RecursionError:
             raise BadSetting(f"{_location(path, key)}{spelling[1]} contains itself.") from None
-        for inner, _ in node.value if isinstance(node, yaml.MappingNode) else ():
+        nested = node.value if isinstance(node, yaml.MappingNode) else ()
+        for inner, _ in nested:
             if names.is_secret(names.name_of(inner.value)):  # it would be lost, or quoted
                 raise BadSetting(f"{_location(path, inner)}{inner.value} must not be indented.")
         setting = RawSetting(names.name_of(spelling[1]), values, spelling[1], _location(path, key))
@@ -72,7 +73,7 @@ def _compose(path: str) -> yaml.Node | None:
 
 
 def _explain(error: yaml.MarkedYAMLError, path: str, content: bytes) -> str:
-    """The error's own text would quote the line."""
+    """Describes a YAML error. The error's own text would quote the line."""
     # An open quote or a missing colon is noticed only on a later line.
     began_earlier = "scanning a" in (error.context or "") and "tab" not in (error.problem or "")
     mark = error.context_mark if began_earlier else error.problem_mark
@@ -96,7 +97,7 @@ def _check_version(node: yaml.Node, location: str) -> None:
 
 
 def _values(node: yaml.Node, path: str) -> tuple[str, ...]:
-    """The words that would follow the flag."""
+    """Returns the words that would follow the flag on a command line."""
     if not node.tag.startswith(_TAG):
         raise BadSetting(f"{_location(path, node)}quote a value that starts with !.")
     if isinstance(node, yaml.SequenceNode):

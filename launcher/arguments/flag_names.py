@@ -19,7 +19,7 @@ class FlagNames:
         self.repeating = {name for name, field in self.own.items() if field.type == REPEATED}
 
     def name_of(self, spelling: str) -> str:
-        """The keys after a dot keep their underscores."""
+        """Returns a flag's own name for any spelling. The keys after a dot keep underscores."""
         name, dot, path = spelling.strip().lstrip("-").partition(".")
         name = name.replace("_", "-")
         return (name if name in self.own else RENAMED.get(name, name)) + dot + path
@@ -45,14 +45,14 @@ class FlagNames:
 
     def without_negation(self, setting: RawSetting) -> RawSetting:
         """Turns `no-x` into `x` with the opposite value."""
-        if setting.name in self.own or not (
-            setting.name[:3] == "no-" and self.is_switch(setting.name)
-        ):
+        negated = setting.name.startswith("no-") and self.is_switch(setting.name)
+        if setting.name in self.own or not negated:
             return setting
         values = (str(not setting.as_bool()).lower(),) if setting.values else ()
         return dataclasses.replace(setting, name=setting.name[3:], values=values)
 
     def unknown_error(self, setting: RawSetting) -> BadSetting:
+        """Returns the error for an unknown name, with the nearest known one."""
         shown = [name for name, field in self.own.items() if not field.metadata["flag"].hidden]
         names = [*shown, *VERDICTS, "version" if setting.location else "config"]
         names += [f"no-{name}" for name in names if self.is_switch(name)]

@@ -37,7 +37,10 @@ def variable_name(field_name: str) -> str:
 
 
 def environment_without_flags(settings: type[CommonSettings]) -> dict[str, str]:
-    """For a child that is given all its settings. An inherited variable could undo a default."""
+    """Returns the environment for a child that is given all its settings.
+
+    An inherited variable could undo a default.
+    """
     flags = {variable_name(field.name) for field in dataclasses.fields(settings)}
     return {name: value for name, value in os.environ.items() if name not in flags}
 
@@ -70,7 +73,7 @@ def as_command(
 
 
 def as_arguments(settings: CommonSettings) -> list[str]:
-    """The arguments that give these settings, beside `as_variables` and no other variable."""
+    """Returns the arguments that give these settings, with `as_variables` and no other variable."""
     arguments = [settings.model]
     for field in dataclasses.fields(settings):
         value = getattr(settings, field.name)
@@ -85,9 +88,9 @@ def as_arguments(settings: CommonSettings) -> list[str]:
 
 
 def as_variables(settings: CommonSettings) -> dict[str, str]:
-    """The secrets, since every user of a machine can read a command line.
+    """Returns the variables that carry the secrets, since any user can read a command line.
 
-    The config file is left out: it may have changed by the time that a child is restarted.
+    They also turn the config file off: it may have changed by the time that a child is restarted.
     """
     return {CONFIG_VARIABLE: ""} | {
         variable_name(field.name): value if isinstance(value, str) else ",".join(value)
@@ -101,7 +104,8 @@ def is_secret(field: dataclasses.Field[Any]) -> bool:
 
 
 def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
-    variable, kind = variable_name(field.name), inspect.Parameter.KEYWORD_ONLY
+    variable = variable_name(field.name)
+    kind = inspect.Parameter.KEYWORD_ONLY
     flag: Flag = field.metadata["flag"]
     repeated = field.type == REPEATED
     parser = _parser(flag, repeated) if flag.parse or repeated else None

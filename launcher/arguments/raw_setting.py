@@ -1,4 +1,4 @@
-"""A setting as the user wrote it, on the command line or in a file, before anything judges it."""
+"""A setting as the user wrote it, on the command line or in a file, before it is checked."""
 
 import json
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 
 
 class BadSetting(Exception):
-    """Its text is for the user, and never holds a secret."""
+    """A setting cannot be used. The text is for the user, and never holds a secret."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,10 @@ def parse_bool(text: str) -> bool | None:
 
 
 def json_or_text(text: str) -> Any:
-    """Python's True and False count too: as text, both would be true to a chat template."""
+    """Returns the text's value as JSON, or the text itself if it is not JSON.
+
+    Python's True and False count too: as text, both would be true to a chat template.
+    """
     try:
         return json.loads(text.lower() if text in ("True", "False") else text)
     except ValueError:
@@ -47,7 +50,10 @@ def json_or_text(text: str) -> Any:
 
 
 def by_name(settings: Iterable[RawSetting], repeating: Iterable[str] = ()) -> dict[str, RawSetting]:
-    """The last of a name wins, unless it repeats. Dotted keys add to their flag's JSON object."""
+    """Merges the settings by name. The last one wins, unless the name is in `repeating`.
+
+    A dotted name adds a key to its flag's JSON object.
+    """
     merged: dict[str, RawSetting] = {}
     for setting in sorted(settings, key=lambda setting: "." in setting.name):
         name, dot, path = setting.name.partition(".")
@@ -63,7 +69,7 @@ def by_name(settings: Iterable[RawSetting], repeating: Iterable[str] = ()) -> di
 
 
 def _put(whole: Any, path: str, setting: RawSetting) -> None:
-    """`a.b` sets a key, and `a.b+` appends to a list."""
+    """Writes a dotted setting into a JSON value: `a.b` sets a key, and `a.b+` appends to a list."""
     *outer, last = path.removesuffix("+").split(".")
     try:
         for key in outer:

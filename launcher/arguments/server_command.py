@@ -26,7 +26,7 @@ _NAMES = FlagNames(dataclasses.fields(ServeSettings))
 
 
 class ServerCommand(TyperCommand):
-    """Its contexts are typed Any: typer keeps their base class private."""
+    """A command that runs a server. Its contexts are typed Any: typer keeps their class private."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if any(word.partition("=")[0] in ("-h", "--help") for word in args):
@@ -55,7 +55,7 @@ class ServerCommand(TyperCommand):
 
 
 def _gather(arguments: list[str]) -> tuple[dict[str, RawSetting], dict[str, RawSetting]]:
-    """What the command line gives, and what it leaves to the file and to VLLM_API_KEY."""
+    """Returns the command line's settings, and those left to the file and to VLLM_API_KEY."""
     line = command_line.split(arguments, _NAMES)
     paths = line.values_of("config") or [*filter(None, [os.environ.get(CONFIG_VARIABLE)])]
     if len(paths) > 1:
@@ -73,7 +73,10 @@ def _gather(arguments: list[str]) -> tuple[dict[str, RawSetting], dict[str, RawS
 
 
 def _find_model(line: command_line.CommandLine, in_file: bool) -> None:
-    """In `--api-key a b`, b may be MODEL. A wrong guess could make a model's name a valid key."""
+    """Takes MODEL from the end of a flag's several values, or raises if that is ambiguous.
+
+    In `--api-key a b`, b may be MODEL. A wrong guess could make a model's name a valid key.
+    """
     runs = [line.settings[index] for index in line.runs]
     in_variable = os.environ.get(variable_name("model"))
     lists = {name for name in _NAMES.repeating if not _NAMES.is_secret(name)}

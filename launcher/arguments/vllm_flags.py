@@ -168,23 +168,25 @@ _REFUSED = {
 
 @dataclass(frozen=True)
 class Verdict:
+    """What becomes of a flag of vLLM's: it is refused, or ignored with a warning."""
+
     refused: bool
     reason: str
     switch: bool = False
-    harmless: str = ""  # a pattern
+    harmless: str = ""  # the pattern of values that change nothing here, and so draw no word
 
     def is_harmless(self, value: str) -> bool:
         return bool(re.fullmatch(self.harmless, value)) or value in ("{}", "[]", "null", "None")
 
 
 def _verdicts(table: dict[str, str], refused: bool) -> dict[str, Verdict]:
-    return {
-        name: Verdict(
-            refused, reason, not equals or pattern == "true", pattern if equals else "false"
-        )
-        for reason, entries in table.items()
-        for name, equals, pattern in (entry.partition("=") for entry in entries.split())
-    }
+    verdicts = {}
+    for reason, entries in table.items():
+        for entry in entries.split():
+            name, equals, pattern = entry.partition("=")
+            switch = not equals or pattern == "true"
+            verdicts[name] = Verdict(refused, reason, switch, pattern if equals else "false")
+    return verdicts
 
 
 VERDICTS = _verdicts(_IGNORED, refused=False) | _verdicts(_REFUSED, refused=True)

@@ -70,7 +70,7 @@ class Api:
             return list((await self._get("/mesh"))["nodes"])
 
     async def chat(self, body: Json) -> AsyncGenerator[Chunk, None]:
-        """Raises RequestFailed, unless the answer comes whole."""
+        """Streams an answer's chunks. Raises RequestFailed unless the answer comes whole."""
         body = body | {"stream": True, "stream_options": {"include_usage": True}}
         request = self._http.stream(
             "POST",
@@ -92,7 +92,8 @@ class Api:
             raise RequestFailed("The stream ended before the answer did.")
 
     async def _get(self, path: str) -> Any:
-        await self._check(reply := await self._http.get(path, timeout=_ASK_TIMEOUT))
+        reply = await self._http.get(path, timeout=_ASK_TIMEOUT)
+        await self._check(reply)
         return reply.json()
 
     async def _check(self, reply: httpx.Response) -> None:
@@ -131,7 +132,8 @@ async def _events(reply: httpx.Response) -> AsyncGenerator[Json, None]:
 
 
 def _chunk(event: Json, headers: Mapping[str, str]) -> Chunk:
-    text, has_token = "", False
+    text = ""
+    has_token = False
     for choice in event["choices"]:
         delta = choice.get("delta") or {}
         text = (

@@ -23,7 +23,8 @@ _notes = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_w
 
 
 def run(settings: ChatSettings) -> None:
-    chat, typed = _Chat(settings), sys.stdin.isatty()
+    chat = _Chat(settings)
+    typed = sys.stdin.isatty()
     if typed:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 (gives input() editing and history)
@@ -73,7 +74,8 @@ class _Chat:
         self._files: list[str] = []  # they go before the next question, and so stay a prefix
 
     def _add_file(self, name: str) -> None:
-        text = read_text(path := Path(name).expanduser())
+        path = Path(name).expanduser()
+        text = read_text(path)
         self._files.append(f"The file {path.name}:\n\n{text}")
         _notes.print(f"Read {path.name}: {len(text):,} characters.", style="dim")
 
@@ -82,7 +84,7 @@ class _Chat:
             return await api.first_model()
 
     async def _ask(self, question: str) -> None:
-        """What came of an answer is kept. A question that got none is forgotten."""
+        """Prints an answer, and keeps what came of it. A question that got none is forgotten."""
         asked = [
             *self._messages,
             {"role": "user", "content": "\n\n".join([*self._files, question])},
@@ -133,7 +135,7 @@ def _summary(times: list[float], usage: Json, headers: Mapping[str, str]) -> str
 
 
 def read_text(path: Path) -> str:
-    """As editors save it: in UTF-8, in UTF-16 with its mark, or else in Windows' code page."""
+    """Reads a text file: UTF-8, UTF-16 with its mark, or else Windows' code page."""
     try:
         with path.open("rb") as file:
             data = file.read(_MOST_FILE_BYTES + 1)

@@ -1,4 +1,4 @@
-"""Their entry points. Each imports late, so that nodes and `--help` do not pay for it."""
+"""The clients' entry points. Each imports late, so that nodes and `--help` do not pay for it."""
 
 import signal
 import sys
@@ -34,7 +34,7 @@ def run_bench(settings: BenchSettings) -> None:
 
 @contextmanager
 def _interruptible() -> Iterator[None]:
-    """A signal unwinds the command, so that it leaves the terminal as it found it."""
+    """Makes a signal unwind the command, so that it leaves the terminal as it found it."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:

@@ -26,6 +26,7 @@ _LEAST_USEFUL_SPEED = 1 / 7
 def settle_device(
     settings: ServeSettings, topology: Topology, probe: Callable[..., Probe] = probe_apart
 ) -> tuple[ServeSettings, Probe]:
+    """Resolves --device auto, and returns what the probe of the card found."""
     undecided = settings.prefill_nodes is None and settings.disaggregate == "auto"
     cores = len(place_node(topology, settings.cpus).cpus)
     threads = max(cores - 1, 1) if undecided else 0
@@ -36,7 +37,7 @@ def settle_device(
 
 
 def _check_shares(settings: ServeSettings, probe: Probe) -> None:
-    """Nodes load at once, so those that overfill a card would find out only after minutes."""
+    """Refuses nodes that would overfill a card. They would find out only after minutes."""
     sharers = -(-(settings.decode_nodes or 1) // probe.cards)
     share = settings.gpu_memory_utilization
     if sharers * share > 1 and not settings.kv_cache_memory_bytes:
@@ -47,7 +48,7 @@ def _check_shares(settings: ServeSettings, probe: Probe) -> None:
 
 
 def count_prefill_nodes(settings: ServeSettings, probe: Probe) -> ServeSettings:
-    """`settings.model` is a folder by now."""
+    """Turns prefill nodes off where they would not help. `settings.model` is a folder by now."""
     prefill_nodes = settings.prefill_nodes
     if prefill_nodes is None and settings.disaggregate != "always":
         paths = Checkpoint(Path(settings.model)).weight_paths()
@@ -75,13 +76,13 @@ def _speeds(probe: Probe) -> str:
 
 
 def kernels_of(role: str, settings: ServeSettings) -> str:
-    """--kernels is for the nodes that have such kernels."""
+    """Returns a role's --kernels. A GPU's are not given to CPU nodes, nor a CPU's to GPU nodes."""
     on_gpu = role == "decode" and settings.uses_gpu_backend
     return settings.kernels if on_gpu == (settings.kernels in GPU_KERNELS) else "auto"
 
 
 def card_of(node: int, device: str, probe: Probe) -> dict[str, str]:
-    """The environment in which a decode node sees only its own card."""
+    """Returns the variables with which a decode node sees only its own card."""
     if probe.cards < 2:
         return {}
     variable = VISIBLE_CARDS[device]

@@ -29,7 +29,7 @@ class CoreClaim:
         return Placement(self._own, others, pin_threads=True)
 
     def follow(self, assign: Callable[[CpuList], None]) -> None:
-        """From now on, another thread calls `assign` with each new share."""
+        """Starts a thread that calls `assign` with each new share."""
 
         def poll() -> None:
             while True:

@@ -78,9 +78,10 @@ def place_beside_gpu(
     prefill_nodes: int | None = None,
     decode_nodes: int | None = None,
 ) -> MeshPlacement:
-    """A GPU's node needs one core to launch its steps, so that core is kept from the prefill nodes.
+    """Places nodes where GPUs decode. Each decode node keeps one core from the prefill nodes.
 
-    It is not pinned there, and its other threads use whatever is idle.
+    It needs that core to launch its steps. It is not pinned there, and its other threads use
+    whatever is idle.
     """
     decode_nodes = decode_nodes or 1
     cpus = [cpu.number for cpu in itertools.chain(*_choose_cpus(topology, given))]
@@ -97,7 +98,7 @@ def place_beside_gpu(
 def choose_pool(
     topology: Topology, given: CpuList | None, role: str, others: Sequence[Tenant]
 ) -> tuple[int, ...]:
-    """`given`, or else the least crowded NUMA node. It is for life, since memory cannot follow."""
+    """Picks `given`, or else the least crowded NUMA node. It is for life: memory cannot move."""
     pools = [tuple(cpu.number for cpu in cpus) for cpus in _choose_cpus(topology, given)]
     if given:
         return tuple(itertools.chain(*pools))
@@ -110,7 +111,7 @@ def choose_pool(
 
 
 def divide_host(tenants: Sequence[Tenant]) -> list[CpuList]:
-    """Each one's own CPUs. Those with one pool divide it, less what smaller pools have taken."""
+    """Returns each tenant's own CPUs. A pool's tenants divide what smaller pools have left."""
     shares: dict[int, CpuList] = {}
     taken: set[int] = set()
     for pool in sorted(dict.fromkeys(tenant.pool for tenant in tenants), key=len):
@@ -124,7 +125,7 @@ def divide_host(tenants: Sequence[Tenant]) -> list[CpuList]:
 
 
 def process_affinity(topology: Topology, placement: Placement) -> CpuList:
-    """Where all of a node's threads may run, and so where the memory that they touch is placed."""
+    """Returns where a node's threads may run, and so where the memory that they touch is put."""
     used = {*placement.cpus, *placement.borrow_cpus}
     if placement.pin_threads:
         return CpuList(sorted(used))
@@ -133,7 +134,7 @@ def process_affinity(topology: Topology, placement: Placement) -> CpuList:
 
 
 def _choose_cpus(topology: Topology, given: CpuList | None, ranks: int = 1) -> list[list[Cpu]]:
-    """The CPUs to compute on: a list for each NUMA node, with the fastest first."""
+    """Returns the CPUs to compute on: a list for each NUMA node, with the fastest first."""
     if given:
         allowed = _numbers(topology.cpus)
         if outside := CpuList(number for number in given if number not in allowed):
@@ -153,20 +154,23 @@ def _fit(numa_nodes: list[list[Cpu]], count: int, home: int, ranks: int) -> list
     """Takes `count` cores, evenly from as few NUMA nodes as will do, but one for each rank."""
     # Home comes first. Otherwise every container on the host would crowd onto NUMA node 0.
     in_order = sorted(numa_nodes, key=lambda cpus: cpus[0].numa_node != home)
-    needed, in_order = in_order[:ranks], in_order[ranks:]
+    needed = in_order[:ranks]
     while sum(map(len, needed)) < count:
-        needed.append(in_order.pop(0))
+        needed.append(in_order[len(needed)])
     in_turns = [cpu for turn in itertools.zip_longest(*needed) for cpu in turn if cpu]
     return _by_numa_node(in_turns[:count])
 
 
 def _can_pin(topology: Topology, given: CpuList | None) -> bool:
-    """Where a quota is the limit, other containers see the same CPUs and would pick the same."""
+    """Whether to pin threads. Under a quota, other containers would pick the same CPUs."""
     return bool(given) or topology.quota is None or topology.quota >= len(topology.cpus)
 
 
 def _divide(cpus: Sequence[T], parts: int) -> list[Sequence[T]]:
-    """Even runs. The last, a prefill node's, is never the shorter: it needs arithmetic most."""
+    """Cuts the CPUs into even runs.
+
+    The last, a prefill node's, is never the shorter, since it needs arithmetic most.
+    """
     if len(cpus) < parts:
         return [[cpus[part % len(cpus)]] for part in range(parts)]
     edges = [len(cpus) * part // parts for part in range(parts + 1)]

@@ -10,7 +10,7 @@ from launcher.placement.topology import Topology
 
 
 def place_ranks(topology: Topology, node: Placement, ranks: int) -> list[Placement]:
-    """One to a NUMA node, as far as those go. A rank borrows only where its memory is."""
+    """Gives each rank a NUMA node, as far as those go. A rank borrows only near its memory."""
     if len(node.cpus) < ranks:
         raise SetupError(
             f"--tensor-parallel-size {ranks} needs a CPU for each rank, and this node has "
@@ -48,7 +48,8 @@ def place_split_mesh(
     meshes = [place_mesh(topology, part, prefill_nodes, decode_nodes) for part in parts]
 
     def joined(shares: Sequence[Placement]) -> Placement:
-        own, borrowed = _union(s.cpus for s in shares), _union(s.borrow_cpus for s in shares)
+        own = _union(share.cpus for share in shares)
+        borrowed = _union(share.borrow_cpus for share in shares)
         return Placement(own, borrowed, machine.pin_threads)
 
     return MeshPlacement(

@@ -42,7 +42,7 @@ def read_topology(root: Path = Path("/")) -> Topology:
 
 
 def _read_cpu(root: Path, number: int) -> Cpu:
-    """Sandboxes leave parts of /sys out, so each part has a default."""
+    """Reads one CPU's place and speed. Sandboxes leave parts of /sys out, so each has a default."""
     folder = root / f"sys/devices/system/cpu/cpu{number}"
     siblings = _read_cpus(folder / "topology/thread_siblings_list")
     numa_nodes = [int(link.name.removeprefix("node")) for link in folder.glob("node[0-9]*")]

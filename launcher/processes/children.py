@@ -33,7 +33,8 @@ class _Child:
 
     def keep_running(self) -> None:
         now = time.monotonic()
-        if (status := self.process.poll()) is None:
+        status = self.process.poll()
+        if status is None:
             return
         if self._restart_at is None:
             steady = now - self._started_at > _STEADY_SECONDS
@@ -43,7 +44,8 @@ class _Child:
             ending = describe_end(status)
             log.warning("The %s %s. Starting it again in %g s", self.name, ending, self._pause)
         elif now >= self._restart_at:
-            self._started_at, self._restart_at = now, None
+            self._started_at = now
+            self._restart_at = None
             try:
                 self.process = self._spawn()
             except OSError as error:  # the old process stays, so this counts as another end
@@ -108,7 +110,8 @@ class Children:
         """Waits a moment, then raises SetupError if a child has ended."""
         self._pause()
         for child in self._children:
-            if (status := child.process.poll()) is not None:
+            status = child.process.poll()
+            if status is not None:
                 ending = describe_end(status)
                 raise SetupError(f"The {child.name} {ending}, so the rest were stopped.")
 
@@ -128,7 +131,10 @@ class Children:
             raise _Stop
 
     def _ask_to_stop(self, number: int, seconds: float, urgency: int) -> None:
-        """The last to start is the first to stop, so none sees what it depends on go away."""
+        """Signals the children and waits for each, unless the urgency rises.
+
+        The last to start is the first to stop, so none sees what it depends on go away.
+        """
         deadline = time.monotonic() + seconds
         for child in reversed(self._children):
             child.process.send_signal(number)

@@ -71,7 +71,9 @@ def start_ranks(name: str, settings: S) -> tuple[S, Followers | None]:
     node = Placement(settings.cpus, settings.borrow_cpus or CpuList(), settings.pin_threads)
     placements = place_ranks(topology, node, settings.tensor_parallel_size)
     affinities = [process_affinity(topology, placement) for placement in placements]
-    store, watch, links = os.memfd_create("kvrelay-ranks"), _Watch(), []
+    store = os.memfd_create("kvrelay-ranks")
+    watch = _Watch()
+    links = []
     for rank, placement in enumerate(placements[1:], 1):
         ours, theirs = socket.socketpair()
         with theirs:
@@ -111,7 +113,8 @@ def _spawn(settings: EngineSettings, given: dict[str, Any]) -> subprocess.Popen[
     with contextlib.ExitStack() as files:
         passed = [given["link"], given["store"]]
         if settings.core_marks:  # it may have no name but in this process
-            passed.append(marks := os.open(settings.core_marks, os.O_RDWR))
+            marks = os.open(settings.core_marks, os.O_RDWR)
+            passed.append(marks)
             files.callback(os.close, marks)
             values["core_marks"] = f"/proc/self/fd/{marks}"
         return subprocess.Popen(

@@ -83,7 +83,8 @@ def _serve(node: Node, port: int, claim: CoreClaim | None) -> None:
 
 def _take_cores(role: str, settings: S) -> tuple[S, CoreClaim | None]:
     """Moves this process to its CPUs, before it has threads or has touched much memory."""
-    topology, claim = read_topology(), None
+    topology = read_topology()
+    claim = None
     alone = place_node(topology, settings.cpus, settings.tensor_parallel_size)
     pin_threads = settings.pin_threads and alone.pin_threads
     placement = Placement(alone.cpus, settings.borrow_cpus or CpuList(), pin_threads)
@@ -91,7 +92,8 @@ def _take_cores(role: str, settings: S) -> tuple[S, CoreClaim | None]:
     if settings.claims_dir and pin_threads:  # under a quota, no core is a node's own
         claim = CoreClaim(settings.claims_dir, role, topology, settings.cpus)
         placement = claim.placement
-        (marks := Path(settings.claims_dir).expanduser() / "core-marks").touch()
+        marks = Path(settings.claims_dir).expanduser() / "core-marks"
+        marks.touch()
         decided = {"core_marks": str(marks)}
     os.sched_setaffinity(0, process_affinity(topology, placement))
     log.info(_describe(placement))
@@ -99,7 +101,8 @@ def _take_cores(role: str, settings: S) -> tuple[S, CoreClaim | None]:
 
 
 def _describe(placement: Placement) -> str:
-    own, borrowed = placement.cpus, placement.borrow_cpus
+    own = placement.cpus
+    borrowed = placement.borrow_cpus
     if not placement.pin_threads:
         more = f", and {len(borrowed)} more while other nodes idle" if borrowed else ""
         return f"Threads: {len(own)}{more}, unpinned because of the CPU quota"

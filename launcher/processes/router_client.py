@@ -32,7 +32,7 @@ class RouterClient:
         return f"{'https' if self.settings.ssl_certfile else 'http'}://{self._address}"
 
     def ready_nodes(self) -> set[str]:
-        """Their addresses. Empty while the router itself is starting."""
+        """Returns the ready nodes' addresses. There are none while the router is starting."""
         try:
             _, mesh = self._call("GET", "/mesh", timeout=_MESH_TIMEOUT_SECONDS)
         except _FAILURES:
@@ -73,7 +73,8 @@ class RouterClient:
             return http.client.HTTPConnection(self._address, timeout=timeout)
         # The server is a child of this process, and its certificate is for its public name.
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
         return http.client.HTTPSConnection(self._address, timeout=timeout, context=context)
 
     def _call(

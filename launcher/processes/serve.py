@@ -63,9 +63,10 @@ def run(settings: ServeSettings) -> None:
 
 
 def _check_router(settings: ServeSettings) -> None:
-    """A bad file or name should not cost a download and a load first."""
+    """Checks the router's flags, so that a bad one does not cost a download and a load first."""
+    # Imported late, so that --help does not pay for them.
     from router.model.dialect import check_parsers
-    from router.model.sampling_defaults import sampling_overrides  # not for --help
+    from router.model.sampling_defaults import sampling_overrides
 
     settings.public_tls()
     sampling_overrides(settings)
@@ -99,7 +100,7 @@ def _fetch_model(settings: ServeSettings) -> ServeSettings:
 
 
 def _refuse_unsupported(config: dict[str, Any], ranks: int) -> None:
-    """Only a download is worth loading torch."""
+    """Refuses a model before its weights are downloaded. Only that is worth loading torch."""
     from engine.backends.ranks.split import check_fit
     from engine.loading.opened_model import supported_config
     from engine.models import record
@@ -114,7 +115,7 @@ def _start_nodes(
     children: Children,
     resources: ExitStack,
 ) -> ServeSettings:
-    """Returns the settings with the nodes' addresses filled in."""
+    """Starts the nodes, and returns the settings with their addresses filled in."""
     place = place_mesh if settings.device == "cpu" else place_beside_gpu
     if settings.tensor_parallel_size > 1:
         place = partial(place_split_mesh, ranks=settings.tensor_parallel_size)

@@ -19,7 +19,7 @@ class Echo:
 
 @dataclass(slots=True)
 class Delta:
-    """Its text can lag its tokens."""
+    """What is new in one choice. Its text can lag its tokens, since some text is held back."""
 
     index: int  # of the choice, among all of the request's
     text: str
@@ -35,7 +35,7 @@ class Delta:
 
     @classmethod
     def join(cls, deltas: Sequence["Delta"]) -> "Delta":
-        """One choice's whole answer, in which each call is whole too."""
+        """Joins a choice's deltas into its whole answer, in which each tool call is whole too."""
         pieces: dict[int, list[CallDelta]] = {}
         for delta in deltas:
             for call in delta.calls:

@@ -7,9 +7,10 @@ from router.model.tokenizer import Tokenizer
 
 
 class Detokenizer:
-    """Works on bytes, so a token costs the same however long the text or a broken character is.
+    """Turns a stream of tokens into text.
 
-    The library's DecodeStream cannot give up what it holds when a stream ends in mid-character.
+    It works on bytes, so a token costs the same however long the text or a broken character is. The
+    library's DecodeStream cannot give up what it holds when a stream ends in mid-character.
     """
 
     def __init__(
@@ -18,7 +19,7 @@ class Detokenizer:
         preceding: Sequence[int] = (),
         visible_special_ids: Container[int] = (),
     ) -> None:
-        """`visible_special_ids` are the special tokens that have text."""
+        """`preceding` is the prompt, if the text continues it. Other special tokens are skipped."""
         self._visible_special_ids = visible_special_ids
         self._tokenizer = tokenizer
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -26,14 +27,15 @@ class Detokenizer:
         self._drop_first_space = starts_the_text and tokenizer.drops_first_space
 
     def push(self, token_id: int) -> str:
-        """The characters that this token completes."""
+        """Returns the characters that this token completes."""
         if token_id in self._tokenizer.special_ids and token_id not in self._visible_special_ids:
             return ""
         data = self._tokenizer.token_bytes(token_id)
         if self._drop_first_space:
-            data, self._drop_first_space = data.removeprefix(b" "), False
+            data = data.removeprefix(b" ")
+            self._drop_first_space = False
         return self._utf8.decode(data)
 
     def flush(self) -> str:
-        """U+FFFD if the tokens ended in mid-character."""
+        """Ends the text. Returns U+FFFD if the tokens ended in mid-character."""
         return self._utf8.decode(b"", final=True)

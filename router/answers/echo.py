@@ -12,16 +12,19 @@ from router.requests.request import ValidRequest
 def build_echo(
     tokenizer: Tokenizer, request: ValidRequest, logprobs: Sequence[TokenLogprobs]
 ) -> Echo:
-    """Slow for a long prompt, and safe to call from any thread."""
-    given, special = request.prompt_text, tokenizer.special_ids
-    detokenizer = Detokenizer(tokenizer, visible_special_ids=special)
-    pieces, offsets, at = [], [], 0
+    """Detokenises the prompt. It is slow for a long one, and safe to call from any thread."""
+    original = request.prompt_text
+    detokenizer = Detokenizer(tokenizer, visible_special_ids=tokenizer.special_ids)
+    pieces = []
+    offsets = []
+    offset = 0
     for token_id in request.prompt_token_ids:
         piece = detokenizer.push(token_id)
-        if given is not None and token_id in special and not given.startswith(piece, at):
+        is_special = token_id in tokenizer.special_ids
+        if is_special and original is not None and not original.startswith(piece, offset):
             piece = ""  # the tokenizer added it
         pieces.append(piece)
-        offsets.append(at)
-        at += len(piece)
-    text = "".join(pieces) + detokenizer.flush() if given is None else given
+        offsets.append(offset)
+        offset += len(piece)
+    text = "".join(pieces) + detokenizer.flush() if original is None else original
     return Echo(text, request.prompt_token_ids, offsets, logprobs)

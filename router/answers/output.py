@@ -14,7 +14,10 @@ from router.requests.request import ValidRequest
 
 
 class OutputProcessor:
-    """One answer. It outlives the decode calls, so a resumed stream has no seam."""
+    """Detokenises one choice, ends it at a stop string, and parses its reasoning and tool calls.
+
+    It outlives the calls to decode nodes, so a resumed stream has no seam.
+    """
 
     def __init__(
         self,
@@ -25,7 +28,8 @@ class OutputProcessor:
         markers: Set[int] = frozenset(),
     ) -> None:
         """`markers` are the special tokens that the parser must see."""
-        self._options = options = request.options
+        options = request.options
+        self._options = options
         preceding = request.prompt_token_ids if request.continues_prompt else ()
         visible_special_ids = markers if options.skip_special_tokens else tokenizer.special_ids
         self._detokenizer = Detokenizer(tokenizer, preceding, visible_special_ids)
@@ -41,15 +45,17 @@ class OutputProcessor:
         self.reasoning_tokens = 0  # to the end of the last message with reasoning in it
 
     def push(self, tokens: Tokens) -> Delta:
+        """Returns what one message of the decode node adds to the answer."""
         if self._options.max_tokens == 0:
             return Delta(self._index, "", finish_reason=FINISH_REASON_LENGTH)
-        delta = self._read(tokens)
+        delta = self._detokenize(tokens)
         if self._parser:
             self._parse(self._parser, delta)
         return delta
 
-    def _read(self, tokens: Tokens) -> Delta:
-        checker, options = self._stop_checker, self._options
+    def _detokenize(self, tokens: Tokens) -> Delta:
+        checker = self._stop_checker
+        options = self._options
         text = ""
         offsets = []
         # Token by token, so that usage ends at a stop string however the node grouped them.
@@ -64,17 +70,23 @@ class OutputProcessor:
         if tokens.finish_reason and not checker.found:
             text += checker.push(self._detokenizer.flush()) + checker.flush()
 
-        ids, logprobs = tokens.token_ids[: len(offsets)], tokens.logprobs[: len(offsets)]
+        ids = tokens.token_ids[: len(offsets)]
+        logprobs = tokens.logprobs[: len(offsets)]
         delta = Delta(self._index, text, ids, offsets, logprobs, tokens.finish_reason)
         if checker.found:
-            delta.finish_reason, delta.stop = FINISH_REASON_STOP, checker.found
-            delta.text += checker.found if options.include_stop_str_in_output else ""
+            delta.finish_reason = FINISH_REASON_STOP
+            delta.stop = checker.found
+            if options.include_stop_str_in_output:
+                delta.text += checker.found
         elif delta.finish_reason and ids and ids[-1] in options.stop_token_ids:
             delta.stop = ids[-1]
         return delta
 
     def _parse(self, parser: Parser, delta: Delta) -> None:
-        parts = [parser.push(delta.text), *([parser.flush()] if delta.finish_reason else [])]
+        """Moves the reasoning and the tool calls out of the delta's text, into their own fields."""
+        parts = [parser.push(delta.text)]
+        if delta.finish_reason:
+            parts.append(parser.flush())
         delta.reasoning = "".join(part.reasoning for part in parts)
         delta.text = "".join(part.text for part in parts)
         delta.calls = [call for part in parts for call in part.calls]

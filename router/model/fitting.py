@@ -12,28 +12,34 @@ _NO_PARAMETERS: Json = {"type": "object", "properties": {}}
 
 
 def with_one_system(messages: list[Json]) -> list[Json]:
-    """The system messages at the start become one, and later ones become the user's."""
+    """Joins the system messages at the start into one, and gives later ones to the user."""
     count = next((i for i, each in enumerate(messages) if each["role"] != "system"), len(messages))
     return join_runs(messages[:count], "system") + without_system(messages[count:])
 
 
 def without_system(messages: list[Json]) -> list[Json]:
+    """Gives every system message to the user."""
     return [each | {"role": "user"} if each["role"] == "system" else each for each in messages]
 
 
 def plainer_forms(variables: Json) -> Iterator[Json]:
-    """For a template that has refused these variables. Each form builds on the last."""
-    for name, mend in (
+    """Yields simpler variables for a template that has refused these. Each builds on the last."""
+    steps = [
         ("messages", _without_runs),
         ("tools", _with_optional_fields),
         ("messages", _with_bridging_turns),
-    ):
-        if variables[name] and (mended := mend(variables[name])) != variables[name]:
-            yield (variables := variables | {name: mended})
+    ]
+    for name, simplify in steps:
+        if not variables[name]:
+            continue
+        simpler = simplify(variables[name])
+        if simpler != variables[name]:
+            variables = variables | {name: simpler}
+            yield variables
 
 
 def join_runs(messages: Sequence[Json], *roles: str) -> list[Json]:
-    """Neighbours that share one of these roles become one message."""
+    """Joins neighbours that share one of these roles into one message."""
     joined: list[Json] = []
     for role, group in groupby(messages, lambda message: message["role"]):
         run = list(group)
@@ -56,7 +62,7 @@ def _without_runs(messages: list[Json]) -> list[Json]:
 
 
 def _with_optional_fields(tools: list[Json]) -> list[Json]:
-    """With the fields that are optional to clients, and that some templates read unasked."""
+    """Adds the fields that are optional to clients, and that some templates read unasked."""
     completed = []
     for tool in tools:
         function = dict(tool["function"])
@@ -67,7 +73,7 @@ def _with_optional_fields(tools: list[Json]) -> list[Json]:
 
 
 def _with_bridging_turns(messages: list[Json]) -> list[Json]:
-    """To Mistral's templates, only words of the assistant may stand between a result and a user."""
+    """Puts an assistant's turn between a tool's result and a user, for Mistral's templates."""
     bridged: list[Json] = []
     for message in messages:
         if message["role"] == "user" and bridged and bridged[-1]["role"] == "tool":

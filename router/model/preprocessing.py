@@ -1,4 +1,4 @@
-"""From a prompt and its options to requests that any decode node can serve."""
+"""Turns a prompt and its options into requests that any decode node can serve."""
 
 import secrets
 from dataclasses import replace
@@ -21,7 +21,10 @@ _TAIL_TOKENS = 64  # enough to show whether the template has opened or closed th
 def validate(
     model: Model, arrival: Arrival, prompt: Prompt, options: Options, limit: int
 ) -> ValidRequest:
-    """The prompt's first choice, without its grammar. Slow, and safe to call from any thread."""
+    """Tokenises and checks a prompt, and returns its first choice, still without a grammar.
+
+    It is slow, and safe to call from any thread.
+    """
     model.check_token_ids(list(options.logit_bias), "logit_bias")
     model.check_token_ids(options.stop_token_ids, "stop_token_ids")
     truncates = bool(options.truncate_prompt_tokens)
@@ -48,7 +51,10 @@ def validate(
 
 
 def checked_grammar(model: Model, prompt: Prompt, request: ValidRequest) -> str:
-    """Empty if the output is free. Can take seconds, without the GIL."""
+    """Returns the output's grammar, once it has compiled, or "" if the output is free.
+
+    It can take seconds, without the GIL.
+    """
     answer = request.options.structured_outputs
     tools = prompt.tool_use() if isinstance(prompt, Chat) else None
     param = "response_format" if answer else "tools"
@@ -67,12 +73,16 @@ def checked_grammar(model: Model, prompt: Prompt, request: ValidRequest) -> str:
 
 
 def prompt_tail(model: Model, request: ValidRequest) -> str:
+    """Returns the text of the prompt's last tokens."""
     pieces = map(model.tokenizer.token_bytes, request.prompt_token_ids[-_TAIL_TOKENS:])
     return b"".join(pieces).decode(errors="replace")
 
 
 def as_choice(request: ValidRequest, choice: int, index: int) -> ValidRequest:
-    """`choice` counts among the prompt's answers, and `index` among the whole request's."""
+    """Derives a further choice from a prompt's first, with its own id and its own random draws.
+
+    `choice` counts among the prompt's answers, and `index` among the whole request's.
+    """
     if not index:
         return request
     sampling = Sampling(choice=choice)
@@ -82,6 +92,7 @@ def as_choice(request: ValidRequest, choice: int, index: int) -> ValidRequest:
 
 
 def _sampling(options: Options, defaults: SamplingOptions) -> Sampling:
+    """Fills in the model's defaults, clamps the values for the nodes, and fixes the seed."""
     named = options.model_fields_set & SamplingOptions.model_fields.keys()
     chosen = defaults.model_copy(update={name: getattr(options, name) for name in named})
     seed = options.seed
@@ -107,7 +118,7 @@ def _truncated_length(options: Options, limit: int) -> int:
 
 
 def _fit_max_tokens(prompt_tokens: int, max_tokens: int | None, limit: int) -> int:
-    """The limit on output tokens. What does not fit is refused."""
+    """Returns the limit on output tokens. A request that does not fit the context is refused."""
     output = max(limit - prompt_tokens if max_tokens is None else max_tokens, 1)
     if prompt_tokens + output > limit:
         raise ContextExceeded(

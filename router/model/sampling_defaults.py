@@ -16,7 +16,9 @@ _FILE = "generation_config.json"
 
 
 def sampling_overrides(settings: RouterSettings) -> Json:
-    overrides, known = json.loads(settings.override_generation_config), SamplingOptions.model_fields
+    """Reads --override-generation-config, and refuses a key that it cannot set."""
+    overrides = json.loads(settings.override_generation_config)
+    known = SamplingOptions.model_fields
     if unknown := overrides.keys() - known:
         raise SetupError(
             f"--override-generation-config cannot set {min(unknown)}, only {', '.join(known)}."

@@ -47,7 +47,8 @@ class Model:
             tokenizer=checkpoint.tokenizer_digest(),
             weight_sample="" if settings.load_format == "dummy" else sample_digest(checkpoint),
         )
-        tokenizer, grammars = Tokenizer.load(checkpoint), Grammars(checkpoint)
+        tokenizer = Tokenizer.load(checkpoint)
+        grammars = Grammars(checkpoint)
         template = ChatTemplate.load(checkpoint, settings.chat_template)
         tool_template = None if settings.chat_template else ChatTemplate.load_for_tools(checkpoint)
         sources = "\n".join(each.source for each in (template, tool_template) if each)
@@ -70,7 +71,7 @@ class Model:
 
     @property
     def name(self) -> str:
-        """The one in replies and metrics."""
+        """The name that replies and metrics carry."""
         return self.names[0]
 
     def check_name(self, name: str) -> None:
@@ -94,7 +95,10 @@ class Model:
     def encode(
         self, prompt: Prompt, limit: int | None = None, add_special_tokens: bool | None = None
     ) -> list[int]:
-        """Slow for a long prompt, and safe to call from any thread. `limit` is the context."""
+        """Returns the prompt's token ids. `limit` is the context, if they must fit in it.
+
+        It is slow for a long prompt, and safe to call from any thread.
+        """
         if isinstance(prompt, list):
             self.check_token_ids(prompt, "prompt")
             return prompt

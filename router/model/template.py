@@ -49,18 +49,18 @@ class ChatTemplate:
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, file: str | None) -> "ChatTemplate | None":
-        """The template in `file`, or else the model's own. A base model has none."""
+        """Loads the template in `file`, or else the model's own. A base model has none."""
         source = _read(Path(file).expanduser()) if file else _own_template(checkpoint)
         return None if source is None else cls(source, special_tokens(checkpoint))
 
     @classmethod
     def load_for_tools(cls, checkpoint: Checkpoint) -> "ChatTemplate | None":
-        """Some models, such as Hermes, have a second one for chats with tools."""
+        """Loads the second template that some models, such as Hermes, have for chats with tools."""
         source = _own_template(checkpoint, "tool_use")
         return None if source is None else cls(source, special_tokens(checkpoint))
 
     def render(self, variables: Json, *, continue_final_message: bool = False) -> str:
-        """`variables` has at least `messages` and `tools`."""
+        """Returns the prompt's text. `variables` has at least `messages` and `tools`."""
         messages = variables["messages"]
         if self._lacks_system:
             messages = without_system(messages)
@@ -68,18 +68,23 @@ class ChatTemplate:
             messages = with_one_system(messages)
         if not self._takes_tools:
             messages = spell_out_tools(messages, variables["tools"])
-        if not continue_final_message:
-            return self._run(variables | {"messages": messages})
+        if continue_final_message:
+            return self._render_unfinished(variables, messages)
+        return self._run(variables | {"messages": messages})
+
+    def _render_unfinished(self, variables: Json, messages: list[Json]) -> str:
+        """Renders the chat up to the end of its final message's content."""
         # The text is cut at a mark, since a template may trim the message or repeat its words.
-        mark, last = uuid.uuid4().hex, messages[-1]
-        messages = [*messages[:-1], last | {"content": last["content"] + mark}]
-        text, found, _ = self._run(variables | {"messages": messages}).partition(mark)
+        mark = uuid.uuid4().hex
+        *earlier, last = messages
+        marked = [*earlier, last | {"content": last["content"] + mark}]
+        text, found, _ = self._run(variables | {"messages": marked}).partition(mark)
         if not found:
             raise InvalidRequest(
                 "The chat template leaves out the final message, so it cannot be continued.",
                 param="continue_final_message",
             )
-        whole = self._run(variables | {"messages": [*messages[:-1], last]})
+        whole = self._run(variables | {"messages": messages})
         return text if whole.startswith(text) else text.rstrip()
 
     def _run(self, variables: Json) -> str:
@@ -104,7 +109,7 @@ class ChatTemplate:
 
 
 def special_tokens(checkpoint: Checkpoint) -> dict[str, str]:
-    """The text of `bos_token`, `eos_token` and their like."""
+    """Returns the text of `bos_token`, `eos_token` and their like."""
     tokens = {}
     for file in ("special_tokens_map.json", "tokenizer_config.json"):
         for name, value in checkpoint.read_json(file, required=False).items():
@@ -121,8 +126,9 @@ def _own_template(checkpoint: Checkpoint, name: str = "default") -> str | None:
     for file in ("chat_template.json", "tokenizer_config.json"):
         source = checkpoint.read_json(file, required=False).get("chat_template")
         entries = source if isinstance(source, list) else [{"name": "default", "template": source}]
-        if (found := {each["name"]: each["template"] for each in entries}.get(name)) is not None:
-            return str(found)
+        templates = {each["name"]: each["template"] for each in entries}
+        if templates.get(name) is not None:
+            return str(templates[name])
     return None
 
 

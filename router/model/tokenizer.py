@@ -87,7 +87,10 @@ class Tokenizer:
         return spelling
 
     def surely_exceeds(self, text: str, tokens: int) -> bool:
-        """Spares tokenising the largest body whole, which takes many seconds, and gigabytes."""
+        """Whether the text certainly has more than so many tokens.
+
+        It spares tokenising the largest body whole, which takes many seconds, and gigabytes.
+        """
         if len(text) > tokens * self._longest_token:
             return True
         slices = (text[start : start + _SLICE] for start in range(0, len(text), _SLICE))

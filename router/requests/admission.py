@@ -19,7 +19,7 @@ class Admission:
         self._open_bytes = 0
         self._max_requests = settings.max_concurrent_requests
         self._max_body_bytes = settings.max_body_bytes
-        self._large = asyncio.Lock()
+        self._large_body_lock = asyncio.Lock()
 
     def check_size(self, size: int) -> None:
         if size > self._max_body_bytes:
@@ -30,7 +30,7 @@ class Admission:
 
     @contextmanager
     def admit(self) -> Iterator[Callable[[int], None]]:
-        """Yields a function that counts the request's bytes as they arrive."""
+        """Holds a request's place for the block. Yields a function that counts its bytes."""
         size = 0
 
         def count(more: int) -> None:
@@ -52,7 +52,7 @@ class Admission:
 
     @contextmanager
     def admit_more(self, choices: int) -> Iterator[None]:
-        """Each further choice of a request is as much work as another request."""
+        """Holds places for a request's further choices, each as much work as another request."""
         if self.open_requests + choices > self._max_requests:
             raise _full(f"too much of its limit of {self._max_requests} requests")
         self.open_requests += choices
@@ -63,11 +63,14 @@ class Admission:
 
     @asynccontextmanager
     async def parsing_turn(self, size: int) -> AsyncIterator[None]:
-        """Parsing holds the GIL, so large requests go one by one, and streams move in between."""
+        """Lets large requests be parsed one by one, with a pause before each.
+
+        Parsing holds the GIL, and the pause lets open streams move.
+        """
         if size < _LARGE_BYTES:
             yield
             return
-        async with self._large:
+        async with self._large_body_lock:
             await asyncio.sleep(_PAUSE_SECONDS)
             yield
 

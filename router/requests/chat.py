@@ -69,7 +69,7 @@ class Message(Schema):
         return "\n".join(map(_part_text, content)) if isinstance(content, list) else content
 
     def for_template(self) -> Json:
-        """Templates ask whether a key is there, so an empty one is left out."""
+        """Returns the message as a dict. An empty key is left out, since templates test for it."""
         fields: Json = {"role": self.role, "content": self.content, **(self.model_extra or {})}
         if reasoning := self.reasoning or self.reasoning_content:
             fields |= {"reasoning": reasoning, "reasoning_content": reasoning}
@@ -118,19 +118,22 @@ class Chat(Schema):
         return self
 
     def tool_use(self) -> ToolUse | None:
-        """What the model may call in this answer."""
-        choice, functions = self.tool_choice, [tool.function for tool in self.tools]
+        """Returns what the model may call in this answer, or None if it may call nothing."""
+        choice = self.tool_choice
+        functions = [tool.function for tool in self.tools]
         parallel = self.parallel_tool_calls
         if isinstance(choice, ToolSpec):
             functions = [each for each in functions if each.name == choice.function.name][:1]
             parallel = False
         elif isinstance(choice, AllowedTools):
             names = {tool.function.name for tool in choice.tools}
-            functions, choice = [each for each in functions if each.name in names], choice.mode
+            functions = [each for each in functions if each.name in names]
+            choice = choice.mode
         if choice == "none" or not functions:
             return None
         tools = tuple(Tool(each.name, each.parameters or {}, each.strict) for each in functions)
-        return ToolUse(tools, choice != "auto", parallel, narrowed=len(tools) < len(self.tools))
+        narrowed = len(tools) < len(self.tools)
+        return ToolUse(tools, required=choice != "auto", parallel=parallel, narrowed=narrowed)
 
     def template_variables(self) -> Json:
         effort = {}
@@ -149,7 +152,7 @@ class Chat(Schema):
 
 
 def read_arguments(text: str) -> Json:
-    """Always an object, since a call that max_tokens cut short must be taken back too."""
+    """Reads a past call's arguments. It never fails, since max_tokens may have cut them short."""
     try:
         return read_json(text.strip() or "{}")
     except InvalidRequest:

@@ -20,6 +20,7 @@ _TOO_MANY_COMMAS = re.compile(rf'(?:(?:{_STRING}|[^",]++)*+,){{{MAX_COMMAS + 1}}
 
 
 def read_json(raw: bytes | str, what: str = "The body") -> dict[str, Any]:
+    """Parses a JSON object, or raises InvalidRequest. `what` names it in the error."""
     try:
         text = raw if isinstance(raw, str) else raw.decode("utf-8-sig", errors="surrogatepass")
         _check_structure(text, what)
@@ -36,6 +37,7 @@ def read_json(raw: bytes | str, what: str = "The body") -> dict[str, Any]:
 
 
 def _check_structure(text: str, what: str) -> None:
+    """Refuses JSON that is too deep or has too many parts, before parsing has cost memory."""
     if len(text) > MAX_COMMAS and _TOO_MANY_COMMAS.match(text):
         raise InvalidRequest(f"{what} has more than {MAX_COMMAS} values.")
     # With a count, so that a body of nothing but small containers is not read to its end.

@@ -55,7 +55,7 @@ class Options(SamplingOptions):
     @field_validator("logit_bias", mode="before")
     @classmethod
     def _limit_biases(cls, biases: Any) -> Any:
-        """pydantic would count them only after it has checked them all."""
+        """Counts the biases first. pydantic would count them only after it has checked them all."""
         if isinstance(biases, dict) and len(biases) > _MAX_BIASES:
             raise ValueError(f"Input should have at most {_MAX_BIASES} items")
         return biases

@@ -19,7 +19,7 @@ Prompt = str | list[int] | Chat
 
 @dataclass(frozen=True)
 class Arrival:
-    """Made as soon as a request comes in, so that even a refusal has an id."""
+    """A request's id, time and caller. It is made at once, so that even a refusal has an id."""
 
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     at: float = field(default_factory=time.monotonic)
@@ -31,7 +31,10 @@ class Arrival:
         return cls(api_key=presented_key(headers), traceparent=headers.get(traces.HEADER, ""))
 
     def salt(self, cache_salt: str) -> bytes:
-        """Keeps clients from timing each other's prompts. Nodes see only this, never the key."""
+        """Returns the salt of the prefix keys, which keeps clients from timing others' prompts.
+
+        Nodes see only this, never the API key.
+        """
         return hashlib.sha256(json.dumps([self.api_key, cache_salt]).encode()).digest()
 
     @property
@@ -45,8 +48,10 @@ class Arrival:
 
 @dataclass(frozen=True, kw_only=True)
 class ValidRequest:
-    """One choice for one prompt. It is tokenised, within the context, and has its seed fixed, so
-    any decode node can serve it."""
+    """One choice for one prompt.
+
+    It is tokenised, fits the context, and has its seed fixed, so any decode node can serve it.
+    """
 
     arrival: Arrival
     options: Options
@@ -61,11 +66,11 @@ class ValidRequest:
 
     @property
     def open_ended(self) -> bool:
-        """The client set no limit, so max_tokens is the rest of the context."""
+        """Whether the client set no limit, so that max_tokens is the rest of the context."""
         return self.options.max_tokens is None
 
     @property
     def top_prompt_logprobs(self) -> int | None:
-        """A prompt's first choice asks for them on behalf of all."""
+        """The logprobs to ask for at each prompt position. Only the first choice asks, for all."""
         asks = self.options.echo and not self.sampling.choice
         return self.options.top_logprobs if asks else None

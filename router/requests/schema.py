@@ -20,6 +20,7 @@ class Schema(BaseModel):
 
     @classmethod
     def parse(cls, fields: Json) -> Self:
+        """Validates the fields, or raises an InvalidRequest that names the first wrong one."""
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
@@ -38,5 +39,5 @@ class Schema(BaseModel):
 
 
 def _int_if_whole(value: Any) -> Any:
-    """JSON has one kind of number, and some clients write a count as 100.0."""
+    """Turns 100.0 into 100. JSON has one kind of number, and some clients write a count so."""
     return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -44,7 +44,7 @@ class StructuredOutputs(Schema):
         return bool(self._count())
 
     def to_grammar(self) -> str | None:
-        """In llguidance's format, and not yet checked."""
+        """Returns the grammar in llguidance's format, not yet compiled. None if none is set."""
         try:
             if self.json_object or self.json_schema is not None:
                 return self._json_grammar()
@@ -94,7 +94,7 @@ class ResponseFormat(Schema):
         return self
 
     def as_fields(self) -> Json:
-        """Those of StructuredOutputs."""
+        """Returns the same format as fields of StructuredOutputs."""
         if self.type == "json_schema" and self.json_schema:
             return {"json": self.json_schema.json_schema}
         return {"json_object": True} if self.type == "json_object" else {}

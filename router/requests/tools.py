@@ -13,7 +13,7 @@ class Tool:
 
 @dataclass(frozen=True)
 class ToolUse:
-    """A request for one tool by name is that tool alone, required and not parallel."""
+    """What the model may call. A tool chosen by name is alone here, required and not parallel."""
 
     tools: tuple[Tool, ...]
     required: bool

@@ -34,8 +34,14 @@ class Checkpoint:
     def of(
         cls, settings: CommonSettings, *, weights: bool, check: Check | None = None
     ) -> "Checkpoint":
-        model, overrides = settings.model, settings.hf_overrides
-        return cls.find(model, settings.revision, weights=weights, overrides=overrides, check=check)
+        """Finds the model that the settings name."""
+        return cls.find(
+            settings.model,
+            settings.revision,
+            weights=weights,
+            overrides=settings.hf_overrides,
+            check=check,
+        )
 
     @classmethod
     def find(
@@ -79,14 +85,17 @@ class Checkpoint:
         return [path.name for path in self.folder.glob("*")]
 
     def shard_names(self) -> list[str]:
-        """Empty if the weights are in one file."""
+        """Returns the files that the index lists. There are none if the weights are in one."""
         shards = self.read_json(WEIGHT_INDEX, required=False).get("weight_map", {})
         if not isinstance(shards, dict) or not all(isinstance(n, str) for n in shards.values()):
             raise SetupError(f"{self.folder / WEIGHT_INDEX} lists no files. Download it again.")
         return sorted(set(shards.values()))
 
     def weight_paths(self) -> list[Path]:
-        """Some may be missing. A quantised model often has its original's index, by mistake."""
+        """Returns where the weights should be. Some files may be missing.
+
+        A quantised model often has its original's index by mistake, so a lone file may win.
+        """
         shards = [self.folder / name for name in self.shard_names()]
         lone = self.folder / model_files.lone_weight_file(self.file_names())
         stale = lone.exists() and not any(path.exists() for path in shards)
@@ -117,11 +126,11 @@ def _digest(content: dict[str, Any]) -> str:
 def _download(
     model: str, revision: str | None, weights: bool, overrides: str | None, check: Check | None
 ) -> Checkpoint:
-    """Takes only the weights that the index names: some repositories hold a second copy."""
+    """Downloads a model. Of its weights it takes those in the index: some have a second copy."""
     # Imported late: a node that is given a folder need not load the Hub's library.
     from kvrelay.internal.checkpoint import hub
 
-    small = model_files.SMALL_FILES + [WEIGHT_INDEX] * weights
+    small = [*model_files.SMALL_FILES, WEIGHT_INDEX] if weights else model_files.SMALL_FILES
     checkpoint = Checkpoint(hub.download(model, revision, small), overrides)
     if "config.json" not in checkpoint.file_names():
         refuse_other_formats(model, hub.list_files(model, revision))

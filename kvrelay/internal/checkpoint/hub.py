@@ -17,7 +17,7 @@ def download(model: str, revision: str | None, patterns: list[str]) -> Path:
 
 
 def list_files(model: str, revision: str | None) -> list[str]:
-    """Only to explain a failure, so empty if the Hub does not say."""
+    """Lists a repository's files, to explain a failure. It is empty if the Hub does not say."""
     try:
         files = HfApi().model_info(model, revision=revision, timeout=10).siblings
     except Exception:

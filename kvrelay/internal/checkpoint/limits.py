@@ -23,9 +23,10 @@ class TextModel(NamedTuple):
 
 
 def text_model(raw: dict[str, Any]) -> TextModel:
-    """Takes the content of config.json. A limit is None if nothing gives it."""
+    """Reads the content of config.json. A limit is None if nothing gives it."""
     config = dict(raw)
-    if isinstance(inner := config.pop("text_config", None), dict):
+    inner = config.pop("text_config", None)
+    if isinstance(inner, dict):
         # The top level wins, since that is where --hf-overrides is most easily put.
         config = inner | {key: value for key, value in config.items() if value is not None}
     family = str(config.get("model_type"))
@@ -45,11 +46,15 @@ def text_model(raw: dict[str, Any]) -> TextModel:
 
 
 def _scaled_limit(positions: int, config: dict[str, Any]) -> int:
-    """Linear scaling and YaRN extend the context, as in vLLM. The engine reports a bad scaling."""
+    """Returns the context that linear scaling or YaRN gives, as in vLLM.
+
+    A bad scaling is ignored here, and the engine reports it.
+    """
     rope = config.get("rope_scaling") or config.get("rope_parameters")
     if not isinstance(rope, dict):
         return positions
-    kind, factor = rope.get("rope_type") or rope.get("type"), rope.get("factor")
+    kind = rope.get("rope_type") or rope.get("type")
+    factor = rope.get("factor")
     if kind not in ("linear", "yarn") or type(factor) not in (int, float):
         return positions
     key = "original_max_position_embeddings"

@@ -47,7 +47,7 @@ def gguf_error(model: str) -> SetupError:
 
 
 def refuse_other_formats(model: str, names: Collection[str]) -> None:
-    """For a model that lacks its files, if these others tell why."""
+    """Raises if these file names show why a model lacks the files that are needed."""
     if "adapter_config.json" in names and "config.json" not in names:
         raise SetupError(
             f"{model} is an adapter, such as a LoRA, and not a whole model. Merge it into its base "

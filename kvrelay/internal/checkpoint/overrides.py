@@ -15,14 +15,16 @@ _LENGTH, _TRAINED_LENGTH = "max_position_embeddings", "original_max_position_emb
 
 
 def apply_overrides(config: Config, overrides: Config) -> Config:
-    """Keys that belong to a multimodal model's text_config may be given at the top level."""
-    config, overrides = dict(config), dict(overrides)
+    """Returns the changed config. Keys of a multimodal text_config may be at the top level."""
+    config = dict(config)
+    overrides = dict(overrides)
     if isinstance(text := config.get("text_config"), dict):
         outer = (config.keys() - text.keys()) | {"model_type", "quantization_config"}
         outer -= {*_ROPE_KEYS, *_BASE_KEYS, _LENGTH}
         inner = {key: overrides.pop(key) for key in list(overrides) if key not in outer}
         inner |= _object(overrides.pop("text_config", {}), "text_config")
-        config["text_config"] = text = apply_overrides(text, inner)
+        text = apply_overrides(text, inner)
+        config["text_config"] = text
         # A copy at the top level must not contradict it.
         changed = {*inner, *(_ROPE_KEYS if inner.keys() & {*_ROPE_KEYS, *_BASE_KEYS} else ())}
         config |= {key: text.get(key) for key in (changed & config.keys()) - outer}
@@ -39,7 +41,10 @@ def apply_overrides(config: Config, overrides: Config) -> Config:
 
 
 def _with_rope(config: Config, changes: Config) -> Config:
-    """A new scaling replaces the old one whole, and the base stays unless it is given too."""
+    """Applies changes to RoPE.
+
+    A new scaling replaces the old one whole, and the base stays unless it is given too.
+    """
     config = dict(config)
     spelling = "rope_parameters" if config.get("rope_parameters") else "rope_scaling"
     own = _object(config.get(spelling) or {}, spelling)

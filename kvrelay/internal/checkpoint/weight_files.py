@@ -26,7 +26,7 @@ class Entry(NamedTuple):
 
 
 def read_header(file: BinaryIO) -> dict[str, Entry]:
-    """A file is the length of a JSON header, that header, and the tensors at its offsets."""
+    """Returns where each tensor is. A file is a JSON header's length, that header, and the data."""
     length = int.from_bytes(file.read(8), "little")
     header = json.loads(file.read(min(length, _MAX_HEADER_BYTES)))
     header.pop("__metadata__", None)
@@ -38,8 +38,9 @@ def read_header(file: BinaryIO) -> dict[str, Entry]:
 
 
 def checked_weight_paths(checkpoint: Checkpoint) -> list[Path]:
-    """Explains what an interrupted or a wrong download leaves behind."""
-    folder, paths = checkpoint.folder, checkpoint.weight_paths()
+    """Returns the weight files, or explains what an interrupted or a wrong download has left."""
+    folder = checkpoint.folder
+    paths = checkpoint.weight_paths()
     if missing := [path for path in paths if not path.is_file()]:
         if (folder / WEIGHT_INDEX).exists():
             share = f"{len(missing)} of the {len(paths)} files that {WEIGHT_INDEX} lists"
@@ -67,7 +68,7 @@ def _refuse_cut_off(path: Path) -> None:
 
 
 def sample_digest(checkpoint: Checkpoint) -> str:
-    """Of the start of every tensor, however they are split. Empty unless all can be read."""
+    """Hashes the start of every tensor, however they are split. "" unless all can be read."""
     samples: dict[str, bytes] = {}
     try:
         for path in checkpoint.weight_paths():

@@ -30,7 +30,10 @@ class GrammarError(ValueError):
 
 
 class Grammars:
-    """Make it at start-up: building llguidance's tokenizer holds the GIL for a second or more."""
+    """Compiles grammars for one model's tokenizer.
+
+    Make it at start-up: building llguidance's tokenizer holds the GIL for a second or more.
+    """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         # Padding or truncation, left from training, would alter the text that a grammar forces.
@@ -59,7 +62,7 @@ class Grammars:
         return self._tokenizer
 
     def compile(self, grammar: str) -> LLMatcher:
-        """Takes Lark or llguidance's JSON. Can take seconds, but without the GIL: use a thread."""
+        """Compiles Lark or llguidance's JSON. It can take seconds without the GIL: use a thread."""
         data = grammar.encode(errors="replace")
         if len(data) > MAX_GRAMMAR_BYTES:
             raise GrammarError(f"It has {len(data)} bytes, and the limit is {MAX_GRAMMAR_BYTES}.")
@@ -76,13 +79,16 @@ class Grammars:
 
 
 def grammar_parts(grammar: str) -> list[dict[str, Any]]:
-    """Of Lark text, or of llguidance's JSON list of grammars. The first is the top one."""
+    """Lists the grammars in Lark text or in llguidance's JSON. The first is the top one."""
     listed = grammar.lstrip().startswith("{")
     return json.loads(grammar)["grammars"] if listed else [{"lark_grammar": grammar}]
 
 
 def _without_forcing(grammar: str) -> str:
-    """llguidance tokenises fixed text itself, and `<think>` would become a token without text."""
+    """Wraps a grammar so that llguidance forces no tokens.
+
+    It tokenises fixed text itself, and `<think>` would become a token without text.
+    """
     parts = grammar_parts(grammar)
     name = parts[0].get("name") or "unforced"
     top = {"lark_grammar": f'%llguidance {{"no_forcing": true}}\nstart: @{name}'}
@@ -90,7 +96,7 @@ def _without_forcing(grammar: str) -> str:
 
 
 def _eos_token_ids(checkpoint: Checkpoint, added: dict[str, int]) -> frozenset[int]:
-    """All that any file names: tuned models often list their end-of-turn token in only one."""
+    """Returns every end token that any file names: tuned models often list theirs in only one."""
     token_ids: set[int] = set()
     generation = checkpoint.read_json("generation_config.json", required=False)
     for config in (generation, text_model(checkpoint.config).config):

@@ -18,7 +18,10 @@ _STACK_BYTES = 1 << 20  # less than any thread that will compile the grammar aga
 
 @functools.lru_cache(maxsize=64)  # an agent sends the same tools at every turn
 def survives(grammar: bytes) -> bool:
-    """Takes some 0.1 s. Whether the grammar is valid is another question."""
+    """Whether compiling the grammar ends in time and without a crash, be it valid or not.
+
+    A trial takes some 0.1 s.
+    """
     command = [sys.executable, "-P", __file__]
     # Only a signal counts. Any other failure says nothing about the grammar.
     return subprocess.run(command, input=grammar, capture_output=True).returncode >= 0

@@ -15,7 +15,7 @@ _MEMORY_FILES = [
 
 
 def cpu_quota(root: Path = Path("/")) -> float | None:
-    """The tightest quota of the enclosing cgroups, in CPUs. None if there is none."""
+    """Returns the tightest quota of the enclosing cgroups, in CPUs, or None if there is none."""
     quotas = []
     for folder in _enclosing_cgroups(root, "cpu"):
         # Version 2 has both numbers in one file. No quota reads as "max" there, and -1 in v1.
@@ -33,7 +33,7 @@ def host_free_bytes(root: Path = Path("/")) -> int:
 
 
 def free_memory_bytes(root: Path = Path("/")) -> int:
-    """What can still be allocated before the host, or any enclosing cgroup, runs out."""
+    """Returns what can still be allocated before the host, or any enclosing cgroup, runs out."""
     free = host_free_bytes(root)
     for folder in _enclosing_cgroups(root, "memory"):
         for limit_file, usage_file, prefix in _MEMORY_FILES:
@@ -48,7 +48,7 @@ def free_memory_bytes(root: Path = Path("/")) -> int:
 
 
 def _enclosing_cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """The folders of this process's cgroup and of its visible ancestors, whose limits all apply."""
+    """Yields the folders of this process's cgroup and its visible ancestors. All limits apply."""
     own: dict[str, PurePosixPath] = {}
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
@@ -77,7 +77,7 @@ def _read_table(path: Path) -> dict[str, int]:
 
 
 def _read(path: Path) -> str:
-    """Empty if the file is missing, as it is wherever a controller is not enabled."""
+    """Returns "" if the file is missing, as it is wherever a controller is not enabled."""
     try:
         return path.read_text(errors="surrogateescape").strip()
     except OSError:

@@ -29,7 +29,7 @@ class Claims:
         self._held: IO[str] | None = None
 
     def live(self) -> dict[str, Claim]:
-        """By name, the oldest first. Removes those whose process has ended."""
+        """Returns the live claims by name, oldest first. Removes those whose process has ended."""
         found = {path.stem: _read_if_held(path) for path in sorted(self._folder.glob("*.json"))}
         return {name: claim for name, claim in found.items() if claim}
 
@@ -47,7 +47,10 @@ class Claims:
             ) from error
 
     def hold(self, claim: Claim) -> None:
-        """While deciding. It lasts until `release`, or as long as this object."""
+        """Publishes this process's claim. Call it inside `deciding`.
+
+        The claim lasts until `release`, or as long as this object.
+        """
         self.release()
         draft = self._folder / "draft"
         file = draft.open("w")

@@ -32,7 +32,8 @@ class StopSignals:
         await wait_until(lambda: not open_requests() or self._hurry, seconds)
 
     def _receive(self, number: int) -> None:
-        self._hurry |= self._stop.is_set() and number == signal.SIGINT
+        if self._stop.is_set() and number == signal.SIGINT:
+            self._hurry = True
         self._stop.set()
 
 
@@ -44,6 +45,9 @@ async def wait_until(condition: Callable[[], bool], seconds: float) -> None:
 
 
 async def let_tasks_unwind() -> None:
-    """A stopped gRPC server has only cancelled its calls, and logs any that outlive the loop."""
+    """Gives the loop's other tasks a moment to end.
+
+    A stopped gRPC server has only cancelled its calls, and logs any that outlive the loop.
+    """
     if others := asyncio.all_tasks() - {asyncio.current_task()}:
         await asyncio.wait(others, timeout=_UNWIND_SECONDS)

@@ -25,7 +25,7 @@ _UNREAD_SECONDS = 600
 async def serve_http(
     app: ASGIApp, host: str, port: int, certfile: str | None = None, keyfile: str | None = None
 ) -> AsyncIterator[str]:
-    """Yields the URL."""
+    """Serves the app for the length of the block, and yields its URL."""
     config = uvicorn.Config(
         app,
         http=_Protocol,
@@ -61,7 +61,7 @@ class _Server(uvicorn.Server):
 
 
 class _Protocol(HttpToolsProtocol):
-    """uvicorn's own keeps headers of any size, and no key is asked for until they have ended."""
+    """Limits the size of headers. uvicorn keeps any amount, before a key has been asked for."""
 
     _head_bytes = 0
 

@@ -48,7 +48,7 @@ class NodeCollector(Collector):
 
 
 def process_registry() -> CollectorRegistry:
-    """A new one, which has this process's CPU time and memory."""
+    """Makes a registry that has this process's CPU time and memory."""
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     registry = CollectorRegistry()
     prometheus_client.ProcessCollector(registry=registry)

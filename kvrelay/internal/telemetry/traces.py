@@ -30,7 +30,7 @@ _tracer: Tracer = NoOpTracer()
 
 
 def export_traces(endpoint: str | None, role: str) -> None:
-    """Spans leave in batches, from a thread of their own, and the last ones at exit."""
+    """Starts to export spans: in batches from a thread of their own, and the last ones at exit."""
     global _tracer
     if endpoint is None:
         return
@@ -70,12 +70,12 @@ def span(name: str, kind: SpanKind, parent: str, began_ns: int | None = None) ->
 
 
 def as_parent(span: Span) -> str:
-    """Empty if nobody traces."""
+    """Returns the span as a `traceparent`, which is empty if nobody traces."""
     carrier: dict[str, str] = {}
     _w3c.inject(carrier, set_span_in_context(span))
     return carrier.get(HEADER, "")
 
 
 def metadata(span: Span) -> tuple[tuple[str, str], ...]:
-    """For a gRPC call that is made under `span`."""
+    """Returns the metadata for a gRPC call that is made under `span`."""
     return ((HEADER, parent),) if (parent := as_parent(span)) else ()

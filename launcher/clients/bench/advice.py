@@ -31,7 +31,7 @@ class Usage:
         return [node for node in self.after if node["role"] in roles and node["state"] != "down"]
 
     def grown(self, counter: str, *roles: str) -> float:
-        """A counter that has fallen belongs to a node that restarted."""
+        """Sums a counter's growth over the nodes. One that has fallen is of a restarted node."""
         earlier = {node["address"]: node[counter] for node in self.before}
         pairs = [(earlier.get(node["address"], 0), node[counter]) for node in self.nodes(*roles)]
         return float(sum(now - then if now >= then else now for then, now in pairs))
@@ -40,14 +40,14 @@ class Usage:
         return self.grown("prompt_seconds", "decode") / (self.grown("busy_seconds", "decode") or 1)
 
     def seconds_alone(self, begin: int, end: int, *roles: str) -> float:
-        """For those positions on the fastest node, by its own cost model."""
+        """Predicts the time for those positions on the fastest node, by its own cost model."""
         terms = ("fixed_seconds", "per_token_seconds", "per_token_squared_seconds")
         costs = [Cost(*(node["cost"][term] for term in terms)) for node in self.nodes(*roles)]
         return min((cost.seconds(begin, end) for cost in costs), default=0)
 
 
 def advise(outcomes: Sequence[Outcome], targets: Targets, usage: Usage) -> Advice | None:
-    """None if the requests failed for other reasons than load."""
+    """Names the bottleneck, or returns None if requests failed for other reasons than load."""
     served = [each for each in outcomes if not each.error]
     refused = sum(each.status == 429 for each in outcomes)
     if not served or len(served) + refused < _ENOUGH * len(outcomes):
@@ -83,7 +83,8 @@ def _for_first_tokens(late: Sequence[Outcome], targets: Targets, usage: Usage) -
 
     for_turn, for_room = (usage.grown("waited_seconds", role) for role in both)
     if usage.prompt_share_on_decode() >= _PROMPT_BOUND:  # they waited for other prompts there too
-        for_turn, for_room = for_turn + for_room, 0
+        for_turn += for_room
+        for_room = 0
     parts = {
         Advice("prefill", "replicas", "waiting for other prompts"): for_turn,
         Advice("decode", "replicas", "waiting for a decode node's room or steps"): for_room,

@@ -73,14 +73,14 @@ async def _measure(settings: BenchSettings) -> tuple[BenchSettings, list[Outcome
         if settings.ignore_eos:
             options["ignore_eos"] = True
         await _warm_up(api, options)
-        before, requests = await _nodes(api), plan(settings, seed)
-        outcomes, seconds = await _send(api, options, requests)
+        before = await _nodes(api)
+        outcomes, seconds = await _send(api, options, plan(settings, seed))
         usage = Usage(before, await _nodes(api) if before else [], seconds)
     return dataclasses.replace(settings, served_model_name=model, seed=seed), outcomes, usage
 
 
 async def _warm_up(api: Api, options: Json) -> None:
-    """Also finds a wrong key or model, before a whole run has failed on it."""
+    """Sends one request, which finds a wrong key or model before a whole run has failed on it."""
     hello = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2}
     try:
         async for _ in api.chat(options | hello):
@@ -91,7 +91,7 @@ async def _warm_up(api: Api, options: Json) -> None:
 
 
 async def _nodes(api: Api) -> list[Json]:
-    """Empty unless it is a mesh."""
+    """Returns the mesh's nodes. Any other server has none."""
     await asyncio.sleep(STATUS_SECONDS[1] * 1.5)  # for their counters to reach the router
     try:
         return await api.nodes()

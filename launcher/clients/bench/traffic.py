@@ -38,7 +38,8 @@ class Traffic:
                 usage = chunk.usage or usage
             outcome.arrivals = outcome.arrivals or [self.seconds]  # one token, without text
         except RequestFailed as error:
-            outcome.error, outcome.status = str(error), error.status
+            outcome.error = str(error)
+            outcome.status = error.status
         outcome.prompt_tokens = usage.get("prompt_tokens") or 0
         outcome.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
         outcome.output_tokens = usage.get("completion_tokens") or len(outcome.arrivals)

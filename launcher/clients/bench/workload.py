@@ -26,9 +26,11 @@ class Planned(NamedTuple):
 
 
 def plan(settings: BenchSettings, seed: int) -> list[Planned]:
-    """Arrivals are a Poisson process, and do not wait for answers."""
+    """Makes the run's requests. Arrivals are a Poisson process, and do not wait for answers."""
     draw = random.Random(seed)
-    questions, due, requests = _questions(draw, settings.document_tokens), 0.0, []
+    questions = _questions(draw, settings.document_tokens)
+    due = 0.0
+    requests = []
     for index in range(1, settings.num_prompts + 1):
         if settings.load == "rag" or (settings.load == "mixed" and index % _EVERY_NTH_IS_RAG == 0):
             requests.append(Planned("rag", due, next(questions)))

@@ -79,7 +79,10 @@ def _chat(conversation: pb.Conversation) -> Chat:
 
 
 def _check_size(conversation: pb.Conversation) -> None:
-    """Before any is converted: an empty message is 2 bytes, so a request can have millions."""
+    """Refuses too many messages, tools or calls, before any is converted.
+
+    An empty message is 2 bytes, so a request can have millions.
+    """
     for name, most in (("messages", MAX_MESSAGES), ("tools", MAX_TOOLS)):
         if len(getattr(conversation, name)) > most:
             raise InvalidRequest(f"{name}: There should be at most {most}.", param=name)
@@ -93,9 +96,10 @@ def _message(message: pb.ChatMessage) -> Json:
 
 
 def _with_json(fields: Json, name: str) -> Json:
+    """Returns the fields with that one, if it is there, parsed as JSON."""
     return fields | {name: read_json(fields[name], name)} if name in fields else fields
 
 
 def _fields(message: Message) -> Json:
-    """Those that are set."""
+    """Returns the message's fields that are set, by name."""
     return {field.name: value for field, value in message.ListFields()}

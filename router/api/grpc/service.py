@@ -61,7 +61,8 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
     async def ListModels(
         self, request: pb.ListModelsRequest, context: Context
     ) -> pb.ListModelsResponse:
-        model, limit = self._service.model, self._service.context_limit() or 0
+        model = self._service.model
+        limit = self._service.context_limit() or 0
         return pb.ListModelsResponse(
             models=[pb.ServedModel(id=n, root=model.root, max_model_len=limit) for n in model.names]
         )
@@ -74,7 +75,8 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
     @asynccontextmanager
     async def _admitted(self, request: Message, context: Context) -> AsyncIterator[Arrival]:
         """Holds the call's place among the open requests, and gives an error its status."""
-        arrival, admitted = Arrival.with_headers(rpc.headers(context)), False
+        arrival = Arrival.with_headers(rpc.headers(context))
+        admitted = False
         try:
             with self._service.admit() as count:
                 count(request.ByteSize())
@@ -89,16 +91,21 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
 
     @asynccontextmanager
     async def _reading(self, arrival: Arrival, request: Message) -> AsyncIterator[None]:
+        """Waits for the call's turn to be parsed, and reports a refusal from inside the block."""
         try:
             async with self._service.admission.parsing_turn(request.ByteSize()):
                 yield
         except Exception as cause:
-            report_refusal(self._service.metrics, arrival, error := as_api_error(arrival, cause))
+            error = as_api_error(arrival, cause)
+            report_refusal(self._service.metrics, arrival, error)
             raise error from None
 
 
 def _details(error: ApiError) -> str:
-    """It travels percent-encoded in a trailer, and past 8 KiB clients report only that."""
+    """Returns the error's text, cut short.
+
+    It travels percent-encoded in a trailer. Past 8 KiB, clients report only that it is too large.
+    """
     return str(error).encode()[:2000].decode(errors="ignore")
 
 

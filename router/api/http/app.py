@@ -58,7 +58,8 @@ def create_app(service: Service, allowed_origins: Sequence[str]) -> FastAPI:
 
 
 def _status_routes(service: Service) -> APIRouter:
-    routes, started = APIRouter(), int(time.time())
+    routes = APIRouter()
+    started = int(time.time())
 
     def entry(name: str) -> Json:
         return {

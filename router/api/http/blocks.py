@@ -27,7 +27,7 @@ class Block:
 
 
 class BlockFormat(ReplyFormat[B]):
-    """For an answer of one choice."""
+    """Writes an answer of one choice as blocks. A subclass spells the events of each step."""
 
     def __init__(self, model: Model, generation: Generation, body: B) -> None:
         super().__init__(model, generation, body)
@@ -44,15 +44,15 @@ class BlockFormat(ReplyFormat[B]):
             yield self._start()
         self.latest = delta
         # What continues the open call goes first, or the text that follows it would close it.
-        begins = next((i for i, call in enumerate(delta.calls) if call.id), len(delta.calls))
-        for call in delta.calls[:begins]:
+        first_new = next((i for i, call in enumerate(delta.calls) if call.id), len(delta.calls))
+        for call in delta.calls[:first_new]:
             yield from self._extend(call.arguments)
         prose: dict[Kind, str] = {"reasoning": delta.reasoning, "text": delta.text}
         for kind, piece in prose.items():
             if piece and not (self.blocks and self.blocks[-1].kind == kind):
                 yield from self._begin(Block(len(self.blocks), kind))
             yield from self._extend(piece)
-        for call in delta.calls[begins:]:
+        for call in delta.calls[first_new:]:
             if call.id:
                 yield from self._begin(Block(len(self.blocks), "call", call.id, call.name))
             yield from self._extend(call.arguments)

@@ -50,17 +50,21 @@ class Body(Options):
         raise NotImplementedError
 
     def answer_format(self) -> ResponseFormat:
-        """For an endpoint with a spelling of its own."""
+        """Returns the format that is asked for in the endpoint's own spelling, if it has one."""
         return ResponseFormat()
 
     def _merge_formats(self, structured: Json) -> None:
+        """Gathers every spelling of a format into `structured_outputs`, and refuses a clash."""
         names = ("json", "regex", "choice", "grammar", "whitespace_pattern")
         guided = {name: getattr(self, f"guided_{name}") for name in names}
         fields: Json = {}
         formats = (self.response_format.as_fields(), self.answer_format().as_fields())
         for spelling in (structured, guided, *formats):
             for name, value in spelling.items():
-                if value not in (None, False) and fields.setdefault(name, value) != value:
+                if value in (None, False):
+                    continue
+                fields.setdefault(name, value)
+                if fields[name] != value:
                     raise InvalidRequest(f"The request has two values for the format {name}.")
         if fields.keys() & names[:-1]:
             fields.pop("json_object", None)  # clients send it beside the exact format
@@ -97,8 +101,9 @@ class CompletionBody(Body):
     @field_validator("prompt", mode="plain", json_schema_input_type=_Prompts)
     @classmethod
     def _as_batch(cls, prompt: Any) -> Any:
-        many = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
-        for each in (prompts := prompt if many else [prompt]):
+        is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+        prompts = prompt if is_batch else [prompt]
+        for each in prompts:
             token_ids = isinstance(each, list) and set(map(type, each)) <= {int}
             if not token_ids and not isinstance(each, str):
                 raise ValueError("Input should be a string or a list of token ids, or a batch")

@@ -21,6 +21,8 @@ _LOWEST_LOGPROB = -9999.0  # JSON has no -inf
 
 
 class _ChoicesFormat(ReplyFormat[Body]):
+    """What the two endpoints share: a list of choices, whole or in chunks."""
+
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -55,7 +57,8 @@ class _ChoicesFormat(ReplyFormat[Body]):
         return {**self._head, "object": kind, "choices": choices}
 
     def _usage(self) -> Json:
-        prompt, output = self.generation.prompt_tokens, self.generation.completion_tokens
+        prompt = self.generation.prompt_tokens
+        output = self.generation.completion_tokens
         return {
             "prompt_tokens": prompt,
             "completion_tokens": output,
@@ -82,7 +85,11 @@ class _ChoicesFormat(ReplyFormat[Body]):
         return choice
 
     def _token_text(self, token_id: int) -> str:
-        """Part of a character is spelt out, since as U+FFFD different tokens would look alike."""
+        """Returns a token's text for logprobs.
+
+        Part of a character is spelt out as bytes, since as U+FFFD different tokens would look
+        alike.
+        """
         if self.body.return_tokens_as_token_ids:
             return f"token_id:{token_id}"
         data = self.model.tokenizer.token_bytes(token_id)
@@ -108,9 +115,10 @@ class ChatFormat(_ChoicesFormat):
 
     def _reply(self, kind: str, choices: list[Json]) -> Json:
         reply = super()._reply(kind, choices)
-        for choice in choices if self.body.return_token_ids else ():
-            if "prompt_token_ids" in choice:  # a chat has one prompt, so vLLM has them here
-                reply["prompt_token_ids"] = choice.pop("prompt_token_ids")
+        if self.body.return_token_ids:
+            for choice in choices:
+                if "prompt_token_ids" in choice:  # a chat has one prompt, so vLLM has them here
+                    reply["prompt_token_ids"] = choice.pop("prompt_token_ids")
         return reply
 
     def _whole_fields(self, answer: Delta) -> Json:
@@ -154,11 +162,14 @@ class CompletionFormat(_ChoicesFormat):
         return self._whole_fields(delta)
 
     def _logprobs(self, delta: Delta) -> Json:
-        token_ids, positions = [*delta.token_ids], [*delta.logprobs]
+        token_ids = [*delta.token_ids]
+        positions = [*delta.logprobs]
         offsets = [self._echoed.get(delta.index, 0) + offset for offset in delta.offsets]
-        if echo := delta.echo:
-            token_ids[:0], positions[:0], offsets[:0] = echo.token_ids, echo.logprobs, echo.offsets
-        unscored = [None] if echo else []  # nothing predicts a prompt's first token
+        if delta.echo:
+            token_ids = [*delta.echo.token_ids, *token_ids]
+            positions = [*delta.echo.logprobs, *positions]
+            offsets = [*delta.echo.offsets, *offsets]
+        unscored = [None] if delta.echo else []  # nothing predicts a prompt's first token
         # This API lists the chosen token too, even when it is not among the likeliest.
         tops = (
             {self._token_text(entry.token_id): _finite(entry) for entry in (*at.top, at.chosen)}
@@ -175,7 +186,8 @@ class CompletionFormat(_ChoicesFormat):
 def _message_fields(delta: Delta) -> Json:
     fields: Json = {}
     if delta.reasoning:  # vLLM's clients read the first, and llama.cpp's the second
-        fields["reasoning"] = fields["reasoning_content"] = delta.reasoning
+        fields["reasoning"] = delta.reasoning
+        fields["reasoning_content"] = delta.reasoning
     if delta.text or not delta.calls:
         fields["content"] = delta.text
     if delta.calls:

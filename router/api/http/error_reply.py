@@ -33,10 +33,11 @@ def anthropic_error(error: ApiError) -> Json:
 
 
 def _overflow(error: ContextExceeded) -> str:
-    """On these words Anthropic's clients lower max_tokens, or shorten the history."""
+    """Returns the words on which Anthropic's clients lower max_tokens, or shorten the history."""
     if not error.needed:
         return "prompt is too long"
-    (prompt, output), limit = error.needed, error.limit
+    prompt, output = error.needed
+    limit = error.limit
     if prompt < limit:
         return f"input length and `max_tokens` exceed context limit: {prompt} + {output} > {limit}"
     return f"prompt is too long: {prompt} tokens > {limit - 1} maximum"

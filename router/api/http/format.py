@@ -25,22 +25,27 @@ class ReplyFormat(ABC, Generic[B]):
         self.body = body
 
     @abstractmethod
-    def whole(self, answers: Sequence[Delta]) -> Json: ...
+    def whole(self, answers: Sequence[Delta]) -> Json:
+        """Returns the body of a reply that is not streamed, from each choice's whole answer."""
 
     @abstractmethod
-    def events(self, delta: Delta) -> str: ...
+    def events(self, delta: Delta) -> str:
+        """Returns the events that stream one delta."""
 
     @abstractmethod
-    def last_events(self) -> str: ...
+    def last_events(self) -> str:
+        """Returns the events that end a stream once every choice has finished."""
 
     @abstractmethod
-    def error_event(self, error: ApiError) -> str: ...
+    def error_event(self, error: ApiError) -> str:
+        """Returns the events that end a stream which has begun, and then failed."""
 
 
 def encode(content: Json) -> bytes:
-    """In ASCII, since some clients split lines at U+2028 and U+0085 too.
+    """Writes JSON in ASCII, since some clients split lines at U+2028 and U+0085 too.
 
-    JSON has no NaN or infinity, though a model's arguments or a client's own tools may hold one.
+    NaN and infinity become null. JSON has neither, though a model's arguments or a client's own
+    tools may hold one.
     """
     return to_json(content, ensure_ascii=True, inf_nan_mode="null")
 

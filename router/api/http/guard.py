@@ -25,11 +25,13 @@ class Guard:
         try:
             await self._pass_on(scope, receive, send)
         except ApiError as error:
-            report_refusal(self._service.metrics, arrival := Arrival(), error)
+            arrival = Arrival()
+            report_refusal(self._service.metrics, arrival, error)
             await ErrorReply(error, arrival.headers)(scope, receive, send)
 
     async def _pass_on(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service, headers = self._service, Headers(scope=scope)
+        service = self._service
+        headers = Headers(scope=scope)
         is_open = scope["path"] in _OPEN_PATHS and scope["method"] != "POST"
         if not (is_open or service.keys.admit(headers)):
             raise Unauthorized(service.keys.refusal)
@@ -43,6 +45,7 @@ class Guard:
 
 
 def _counted(receive: Receive, count: Callable[[int], None]) -> Receive:
+    """Wraps `receive`, so that it counts the body's bytes, and refuses a body that stalls."""
     more = True
 
     async def receive_counted() -> Message:

@@ -12,7 +12,7 @@ _REFUSAL = {"description": "The request is refused, and the body's `error` says 
 
 
 def describe(app: FastAPI, bodies: Mapping[str, Sequence[type[Schema]]]) -> Json:
-    """`bodies` has the kinds of body that each path takes."""
+    """Returns the app's description. `bodies` has the kinds of body that each path takes."""
     description = get_openapi(title=app.title, version=app.version, routes=app.routes)
     references, definitions = models_json_schema(
         [(body, "validation") for kinds in bodies.values() for body in kinds],

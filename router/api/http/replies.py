@@ -73,10 +73,11 @@ class StreamedReply(Reply):
         try:
             async with aclosing(self._generation.deltas()) as deltas:
                 async for delta in deltas:
-                    if delta.echo:
-                        await self._write(send, await asyncio.to_thread(self._format.events, delta))
+                    if delta.echo:  # a long prompt's logprobs take long to write
+                        events = await asyncio.to_thread(self._format.events, delta)
                     else:
-                        await self._write(send, self._format.events(delta))
+                        events = self._format.events(delta)
+                    await self._write(send, events)
         finally:
             heartbeat.cancel()
         await self._write(send, self._format.last_events(), last=True)
@@ -88,7 +89,10 @@ class StreamedReply(Reply):
             await super()._fail(error, scope, receive, send)
 
     async def _send_heartbeats(self, send: Send) -> None:
-        """Clients and proxies give up on a silent connection, and a prefill can take minutes."""
+        """Sends a comment now and then.
+
+        Clients and proxies give up on a silent connection, and a prefill can take minutes.
+        """
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             await self._write(send, ": keep-alive\n\n")

@@ -38,7 +38,8 @@ async def _generate(
 ) -> Response:
     body = body_type.read(raw)
     generation = await service.accept(arrival, body.to_prompts(), body)
-    return (StreamedReply if body.stream else Reply)(format_type(service.model, generation, body))
+    reply_format = format_type(service.model, generation, body)
+    return StreamedReply(reply_format) if body.stream else Reply(reply_format)
 
 
 async def _count_tokens(service: Service, arrival: Arrival, raw: bytes) -> Response:
@@ -96,7 +97,8 @@ def _endpoint(service: Service, handler: Handler) -> Callable[[Request], Awaitab
         except ClientDisconnect:
             return ErrorReply(InvalidRequest("The body was cut short."))
         except Exception as cause:
-            report_refusal(service.metrics, arrival, error := as_api_error(arrival, cause))
+            error = as_api_error(arrival, cause)
+            report_refusal(service.metrics, arrival, error)
             return ErrorReply(error, arrival.headers)
 
     return endpoint

@@ -16,8 +16,10 @@ class TokenizeBody(Schema):
     def read(raw: bytes) -> tuple["TokenizeBody", Prompt]:
         fields = read_json(raw)
         if fields.get("messages") is not None:
-            return (chat := TokenizeChat.parse(fields)), chat
-        return (text := TokenizeText.parse(fields)), text.prompt
+            chat = TokenizeChat.parse(fields)
+            return chat, chat
+        text = TokenizeText.parse(fields)
+        return text, text.prompt
 
 
 class TokenizeText(TokenizeBody):

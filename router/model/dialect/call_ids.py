@@ -18,7 +18,10 @@ def new_short() -> str:
 
 
 def shorten(call_id: str) -> str:
-    """Always the same for one id, so a result still matches its call, and a prompt its cache."""
+    """Returns a short id for any id.
+
+    It is always the same for one id, so a result still matches its call, and a prompt its cache.
+    """
     if _SHORT.fullmatch(call_id):
         return call_id
     digest = hashlib.sha256(call_id.encode(errors="replace")).digest()

@@ -11,7 +11,10 @@ _PLAIN_NAME = re.compile(r"[\w.:/-]+")
 
 
 class TextBuffer:
-    """Text without the `hidden` markers. Whitespace waits for the next word: a call may drop it."""
+    """Collects text, without the `hidden` markers.
+
+    Whitespace is held back until the next word, since a call that follows drops it.
+    """
 
     def __init__(self, hidden: tuple[str, ...]) -> None:
         self.hidden = hidden
@@ -23,7 +26,8 @@ class TextBuffer:
         self._after_cut = False
 
     def add(self, text: str) -> None:
-        text, self._undecided = self._undecided + text, ""
+        text = self._undecided + text
+        self._undecided = ""
         at = 0
         for found in marker_pattern(self.hidden + self.closer, or_beginning=True).finditer(text):
             self._show(text[at : found.start()])
@@ -35,7 +39,7 @@ class TextBuffer:
         self._show(text[at:])
 
     def cut(self) -> None:
-        """Drops the whitespace here, but for what parts earlier words from later ones."""
+        """Drops the whitespace at this point, except what separates earlier and later words."""
         self._settle()
         self._space.clear()
         self._after_cut = True
@@ -64,7 +68,8 @@ class TextBuffer:
                 spaced if self._has_words or not self._after_cut else spaced.lstrip()
             )
             self._space.clear()
-            self._has_words, self._after_cut = True, False
+            self._has_words = True
+            self._after_cut = False
         self._space.append(text[len(words) :])
 
 
@@ -93,7 +98,10 @@ class Collector:
         self.text.hidden = self._hidden
 
     def can_call(self, name: str, *, marked: bool) -> bool:
-        """After a marker a made-up name is a call too, so that the client can correct the model."""
+        """Whether this name makes a call.
+
+        After a marker a made-up name does too, so that the client can correct the model.
+        """
         return name in self.tools or (marked and _PLAIN_NAME.fullmatch(name) is not None)
 
     def begin_call(self, name: str) -> None:
@@ -107,7 +115,8 @@ class Collector:
 
     def take(self) -> Parsed:
         self._close_delta()
-        deltas, self._deltas = self._deltas, []
+        deltas = self._deltas
+        self._deltas = []
         return Parsed(self.reasoning.take(), self.text.take(), deltas)
 
     def _close_delta(self) -> None:

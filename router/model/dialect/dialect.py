@@ -52,7 +52,7 @@ class Dialect:
         tool_parser: str | None,
         reasoning_parser: str | None,
     ) -> "Dialect":
-        """The parsers that are named, or else those that the chat template shows."""
+        """Picks the parsers that are named, or else those that the chat template shows."""
         template = template_source or ""
         tool_format = _choose(FORMATS, template, tool_parser, "--tool-call-parser") or hermes.FORMAT
         if reasoning_parser == "none":
@@ -63,7 +63,10 @@ class Dialect:
     def parser(
         self, prompt_tail: str, tools: ToolUse | None, *, constrained: bool
     ) -> Parser | None:
-        """None if there is nothing to parse. `constrained`: the answer has a response format."""
+        """Returns a parser for one answer, or None if there is nothing to parse.
+
+        `constrained` says that the answer has a response format.
+        """
         state = self._reasoning_state(prompt_tail)
         if tools is None and state is ReasoningState.OVER:
             return None
@@ -77,7 +80,10 @@ class Dialect:
         )
 
     def grammar(self, prompt_tail: str, answer: str | None, tools: ToolUse | None) -> str | None:
-        """The whole output's grammar, given a response format's. Compiles schemas, so it blocks."""
+        """Returns the whole output's grammar. `answer` is that of the response format, if any.
+
+        It compiles schemas, so it blocks.
+        """
         state = self._reasoning_state(prompt_tail)
         lark = Lark(self._marker_tokens)
         if tools and (tools.enforced or answer):
@@ -91,7 +97,7 @@ class Dialect:
         return lark.finish(rule)
 
     def history(self, messages: list[Message]) -> list[Message]:
-        """OpenAI's messages, with their past calls in a form that the template renders."""
+        """Returns the messages with their past calls in a form that the template renders."""
         return [adapt(message, self.tool_format, self._template) for message in messages]
 
     def _reasoning_state(self, prompt_tail: str) -> ReasoningState:
@@ -106,6 +112,10 @@ def check_parsers(tool_parser: str | None, reasoning_parser: str | None) -> None
 
 
 def _choose(kinds: Sequence[_Kind], template: str, name: str | None, flag: str) -> _Kind | None:
+    """Picks the first kind that has this name and whose sign is in the template.
+
+    If no sign is there, it picks the last kind with the name, or None if no name is given.
+    """
     fitting = [kind for kind in kinds if not name or name in kind.names]
     if not fitting:
         known = ", ".join(sorted({each for kind in kinds for each in kind.names}))

@@ -17,7 +17,10 @@ def reasoning_rule(lark: Lark, style: ReasoningStyle, state: ReasoningState) -> 
 
 
 def calls_rule(lark: Lark, tool_format: ToolFormat, tools: ToolUse, answer: str | None) -> str:
-    """Calls or, unless they are required, the answer. Without an answer's grammar, that is text."""
+    """Returns the rule for calls or, unless they are required, the answer.
+
+    Without a grammar for the answer, it is any text.
+    """
     following = tool_format.grammar(lark, tools)
     bare = [following.pop("")] if tool_format.bare else []
     marked = [f"{lark.marker(opener)} {rest}" for opener, rest in following.items()]

@@ -15,7 +15,7 @@ _ESCAPES = {code: json.dumps(chr(code))[1:-1] for code in range(0x20)}
 
 
 def decode(text: str) -> Any:
-    """The value, or INVALID."""
+    """Returns the JSON's value, or INVALID."""
     try:
         return json.loads(text, parse_constant=_refuse)
     except (ValueError, RecursionError):
@@ -33,12 +33,18 @@ def read_value(reader: Reader, stops: tuple[str, ...]) -> Reading[str]:
 
 
 def copy_value(reader: Reader, stops: tuple[str, ...], sink: Sink) -> Reading[None]:
-    """Only brackets and quotes are checked. Outside a string, a stop ends an unclosed value."""
+    """Passes one JSON value on to the sink. Only its brackets and quotes are checked.
+
+    Outside a string, any of `stops` ends a value that is still open.
+    """
     if (yield from reader.peek()) not in ("{", "[", '"'):
         sink((yield from reader.span(_SCALAR)))
         return
     depth = 0
-    while (mark := (yield from reader.until((*_DEPTH, '"', *stops), sink))) and mark not in stops:
+    while True:
+        mark = yield from reader.until((*_DEPTH, '"', *stops), sink)
+        if not mark or mark in stops:
+            return
         sink((yield from reader.character()))
         if mark == '"':
             yield from _copy_rest_of_string(reader, sink)
@@ -48,11 +54,14 @@ def copy_value(reader: Reader, stops: tuple[str, ...], sink: Sink) -> Reading[No
 
 
 def _copy_rest_of_string(reader: Reader, sink: Sink) -> Reading[None]:
-    while mark := (yield from reader.until(('"', "\\"), lambda s: sink(s.translate(_ESCAPES)))):
+    while True:
+        mark = yield from reader.until(('"', "\\"), lambda s: sink(s.translate(_ESCAPES)))
+        if not mark:
+            return
         sink((yield from reader.character()))
         if mark == '"':
             return
-        sink((yield from reader.character()))
+        sink((yield from reader.character()))  # the one that the backslash escapes
 
 
 def _refuse(constant: str) -> NoReturn:

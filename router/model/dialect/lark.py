@@ -40,7 +40,10 @@ class Lark:
         return literal(spelling) if token_id is None else f"<[{token_id}]>"
 
     def through(self, marker: str, text: str = ANY_TEXT) -> str:
-        """`text`, then the marker. Parsers cannot tell its token from its letters: both count."""
+        """Matches `text`, and then the marker.
+
+        Parsers cannot tell a marker's token from its letters, so both count.
+        """
         spelled = self.rule(f"{text} {literal(marker)}", lazy=True)
         if marker not in self._marker_tokens:
             return spelled
@@ -50,7 +53,7 @@ class Lark:
         return self._embed([{"json_schema": schema}])
 
     def grammar(self, source: str) -> str:
-        """Another whole grammar."""
+        """Embeds another whole grammar."""
         return self._embed(grammar_parts(source))
 
     def finish(self, start: str) -> str:

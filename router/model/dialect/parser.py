@@ -12,7 +12,7 @@ _NEWLINES = re.compile(r"\n*")
 
 
 class Parser:
-    """One answer. With a response format (`constrained`), it is all calls or all text."""
+    """Parses one answer. With a response format (`constrained`), it is all calls or all text."""
 
     def __init__(
         self,
@@ -29,6 +29,7 @@ class Parser:
         self._reading = self._read(reasoning, state, tool_format)
 
     def push(self, text: str) -> Parsed:
+        """Takes the next piece of the output, and returns what has become certain."""
         self._reader.feed(text)
         next(self._reading, None)
         return self._collector.take()
@@ -52,7 +53,8 @@ class Parser:
         self._collector.text.end()
 
     def _read_reasoning(self, style: ReasoningStyle, state: ReasoningState) -> Reading[None]:
-        reader, collector = self._reader, self._collector
+        reader = self._reader
+        collector = self._collector
         if not (yield from reader.next_is(*style.openers)) and state is ReasoningState.OPTIONAL:
             collector.text.add(reader.claim())
             return
@@ -68,7 +70,8 @@ class Parser:
             collector.text.cut()
 
     def _read_calls(self, tool_format: ToolFormat) -> Reading[None]:
-        reader, text = self._reader, self._collector.text
+        reader = self._reader
+        text = self._collector.text
         text.add((yield from reader.space()))
         # A response format may ask for the very JSON that a bare call is.
         starts = (

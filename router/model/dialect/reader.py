@@ -34,19 +34,20 @@ class Reader:
         self._unclaimed: list[str] = []
 
     def feed(self, text: str) -> None:
-        self._text, self._at = self._text[self._at :] + text, 0
+        self._text = self._text[self._at :] + text
+        self._at = 0
 
     def end(self) -> None:
         self._ended = True
 
     def claim(self) -> str:
-        """All that was read since the last claim. What no call claims goes out as text."""
+        """Takes all that was read since the last claim. What no call claims goes out as text."""
         text = "".join(self._unclaimed)
         self._unclaimed.clear()
         return text
 
     def peek(self) -> Reading[str]:
-        """The next character, or "" at the end."""
+        """Returns the next character without reading it, or "" at the end."""
         while self._at == len(self._text) and not self._ended:
             yield
         return self._text[self._at : self._at + 1]
@@ -56,7 +57,7 @@ class Reader:
         return self._take(self._at + len(character))
 
     def sees(self, *markers: str) -> Reading[str]:
-        """The one of these that comes next, or ""."""
+        """Returns the marker that comes next without reading it, or "" if none does."""
         yield from self.peek()
         while found := self._pattern(markers).match(self._text, self._at):
             if not found.lastindex:
@@ -65,12 +66,12 @@ class Reader:
         return ""
 
     def accept(self, *markers: str) -> Reading[str]:
-        """Like `sees`, and reads it."""
+        """Reads and returns the marker that comes next, or returns "" if none does."""
         marker = yield from self.sees(*markers)
         return self._take(self._at + len(marker))
 
     def next_is(self, *markers: str) -> Reading[str]:
-        """Like `accept`, after any whitespace."""
+        """Skips any whitespace, and then accepts a marker."""
         yield from self.space()
         return (yield from self.accept(*markers))
 
@@ -100,6 +101,7 @@ class Reader:
         return marker_pattern(markers, or_beginning=not self._ended)
 
     def _take(self, end: int) -> str:
-        text, self._at = self._text[self._at : end], end
+        text = self._text[self._at : end]
+        self._at = end
         self._unclaimed.append(text)
         return text

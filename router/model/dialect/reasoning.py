@@ -7,9 +7,9 @@ from enum import Enum, auto
 class ReasoningState(Enum):
     """Where the prompt leaves the model."""
 
-    OPEN = auto()
-    OPTIONAL = auto()
-    OVER = auto()
+    OPEN = auto()  # inside its reasoning
+    OPTIONAL = auto()  # free to begin reasoning, or to answer at once
+    OVER = auto()  # past its reasoning, or without any
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ def arguments_schema(tool: Tool) -> JsonSchema:
 
 
 def compilable(schema: JsonSchema, tool: Tool, *, fallback: JsonSchema) -> JsonSchema:
+    """Returns the schema if it compiles. If not, a strict tool is refused, and others fall back."""
     schema, error = _try_to_compile(schema, tool)
     if not error:
         return schema
@@ -46,7 +47,11 @@ def unenforceable(tool: Tool, reason: str) -> InvalidRequest:
 
 
 def _try_to_compile(schema: JsonSchema, tool: Tool) -> tuple[JsonSchema, str]:
-    """Also returns why it does not compile. One lookahead should not cost a tool all its checks."""
+    """Returns the schema to use, and why it does not compile, which is "" if it does.
+
+    A tool that is not strict is tried without its patterns too: one lookahead should not cost it
+    all its checks.
+    """
     schema = _with_options(schema, tool)
     error = _compile_error(schema, tool)
     if error and not tool.strict and (plainer := _without("pattern", schema)) != schema:
@@ -61,7 +66,7 @@ def _with_options(schema: JsonSchema, tool: Tool) -> JsonSchema:
 
 
 def _without(keyword: str, part: Any, levels: int = 16) -> Any:
-    """For a keyword whose value is a string, which tells it from a property of that name."""
+    """Removes a keyword whose value is a string, which tells it from a property of that name."""
     if levels and isinstance(part, list):
         return [_without(keyword, each, levels - 1) for each in part]
     if levels and isinstance(part, dict):

@@ -61,10 +61,10 @@ class MessagesBody(Body):
         return ResponseFormat.parse({"type": format.get("type"), "json_schema": format})
 
     def to_prompts(self) -> Sequence[Prompt]:
-        messages, choice = list(self._messages()), self.tool_choice
+        choice = self.tool_choice
         thinks = {"enable_thinking": self.thinking.type != "disabled"} if self.thinking else {}
         fields = {
-            "messages": messages,
+            "messages": list(self._messages()),
             # A tool without a schema is one of Anthropic's own, which no other model knows.
             "tools": [
                 {"function": tool | {"parameters": tool["input_schema"]}}
@@ -92,8 +92,11 @@ class MessagesBody(Body):
 
 
 def _messages_of(turn: Turn) -> Iterator[Json]:
-    """Each result of a tool is a message of its own, ahead of the rest."""
-    texts, thoughts, calls, results = [], [], [], []
+    """Yields a turn as chat messages. Each tool result is one of its own, ahead of the rest."""
+    texts = []
+    thoughts = []
+    calls = []
+    results = []
     for block in turn.content:
         match block:
             case {"type": "tool_result", "tool_use_id": str(call_id)}:
@@ -109,7 +112,8 @@ def _messages_of(turn: Turn) -> Iterator[Json]:
                 texts.append(_text(block))
     yield from results
     if texts or calls or not results:
-        content, reasoning = "\n".join(texts), "\n".join(thoughts)
+        content = "\n".join(texts)
+        reasoning = "\n".join(thoughts)
         yield {"role": turn.role, "content": content, "reasoning": reasoning, "tool_calls": calls}
 
 

@@ -22,7 +22,7 @@ _DELTAS = {
 
 class MessagesFormat(BlockFormat[MessagesBody]):
     def whole(self, answers: Sequence[Delta]) -> Json:
-        self.events(answers[0])
+        self.events(answers[0])  # builds the blocks
         return self._message() | self._ending()
 
     def last_events(self) -> str:

@@ -55,7 +55,7 @@ class ResponsesBody(Body):
 
     @cached_property
     def offered(self) -> dict[str, ClientTool]:
-        """By the name that the model calls."""
+        """The client's tools, by the name that the model calls."""
         tools: list[object] = [*self.tools]
         for item in self.input:
             match item:

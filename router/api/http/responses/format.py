@@ -27,7 +27,7 @@ class ResponsesFormat(BlockFormat[ResponsesBody]):
         self._numbers = itertools.count()
 
     def whole(self, answers: Sequence[Delta]) -> Json:
-        self.events(answers[0])
+        self.events(answers[0])  # builds the blocks
         return self._finished()
 
     def last_events(self) -> str:
@@ -35,7 +35,7 @@ class ResponsesFormat(BlockFormat[ResponsesBody]):
         return self._event(response["status"], response=response)
 
     def error_event(self, error: ApiError) -> str:
-        """The first is for agents, which read its response. The second makes SDKs raise."""
+        """Returns two events. Agents read the first one's response, and SDKs raise at the other."""
         failure = {"code": "server_error", "message": str(error)}
         failed = self._event("failed", response=self._response("failed") | {"error": failure})
         fields = {"sequence_number": next(self._numbers), "param": None, **failure}
@@ -61,7 +61,8 @@ class ResponsesFormat(BlockFormat[ResponsesBody]):
         )
 
     def _close(self, block: Block) -> str:
-        name, place = f"{_STREAMS[block.kind]}.done", self._position(block)
+        name = f"{_STREAMS[block.kind]}.done"
+        place = self._position(block)
         item = self._item(block)
         if item["type"] == "custom_tool_call":
             text = self._event("custom_tool_call_input.delta", **place, delta=item["input"])
@@ -83,7 +84,7 @@ class ResponsesFormat(BlockFormat[ResponsesBody]):
         return {"item_id": self._id(block), "output_index": block.index, "content_index": 0}
 
     def _tool(self, block: Block) -> ClientTool:
-        """The model may have made the name up."""
+        """Returns the tool that the block calls, or a plain one if the model made the name up."""
         return self.body.offered.get(block.name or "") or ClientTool({"name": block.name})
 
     def _item(self, block: Block) -> Json:
@@ -96,7 +97,8 @@ class ResponsesFormat(BlockFormat[ResponsesBody]):
         return item | {"type": "message", "role": "assistant", "content": [_part(block)]}
 
     def _finished(self) -> Json:
-        generation, cut = self.generation, self.latest.finish_reason == FINISH_REASON_LENGTH
+        generation = self.generation
+        cut = self.latest.finish_reason == FINISH_REASON_LENGTH
         response = self._response("incomplete" if cut else "completed")
         response["incomplete_details"] = {"reason": "max_output_tokens"} if cut else None
         response["usage"] = {

@@ -12,14 +12,14 @@ _ONE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "req
 
 @dataclass(frozen=True)
 class ClientTool:
-    """One that the client runs: a function, or a custom tool, whose input is free text."""
+    """A tool that the client runs: a function, or a custom tool, whose input is free text."""
 
     fields: Json
     namespace: str | None = None
 
     @property
     def name(self) -> str:
-        """What the model calls it."""
+        """The name that the model calls it by."""
         return flat_name(self.fields | {"namespace": self.namespace})
 
     @property
@@ -38,7 +38,7 @@ class ClientTool:
         return function | {"description": description, "parameters": _ONE_TEXT}
 
     def call_fields(self, arguments: str) -> Json:
-        """Those of the output item for a call of it."""
+        """Returns the fields of the output item for a call of this tool."""
         fields = {"name": self.fields["name"]}
         if self.namespace:
             fields["namespace"] = self.namespace
@@ -50,7 +50,7 @@ class ClientTool:
 
 
 def client_tools(tools: Iterable[object], namespace: str | None = None) -> Iterator[ClientTool]:
-    """Agents list hosted tools too, such as web search. They are left out, and so never called."""
+    """Yields the tools that the client runs. Hosted ones, such as web search, are left out."""
     for tool in tools:
         match tool:
             case {"type": "function" | "custom"} if isinstance(tool, dict):
@@ -60,8 +60,9 @@ def client_tools(tools: Iterable[object], namespace: str | None = None) -> Itera
 
 
 def flat_name(named: Json) -> str:
-    """What the model calls a tool, from the tool or from a call or choice of it."""
-    name, namespace = named.get("name"), named.get("namespace") or ""
+    """Returns the name that the model calls a tool by, from the tool, a call or a choice."""
+    name = named.get("name")
+    namespace = named.get("namespace") or ""
     if not (isinstance(name, str) and isinstance(namespace, str) and len(namespace) <= 256):
         raise InvalidRequest("A tool needs a name, and its namespace should be a short string.")
     return f"{namespace.rstrip('_')}__{name}" if namespace else name

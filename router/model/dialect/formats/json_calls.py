@@ -14,7 +14,7 @@ _OTHER_KEYS = ("name", "type", "id")
 def read_calls(
     reader: Reader, collector: Collector, stops: tuple[str, ...], *, marked: bool
 ) -> Reading[bool]:
-    """One call or several, with or without a list's brackets. True if all that it read is calls."""
+    """Reads one call or several, in a list or not. Returns whether all that it read is calls."""
     listed = yield from reader.next_is("[")
     while (yield from _read_call(reader, collector, stops, marked)):
         separator = yield from reader.next_is(",", ";")
@@ -44,10 +44,11 @@ def list_rule(lark: Lark, tools: ToolUse) -> str:
 def _read_call(
     reader: Reader, collector: Collector, stops: tuple[str, ...], marked: bool
 ) -> Reading[bool]:
-    """Gives up at the first sign of other JSON, so that such an answer still streams."""
+    """Reads one call. It gives up at the first sign of other JSON, so that such text streams."""
     if not (yield from reader.next_is("{")):
         return False
-    name, arguments = "", "{}"
+    name = ""
+    arguments = "{}"
     mark = ","
     while mark == ",":
         key = yield from _read_key(reader)
@@ -63,8 +64,10 @@ def _read_call(
             name = decode(value)
             if not isinstance(name, str) or not collector.can_call(name, marked=marked):
                 return False
-        elif key in _ARGUMENT_KEYS and not (arguments := _as_object(value)):
-            return False
+        elif key in _ARGUMENT_KEYS:
+            arguments = _as_object(value)
+            if not arguments:
+                return False
         mark = yield from reader.next_is(",", "}")
     if not (name and mark):
         return False
@@ -98,11 +101,12 @@ def _read_key(reader: Reader) -> Reading[object]:
 
 
 def _as_object(text: str) -> str:
-    """The text of the object that this JSON is, or that it holds as a string. Or else ""."""
+    """Returns the text of the object that this JSON is, or holds as a string. "" if neither."""
     value = decode(text)
     if value in (None, ""):
         return "{}"
     if isinstance(value, str):
-        text, value = value, decode(value)
+        text = value
+        value = decode(text)
     # An escape in the string may have been half of a surrogate pair, which UTF-8 cannot carry.
     return text.encode(errors="backslashreplace").decode() if isinstance(value, dict) else ""

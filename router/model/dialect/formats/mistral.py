@@ -26,9 +26,8 @@ def _read(reader: Reader, collector: Collector) -> Reading[None]:
             yield from read_calls(reader, collector, (_OPEN,), marked=True)
         return
     if (yield from reader.accept(_ID)):
-        yield from reader.span(
-            _WORD
-        )  # a model's ids repeat from turn to turn, so ours replace them
+        # A model's ids repeat from turn to turn, so ours replace them.
+        yield from reader.span(_WORD)
     yield from reader.accept(_ARGS)
     yield from reader.space()
     if collector.can_call(name, marked=True) and (yield from reader.peek()) == "{":

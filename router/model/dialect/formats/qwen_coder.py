@@ -46,7 +46,10 @@ def _read(reader: Reader, collector: Collector) -> Reading[None]:
 
 
 def _read_parameters(reader: Reader, collector: Collector, tool: Tool | None) -> Reading[bool]:
-    """False if they break off. The JSON then stays open, so that no client runs half a call."""
+    """Reads a call's parameters, and returns False if they break off.
+
+    The JSON then stays open, so that no client runs half a call.
+    """
     separator = ""
     while (yield from reader.next_is(_PARAMETER)):
         key = yield from reader.span(_NAME)
@@ -89,7 +92,8 @@ def _grammar(lark: Lark, tools: ToolUse) -> dict[str, str]:
 
 
 def _parameters_rule(lark: Lark, tool: Tool, text: str) -> str:
-    schema, keys = xml_values.root(tool), xml_values.properties(tool)
+    schema = xml_values.root(tool)
+    keys = xml_values.properties(tool)
     if tool.strict:
         arguments_schema(tool)  # refuses what it would in any other format
         if not OTHER_KEYS.isdisjoint(schema) or not all(map(_NAME.fullmatch, keys)):
@@ -110,7 +114,8 @@ def _parameters_rule(lark: Lark, tool: Tool, text: str) -> str:
 
 
 def _value_rule(lark: Lark, tool: Tool, key: str, text: str) -> str:
-    parameter, end = Parameter.of(tool, key), _VALUE_ENDS[0]
+    parameter = Parameter.of(tool, key)
+    end = _VALUE_ENDS[0]
     if parameter.raw and parameter.choices:
         spellings = (each if isinstance(each, str) else encode(each) for each in parameter.choices)
         return one_of(literal(spelling + end) for spelling in spellings)

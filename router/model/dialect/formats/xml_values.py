@@ -46,7 +46,7 @@ class Parameter:
         return self.raw and self.types == {"string"}
 
     def to_json(self, text: str) -> str:
-        """Text that is not of the schema's type stays a string, for the client to complain of."""
+        """Converts a value. One of the wrong type stays a string, for the client to complain of."""
         source = _PYTHON_WORDS.get(text.strip(), text.strip())
         value = decode(source)
         if value is INVALID:
@@ -59,7 +59,7 @@ class Parameter:
 
 
 def root(tool: Tool) -> JsonSchema:
-    """The schema that lists the parameters, if there is just one."""
+    """Returns the schema that lists the parameters, if there is just one."""
     parts = _alternatives(tool.parameters, tool.parameters)
     return parts[0] if len(parts) == 1 and "properties" not in tool.parameters else tool.parameters
 
@@ -70,7 +70,7 @@ def properties(tool: Tool) -> JsonSchema:
 
 
 def standalone(tool: Tool, key: str) -> JsonSchema:
-    """One parameter's schema, with whatever it refers to."""
+    """Returns one parameter's schema, with whatever it refers to."""
     schema = properties(tool).get(key)
     if not isinstance(schema, dict):
         return {}
@@ -81,12 +81,14 @@ def standalone(tool: Tool, key: str) -> JsonSchema:
 
 
 def _alternatives(schema: Any, document: JsonSchema) -> list[JsonSchema]:
-    """The schemas of which a value must fit one, with references followed."""
-    found, waiting = [], [schema]
+    """Returns the schemas of which a value must fit one, with references followed."""
+    found = []
+    waiting = [schema]
     for _ in range(_MAX_PARTS):
         if not waiting:
             break
-        match part := waiting.pop(0):
+        part = waiting.pop(0)
+        match part:
             case {"$ref": str(pointer), **rest}:
                 waiting.append(_resolve_ref(pointer, document) | rest)
             case {"allOf": [dict(only)], **rest}:
