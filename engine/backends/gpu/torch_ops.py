@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.backends.gpu.step import Step
+from engine.backends.gpu.context import LaunchContext
 from engine.backends.gpu.weights import LibraryInt4, Weight
 from engine.backends.reference import ops as reference
 from engine.graph.batch import Batch
@@ -18,53 +18,57 @@ _PIECE_WEIGHTS = 1 << 23  # that are unpacked at once
 _PIECE_FLOATS = 1 << 24  # of attention's scores, or of the KV that they come from
 
 
-def run(op: str, step: Step, batch: Batch, out: Tensor | None, *operands: Any) -> None:
-    plain = reference.Step(batch, step.kv, range(len(batch)))
+def run(op: str, context: LaunchContext, batch: Batch, out: Tensor | None, *operands: Any) -> None:
+    plain = reference.ForwardContext(batch, context.kv, range(len(batch)))
     if op in _REPLACED:
-        result = _REPLACED[op](step, *operands)
+        result = _REPLACED[op](context, *operands)
     else:
         result = (attention if op == "attention" else getattr(reference, op))(plain, *operands)
     if out is not None:
         out.copy_(result)
 
 
-def embed(step: Step, table: Weight) -> Tensor:
-    return table.floats(step.inputs["tokens"][: step.shape.rows])
+def embed(context: LaunchContext, table: Weight) -> Tensor:
+    return table.floats(context.inputs["tokens"][: context.shape.rows])
 
 
 def linear(
-    step: Step,
+    context: LaunchContext,
     x: Tensor,
     weight: Weight | LibraryInt4,
     bias: Tensor | None,
     residual: Tensor | None,
 ) -> Tensor:
     if isinstance(weight, LibraryInt4):
-        out = step.empty(len(x), weight.scales.shape[1])
-        step.device.int4_matmul(out, x.to(step.dtype).contiguous(), *weight)
+        out = context.empty(len(x), weight.scales.shape[1])
+        context.device.int4_matmul(out, x.to(context.dtype).contiguous(), *weight)
     else:
-        out = _multiply(step, x, weight)
+        out = _multiply(context, x, weight)
     return sum((term for term in (bias, residual) if term is not None), out)
 
 
-def experts(step: Step, x: Tensor, routes: Tensor, gate_up: Weight, down: Weight) -> Tensor:
+def experts(
+    context: LaunchContext, x: Tensor, routes: Tensor, gate_up: Weight, down: Weight
+) -> Tensor:
     chosen, weights = routes.chunk(2, -1)
     out = x.new_zeros(len(x), down.outputs)
     for expert in map(int, chosen.unique().tolist()):
         rows, ranks = torch.where(chosen == expert)
-        gate, up = _multiply(step, x[rows], gate_up, expert).chunk(2, -1)
-        result = _multiply(step, functional.silu(gate) * up, down, expert)
+        gate, up = _multiply(context, x[rows], gate_up, expert).chunk(2, -1)
+        result = _multiply(context, functional.silu(gate) * up, down, expert)
         out.index_add_(0, rows, result * weights[rows, ranks, None])
     return out
 
 
 def attention(
-    step: reference.Step, queries: Tensor, layer: int, scale: float, window: int
+    context: reference.ForwardContext, queries: Tensor, layer: int, scale: float, window: int
 ) -> Tensor:
     """Over a piece of the past at a time. All of a long prompt's scores would not fit a card."""
-    _, _, kv_heads, _, page, dim = step.kv.shape
+    _, _, kv_heads, _, page, dim = context.kv.shape
     out = torch.empty_like(queries)
-    for first, (rows, positions, table) in zip(step.batch.firsts, step.sequences(), strict=True):
+    for first, (rows, positions, table) in zip(
+        context.batch.firsts, context.sequences(), strict=True
+    ):
         end = int(first) + len(positions)
         reach = window or end
         # [KV head, row and query head of its group, dim]
@@ -75,7 +79,7 @@ def attention(
         size = max(1, _PIECE_FLOATS // (kv_heads * max(len(places), 2 * dim)))
         for start in range(max(0, int(first) + 1 - reach), end, size):
             past = torch.arange(start, min(start + size, end), device=out.device)
-            both = step.kv[table[past // page], layer, :, :, past % page].float()
+            both = context.kv[table[past // page], layer, :, :, past % page].float()
             keys, values = both.permute(2, 1, 0, 3)  # each [KV head, position, dim]
             unseen = (past > places) | (past <= places - reach)
             scores = (own @ keys.mT).masked_fill_(unseen, -torch.inf)
@@ -87,14 +91,16 @@ def attention(
     return out
 
 
-def sample(step: Step, logits: Tensor) -> Tensor:
-    temperatures, top_ps = (step.inputs[n][: len(logits), None] for n in ("temperatures", "top_ps"))
+def sample(context: LaunchContext, logits: Tensor) -> Tensor:
+    temperatures, top_ps = (
+        context.inputs[n][: len(logits), None] for n in ("temperatures", "top_ps")
+    )
     warm = temperatures > 0
     scores = (logits - logits.amax(1, keepdim=True)) / torch.where(warm, temperatures, 1)
     ranked = scores.sort(descending=True).values
     within = (ranked.softmax(1).cumsum(1)[:, :-1] < top_ps) | (top_ps >= 1)
     floor = ranked.gather(1, within.sum(1, keepdim=True))
-    keys = step.inputs["noise_keys"][: 2 * len(logits)].view(-1, 2)
+    keys = context.inputs["noise_keys"][: 2 * len(logits)].view(-1, 2)
     noisy = torch.where(scores >= floor, scores + _noise(keys, logits.shape[1]), -torch.inf)
     return torch.where(warm, noisy, logits).argmax(1)
 
@@ -113,14 +119,14 @@ def _noise(keys: Tensor, count: int) -> Tensor:
     return -torch.log(-torch.where(uniform < 0.5, torch.log1p(-uniform), torch.log(rest)))
 
 
-def _multiply(step: Step, x: Tensor, weight: Weight, expert: int = 0) -> Tensor:
-    x, first = x.to(step.dtype), expert * weight.outputs
+def _multiply(context: LaunchContext, x: Tensor, weight: Weight, expert: int = 0) -> Tensor:
+    x, first = x.to(context.dtype), expert * weight.outputs
     size = max(1, _PIECE_WEIGHTS // weight.inputs) if weight.bits else weight.outputs
     pieces = []
     for start in range(0, weight.outputs, size):
         floats = weight.floats(slice(first + start, first + min(start + size, weight.outputs)))
-        pieces.append(step.empty(len(x), len(floats)))
-        step.device.matmul(pieces[-1], x, floats.to(step.dtype))
+        pieces.append(context.empty(len(x), len(floats)))
+        context.device.matmul(pieces[-1], x, floats.to(context.dtype))
     return torch.cat(pieces, 1)
 
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from engine.backends.gpu import torch_ops
 from engine.backends.gpu.activations import Activations
+from engine.backends.gpu.context import LaunchContext
 from engine.backends.gpu.device import Device
 from engine.backends.gpu.inputs import Inputs, Shape, Shapes
-from engine.backends.gpu.step import Step
 from engine.graph.backend import Capacity
 from engine.graph.batch import NO_TOKEN, Batch
 from engine.graph.plan import Plan
@@ -136,17 +136,17 @@ class GpuWorkspace:
 
     def _launch(self, ops: range) -> None:
         instructions, launches = self._bound.program.instructions, self._bound.launches
-        step = self._step()
+        context = self._context()
         for index in ops:
             instruction = instructions[index]
             operands = self._operands_of(index)
             if instruction.out and not len(operands[0]):
                 continue  # nothing is sampled
             if launches:
-                launches[instruction.op](step, *operands)
+                launches[instruction.op](context, *operands)
             else:
                 no_result = [] if instruction.out else [None]
-                torch_ops.run(instruction.op, step, self._batch, *no_result, *operands)
+                torch_ops.run(instruction.op, context, self._batch, *no_result, *operands)
             self._on_progress()
 
     def _operands_of(self, index: int) -> list[Any]:
@@ -173,13 +173,13 @@ class GpuWorkspace:
             return
         out, logits = self._sampled[:count], self._operands_of(-1)[0][:count]
         if self._bound.launches:
-            self._bound.launches["sample"](self._step(), out, logits)
+            self._bound.launches["sample"](self._context(), out, logits)
         else:
-            torch_ops.run("sample", self._step(), self._batch, out, logits)
+            torch_ops.run("sample", self._context(), self._batch, out, logits)
         self._sampled_here[:count].copy_(out, non_blocking=True)
 
-    def _step(self) -> Step:
-        return Step(self._device, self._bound.dtype, self._kv, self._inputs, self._shape)
+    def _context(self) -> LaunchContext:
+        return LaunchContext(self._device, self._bound.dtype, self._kv, self._inputs, self._shape)
 
     def _wait(self) -> None:
         self._device.synchronize()

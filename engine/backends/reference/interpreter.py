@@ -60,14 +60,14 @@ class InterpreterWorkspace:
         self._batch, self._kv = batch, kv
 
     def run(self, ops: range, rows: range, heads: range) -> None:
-        step = reference.Step(self._batch, self._kv, rows)
+        context = reference.ForwardContext(self._batch, self._kv, rows)
         for index in ops:
             instruction = self._backend.program.instructions[index]
             if instruction.op == "attention" and heads.start > 0:
                 continue  # it covered every head when asked for the first
             args = self._backend.arguments[index]
             operands = [self._rows(a, rows) if isinstance(a, Value) else a for a in args]
-            result = self._backend.op(instruction.op)(step, *operands)
+            result = self._backend.op(instruction.op)(context, *operands)
             if instruction.out:
                 self._rows(instruction.out, rows).copy_(result)
 

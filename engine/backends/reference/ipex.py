@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from engine.backends.reference.interpreter import Interpreter
-from engine.backends.reference.ops import Step
+from engine.backends.reference.ops import ForwardContext
 from engine.graph.program import Matrix, Program
 from engine.weights.formats.precision import DTYPES, Precision
 from engine.weights.sources.source import Source
@@ -59,7 +59,12 @@ class IpexBackend(Interpreter):
         return {"linear": self._linear, "attention": self._attention}.get(name) or super().op(name)
 
     def _linear(
-        self, step: Step, x: Tensor, packed: Any, bias: Tensor | None, residual: Tensor | None
+        self,
+        context: ForwardContext,
+        x: Tensor,
+        packed: Any,
+        bias: Tensor | None,
+        residual: Tensor | None,
     ) -> Tensor:
         x = x.to(self._dtype).contiguous()
         weight, handle = packed.get_weight(), packed.get_data_handle()
@@ -69,12 +74,12 @@ class IpexBackend(Interpreter):
         return out
 
     def _attention(
-        self, step: Step, queries: Tensor, layer: int, scale: float, window: int = 0
+        self, context: ForwardContext, queries: Tensor, layer: int, scale: float, window: int = 0
     ) -> Tensor:
-        keys, values, tables = _pages(step, layer)
+        keys, values, tables = _pages(context, layer)
         heads = queries.unflatten(1, (-1, keys.shape[-1])).to(self._dtype).contiguous()
         out, starts, lengths = torch.empty_like(heads), [0], []
-        for rows, positions, _ in step.sequences():
+        for rows, positions, _ in context.sequences():
             starts.append(rows.stop)
             lengths.append(int(positions[-1]) + 1)
         if len(lengths) == len(heads):
@@ -93,10 +98,10 @@ class IpexBackend(Interpreter):
         return out.flatten(1)
 
 
-def _pages(step: Step, layer: int) -> tuple[Tensor, Tensor, Tensor]:
+def _pages(context: ForwardContext, layer: int) -> tuple[Tensor, Tensor, Tensor]:
     """Views of the keys and values as [page, head, position, dim], and each sequence's table."""
-    pages = step.kv[:, layer]
-    tables = torch.stack([table for _, _, table in step.sequences()])
+    pages = context.kv[:, layer]
+    tables = torch.stack([table for _, _, table in context.sequences()])
     if pages.shape[3] > _SLOT_PAGE:  # the static cache, of which a pass has one slot
         pages = pages[int(tables)].unflatten(2, (-1, _SLOT_PAGE)).movedim(2, 0)
         tables = torch.arange(len(pages))[None]

@@ -15,7 +15,7 @@ from engine.graph.batch import Batch
 
 
 @dataclass(frozen=True)
-class Step:
+class ForwardContext:
     """What is being run. Row 0 of every operand is `rows.start` of the batch."""
 
     batch: Batch
@@ -35,36 +35,36 @@ class Step:
                 )
 
 
-def embed(step: Step, table: Tensor) -> Tensor:
-    return table[step.batch.tokens[step.rows].tolist()]
+def embed(context: ForwardContext, table: Tensor) -> Tensor:
+    return table[context.batch.tokens[context.rows].tolist()]
 
 
-def rms_norm(step: Step, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def rms_norm(context: ForwardContext, x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Over each run of the weight's length: a whole row, or each head."""
     runs = torch.unflatten(x, 1, (-1, len(weight)))
     return (runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + eps) * weight).flatten(1)
 
 
 def linear(
-    step: Step, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None
+    context: ForwardContext, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None
 ) -> Tensor:
     out = functional.linear(x, weight, bias)
     return out if residual is None else out + residual
 
 
-def scale_add(step: Step, x: Tensor, factor: float, residual: Tensor | None) -> Tensor:
+def scale_add(context: ForwardContext, x: Tensor, factor: float, residual: Tensor | None) -> Tensor:
     return x * factor if residual is None else x * factor + residual
 
 
-def silu_mul(step: Step, gate: Tensor, up: Tensor) -> Tensor:
+def silu_mul(context: ForwardContext, gate: Tensor, up: Tensor) -> Tensor:
     return functional.silu(gate) * up
 
 
-def gelu_mul(step: Step, gate: Tensor, up: Tensor) -> Tensor:
+def gelu_mul(context: ForwardContext, gate: Tensor, up: Tensor) -> Tensor:
     return functional.gelu(gate, approximate="tanh") * up
 
 
-def route(step: Step, logits: Tensor, count: int, normalize: bool) -> Tensor:
+def route(context: ForwardContext, logits: Tensor, count: int, normalize: bool) -> Tensor:
     """The numbers of each row's `count` likeliest experts, best first, and then their weights.
 
     Of experts that tie, the lower number comes first.
@@ -77,33 +77,39 @@ def route(step: Step, logits: Tensor, count: int, normalize: bool) -> Tensor:
 
 
 def experts(
-    step: Step, x: Tensor, routes: Tensor, gate_up: Sequence[Tensor], down: Sequence[Tensor]
+    context: ForwardContext,
+    x: Tensor,
+    routes: Tensor,
+    gate_up: Sequence[Tensor],
+    down: Sequence[Tensor],
 ) -> Tensor:
     """The weighted sum of each row's experts. The first half of a `gate_up` is the gate."""
     chosen, weights = routes.chunk(2, -1)
     out = x.new_zeros(len(x), len(down[0]))
     for expert in torch.unique(chosen.long()).tolist():
         rows, ranks = torch.where(chosen == expert)
-        hidden = silu_mul(step, *functional.linear(x[rows], gate_up[expert]).chunk(2, -1))
+        hidden = silu_mul(context, *functional.linear(x[rows], gate_up[expert]).chunk(2, -1))
         out.index_add_(
             0, rows, functional.linear(hidden, down[expert]) * weights[rows, ranks, None]
         )
     return out
 
 
-def rope_angles(step: Step, frequencies: Tensor, magnitude: float) -> Tensor:
+def rope_angles(context: ForwardContext, frequencies: Tensor, magnitude: float) -> Tensor:
     """Each position's cosines, then its sines, all times `magnitude`."""
-    angles = torch.cat([positions for _, positions, _ in step.sequences()])[:, None] * frequencies
+    angles = (
+        torch.cat([positions for _, positions, _ in context.sequences()])[:, None] * frequencies
+    )
     return torch.cat([angles.cos(), angles.sin()], -1) * magnitude
 
 
-def rope(step: Step, x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
+def rope(context: ForwardContext, x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
     """Turns the first n channels of each head, where n is the width of `angles`.
 
     Angle i turns channels i and i + n / 2, or if `interleaved`, 2i and 2i + 1.
     """
     n, cos, sin = angles.shape[1], *angles[:, None].chunk(2, -1)
-    heads = torch.unflatten(x, 1, (-1, step.kv.shape[-1]))
+    heads = torch.unflatten(x, 1, (-1, context.kv.shape[-1]))
     a, b = (slice(0, n, 2), slice(1, n, 2)) if interleaved else (slice(n // 2), slice(n // 2, n))
     out = heads.clone()
     out[..., a] = heads[..., a] * cos - heads[..., b] * sin
@@ -111,27 +117,29 @@ def rope(step: Step, x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
     return out.flatten(1)
 
 
-def store_kv(step: Step, keys: Tensor, values: Tensor, layer: int) -> None:
-    _, _, heads, _, unit, dim = step.kv.shape
+def store_kv(context: ForwardContext, keys: Tensor, values: Tensor, layer: int) -> None:
+    _, _, heads, _, unit, dim = context.kv.shape
     both = torch.stack([x.reshape(-1, heads, dim) for x in (keys, values)], 2)
-    largest = torch.finfo(step.kv.dtype).max
-    both = both.clamp(-largest, largest).to(step.kv.dtype)
-    for rows, positions, table in step.sequences():
-        step.kv[table[positions // unit], layer, :, :, positions % unit] = both[rows]
+    largest = torch.finfo(context.kv.dtype).max
+    both = both.clamp(-largest, largest).to(context.kv.dtype)
+    for rows, positions, table in context.sequences():
+        context.kv[table[positions // unit], layer, :, :, positions % unit] = both[rows]
 
 
-def attention(step: Step, queries: Tensor, layer: int, scale: float, window: int) -> Tensor:
+def attention(
+    context: ForwardContext, queries: Tensor, layer: int, scale: float, window: int
+) -> Tensor:
     """Each query attends to its own position and those before it, which are in the cache.
 
     With a `window`, to that many positions at most, its own included.
     """
-    unit, dim = step.kv.shape[-2:]
+    unit, dim = context.kv.shape[-2:]
     out = torch.empty_like(queries)
-    for rows, positions, table in step.sequences():
+    for rows, positions, table in context.sequences():
         end = int(positions[-1]) + 1
         reach = window or end
         past = torch.arange(max(0, int(positions[0]) + 1 - reach), end, device=out.device)
-        both = step.kv[table[past // unit], layer, :, :, past % unit].float()
+        both = context.kv[table[past // unit], layer, :, :, past % unit].float()
         keys, values = both.permute(2, 1, 0, 3)[:, None]  # each [1, head, position, dim]
         heads = queries[rows].reshape(1, len(positions), -1, dim).transpose(1, 2)
         # An explicit mask, because is_causal is wrong after a cached prefix.
@@ -143,16 +151,16 @@ def attention(step: Step, queries: Tensor, layer: int, scale: float, window: int
     return out
 
 
-def sample_rows(step: Step, x: Tensor) -> Tensor:
-    return x[step.batch.sample_rows.tolist()]
+def sample_rows(context: ForwardContext, x: Tensor) -> Tensor:
+    return x[context.batch.sample_rows.tolist()]
 
 
-def sample(step: Step, logits: Tensor) -> None:
+def sample(context: ForwardContext, logits: Tensor) -> None:
     """Takes the nucleus's highest logit / temperature + Gumbel noise, which is an exact draw.
 
     Unlike a draw from the cumulative sum, rounding changes it only between two near-equal scores.
     """
-    batch = step.batch
+    batch = context.batch
     for i, scores in enumerate(logits.cpu().double()):
         if batch.temperatures[i] > 0:
             scores = scores / float(batch.temperatures[i])

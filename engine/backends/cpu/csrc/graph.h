@@ -59,7 +59,7 @@ class Graph {
 
  private:
   friend class Workspace;
-  using Op = std::function<void(const Step&, const Workspace&)>;
+  using Op = std::function<void(const KernelContext&, const Workspace&)>;
 
   // `values` are all the op's operands. They must have the same rows.
   void add(std::initializer_list<Value> values, bool shapes_fit, Op op);

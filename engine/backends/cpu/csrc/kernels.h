@@ -11,7 +11,7 @@
 namespace kvrelay {
 
 // What every kernel may use. Row 0 of its operands is row `first_row` of the batch.
-struct Step {
+struct KernelContext {
   Pool& pool;
   const Batch& batch;
   const KvCache& kv;
@@ -23,22 +23,25 @@ struct Step {
 // `bias` and `residual.data` may be null.
 struct Kernels {
   bool takes_rotated;
-  void (*embed)(const Step&, Rows out, const Weight& table);
-  void (*rms_norm)(const Step&, Rows out, Rows x, Vector weight, float eps);
-  void (*linear)(const Step&, Rows out, Rows x, const Weight&, const float* bias, Rows residual);
+  void (*embed)(const KernelContext&, Rows out, const Weight& table);
+  void (*rms_norm)(const KernelContext&, Rows out, Rows x, Vector weight, float eps);
+  void (*linear)(const KernelContext&, Rows out, Rows x, const Weight&, const float* bias,
+                 Rows residual);
   // A linear and then silu_mul or gelu_mul of its halves. `both` is room for those, if need be.
-  void (*gated_linear)(const Step&, Rows out, Rows both, Rows x, const Weight&, const float* bias,
-                       Gate);
-  void (*scale_add)(const Step&, Rows out, Rows x, float factor, Rows residual);
-  void (*silu_mul)(const Step&, Rows out, Rows gate, Rows up);
-  void (*gelu_mul)(const Step&, Rows out, Rows gate, Rows up);
-  void (*route)(const Step&, Rows out, Rows logits, bool normalize);
-  void (*experts)(const Step&, Rows out, Rows x, Rows routes, Experts gate_up, Experts down);
-  void (*rope_angles)(const Step&, Rows out, const float* frequencies, float magnitude);
-  void (*rope)(const Step&, Rows out, Rows x, Rows angles, bool interleaved);
-  void (*store_kv)(const Step&, Rows keys, Rows values, long layer);
-  void (*attention)(const Step&, Rows out, Rows queries, long layer, float scale, long window);
-  void (*sample)(const Step&, Rows logits);
+  void (*gated_linear)(const KernelContext&, Rows out, Rows both, Rows x, const Weight&,
+                       const float* bias, Gate);
+  void (*scale_add)(const KernelContext&, Rows out, Rows x, float factor, Rows residual);
+  void (*silu_mul)(const KernelContext&, Rows out, Rows gate, Rows up);
+  void (*gelu_mul)(const KernelContext&, Rows out, Rows gate, Rows up);
+  void (*route)(const KernelContext&, Rows out, Rows logits, bool normalize);
+  void (*experts)(const KernelContext&, Rows out, Rows x, Rows routes, Experts gate_up,
+                  Experts down);
+  void (*rope_angles)(const KernelContext&, Rows out, const float* frequencies, float magnitude);
+  void (*rope)(const KernelContext&, Rows out, Rows x, Rows angles, bool interleaved);
+  void (*store_kv)(const KernelContext&, Rows keys, Rows values, long layer);
+  void (*attention)(const KernelContext&, Rows out, Rows queries, long layer, float scale,
+                    long window);
+  void (*sample)(const KernelContext&, Rows logits);
 };
 
 struct Build {

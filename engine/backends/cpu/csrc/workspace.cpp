@@ -75,8 +75,8 @@ void Workspace::run(Range ops, Range rows, Range heads) {
       within(ops, graph_.ops_.size()) && within(rows, batch_->rows()) && within(heads, kv_.heads),
       "a range is out of bounds");
   rows_ = rows;
-  const Step step{pool_, *batch_, kv_, rows.begin, heads, scratch_};
-  for (long op = ops.begin; op < ops.end; op++) graph_.ops_[op](step, *this);
+  const KernelContext context{pool_, *batch_, kv_, rows.begin, heads, scratch_};
+  for (long op = ops.begin; op < ops.end; op++) graph_.ops_[op](context, *this);
 }
 
 Rows Workspace::operator[](Value value) const {

@@ -6,52 +6,54 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from engine.backends.gpu.context import LaunchContext
 from engine.backends.gpu.inputs import TILE_TOKENS
 from engine.backends.gpu.kernels import attention as attention_kernels
 from engine.backends.gpu.launches.grids import over_columns, power_of_2, strided
-from engine.backends.gpu.step import Step
 
 _MOST_SPLITS = 32
 _TRITON_TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
-def store_kv(step: Step, keys: Tensor, values: Tensor, layer: int) -> None:
-    places = (step.inputs["positions"], step.inputs["pages"])
-    operands = (*strided(step.kv[:, layer], keys, values), *places, keys.shape[1])
-    largest = torch.finfo(step.kv.dtype).max
-    over_columns(step, attention_kernels.store_kv, keys, *operands, largest, *step.kv.shape[-2:])
+def store_kv(context: LaunchContext, keys: Tensor, values: Tensor, layer: int) -> None:
+    places = (context.inputs["positions"], context.inputs["pages"])
+    operands = (*strided(context.kv[:, layer], keys, values), *places, keys.shape[1])
+    largest = torch.finfo(context.kv.dtype).max
+    over_columns(
+        context, attention_kernels.store_kv, keys, *operands, largest, *context.kv.shape[-2:]
+    )
 
 
 def attention(
-    step: Step, out: Tensor, queries: Tensor, layer: int, scale: float, window: int
+    context: LaunchContext, out: Tensor, queries: Tensor, layer: int, scale: float, window: int
 ) -> None:
-    _, _, kv_heads, _, page, dim = step.kv.shape
+    _, _, kv_heads, _, page, dim = context.kv.shape
     rows, heads, block_dim = len(out), out.shape[1] // dim, max(power_of_2(dim), 16)
-    group, inputs = heads // kv_heads, step.inputs
+    group, inputs = heads // kv_heads, context.inputs
     # Enough programs to keep every core's loads in flight. Prompts have fewer for their rows.
-    wanted = step.device.cores * (32 if step.shape.has_prompts else 8)
+    wanted = context.device.cores * (32 if context.shape.has_prompts else 8)
     splits = min(power_of_2(-(-wanted // (rows * kv_heads))), _MOST_SPLITS)
-    shares = [step.empty(rows, heads, splits, width) for width in (dim, 1, 1)]
-    fitting = 16384 // (block_dim * step.dtype.itemsize)  # vectors in 16 KiB
+    shares = [context.empty(rows, heads, splits, width) for width in (dim, 1, 1)]
+    fitting = 16384 // (block_dim * context.dtype.itemsize)  # vectors in 16 KiB
 
     def attend(tiles: Tensor, count: int, tokens: int, together: int) -> None:
-        step.device.launch(
+        context.device.launch(
             attention_kernels.attend,
             (count, kv_heads * -(-group // together), splits),
             *shares,
-            *strided(queries, step.kv[:, layer]),
+            *strided(queries, context.kv[:, layer]),
             tiles,
             inputs["tables"],
             scale * math.log2(math.e),
-            *(window, kv_heads, group, page, dim, _TRITON_TYPES[step.dtype], tokens, together),
+            *(window, kv_heads, group, page, dim, _TRITON_TYPES[context.dtype], tokens, together),
             BLOCK_KEYS=min(max(fitting, 16), 64 if tokens == 1 else 32),
             BLOCK_DIM=block_dim,
             num_stages=2,
         )
 
     attend(inputs["single_tiles"], min(rows, inputs.capacity.sequences), 1, 16)
-    if step.shape.has_prompts:
+    if context.shape.has_prompts:
         together = min(power_of_2(group), max(fitting // TILE_TOKENS, 1), 4)
         attend(inputs["prompt_tiles"], inputs.most_prompt_tiles(rows), TILE_TOKENS, together)
     operands = (*strided(out), *shares, inputs["positions"], splits, dim, block_dim)
-    step.device.launch(attention_kernels.merge, (rows, heads), *operands)
+    context.device.launch(attention_kernels.merge, (rows, heads), *operands)

@@ -4,13 +4,13 @@ from typing import Any
 
 from torch import Tensor
 
-from engine.backends.gpu.step import Step
+from engine.backends.gpu.context import LaunchContext
 
 COLUMNS = 1024  # that a program of a rowwise kernel takes
 
 
-def over_columns(step: Step, kernel: Any, like: Tensor, *args: Any) -> None:
-    step.device.launch(kernel, (len(like), -(-like.shape[1] // COLUMNS)), *args, COLUMNS)
+def over_columns(context: LaunchContext, kernel: Any, like: Tensor, *args: Any) -> None:
+    context.device.launch(kernel, (len(like), -(-like.shape[1] // COLUMNS)), *args, COLUMNS)
 
 
 def strided(*tensors: Tensor | None) -> list[Tensor | int | None]:

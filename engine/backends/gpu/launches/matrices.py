@@ -3,72 +3,77 @@
 import torch
 from torch import Tensor
 
+from engine.backends.gpu.context import LaunchContext
 from engine.backends.gpu.kernels import experts as expert_kernels
 from engine.backends.gpu.kernels import matmul as matmul_kernels
 from engine.backends.gpu.launches.grids import COLUMNS, over_columns, power_of_2, strided
 from engine.backends.gpu.launches.rowwise import scale_add, silu_mul
-from engine.backends.gpu.step import Step
 from engine.backends.gpu.weights import LibraryInt4, Weight
 from engine.weights.formats.precision import GROUP
 
 _MATVEC_ROWS = 2  # up to here, unpacking codes for each row beats a `tl.dot` that is padded to 16
 
 
-def embed(step: Step, out: Tensor, table: Weight) -> None:
-    operands = (*strided(out), step.inputs["tokens"], *_held(table))
-    over_columns(step, matmul_kernels.embed, out, *operands, table.inputs, table.bits)
+def embed(context: LaunchContext, out: Tensor, table: Weight) -> None:
+    operands = (*strided(out), context.inputs["tokens"], *_held(table))
+    over_columns(context, matmul_kernels.embed, out, *operands, table.inputs, table.bits)
 
 
 def linear(
-    step: Step,
+    context: LaunchContext,
     out: Tensor,
     x: Tensor,
     weight: Weight | LibraryInt4,
     bias: Tensor | None,
     residual: Tensor | None,
 ) -> None:
-    x = _as_operand(step, x)
+    x = _as_operand(context, x)
     if isinstance(weight, LibraryInt4):
-        step.device.int4_matmul(out, x, *weight)
+        context.device.int4_matmul(out, x, *weight)
     elif not weight.bits:
-        step.device.matmul(out, x, weight.data)
+        context.device.matmul(out, x, weight.data)
     else:
         multiply = _matvec if len(x) <= _MATVEC_ROWS else _matmul
-        multiply(step, out, x, weight, bias=bias, residual=residual)
+        multiply(context, out, x, weight, bias=bias, residual=residual)
         return
     if bias is not None or residual is not None:
-        scale_add(step, out, out, 1.0, residual, bias)
+        scale_add(context, out, out, 1.0, residual, bias)
 
 
-def route(step: Step, out: Tensor, logits: Tensor, count: int, normalize: bool) -> None:
+def route(context: LaunchContext, out: Tensor, logits: Tensor, count: int, normalize: bool) -> None:
     form = (logits.shape[1], count, normalize, power_of_2(logits.shape[1]))
-    step.device.launch(expert_kernels.route, (len(out),), *strided(out, logits), *form, num_warps=1)
+    context.device.launch(
+        expert_kernels.route, (len(out),), *strided(out, logits), *form, num_warps=1
+    )
 
 
 def experts(
-    step: Step, out: Tensor, x: Tensor, routes: Tensor, gate_up: Weight, down: Weight
+    context: LaunchContext, out: Tensor, x: Tensor, routes: Tensor, gate_up: Weight, down: Weight
 ) -> None:
     """Every temporary has a row for each pair of a row and one of its experts."""
-    rows, chosen, positions = len(x), routes.shape[1] // 2, step.inputs["positions"]
+    rows, chosen, positions = len(x), routes.shape[1] // 2, context.inputs["positions"]
     lists = None
     if rows > _MATVEC_ROWS or not (gate_up.bits and down.bits):
         count = len(down.data) // down.outputs
-        lists = (step.empty(count, rows, dtype=torch.int32), step.empty(count, dtype=torch.int32))
+        lists = (
+            context.empty(count, rows, dtype=torch.int32),
+            context.empty(count, dtype=torch.int32),
+        )
         operands = (*lists, *strided(routes), positions, rows, chosen, COLUMNS)
-        step.device.launch(expert_kernels.enlist, (count,), *operands)
+        context.device.launch(expert_kernels.enlist, (count,), *operands)
 
     def multiply(x: Tensor, weight: Weight) -> Tensor:
-        result = step.empty(rows * chosen, weight.outputs)
+        result = context.empty(rows * chosen, weight.outputs)
         if lists:
-            _matmul(step, result, x, weight, lists=lists)
+            _matmul(context, result, x, weight, lists=lists)
         else:
-            _matvec(step, result, x, weight, routes=routes)
+            _matvec(context, result, x, weight, routes=routes)
         return result
 
-    hidden = step.empty(rows * chosen, down.inputs, dtype=step.dtype)
-    silu_mul(step, hidden, *multiply(_as_operand(step, x), gate_up).chunk(2, 1))
+    hidden = context.empty(rows * chosen, down.inputs, dtype=context.dtype)
+    silu_mul(context, hidden, *multiply(_as_operand(context, x), gate_up).chunk(2, 1))
     operands = (*strided(out), multiply(hidden, down), *strided(routes), positions)
-    over_columns(step, expert_kernels.mix, out, *operands, out.shape[1], chosen)
+    over_columns(context, expert_kernels.mix, out, *operands, out.shape[1], chosen)
 
 
 def _held(weight: Weight) -> tuple[Tensor, Tensor | None, int]:
@@ -76,17 +81,17 @@ def _held(weight: Weight) -> tuple[Tensor, Tensor | None, int]:
     return weight.data, weight.scaling, (127 + weight.bits) << 23
 
 
-def _as_operand(step: Step, x: Tensor) -> Tensor:
+def _as_operand(context: LaunchContext, x: Tensor) -> Tensor:
     """Most were written in this form to begin with."""
-    if x.dtype == step.dtype and x.is_contiguous():
+    if x.dtype == context.dtype and x.is_contiguous():
         return x
-    copy = step.empty(*x.shape, dtype=step.dtype)
-    scale_add(step, copy, x, 1.0, None)
+    copy = context.empty(*x.shape, dtype=context.dtype)
+    scale_add(context, copy, x, 1.0, None)
     return copy
 
 
 def _matmul(
-    step: Step,
+    context: LaunchContext,
     out: Tensor,
     x: Tensor,
     weight: Weight,
@@ -100,8 +105,10 @@ def _matmul(
     block_m = min(max(power_of_2(usual), 16), 64)
     tiles = -(-usual // block_m)
     # Narrow tiles while wide ones would leave cores idle.
-    block_n = 64 if tiles * min(count, len(out)) * weight.outputs >= 128 * step.device.cores else 32
-    step.device.launch(
+    block_n = (
+        64 if tiles * min(count, len(out)) * weight.outputs >= 128 * context.device.cores else 32
+    )
+    context.device.launch(
         matmul_kernels.matmul,
         (tiles, -(-weight.outputs // block_n), count),
         *strided(out, x, residual),
@@ -110,13 +117,13 @@ def _matmul(
         *(lists or (None, None)),
         rows,
         *(len(out) // len(x), weight.outputs, weight.inputs, weight.bits, block_m, block_n),
-        BLOCK_K=(128 if block_m == 64 else 256) // step.dtype.itemsize,
+        BLOCK_K=(128 if block_m == 64 else 256) // context.dtype.itemsize,
         num_stages=3,
     )
 
 
 def _matvec(
-    step: Step,
+    context: LaunchContext,
     out: Tensor,
     x: Tensor,
     weight: Weight,
@@ -128,7 +135,7 @@ def _matvec(
     """A program has 16 KiB of codes in flight: 8 loads of 16 bytes for each of 128 threads."""
     groups = min(power_of_2(-(-weight.inputs // GROUP)), 512 // weight.bits)
     block_n = min(4096 // (groups * weight.bits), 64)
-    step.device.launch(
+    context.device.launch(
         matmul_kernels.matvec,
         (-(-weight.outputs // block_n) * len(out),),
         *strided(out, x, residual),

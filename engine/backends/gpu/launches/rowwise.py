@@ -2,21 +2,21 @@
 
 from torch import Tensor
 
+from engine.backends.gpu.context import LaunchContext
 from engine.backends.gpu.kernels import rowwise
 from engine.backends.gpu.kernels import sample as sample_kernels
 from engine.backends.gpu.launches.grids import over_columns, power_of_2, strided
-from engine.backends.gpu.step import Step
 
 
-def rms_norm(step: Step, out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
+def rms_norm(context: LaunchContext, out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
     run, block = len(weight), power_of_2(len(weight))
     grid, warps = (len(x), x.shape[1] // run), min(max(block // 512, 1), 8)
     operands = (*strided(out, x), weight, float(eps))
-    step.device.launch(rowwise.rms_norm, grid, *operands, run, block, num_warps=warps)
+    context.device.launch(rowwise.rms_norm, grid, *operands, run, block, num_warps=warps)
 
 
 def scale_add(
-    step: Step,
+    context: LaunchContext,
     out: Tensor,
     x: Tensor,
     factor: float,
@@ -24,35 +24,35 @@ def scale_add(
     bias: Tensor | None = None,
 ) -> None:
     operands = (*strided(out, x, residual), bias, factor, out.shape[1])
-    over_columns(step, rowwise.scale_add, out, *operands)
+    over_columns(context, rowwise.scale_add, out, *operands)
 
 
-def silu_mul(step: Step, out: Tensor, gate: Tensor, up: Tensor) -> None:
-    over_columns(step, rowwise.gated, out, *strided(out, gate, up), out.shape[1], False)
+def silu_mul(context: LaunchContext, out: Tensor, gate: Tensor, up: Tensor) -> None:
+    over_columns(context, rowwise.gated, out, *strided(out, gate, up), out.shape[1], False)
 
 
-def gelu_mul(step: Step, out: Tensor, gate: Tensor, up: Tensor) -> None:
-    over_columns(step, rowwise.gated, out, *strided(out, gate, up), out.shape[1], True)
+def gelu_mul(context: LaunchContext, out: Tensor, gate: Tensor, up: Tensor) -> None:
+    over_columns(context, rowwise.gated, out, *strided(out, gate, up), out.shape[1], True)
 
 
-def rope_angles(step: Step, out: Tensor, frequencies: Tensor, magnitude: float) -> None:
-    operands = (*strided(out), step.inputs["positions"], frequencies, float(magnitude))
+def rope_angles(context: LaunchContext, out: Tensor, frequencies: Tensor, magnitude: float) -> None:
+    operands = (*strided(out), context.inputs["positions"], frequencies, float(magnitude))
     pairs = len(frequencies)
-    step.device.launch(rowwise.rope_angles, (len(out),), *operands, pairs, power_of_2(pairs))
+    context.device.launch(rowwise.rope_angles, (len(out),), *operands, pairs, power_of_2(pairs))
 
 
-def rope(step: Step, out: Tensor, x: Tensor, angles: Tensor, interleaved: bool) -> None:
-    form = (step.kv.shape[-1], angles.shape[1] // 2, interleaved)
-    over_columns(step, rowwise.rope, out, *strided(out, x, angles), out.shape[1], *form)
+def rope(context: LaunchContext, out: Tensor, x: Tensor, angles: Tensor, interleaved: bool) -> None:
+    form = (context.kv.shape[-1], angles.shape[1] // 2, interleaved)
+    over_columns(context, rowwise.rope, out, *strided(out, x, angles), out.shape[1], *form)
 
 
-def sample_rows(step: Step, out: Tensor, x: Tensor) -> None:
-    operands = (*strided(out, x), step.inputs["sample_rows"], out.shape[1])
-    over_columns(step, rowwise.gather_rows, out, *operands)
+def sample_rows(context: LaunchContext, out: Tensor, x: Tensor) -> None:
+    operands = (*strided(out, x), context.inputs["sample_rows"], out.shape[1])
+    over_columns(context, rowwise.gather_rows, out, *operands)
 
 
-def sample(step: Step, out: Tensor, logits: Tensor) -> None:
-    draws = (step.inputs[name] for name in ("temperatures", "top_ps", "noise_keys"))
+def sample(context: LaunchContext, out: Tensor, logits: Tensor) -> None:
+    draws = (context.inputs[name] for name in ("temperatures", "top_ps", "noise_keys"))
     operands = (out, *strided(logits), *draws, logits.shape[1])
     block = min(power_of_2(logits.shape[1]), 8192)
-    step.device.launch(sample_kernels.sample, (len(out),), *operands, block, num_warps=16)
+    context.device.launch(sample_kernels.sample, (len(out),), *operands, block, num_warps=16)

@@ -215,7 +215,7 @@ def test_attention_without_triton_holds_few_of_a_long_prompts_scores(monkeypatch
 
     monkeypatch.setattr(torch_ops, "_PIECE_FLOATS", 8192)
     sizes, batch = [], Batch([Entry([0] * 64, 1984, [0] * 64)])
-    step = reference.Step(batch, torch.zeros(1, 1, 1, 2, 32, 16), range(64))
+    step = reference.ForwardContext(batch, torch.zeros(1, 1, 1, 2, 32, 16), range(64))
     with Sizes():
         torch_ops.attention(step, torch.zeros(64, 32), 0, 1.0, 0)
     assert max(sizes) == 8192  # of 262,144 scores
@@ -256,7 +256,7 @@ def test_draws_are_the_references(kernels, width):
     logits[7:14] = logits[7:14].round()  # ties
     ours, theirs = (Batch([Entry([0], 0, [0], draw) for draw in draws]) for _ in range(2))
     run(sampling(width), ours, logits, kernels=kernels)
-    reference.sample(reference.Step(theirs, None, None), logits)
+    reference.sample(reference.ForwardContext(theirs, None, None), logits)
     assert ours.sampled.tolist() == theirs.sampled.tolist()
     assert ours.sampled.tolist() != logits.argmax(1).tolist()
 

@@ -10,18 +10,18 @@ namespace kvrelay::KVRELAY_BUILD {
 
 // Calls body(row) for each row. Fewer than a tile's worth are not worth waking a thread for.
 template <class Body>
-void for_rows(const Step& step, long rows, const Body& body) {
+void for_rows(const KernelContext& context, long rows, const Body& body) {
   constexpr long kTile = 8;
-  step.pool.run(ceil_div(rows, kTile), 8, [&](Range tiles) {
+  context.pool.run(ceil_div(rows, kTile), 8, [&](Range tiles) {
     for (long r = tiles.begin * kTile; r < std::min(rows, tiles.end * kTile); r++) body(r);
   });
 }
 
 // The table is packed as a linear's weight is, so that tied embeddings are held once.
-inline void embed(const Step& step, Rows out, const Weight& table) {
+inline void embed(const KernelContext& context, Rows out, const Weight& table) {
   with_weights(table.format, [&]<class Weights>(Weights) {
-    for_rows(step, out.count, [&](long r) {
-      const long token = step.batch.tokens[step.first_row + r];
+    for_rows(context, out.count, [&](long r) {
+      const long token = context.batch.tokens[context.first_row + r];
       const Line* panel = table.panel_of(token);
       const int lane = token % kLanes, column = token % kPanelColumns - lane;
       for (long i = 0; i < out.width; i++) out[r][i] = weights_at<Weights>(panel, column, i)[lane];
@@ -29,8 +29,8 @@ inline void embed(const Step& step, Rows out, const Weight& table) {
   });
 }
 
-inline void rms_norm(const Step& step, Rows out, Rows x, Vector weight, float eps) {
-  for_rows(step, x.count, [&](long r) {
+inline void rms_norm(const KernelContext& context, Rows out, Rows x, Vector weight, float eps) {
+  for_rows(context, x.count, [&](long r) {
     for (long run = 0, n = weight.size; run < x.width; run += n) {
       const float* __restrict in = x[r] + run;
       float* __restrict to = out[r] + run;
@@ -42,8 +42,8 @@ inline void rms_norm(const Step& step, Rows out, Rows x, Vector weight, float ep
   });
 }
 
-inline void scale_add(const Step& step, Rows out, Rows x, float factor, Rows residual) {
-  for_rows(step, x.count, [&](long r) {
+inline void scale_add(const KernelContext& context, Rows out, Rows x, float factor, Rows residual) {
+  for_rows(context, x.count, [&](long r) {
     const float *in = x[r], *added = residual[r];
     float* to = out[r];
     for (long i = 0, n = x.width; i < n; i += kLanes) {
@@ -67,15 +67,16 @@ void gated_row(float* to, const float* gate, const float* up, long n) {
 }
 
 template <F32 activate(F32)>
-void gated(const Step& step, Rows out, Rows gate, Rows up) {
-  for_rows(step, out.count,
+void gated(const KernelContext& context, Rows out, Rows gate, Rows up) {
+  for_rows(context, out.count,
            [&](long r) { gated_row<activate>(out[r], gate[r], up[r], out.width); });
 }
 
-inline void rope_angles(const Step& step, Rows out, const float* frequencies, float magnitude) {
-  for_rows(step, out.count, [&](long r) {
-    const long row = step.first_row + r, half = out.width / 2;
-    const float position = step.batch.position(step.batch.sequence_of(row), row);
+inline void rope_angles(const KernelContext& context, Rows out, const float* frequencies,
+                        float magnitude) {
+  for_rows(context, out.count, [&](long r) {
+    const long row = context.first_row + r, half = out.width / 2;
+    const float position = context.batch.position(context.batch.sequence_of(row), row);
     for (long i = 0; i < half; i++) {
       sincosf(position * frequencies[i], &out[r][half + i], &out[r][i]);
     }
@@ -95,9 +96,9 @@ INLINE void turn(float* __restrict to, const float* __restrict in, const float* 
   }
 }
 
-inline void rope(const Step& step, Rows out, Rows x, Rows angles, bool interleaved) {
-  for_rows(step, x.count, [&](long r) {
-    const long half = angles.width / 2, dim = step.kv.dim;
+inline void rope(const KernelContext& context, Rows out, Rows x, Rows angles, bool interleaved) {
+  for_rows(context, x.count, [&](long r) {
+    const long half = angles.width / 2, dim = context.kv.dim;
     for (long head = 0; head < x.width; head += dim) {
       const float* in = x[r] + head;
       float* to = out[r] + head;
@@ -107,14 +108,14 @@ inline void rope(const Step& step, Rows out, Rows x, Rows angles, bool interleav
   });
 }
 
-inline void store_kv(const Step& step, Rows keys, Rows values, long layer) {
-  const KvCache& kv = step.kv;
+inline void store_kv(const KernelContext& context, Rows keys, Rows values, long layer) {
+  const KvCache& kv = context.kv;
   with_kv_type(kv, [&]<class T>(T) {
-    for_rows(step, keys.count, [&](long r) {
-      const long row = step.first_row + r, sequence = step.batch.sequence_of(row);
-      const long position = step.batch.position(sequence, row);
+    for_rows(context, keys.count, [&](long r) {
+      const long row = context.first_row + r, sequence = context.batch.sequence_of(row);
+      const long position = context.batch.position(sequence, row);
       for (long head = 0; head < kv.heads; head++) {
-        T* key = kv.key<T>(step.batch.table(sequence), layer, head, position);
+        T* key = kv.key<T>(context.batch.table(sequence), layer, head, position);
         for (long d = 0; d < kv.dim; d += kLanes) {
           store(key + d, load(keys[r] + head * kv.dim + d));
           store(key + kv.key_to_value() + d, load(values[r] + head * kv.dim + d));

@@ -82,9 +82,9 @@ class Draw {
   float maximum_;
 };
 
-inline void sample(const Step& step, Rows logits) {
-  const Batch& batch = step.batch;
-  step.pool.run(logits.count, 1, [&](Range rows) {
+inline void sample(const KernelContext& context, Rows logits) {
+  const Batch& batch = context.batch;
+  context.pool.run(logits.count, 1, [&](Range rows) {
     const long r = rows.begin;
     const Draw draw(logits[r], logits.width);
     batch.sampled[r] = draw.token(batch.temperatures[r], batch.top_ps[r], batch.noise_keys[r]);

@@ -133,7 +133,7 @@ INLINE void multiply_tiles(Tiles& tiles, const Product p, long row, const Beside
 }
 
 // `p.lines` is a multiple of 16, and A and C have room for `p.rows` rounded up to one. With int8,
-// C holds 32-bit integers. beside(step) is work for the other units, after each 16 lines.
+// C holds 32-bit integers. beside(context) is work for the other units, after each 16 lines.
 template <class Element, class Beside>
 INLINE void multiply(Tiles& tiles, const Product& p, const Beside& beside) {
   long row = 0;

@@ -121,10 +121,10 @@ class DecodeAttention {
  public:
   // `sequences` are consecutive, and row i of `out` and `queries` is the query of the i-th.
   // Each sees the last `reach` positions.
-  DecodeAttention(const Step& step, Range sequences, Rows out, Rows queries, long layer,
+  DecodeAttention(const KernelContext& context, Range sequences, Rows out, Rows queries, long layer,
                   float scale, long reach)
-      : step_(step),
-        kv_(step.kv),
+      : step_(context),
+        kv_(context.kv),
         sequences_(sequences),
         out_(out),
         queries_(queries),
@@ -205,7 +205,7 @@ class DecodeAttention {
     }
   }
 
-  const Step& step_;
+  const KernelContext& step_;
   const KvCache& kv_;
   const Range sequences_;
   const Rows out_, queries_;

@@ -265,15 +265,15 @@ class QueryTile {
 // All threads finish one KV head before the next, so that it stays in cache. The longest tiles go
 // first, so that the threads end together.
 template <class T>
-void prefill_attention(const Step& step, const Queries& queries) {
+void prefill_attention(const KernelContext& context, const Queries& queries) {
   using Engine = std::conditional_t<kHasBf16 && std::is_same_v<T, Bf16>, Bf16Engine, FloatEngine>;
-  const long columns = queries.in.count * (queries.in.width / step.kv.dim / step.kv.heads);
+  const long columns = queries.in.count * (queries.in.width / context.kv.dim / context.kv.heads);
   const long tiles = ceil_div(columns, kTileColumns);
-  step.pool.run(step.heads.size() * tiles, 1, [&](Range task) {
-    const long head = step.heads.begin + task.begin / tiles;
+  context.pool.run(context.heads.size() * tiles, 1, [&](Range task) {
+    const long head = context.heads.begin + task.begin / tiles;
     const long begin = (tiles - 1 - task.begin % tiles) * kTileColumns;
     const Range tile{begin, std::min(columns, begin + kTileColumns)};
-    QueryTile<T, Engine>(step.kv, queries, head, tile).run();
+    QueryTile<T, Engine>(context.kv, queries, head, tile).run();
   });
 }
 

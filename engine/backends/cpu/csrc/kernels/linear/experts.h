@@ -22,9 +22,9 @@ inline void choose_best(const float* logits, long experts, float* numbers, long 
   }
 }
 
-inline void route(const Step& step, Rows out, Rows logits, bool normalize) {
+inline void route(const KernelContext& context, Rows out, Rows logits, bool normalize) {
   const long count = out.width / 2;
-  for_rows(step, out.count, [&](long r) {
+  for_rows(context, out.count, [&](long r) {
     float *numbers = out[r], *weights = numbers + count;
     choose_best(logits[r], logits.width, numbers, count);
     auto odds = [&](long e) { return expf(logits[r][e] - logits[r][static_cast<long>(*numbers)]); };
@@ -39,12 +39,12 @@ inline void route(const Step& step, Rows out, Rows logits, bool normalize) {
 
 class Mixture {
  public:
-  Mixture(const Step& step, Rows routes, const MixtureShape& shape)
-      : step_(step),
+  Mixture(const KernelContext& context, Rows routes, const MixtureShape& shape)
+      : step_(context),
         routes_(routes),
         chosen_(shape.chosen),
         pairs_(routes.count * chosen_),
-        scratch_(shape, routes.count, step.scratch) {
+        scratch_(shape, routes.count, context.scratch) {
     sort_pairs(shape.experts);
   }
 
@@ -109,16 +109,16 @@ class Mixture {
     }
   }
 
-  const Step& step_;
+  const KernelContext& step_;
   const Rows routes_;
   const long chosen_, pairs_;
   const MixtureScratch scratch_;
   long blocks_ = 0;
 };
 
-inline void experts(const Step& step, Rows out, Rows x, Rows routes, Experts gate_up,
+inline void experts(const KernelContext& context, Rows out, Rows x, Rows routes, Experts gate_up,
                     Experts down) {
-  Mixture(step, routes, {gate_up, down, routes.width / 2}).run(out, x, gate_up, down);
+  Mixture(context, routes, {gate_up, down, routes.width / 2}).run(out, x, gate_up, down);
 }
 
 }  // namespace kvrelay::KVRELAY_BUILD

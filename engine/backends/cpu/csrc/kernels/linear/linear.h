@@ -15,19 +15,19 @@ constexpr long block_height(long rows, long most = kBlockRows) {
 // Computes linear_of(0) to linear_of(count - 1) as one job. They have the same outputs, and about
 // `rows` rows each.
 template <class Method, class LinearOf>
-void run_blocks(const Step& step, long count, long rows, const LinearOf& linear_of) {
+void run_blocks(const KernelContext& context, long count, long rows, const LinearOf& linear_of) {
   const long strips = linear_of(0).strips();
   // Threads claim grains of so many strips. A claim of many rows is kept short, because a borrowed
   // core is given back between claims.
   long grain = 1, most = std::max(kBlockStrips, kBlockStrips * kBlockRows / rows);
   if (Method::kOnTiles && rows > kPassRows) {
     constexpr long kTasksPerThread = 2;
-    const long share = ceil_div(count * strips, kTasksPerThread * step.pool.width());
+    const long share = ceil_div(count * strips, kTasksPerThread * context.pool.width());
     grain = ceil_div(strips, ceil_div(strips, std::min(share, kMostTaskStrips)));
     most = 1;
   }
   const long grains = ceil_div(strips, grain);
-  step.pool.run(count * grains, most, [&](Range claim) {
+  context.pool.run(count * grains, most, [&](Range claim) {
     for (long at = claim.begin; at < claim.end;) {
       const long first = at % grains * grain;
       const long taken = std::min({grains - at % grains, claim.end - at, kMostTaskStrips});
@@ -39,38 +39,38 @@ void run_blocks(const Step& step, long count, long rows, const LinearOf& linear_
 
 // `op` has all the rows, as floats.
 template <class Method>
-void run_linear(const Step& step, const Linear& op) {
+void run_linear(const KernelContext& context, const Linear& op) {
   const Rows x = op.x;
   Rows prepared = x;
   if constexpr (!Method::kTakesFloats) {
-    prepared = {static_cast<float*>(step.scratch), x.count, x.width, Method::stride(x.width)};
-    for_rows(step, x.count, [&](long r) { Method::prepare(x[r], x.width, prepared[r]); });
+    prepared = {static_cast<float*>(context.scratch), x.count, x.width, Method::stride(x.width)};
+    for_rows(context, x.count, [&](long r) { Method::prepare(x[r], x.width, prepared[r]); });
   }
   const long height = block_height(x.count, Method::kOnTiles ? kMostTaskRows : kBlockRows);
-  run_blocks<Method>(step, ceil_div(x.count, height), x.count, [&](long index) {
+  run_blocks<Method>(context, ceil_div(x.count, height), x.count, [&](long index) {
     const Range rows{index * height, std::min(x.count, (index + 1) * height)};
     return Linear{op.out.part(rows), prepared.part(rows),    op.weight,
                   op.bias,           op.residual.part(rows), op.gate};
   });
 }
 
-inline void linear(const Step& step, Rows out, Rows x, const Weight& weight, const float* bias,
-                   Rows residual) {
+inline void linear(const KernelContext& context, Rows out, Rows x, const Weight& weight,
+                   const float* bias, Rows residual) {
   with_method(weight.format, x.count, [&]<class Method>(Method) {
-    run_linear<Method>(step, {out, x, weight, bias, residual});
+    run_linear<Method>(context, {out, x, weight, bias, residual});
   });
 }
 
 // On tiles, writing both halves out and reading them back would cost a good part of the product.
-inline void gated_linear(const Step& step, Rows out, Rows both, Rows x, const Weight& weight,
-                         const float* bias, Gate gate) {
+inline void gated_linear(const KernelContext& context, Rows out, Rows both, Rows x,
+                         const Weight& weight, const float* bias, Gate gate) {
   with_method(weight.format, x.count, [&]<class Method>(Method) {
     if (Method::kOnTiles && out.width % kPanelColumns == 0) {
-      return run_linear<Method>(step, {out, x, weight, bias, {}, gate});
+      return run_linear<Method>(context, {out, x, weight, bias, {}, gate});
     }
-    run_linear<Method>(step, {both, x, weight, bias, {}});
+    run_linear<Method>(context, {both, x, weight, bias, {}});
     const Rows up{both.data + out.width, both.count, out.width, both.stride};
-    (gate == Gate::kSilu ? gated<silu> : gated<gelu>)(step, out, both, up);
+    (gate == Gate::kSilu ? gated<silu> : gated<gelu>)(context, out, both, up);
   });
 }
 

@@ -9,7 +9,7 @@ from engine.backends.gpu.device import Device
 from engine.backends.gpu.inputs import Inputs, Shape
 
 
-class Step(NamedTuple):
+class LaunchContext(NamedTuple):
     """It holds nothing that differs between two batches of a shape, since a graph would keep it."""
 
     device: Device
