@@ -86,7 +86,8 @@ def write_checkpoint(folder: Path, case: str, layers: int) -> None:
         for name, size in matrix.parts:
             made = (_floats if matrix.sensitive else linear)(size, matrix.inputs)
             tensors |= {name.removesuffix("weight") + key: each for key, each in made.items()}
-    for vector in (a for each in program.instructions for a in each.args if isinstance(a, Vector)):
+    arguments = (arg for each in program.instructions for arg in each.args.values())
+    for vector in (arg for arg in arguments if isinstance(arg, Vector)):
         tensors |= {name: torch.ones(size) for name, size in vector.parts}
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": scheme}))

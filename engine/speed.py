@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from engine.graph.ops import OpCost, cost_of
 from engine.graph.plan import Plan, StageKind
-from engine.graph.program import Experts, Program, Value
+from engine.graph.program import Program
 from kvrelay.internal.scheduling.cost import Cost
 
 # Variances of the logarithms of a Cost's three terms. Most of the doubt is common to them, since a
@@ -21,15 +22,15 @@ _FADE_SECONDS = 120
 
 
 def flops(program: Program, plan: Plan) -> Cost:
-    """The arithmetic of a prompt, in place of its seconds."""
-    linear, squared = 2 * _weights_read(program, plan, tokens=1), 0
-    for attention in (each for each in program.instructions if each.op == "attention"):
-        # Two products for each pair: n * window pairs in a long prompt, or else n * n / 2.
-        width, window = attention.reads[0].width, attention.args[-1]
-        if isinstance(window, int) and window:
-            linear += 4 * width * window
+    """Returns the arithmetic of a prompt, as a Cost in flops and not in seconds."""
+    linear = 2 * _weights_read(program, plan, tokens=1)
+    squared = 0.0
+    for cost in _prompt_costs(program, plan):
+        # A long prompt of n tokens has n * window pairs of a query and a key, or else n * n / 2.
+        if cost.window:
+            linear += cost.pair_flops * cost.window
         else:
-            squared += 2 * width
+            squared += cost.pair_flops / 2
     return Cost(0, linear, squared)
 
 
@@ -44,18 +45,15 @@ def first_guess(program: Program, plan: Plan, one: float, many: float, count: in
 
 
 def _weights_read(program: Program, plan: Plan, tokens: int) -> float:
-    """By a step that samples nothing, if tokens choose experts at random."""
+    """Counts the weights that a step reads, if its tokens choose their experts at random."""
+    costs = _prompt_costs(program, plan)
+    return sum(cost.weights * (1 - (1 - cost.used_share) ** tokens) for cost in costs)
+
+
+def _prompt_costs(program: Program, plan: Plan) -> list[OpCost]:
+    """Returns the cost of each op that a step runs when it samples nothing."""
     stages = [stage for stage in plan.stages if stage.kind is not StageKind.SAMPLES]
-    total = 0.0
-    for instruction in (program.instructions[i] for stage in stages for i in stage.ops):
-        weights = sum(matrix.outputs * matrix.inputs for matrix in instruction.matrices)
-        match instruction.op, instruction.args:
-            case "linear", _:
-                total += weights
-            case "experts", (_, Value() as routes, Experts() as experts, _):
-                idle = 1 - routes.width / 2 / len(experts.matrices)
-                total += weights * (1 - idle**tokens)
-    return total
+    return [cost_of(program.instructions[index]) for stage in stages for index in stage.ops]
 
 
 class Speedometer:

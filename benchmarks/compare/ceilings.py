@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from benchmarks.lib.contenders import Work
 from engine.backends.cpu.packing import packed_bytes
-from engine.graph.program import Experts, Matrix, Program, Value
+from engine.graph.ops import cost_of
+from engine.graph.program import Matrix, Program
 from engine.models import record_model
 from engine.weights.formats.precision import Precision
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
@@ -49,10 +50,7 @@ class Ceilings(NamedTuple):
 
 def _shares(program: Program) -> dict[Matrix, float]:
     """For each matrix, the share of tokens that use it."""
-    shares = dict.fromkeys(program.matrices, 1.0)
+    shares: dict[Matrix, float] = {}
     for instruction in program.instructions:
-        match instruction.args:
-            case (_, Value() as routes, Experts() as experts, _):
-                share = routes.width / 2 / len(experts.matrices)
-                shares |= dict.fromkeys(instruction.matrices, share)
+        shares |= dict.fromkeys(instruction.matrices, cost_of(instruction).used_share)
     return shares

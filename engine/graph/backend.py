@@ -7,6 +7,14 @@ from torch import Tensor
 from engine.graph.batch import Batch
 from engine.graph.plan import Plan
 from engine.graph.program import Program, Value
+from kvrelay.internal.errors import SetupError
+
+
+class MissingKernelError(SetupError):
+    """A back end refuses a program, since it has no kernel for one of its ops."""
+
+    def __init__(self, kernels: str, op: str) -> None:
+        super().__init__(f"The {kernels} kernels do not have the op {op}.")
 
 
 class Capacity(NamedTuple):

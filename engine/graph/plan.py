@@ -9,12 +9,13 @@ from collections import defaultdict
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from engine.graph.ops import CacheAccess, spec_of
 from engine.graph.program import Program, Value
 
 
 class StageKind(Enum):
-    ROWS = auto()
-    ATTENTION = auto()
+    ROWS = auto()  # ops that treat each row alone
+    ATTENTION = auto()  # ops that mix rows
     SAMPLES = auto()  # from sample_rows to the end
 
 
@@ -40,10 +41,12 @@ class Buffer:
 
 
 class Plan:
+    """A program's stages and buffers. A buffer is used again once its value has been read."""
+
     def __init__(self, program: Program) -> None:
         self.stages = _cut(program)
         self.buffers: list[Buffer] = []
-        self._homes: dict[int, int] = {}
+        self._homes: dict[int, int] = {}  # from a value's id to its buffer's index
 
         needs, last_reads = _needs(program, self.stages)
         free: dict[Buffer, list[int]] = defaultdict(list)
@@ -65,18 +68,24 @@ class Plan:
                 free[needs[done]].append(self._homes[done])
 
     def buffer_of(self, value: Value) -> int:
+        """Returns the index in `buffers` of the one that holds a value."""
         return self._homes[value.id]
+
+    def extent_of(self, value: Value) -> Extent:
+        return self.buffers[self.buffer_of(value)].extent
 
 
 def _cut(program: Program) -> list[Stage]:
-    names = [instruction.op for instruction in program.instructions]
+    specs = [spec_of(instruction) for instruction in program.instructions]
     head = program.first_sampled_op
-    kinds = [StageKind.ATTENTION if name == "attention" else StageKind.ROWS for name in names]
-    kinds[head:] = [StageKind.SAMPLES] * (len(names) - head)
-    stages, start = [], 0
+    kinds = [StageKind.ATTENTION if spec.mixes_rows else StageKind.ROWS for spec in specs[:head]]
+    kinds += [StageKind.SAMPLES] * (len(specs) - head)
+    stages: list[Stage] = []
+    start = 0
     for kind, group in itertools.groupby(kinds):
         stop = start + len(list(group))
-        stages.append(Stage(kind, range(start, stop), names[:stop].count("store_kv")))
+        stores = sum(spec.cache is CacheAccess.WRITES for spec in specs[:stop])
+        stages.append(Stage(kind, range(start, stop), stores))
         start = stop
     return stages
 

@@ -1,7 +1,9 @@
 """A recorded model: a list of ops over values, with no data in it."""
 
 import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -13,6 +15,7 @@ class Value:
     column: int = 0
 
     def split(self, *widths: int) -> list["Value"]:
+        """Returns views of neighbouring columns, one for each width. It records no op."""
         starts = itertools.accumulate(widths, initial=self.column)
         return [replace(self, column=c, width=w) for c, w in zip(starts, widths, strict=False)]
 
@@ -54,24 +57,36 @@ class Vector:
     parts: tuple[tuple[str, int], ...]  # (name, size)
     offset: float = 0  # added to every element
 
+    @property
+    def size(self) -> int:
+        return sum(size for _, size in self.parts)
+
 
 Argument = Value | Matrix | Experts | Vector | list[float] | float | None
 
 
 @dataclass(frozen=True)
 class Instruction:
-    op: str  # a method of Ops, and of every back end
+    """One call of an op."""
+
+    op: str  # a key of the op table, engine.graph.ops.OPS
     out: Value | None
-    args: tuple[Argument, ...]
+    args: Mapping[str, Any]  # an Argument for each name in the op's spec
 
     @property
     def reads(self) -> list[Value]:
-        return [arg for arg in self.args if isinstance(arg, Value)]
+        return [arg for arg in self.args.values() if isinstance(arg, Value)]
 
     @property
     def matrices(self) -> list[Matrix]:
-        groups = (arg.matrices if isinstance(arg, Experts) else (arg,) for arg in self.args)
-        return [arg for group in groups for arg in group if isinstance(arg, Matrix)]
+        """The matrices among its arguments, every expert's included."""
+        matrices: list[Matrix] = []
+        for arg in self.args.values():
+            if isinstance(arg, Matrix):
+                matrices.append(arg)
+            elif isinstance(arg, Experts):
+                matrices += arg.matrices
+        return matrices
 
 
 @dataclass(frozen=True)
@@ -85,8 +100,12 @@ class Program:
 
     @property
     def matrices(self) -> list[Matrix]:
-        """Each one once, in order of first use."""
+        """The program's matrices, each one once, in order of first use."""
         return list(dict.fromkeys(m for each in self.instructions for m in each.matrices))
+
+    def calls(self, op: str) -> list[Instruction]:
+        """Returns the instructions of one op, in order."""
+        return [instruction for instruction in self.instructions if instruction.op == op]
 
     @property
     def first_sampled_op(self) -> int:

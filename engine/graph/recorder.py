@@ -1,7 +1,8 @@
 """What a model is written against. Calling an op records it, and computes nothing.
 
 Token ids, positions and the KV cache come with each batch, so the ops that need them take no
-argument for them. reference.py says what each op computes.
+argument for them. ops.py describes each op to the rest of the engine, and
+engine/backends/reference/ops.py says what it computes.
 """
 
 import itertools
@@ -10,6 +11,8 @@ from engine.graph.program import Argument, Experts, Instruction, Matrix, Program
 
 
 class Ops:
+    """Records a program. It has a method for each op."""
+
     def __init__(self, layers: int, kv_heads: int, head_dim: int) -> None:
         self._kv_shape = (layers, kv_heads, head_dim)
         self._instructions: list[Instruction] = []
@@ -17,58 +20,71 @@ class Ops:
         self._ids = itertools.count()
 
     def input(self, width: int) -> Value:
-        self._inputs.append(Value(next(self._ids), width))
-        return self._inputs[-1]
+        """Adds a value that the caller fills before a run."""
+        value = Value(next(self._ids), width)
+        self._inputs.append(value)
+        return value
 
     def embed(self, table: Matrix) -> Value:
-        return self._compute("embed", table.inputs, table)
+        return self._compute("embed", table.inputs, table=table)
 
     def rms_norm(self, x: Value, weight: Vector, eps: float) -> Value:
-        return self._compute("rms_norm", x.width, x, weight, eps)
+        return self._compute("rms_norm", x.width, x=x, weight=weight, eps=eps)
 
     def linear(
         self, x: Value, weight: Matrix, bias: Vector | None = None, residual: Value | None = None
     ) -> Value:
-        return self._compute("linear", weight.outputs, x, weight, bias, residual)
+        return self._compute(
+            "linear", weight.outputs, x=x, weight=weight, bias=bias, residual=residual
+        )
 
     def scale_add(self, x: Value, factor: float, residual: Value | None = None) -> Value:
-        return self._compute("scale_add", x.width, x, float(factor), residual)
+        return self._compute("scale_add", x.width, x=x, factor=float(factor), residual=residual)
 
     def silu_mul(self, gate: Value, up: Value) -> Value:
-        return self._compute("silu_mul", gate.width, gate, up)
+        return self._compute("silu_mul", gate.width, gate=gate, up=up)
 
     def gelu_mul(self, gate: Value, up: Value) -> Value:
-        return self._compute("gelu_mul", gate.width, gate, up)
+        return self._compute("gelu_mul", gate.width, gate=gate, up=up)
 
     def route(self, logits: Value, count: int, normalize: bool) -> Value:
-        return self._compute("route", 2 * count, logits, count, normalize)
+        return self._compute("route", 2 * count, logits=logits, count=count, normalize=normalize)
 
     def experts(self, x: Value, routes: Value, gate_up: Experts, down: Experts) -> Value:
-        return self._compute("experts", down.outputs, x, routes, gate_up, down)
+        return self._compute(
+            "experts", down.outputs, x=x, routes=routes, gate_up=gate_up, down=down
+        )
 
     def rope_angles(self, frequencies: list[float], magnitude: float = 1.0) -> Value:
-        return self._compute("rope_angles", 2 * len(frequencies), frequencies, magnitude)
+        width = 2 * len(frequencies)
+        return self._compute("rope_angles", width, frequencies=frequencies, magnitude=magnitude)
 
     def rope(self, x: Value, angles: Value, interleaved: bool = False) -> Value:
-        return self._compute("rope", x.width, x, angles, interleaved)
+        return self._compute("rope", x.width, x=x, angles=angles, interleaved=interleaved)
 
     def store_kv(self, keys: Value, values: Value, layer: int) -> None:
-        self._instructions.append(Instruction("store_kv", None, (keys, values, layer)))
+        self._record("store_kv", None, keys=keys, values=values, layer=layer)
 
     def attention(self, queries: Value, layer: int, scale: float, window: int = 0) -> Value:
-        return self._compute("attention", queries.width, queries, layer, scale, window)
+        return self._compute(
+            "attention", queries.width, queries=queries, layer=layer, scale=scale, window=window
+        )
 
     def sample_rows(self, x: Value) -> Value:
         """Keeps the rows that need logits. Every later op sees only those."""
-        return self._compute("sample_rows", x.width, x)
+        return self._compute("sample_rows", x.width, x=x)
 
     def sample(self, logits: Value) -> None:
-        self._instructions.append(Instruction("sample", None, (logits,)))
+        self._record("sample", None, logits=logits)
 
     def finish(self, output: Value) -> Program:
         return Program(tuple(self._instructions), tuple(self._inputs), output, *self._kv_shape)
 
-    def _compute(self, op: str, width: int, *args: Argument) -> Value:
+    def _compute(self, op: str, width: int, /, **args: Argument) -> Value:
+        """Records an op whose result has `width` columns, and returns that result."""
         out = Value(next(self._ids), width)
-        self._instructions.append(Instruction(op, out, args))
+        self._record(op, out, **args)
         return out
+
+    def _record(self, op: str, out: Value | None, /, **args: Argument) -> None:
+        self._instructions.append(Instruction(op, out, args))

@@ -19,13 +19,13 @@ from engine.graph.batch import NO_TOKEN, Batch, Entry, SamplingParams
 from engine.kv.on_device import FP8, DeviceKv
 from engine.kv.shape import KvShape
 from engine.loading.gpu_budget import GpuMemory, plan_gpu_budget, staging_blocks
-from engine.loading.gpu_check import check_kernels
+from engine.loading.kernel_sets import GpuKernels
 from engine.loading.kv_budget import KvBudget, plan_budget, size
 from engine.loading.loader import Engine
 from engine.loading.opened_model import OpenedModel
+from engine.loading.self_check import first_fault
 from engine.settings import GPU_KERNELS, DeviceSettings
 from engine.speed import Speedometer, first_guess
-from engine.weights.held import held_formats
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.host.cgroup import free_memory_bytes
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
@@ -153,15 +153,13 @@ def _choose_kernels(
 
 
 def _first_fault(kernels: str, device: Device, model: OpenedModel, shape: KvShape) -> str | None:
-    """Of the checks in each format that the model uses, with a product of its own size."""
-    formats = held_formats(model.program, model.source, model.precision).values()
-    first = next(each.matrices[0] for each in model.program.instructions if each.op == "linear")
-    product = (first.outputs, first.inputs)
-    for precision in model.precision.variants(formats):
-        for check in check_kernels(device, kernels, shape.dim, precision, shape.dtype, product):
-            if not check.passed:
-                return f"{check.name}: {check.failure or 'it disagrees with the reference'}"
-    return None
+    """Checks the model's ops, and a product of the model's own size."""
+    weight = model.program.calls("linear")[0].args["weight"]
+    product = (weight.outputs, weight.inputs)
+    kernel_set = GpuKernels(kernels, device)
+    return first_fault(
+        kernel_set, model.program, model.source, model.precision, shape.dtype, product
+    )
 
 
 def _calibrate(backend: GpuBackend, shape: KvShape, count: int) -> Speedometer:

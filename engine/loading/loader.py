@@ -19,16 +19,16 @@ from engine.graph.batch import Batch, Entry, SamplingParams
 from engine.graph.program import Program
 from engine.kv.paged import PagedKv
 from engine.kv.shape import KvShape
+from engine.loading.kernel_sets import CpuKernels
 from engine.loading.kv_budget import KvBudget, plan_budget, size
 from engine.loading.memory_claim import claim_budget
 from engine.loading.opened_model import OpenedModel
 from engine.loading.selection import REFERENCE, choose_kernels
-from engine.loading.self_check import agrees_with_reference
+from engine.loading.self_check import first_fault
 from engine.models.config import ModelConfig
 from engine.settings import EngineSettings
 from engine.speed import Speedometer, first_guess
 from engine.weights.formats.precision import Precision
-from engine.weights.held import held_formats
 from kvrelay.internal.host.cgroup import free_memory_bytes
 from kvrelay.internal.host.claims import Claims
 from kvrelay.internal.host.cpus import CpuList
@@ -144,16 +144,11 @@ def choose_cpu_kernels(wanted: str, model: OpenedModel, pool: _native.Pool) -> s
     if wanted == ipex.IPEX:
         ipex.check_installed(model.precision)
         return wanted
-    formats = held_formats(model.program, model.source, model.precision)
-    precisions = model.precision.variants(formats.values())
-    return choose_kernels(
-        wanted,
-        _native.builds(),
-        model.config.head_dim,
-        works=lambda build: all(
-            agrees_with_reference(build, pool, model.program, each) for each in precisions
-        ),
-    )
+
+    def fault_of(build: str) -> str | None:
+        return first_fault(CpuKernels(build, pool), model.program, model.source, model.precision)
+
+    return choose_kernels(wanted, _native.builds(), model.program.head_dim, fault_of)
 
 
 def calibrate(backend: Backend, kv_shape: KvShape, pool: _native.Pool) -> Speedometer:

@@ -11,9 +11,12 @@ REFERENCE = "reference"
 
 
 def choose_kernels(
-    wanted: str, builds: list[str], head_dim: int, works: Callable[[str], bool]
+    wanted: str, builds: list[str], head_dim: int, fault_of: Callable[[str], str | None]
 ) -> str:
-    """`builds` are those that this CPU can run, fastest first. A forced one must work."""
+    """Returns the first of `builds` that has no fault, or else the reference.
+
+    `builds` are those that this CPU can run, fastest first. One that is forced must have no fault.
+    """
     if wanted not in ("auto", REFERENCE, *builds):
         usable = ", ".join(["auto", *builds, REFERENCE])
         raise SetupError(f"--kernels {wanted} cannot run here. These can: {usable}.")
@@ -24,9 +27,12 @@ def choose_kernels(
         reason = f"native kernels need a head size of 16 to 256 in steps of 16, not {head_dim}"
     else:
         for name in builds if wanted == "auto" else [wanted]:
-            if works(name):
+            fault = fault_of(name)
+            if not fault:
                 return name
-            log.warning("The %s kernels disagree with the reference, and are not used.", name)
+            log.warning(
+                "The %s kernels disagree with the reference, and are not used. %s", name, fault
+            )
         reason = "no native kernels passed their check"
     if wanted != "auto":
         raise SetupError(f"Cannot use --kernels {wanted}: {reason}.")

@@ -1,99 +1,167 @@
-"""Checks a kernel build against the reference on a tiny model, to catch a bad CPU or compiler."""
+"""Checks kernels against the reference, to catch a bad CPU, driver or compiler.
 
-from typing import Any
+It runs the sample cases of the op table. A node checks the ops of its model at start-up, and
+`kvrelay doctor` checks them all.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from engine.backends.cpu import _native
-from engine.backends.cpu.backend import NativeBackend
-from engine.backends.cpu.packed_model import PackedModel, precision_on
 from engine.backends.reference.interpreter import Interpreter
-from engine.graph.backend import Backend, Capacity, run_whole
+from engine.graph.backend import Backend, Capacity, MissingKernelError, run_whole
 from engine.graph.batch import Batch, Entry, SamplingParams
-from engine.graph.program import Experts, Matrix, Program, Value, Vector
+from engine.graph.ops import OPS, HeadShape
+from engine.graph.program import Matrix, Program
 from engine.graph.recorder import Ops
-from engine.kv.paged import PagedKv
-from engine.kv.shape import KvShape
+from engine.loading.kernel_sets import KernelSet
 from engine.weights.formats.precision import DTYPES, Precision
-from engine.weights.sources.source import RandomWeights
+from engine.weights.held import held_formats
+from engine.weights.sources.source import RandomWeights, Source
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 
-# Rounding activations to int8 costs the worst row up to 4%, and a wrong kernel about 100%.
-_TOLERANCE = 0.15
-# Steps that reach every path of linear and of attention: many rows, several, and one.
-_STEP_ROWS = (131, 13, 1)
-# Of the two widths, only the hidden one can be rotated.
-_VOCABULARY, _WIDTH, _HIDDEN, _EXPERTS, _WINDOW = 200, 96, 256, 4, 40
+_LARGE_BATCHES = ([Entry([0] * 512, 0, range(512 // BLOCK_TOKENS))], [Entry([0], 0, [0])])
 
 
-def agrees_with_reference(
-    build: str, pool: _native.Pool, served: Program, precision: Precision
-) -> bool:
-    program, precision = _miniature(served), precision_on(build, precision)
-    weights = PackedModel(program, RandomWeights(), precision)
-    weights.load_private()
-    shape = KvShape(1, 1, program.head_dim, DTYPES[precision.dtype])
-    expected = _logits(Interpreter(program, RandomWeights(), precision), shape)
-    errors = _logits(NativeBackend(program, weights, build, pool), shape) - expected
-    return bool((errors.norm(dim=1) <= _TOLERANCE * expected.norm(dim=1)).all())
+class Check(NamedTuple):
+    """The result of one sample case."""
+
+    name: str
+    error: float  # of the worst row, as a share of its norm
+    tolerance: float
+    failure: str | None = None  # why it could not run
+    missing: bool = False  # whether that is because the op has no kernel
+
+    @property
+    def passed(self) -> bool:
+        return self.failure is None and self.error <= self.tolerance
 
 
-def _miniature(served: Program) -> Program:
-    """One small layer with the served model's kinds of op, and the shape of its heads."""
-    used: dict[str, Any] = {each.op: each.args for each in served.instructions}
-    ops = Ops(layers=1, kv_heads=1, head_dim=served.head_dim)
-    embedded = ops.embed(Matrix((("table", _VOCABULARY),), _WIDTH, sensitive=True))
-    x = _attention(ops, served, used, _norm(ops, embedded, _WIDTH))
-    if "scale_add" in used:
-        x = ops.scale_add(embedded, 0.5, x)
-    x = _norm(ops, x, _WIDTH)
-    if "experts" in used:
-        # Routed by the embeddings, which are exact: a rounding could change the choice.
-        routes = ops.route(embedded.split(_EXPERTS)[0], 2, normalize=used["route"][-1])
-        gate_up = tuple(_matrix(f"gate_up {e}", 2 * _HIDDEN, _WIDTH) for e in range(_EXPERTS))
-        down = tuple(_matrix(f"down {e}", _WIDTH, _HIDDEN) for e in range(_EXPERTS))
-        x = ops.experts(x, routes, Experts(gate_up), Experts(down))
-    for name, activate in {"silu_mul": ops.silu_mul, "gelu_mul": ops.gelu_mul}.items():
-        if name in used:
-            both = ops.linear(x, _matrix(name, 2 * _HIDDEN, _WIDTH))
-            x = ops.linear(
-                activate(*both.split(_HIDDEN, _HIDDEN)), _matrix("down", _WIDTH, _HIDDEN)
-            )
-    return ops.finish(ops.linear(ops.sample_rows(x), _matrix("head", _VOCABULARY, _WIDTH)))
+def first_fault(
+    kernels: KernelSet,
+    program: Program,
+    source: Source,
+    precision: Precision,
+    kv_dtype: torch.dtype | None = None,
+    product: tuple[int, int] | None = None,
+) -> str | None:
+    """Checks a model's ops, with its heads and in each of its formats. Returns what is wrong."""
+    used = dict.fromkeys(instruction.op for instruction in program.instructions)
+    query_width = max(each.args["queries"].width for each in program.calls("attention"))
+    heads = HeadShape(program.head_dim, query_width // (program.kv_heads * program.head_dim))
+    for variant in precision.variants(held_formats(program, source, precision).values()):
+        for check in check_kernels(kernels, variant, heads, kv_dtype, product, used):
+            if not check.passed:
+                return f"{check.name}: {check.failure or 'it disagrees with the reference'}"
+    return None
 
 
-def _attention(ops: Ops, served: Program, used: dict[str, Any], x: Value) -> Value:
-    dim, width = served.head_dim, used["attention"][0].width // served.kv_heads
-    q, k, v = ops.linear(x, _matrix("qkv", width + 2 * dim, _WIDTH)).split(width, dim, dim)
-    angles, interleaved = ops.rope_angles(*used["rope_angles"]), used["rope"][-1]
-    q, k = (ops.rope(_norm(ops, each, dim), angles, interleaved) for each in (q, k))
-    ops.store_kv(k, v, 0)
-    windows = {_WINDOW if i.args[-1] else 0 for i in served.instructions if i.op == "attention"}
-    out = None
-    for window in sorted(windows):
-        mixed = ops.attention(q, 0, dim**-0.5, window)
-        out = ops.linear(mixed, _matrix(f"out {window}", _WIDTH, width), residual=out)
-    assert out
-    return out
+def check_kernels(
+    kernels: KernelSet,
+    precision: Precision,
+    heads: HeadShape,
+    kv_dtype: torch.dtype | None = None,
+    product: tuple[int, int] | None = None,
+    ops: Iterable[str] = OPS,
+) -> Iterator[Check]:
+    """Yields a result for each sample case of `ops`.
+
+    `product` is the outputs and inputs of a large matrix to try too: some drivers multiply small
+    matrices rightly, and give NaN from 512 by 512.
+    """
+    kv_dtype = kv_dtype or DTYPES[precision.dtype]
+    batches = _batches(kernels.prompt_rows)
+    for op in ops:
+        for name, program in sample_programs(op, heads).items():
+            yield _check(name, kernels, program, precision, batches, kv_dtype)
+    if product:
+        outputs, inputs = product
+        recorder = Ops(1, heads.kv_heads, heads.dim)
+        out = recorder.linear(recorder.input(inputs), Matrix((("weight", outputs),), inputs))
+        program = recorder.finish(out)
+        yield _check("large linear", kernels, program, precision, _LARGE_BATCHES, kv_dtype)
 
 
-def _matrix(name: str, outputs: int, inputs: int) -> Matrix:
-    return Matrix(((name, outputs),), inputs)
+def sample_programs(op: str, heads: HeadShape) -> dict[str, Program]:
+    """Records an op's sample cases. Raises ValueError unless there are some, and all call it."""
+    programs = {}
+    for name, record in OPS[op].samples.items():
+        recorder = Ops(1, heads.kv_heads, heads.dim)
+        programs[name] = recorder.finish(record(recorder, heads))
+    if not programs or not all(program.calls(op) for program in programs.values()):
+        raise ValueError(f"The op {op} needs sample cases, each of which calls it")
+    return programs
 
 
-def _norm(ops: Ops, x: Value, size: int) -> Value:
-    return ops.rms_norm(x, Vector((("norm", size),)), 1e-5)
+def _batches(prompt_rows: Sequence[int]) -> list[list[Entry]]:
+    """Returns a batch of each prompt beside a live stream, and then one of that stream alone."""
+    stream_pages = [4, 0, 2, 5]
+    stream = Entry([7], 99, stream_pages, SamplingParams(1.0))
+    batches = []
+    for rows in prompt_rows:
+        first = 20  # within a page
+        pages = [3, 1, *range(6, 6 + (first + rows) // BLOCK_TOKENS - 1)]
+        batches.append([Entry(range(rows), first, pages, SamplingParams(0.9, 0.6, 1), 4), stream])
+    return [*batches, [Entry([5], 100, stream_pages, SamplingParams())]]
 
 
-def _logits(backend: Backend, shape: KvShape) -> Tensor:
-    cache, most = PagedKv(shape, blocks=5), max(_STEP_ROWS)
-    workspace = backend.workspace(Capacity(most, most, sequences=1, samples=most))
-    logits, first = [], 0
-    for rows in _STEP_ROWS:
-        entry = Entry(
-            range(first, first + rows), first, [3, 1, 4, 0, 2], SamplingParams(), logit_rows=rows
-        )
-        run_whole(backend, workspace, Batch([entry]), cache.tensor)
-        logits.append(workspace.view(backend.program.output)[:rows].clone())
-        first += rows
-    return torch.cat(logits)
+def _check(
+    name: str,
+    kernels: KernelSet,
+    program: Program,
+    precision: Precision,
+    batches: Sequence[list[Entry]],
+    kv_dtype: torch.dtype,
+) -> Check:
+    tolerance = kernels.tolerance(precision)
+    try:
+        expected = Interpreter(program, RandomWeights(), kernels.held_precision(precision))
+        backend = kernels.load(program, precision)
+        worst = disagreement(backend, kernels.memory, expected, batches, kv_dtype)
+    except MissingKernelError as error:
+        return Check(name, torch.inf, tolerance, str(error), missing=True)
+    except Exception as error:  # compilers and drivers raise anything
+        return Check(name, torch.inf, tolerance, f"{type(error).__name__}: {error}")
+    return Check(name, worst, tolerance)
+
+
+def disagreement(
+    backend: Backend,
+    device: torch.device,
+    expected: Backend,
+    batches: Sequence[list[Entry]],
+    kv_dtype: torch.dtype,
+) -> float:
+    """Returns the worst row's error, as a share of its norm, on random inputs and a random cache.
+
+    It is infinite if the two back ends draw different tokens.
+    """
+    ours, our_tokens = _results(backend, batches, kv_dtype, device)
+    theirs, their_tokens = _results(expected, batches, kv_dtype, torch.device("cpu"))
+    errors = (ours - theirs).norm(dim=1) / theirs.norm(dim=1)
+    return float(errors.nan_to_num(torch.inf).max()) if our_tokens == their_tokens else torch.inf
+
+
+def _results(
+    backend: Backend, batches: Sequence[list[Entry]], kv_dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, list[int]]:
+    """Runs the batches in turn. Returns the output's rows, and the tokens that were drawn."""
+    program = backend.program
+    generator = torch.Generator().manual_seed(0)
+    pages = 1 + max(page for entries in batches for entry in entries for page in entry.table)
+    shape = (pages, program.layers, program.kv_heads, 2, BLOCK_TOKENS, program.head_dim)
+    kv = torch.randn(shape, generator=generator).to(kv_dtype).to(device)
+    most = max(len(Batch(entries)) for entries in batches)
+    workspace = backend.workspace(Capacity(most, most, max(map(len, batches)), most))
+    outputs: list[Tensor] = []
+    tokens: list[int] = []
+    for batch in map(Batch, batches):
+        for value in program.inputs:
+            workspace.view(value).copy_(torch.randn(most, value.width, generator=generator))
+        run_whole(backend, workspace, batch, kv)
+        rows = len(batch.sample_rows) if program.calls("sample_rows") else len(batch)
+        outputs.append(workspace.view(program.output)[:rows].to("cpu", copy=True))
+        tokens += batch.sampled.tolist()
+    return torch.cat(outputs), tokens

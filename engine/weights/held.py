@@ -31,7 +31,9 @@ def held_formats(program: Program, source: Source, precision: Precision) -> dict
         if precision.rotated and formats[matrix] == "int8" and _can_rotate(matrix, parts):
             formats[matrix] = ROTATED_INT8
     for instruction in program.instructions:
-        for experts in (arg.matrices for arg in instruction.args if isinstance(arg, Experts)):
+        for experts in (
+            arg.matrices for arg in instruction.args.values() if isinstance(arg, Experts)
+        ):
             formats |= dict.fromkeys(experts, max((formats[m] for m in experts), key=_bits))
     return formats
 

@@ -14,6 +14,7 @@ from engine.devices.cards import find_cards
 from engine.devices.choice import choose_device, probe_apart
 from engine.loading.gpu_budget import GpuMemory
 from engine.loading.gpu_loader import in_a_type_of
+from engine.loading.kernel_sets import CpuKernels, GpuKernels
 from engine.loading.kv_budget import size
 from engine.loading.opened_model import OpenedModel
 from engine.settings import GPU_KERNELS
@@ -21,11 +22,10 @@ from kvrelay.internal.errors import SetupError
 from kvrelay.internal.host.cgroup import free_memory_bytes
 from launcher.doctor import first_token, fit, host
 from launcher.doctor.gpus import describe_gpus
-from launcher.doctor.kernels import check_target
+from launcher.doctor.kernels import report_kernels
 from launcher.doctor.report import Report, Row
 from launcher.doctor.settings import DoctorSettings
 from launcher.doctor.software import describe_software
-from launcher.doctor.target import OnCpu, OnGpu
 from launcher.placement.nodes import MeshPlacement, place_beside_gpu, place_mesh, place_node
 from launcher.placement.topology import Topology, read_topology
 
@@ -44,11 +44,11 @@ def examine(settings: DoctorSettings) -> bool:
         place = place_mesh if settings.device == "cpu" else place_beside_gpu
         mesh = place(topology, settings.cpus)
         report.section("Where `serve` puts nodes", host.describe_placement(mesh, settings.device))
-        cpu, gpu = _targets(settings, topology)
-        report.section(f"CPU kernels ({cpu.build})", check_target(cpu, _USUAL_HEAD_DIM))
+        cpu, gpu = _kernel_sets(settings, topology)
+        report.section(f"CPU kernels ({cpu.name})", report_kernels(cpu, _USUAL_HEAD_DIM))
         if gpu:
-            title = f"GPU kernels ({gpu.kernels}, on {gpu.device.name})"
-            report.section(title, check_target(gpu, _USUAL_HEAD_DIM))
+            title = f"GPU kernels ({gpu.name}, on {gpu.device.name})"
+            report.section(title, report_kernels(gpu, _USUAL_HEAD_DIM))
         if settings.model:
             _plan_model(settings, report, mesh, cpu, gpu)
     except SetupError as error:
@@ -67,22 +67,28 @@ def _settle_device(settings: DoctorSettings, report: Report) -> DoctorSettings:
     return dataclasses.replace(settings, device=choose_device(settings, probes.__getitem__).device)
 
 
-def _targets(settings: DoctorSettings, topology: Topology) -> tuple[OnCpu, OnGpu | None]:
+def _kernel_sets(
+    settings: DoctorSettings, topology: Topology
+) -> tuple[CpuKernels, GpuKernels | None]:
     builds, wanted = _native.builds(), settings.kernels
     if wanted not in (known := ("auto", *builds, *GPU_KERNELS)):
         raise SetupError(f"--kernels {wanted} cannot be checked. These can: {', '.join(known)}.")
     torch.set_num_threads(1)  # torch's own threads must not compete with the pool
     node = place_node(topology, settings.cpus)
-    cpu = OnCpu(
+    cpu = CpuKernels(
         wanted if wanted in builds else builds[0], start_pool(node.cpus, pin=node.pin_threads)
     )
     if not settings.uses_gpu_backend:
         return cpu, None
-    return cpu, OnGpu("torch" if wanted == "torch" else "triton", Device(settings.device))
+    return cpu, GpuKernels("torch" if wanted == "torch" else "triton", Device(settings.device))
 
 
 def _plan_model(
-    settings: DoctorSettings, report: Report, mesh: MeshPlacement, cpu: OnCpu, gpu: OnGpu | None
+    settings: DoctorSettings,
+    report: Report,
+    mesh: MeshPlacement,
+    cpu: CpuKernels,
+    gpu: GpuKernels | None,
 ) -> None:
     model = OpenedModel.of(dataclasses.replace(settings, load_format="dummy"))  # no weights
     limit, shape, free = model.config.max_positions, model.kv_shape, free_memory_bytes()

@@ -11,6 +11,7 @@ from engine.graph.plan import Plan
 from engine.graph.program import Matrix, Program
 from engine.graph.recorder import Ops
 from engine.kv.shape import KvShape
+from engine.loading.kernel_sets import KernelSet
 from engine.loading.opened_model import OpenedModel
 from engine.speed import flops
 from engine.weights.formats.precision import DTYPES, Precision
@@ -18,7 +19,6 @@ from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 from kvrelay.internal.units import format_seconds
 from launcher.doctor.fit import saved_format
 from launcher.doctor.report import Row
-from launcher.doctor.target import Target
 from router.mesh.routing.estimate import HANDOVER_SECONDS
 
 # Bytes a second. The first is what a decode node assumes of a link that it has not measured.
@@ -28,12 +28,12 @@ _CPU_SAMPLE, _GPU_SAMPLE = (384, 2048, 4096), (2048, 4096, 8192)
 _TIMED_SECONDS = 0.5
 
 
-def prefill_seconds(target: Target, model: OpenedModel, context: int) -> float:
+def prefill_seconds(kernels: KernelSet, model: OpenedModel, context: int) -> float:
     config = model.config
     precision = Precision(
         model.precision.dtype, model.precision.quantization or saved_format(model)
     )
-    rows, width, past = _CPU_SAMPLE if target.memory.type == "cpu" else _GPU_SAMPLE
+    rows, width, past = _CPU_SAMPLE if kernels.memory.type == "cpu" else _GPU_SAMPLE
     rows, width = min(rows, context), min(width, config.hidden_size)
     first = min(past, (context - rows) // 2)  # an average row has half of the prompt before it
 
@@ -44,8 +44,8 @@ def prefill_seconds(target: Target, model: OpenedModel, context: int) -> float:
     mixed = attention.attention(attention.input(config.heads * config.head_dim), 0, 0.1)
 
     work = flops(model.program, Plan(model.program))
-    linear_rate = _flops_a_second(target, mlp.finish(down), precision, 0, rows)
-    attention_rate = _flops_a_second(target, attention.finish(mixed), precision, first, rows)
+    linear_rate = _flops_a_second(kernels, mlp.finish(down), precision, 0, rows)
+    attention_rate = _flops_a_second(kernels, attention.finish(mixed), precision, first, rows)
     return work.linear * context / linear_rate + work.squared * context**2 / attention_rate
 
 
@@ -64,13 +64,13 @@ def routes(shape: KvShape, context: int, on_cpu: float, on_gpu: float | None) ->
 
 
 def _flops_a_second(
-    target: Target, program: Program, precision: Precision, first: int, rows: int
+    kernels: KernelSet, program: Program, precision: Precision, first: int, rows: int
 ) -> float:
-    backend, pages = target.load(program, precision), (first + rows) // BLOCK_TOKENS + 1
+    backend, pages = kernels.load(program, precision), (first + rows) // BLOCK_TOKENS + 1
     workspace = backend.workspace(Capacity(rows, rows, sequences=1, samples=1))
     workspace.view(program.inputs[0]).normal_()
     shape = (pages, 1, program.kv_heads, 2, BLOCK_TOKENS, program.head_dim)
-    kv = torch.randn(shape, dtype=DTYPES[precision.dtype], device=target.memory)
+    kv = torch.randn(shape, dtype=DTYPES[precision.dtype], device=kernels.memory)
     batch, times = Batch([Entry([0] * rows, first, range(pages))]), list[float]()
     while len(times) < 3 or sum(times[1:]) < _TIMED_SECONDS:  # the first may compile
         started = time.perf_counter()

@@ -17,13 +17,14 @@ from engine.backends.gpu.device import Device
 from engine.devices.cards import Card
 from engine.devices.choice import Probe
 from engine.kv.shape import KvShape
+from engine.loading import kernel_sets
 from engine.loading.gpu_budget import GpuMemory
 from engine.loading.opened_model import OpenedModel
-from launcher.doctor import first_token, gpus, target
+from launcher.doctor import first_token, gpus
 from launcher.doctor.fit import fit_on_gpu
 from launcher.doctor.gpus import describe_gpus
 from launcher.doctor.host import describe_cpu
-from launcher.doctor.kernels import check_target
+from launcher.doctor.kernels import report_kernels
 from launcher.doctor.settings import DoctorSettings
 from launcher.doctor.software import describe_software
 from launcher.placement.topology import read_topology
@@ -77,14 +78,15 @@ def test_a_missing_device_is_a_problem_with_its_remedy():
 
 def test_a_wrong_kernel_is_named(monkeypatch):
     def miscompiled(program, weights, build, pool):
-        if program.instructions[0].op == "linear" and "int4" in weights.formats.values():
+        is_plain_linear = [each.op for each in program.instructions] == ["linear"]
+        if is_plain_linear and "int4" in weights.formats.values():
             weights[program.matrices[0]][:] = 0
         return NativeBackend(program, weights, build, pool)
 
-    monkeypatch.setattr(target, "NativeBackend", miscompiled)
-    rows = check_target(target.OnCpu("portable", shared_pool()), 16)
+    monkeypatch.setattr(kernel_sets, "NativeBackend", miscompiled)
+    rows = report_kernels(kernel_sets.CpuKernels("portable", shared_pool()), 16)
     problems = [(row.label, row.text.partition(":")[0]) for row in rows if row.verdict]
-    assert problems == [("int4", "linear")]
+    assert problems == [("int4", "linear"), ("int4", "wide linear")]
 
 
 @pytest.mark.parametrize(
@@ -164,7 +166,9 @@ def test_an_8b_model_fits_a_12_gb_card_once_it_is_quantised(tmp_path):
 def test_a_prompts_time_is_its_arithmetic_at_the_timed_rates(tmp_path, monkeypatch):
     monkeypatch.setattr(first_token, "_flops_a_second", lambda *_: 1e12)
     _, model = opened(config_only(tmp_path))
-    seconds = first_token.prefill_seconds(target.OnGpu("torch", Device("cpu")), model, 8192)
+    seconds = first_token.prefill_seconds(
+        kernel_sets.GpuKernels("torch", Device("cpu")), model, 8192
+    )
     # 6.98 billion weights in its layers, and 32 layers of attention that are 4,096 wide.
     assert seconds == pytest.approx((2 * 6.98e9 + 2 * 32 * 4096 * 8192) * 8192 / 1e12, rel=1e-3)
 

@@ -1,6 +1,6 @@
 """The types of csrc/module.cpp."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import Enum
 
 import numpy as np
@@ -52,10 +52,15 @@ class Pool:
     def width(self) -> int: ...
 
 class Graph:
-    """Has a method for each op, which takes its output and then its arguments."""
+    """Ops are appended in order. Each that is not row-wise has a method of its own name, which
+    takes `out` and the arguments that the op table names."""
 
     def __init__(
         self, build: str, buffers: Sequence[Buffer], layers: int, kv_heads: int, head_dim: int, /
+    ) -> None: ...
+    def has_rowwise(self, op: str) -> bool: ...
+    def rowwise(
+        self, op: str, out: Value, arguments: Mapping[str, Value | Vector | float | None]
     ) -> None: ...
 
 class Workspace:

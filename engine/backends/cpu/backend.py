@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from engine.backends.cpu import _native
-from engine.backends.cpu.fusion import native_calls
+from engine.backends.cpu.fusion import fuse
 from engine.backends.cpu.packed_model import PackedModel
-from engine.graph.backend import Capacity
+from engine.graph.backend import Capacity, MissingKernelError
 from engine.graph.batch import Batch
 from engine.graph.plan import Plan
 from engine.graph.program import Experts, Matrix, Program, Value, Vector
@@ -20,6 +20,8 @@ _KV_FORMATS = {dtype: _native.Format[name] for name, dtype in DTYPES.items()}
 
 
 class NativeBackend:
+    """A program as a static graph in C++. A step is one call, without the GIL."""
+
     def __init__(
         self, program: Program, weights: PackedModel, build: str, pool: _native.Pool
     ) -> None:
@@ -50,10 +52,21 @@ class NativeBackend:
             build, buffers, program.layers, program.kv_heads, program.head_dim
         )
         self._operands: list[Any] = []  # the graph points into these
-        for call in native_calls(program):
-            operands = [bind(operand) for operand in call.operands]
-            getattr(self._graph, call.method)(*operands)
-            self._operands += operands
+        for instruction in fuse(program):
+            args = {name: bind(arg) for name, arg in instruction.args.items()}
+            self._append(instruction.op, bind(instruction.out), args)
+            self._operands += args.values()
+
+    def _append(self, op: str, out: _native.Value | None, args: dict[str, Any]) -> None:
+        """Adds an op to the graph, which has a method for each op that is not row-wise."""
+        if out and self._graph.has_rowwise(op):
+            self._graph.rowwise(op, out, args)
+        elif not hasattr(self._graph, op):
+            raise MissingKernelError(self.name, op)
+        elif out:
+            getattr(self._graph, op)(out=out, **args)
+        else:
+            getattr(self._graph, op)(**args)
 
     def workspace(self, capacity: Capacity) -> "NativeWorkspace":
         return NativeWorkspace(self, _native.Workspace(self._graph, self._pool, *capacity))

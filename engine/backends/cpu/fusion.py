@@ -1,33 +1,31 @@
-"""Turns a program into the native graph's calls, some of which stand for two instructions."""
+"""Joins the pairs of instructions for which the CPU has one kernel."""
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
 
-from engine.graph.program import Argument, Instruction, Program
-
-
-class Call(NamedTuple):
-    method: str  # of _native.Graph
-    operands: tuple[Argument, ...]
+from engine.graph.program import Instruction, Program
 
 
-def native_calls(program: Program) -> Iterator[Call]:
+def fuse(program: Program) -> Iterator[Instruction]:
+    """Yields the instructions, with one `gated_linear` for each linear that only a gate reads."""
     readers = Counter(value.id for each in program.instructions for value in each.reads)
     readers[program.output.id] += 1
     left = list(reversed(program.instructions))
     while left:
-        each = left.pop()
-        if left and each.out and readers[each.out.id] == 2 and _is_gated_linear(each, left[-1]):
+        first = left.pop()
+        if left and first.out and readers[first.out.id] == 2 and _is_gated(first, left[-1]):
             gate = left.pop()
-            x, weight, bias, _ = each.args
-            yield Call("gated_linear", (gate.out, each.out, x, weight, bias, gate.op == "gelu_mul"))
+            args = {name: first.args[name] for name in ("x", "weight", "bias")}
+            args |= {"both": first.out, "gelu": gate.op == "gelu_mul"}
+            yield Instruction("gated_linear", gate.out, args)
         else:
-            yield Call(each.op, (each.out, *each.args) if each.out else each.args)
+            yield first
 
 
-def _is_gated_linear(linear: Instruction, gate: Instruction) -> bool:
+def _is_gated(linear: Instruction, gate: Instruction) -> bool:
+    """Whether `gate` takes the two halves of a linear that adds no residual."""
     if linear.op != "linear" or gate.op not in ("silu_mul", "gelu_mul") or not linear.out:
         return False
-    half, residual = linear.out.width // 2, linear.args[-1]
-    return residual is None and gate.reads == linear.out.split(half, linear.out.width - half)
+    half = linear.out.width // 2
+    halves = linear.out.split(half, linear.out.width - half)
+    return linear.args["residual"] is None and [gate.args["gate"], gate.args["up"]] == halves

@@ -44,7 +44,11 @@ class Activations:
 
 
 def _only_multiplied(program: Program) -> set[int]:
+    """Returns the ids of the values that can be written in the type of products."""
     ids = {each.out.id for each in program.instructions if each.out and each.op in _WRITE_ANY_TYPE}
     for each in program.instructions:
-        ids -= {value.id for value in each.reads[each.op in _MULTIPLY :]}
+        for name, arg in each.args.items():
+            is_multiplied = each.op in _MULTIPLY and name == "x"
+            if isinstance(arg, Value) and not is_multiplied:
+                ids.discard(arg.id)
     return ids - {program.output.id}

@@ -8,9 +8,9 @@ import torch
 from engine.backends.gpu.device import Device
 from engine.backends.gpu.weights import upload_weights
 from engine.backends.gpu.workspace import Bound, GpuWorkspace
-from engine.graph.backend import Capacity
+from engine.graph.backend import Capacity, MissingKernelError
 from engine.graph.plan import Extent, Plan
-from engine.graph.program import Experts, Instruction, Matrix, Program, Value, Vector
+from engine.graph.program import Experts, Instruction, Matrix, Program, Vector
 from engine.weights.formats.precision import DTYPES, Precision
 from engine.weights.sources.source import Source, read_vector
 
@@ -36,7 +36,7 @@ class GpuBackend:
         self.device = device
         self.graphs = graphs and kernels == "triton"
         self.progress = 0
-        launches = _launches() if kernels == "triton" else None
+        launches = _launches(program) if kernels == "triton" else None
         weights = upload_weights(program, source, precision, device)
 
         def bind(arg: Any) -> Any:
@@ -49,7 +49,9 @@ class GpuBackend:
                     return torch.tensor(arg, dtype=torch.float32, device=device.torch)
             return arg
 
-        arguments = [[bind(arg) for arg in each.args] for each in program.instructions]
+        arguments = [
+            {name: bind(arg) for name, arg in each.args.items()} for each in program.instructions
+        ]
         dtype = DTYPES[precision.dtype]
         self._bound = Bound(program, self.plan, device, dtype, arguments, launches)
 
@@ -76,17 +78,26 @@ def workspace_bytes(program: Program, capacity: Capacity, kernels: str = "triton
     return 4 * (buffers + 2 * temporaries + copies) + _OVERHEAD_BYTES
 
 
-def _launches() -> dict[str, Callable[..., None]]:
-    from engine.backends.gpu.launches import (
-        OPS,  # imports Triton, which a CPU's torch does not bring
-    )
+def _launches(program: Program) -> dict[str, Callable[..., None]]:
+    """Returns each op's Triton launch, or refuses a program whose op has none."""
+    # This imports Triton, which a CPU's torch does not bring.
+    from engine.backends.gpu.launches import LAUNCHES
 
-    return OPS
+    for instruction in program.instructions:
+        if instruction.op not in LAUNCHES:
+            raise MissingKernelError("triton", instruction.op)
+    return LAUNCHES
 
 
 def _temporary_width(instruction: Instruction) -> int:
     """How many floats an op may need for each row, beside its operands."""
-    match instruction.args:
-        case (_, Value() as routes, Experts() as gate_up, Experts() as down):
-            return routes.width // 2 * (gate_up.outputs + down.inputs + down.outputs)
-    return 2 * instruction.reads[0].width if instruction.op in ("attention", "linear") else 0
+    args = instruction.args
+    match instruction.op:
+        case "experts":
+            each_expert = args["gate_up"].outputs + args["down"].inputs + args["down"].outputs
+            return int(args["routes"].width // 2 * each_expert)
+        case "attention":
+            return int(2 * args["queries"].width)
+        case "linear":
+            return int(2 * args["x"].width)
+    return 0

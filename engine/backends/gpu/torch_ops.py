@@ -1,4 +1,4 @@
-"""The path without Triton: reference.py on the card, but for the ops that this file replaces.
+"""The path without Triton: the reference's ops on the card, but for those that this file replaces.
 
 Several ops wait for the card as they go, so it is slow and cannot be captured.
 """
@@ -18,12 +18,15 @@ _PIECE_WEIGHTS = 1 << 23  # that are unpacked at once
 _PIECE_FLOATS = 1 << 24  # of attention's scores, or of the KV that they come from
 
 
-def run(op: str, context: LaunchContext, batch: Batch, out: Tensor | None, *operands: Any) -> None:
+def run(
+    op: str, context: LaunchContext, batch: Batch, /, out: Tensor | None = None, **args: Any
+) -> None:
+    """Computes an op into `out`. One that this file does not replace runs as the reference's."""
     plain = reference.ForwardContext(batch, context.kv, range(len(batch)))
     if op in _REPLACED:
-        result = _REPLACED[op](context, *operands)
+        result = _REPLACED[op](context, **args)
     else:
-        result = (attention if op == "attention" else getattr(reference, op))(plain, *operands)
+        result = (attention if op == "attention" else getattr(reference, op))(plain, **args)
     if out is not None:
         out.copy_(result)
 

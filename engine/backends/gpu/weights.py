@@ -56,7 +56,7 @@ def upload_weights(
     program: Program, source: Source, precision: Precision, device: Device
 ) -> dict[Matrix | Experts, Weight | LibraryInt4]:
     formats = held_formats(program, source, precision)
-    tables = {each.args[0] for each in program.instructions if each.op == "embed"}
+    tables = {each.args["table"] for each in program.calls("embed")}
 
     def read(matrix: Matrix) -> Held:
         return read_held(source, matrix, formats[matrix], device.torch)
@@ -80,7 +80,7 @@ def upload_weights(
         data, *scaling = (stack.flatten(0, 1) for stack in stacks)
         return one._replace(data=data, scaling=scaling[0] if scaling else None)
 
-    args = (arg for instruction in program.instructions for arg in instruction.args)
+    args = (arg for instruction in program.instructions for arg in instruction.args.values())
     return {
         arg: upload_matrix(arg) if isinstance(arg, Matrix) else upload_experts(arg)
         for arg in dict.fromkeys(arg for arg in args if isinstance(arg, Matrix | Experts))

@@ -27,7 +27,7 @@ class Bound(NamedTuple):
     plan: Plan
     device: Device
     dtype: torch.dtype
-    arguments: list[list[Any]]  # of each instruction, with its weights in place
+    arguments: list[dict[str, Any]]  # of each instruction, with its weights in place
     launches: dict[str, Callable[..., None]] | None  # None on the path without Triton
 
 
@@ -49,9 +49,9 @@ class GpuWorkspace:
         self._sums_here = device.pinned(capacity.samples, torch.float32)
         # All but sampling, which stays out of the graphs so that a caller can adjust the logits.
         self._body = range(len(program.instructions) - (program.instructions[-1].op == "sample"))
-        tables = (each.matrices[0] for each in program.instructions if each.op == "embed")
+        tables = (each.args["table"] for each in program.calls("embed"))
         self._vocabulary = min((table.outputs for table in tables), default=2**31)
-        self._operands: dict[Shape, list[list[Any]]] = {}  # of each instruction
+        self._operands: dict[Shape, list[dict[str, Any]]] = {}  # of each instruction
         self._pool = device.graph_pool() if graphs else None
         self._graphs: dict[Shape, Callable[[], None]] = {}
         self._kv = torch.empty(0)
@@ -140,42 +140,50 @@ class GpuWorkspace:
         for index in ops:
             instruction = instructions[index]
             operands = self._operands_of(index)
-            if instruction.out and not len(operands[0]):
+            if instruction.out and not len(operands["out"]):
                 continue  # nothing is sampled
             if launches:
-                launches[instruction.op](context, *operands)
+                launches[instruction.op](context, **operands)
             else:
-                no_result = [] if instruction.out else [None]
-                torch_ops.run(instruction.op, context, self._batch, *no_result, *operands)
+                torch_ops.run(instruction.op, context, self._batch, **operands)
             self._on_progress()
 
-    def _operands_of(self, index: int) -> list[Any]:
-        """The result's buffer first. Kept, since making views takes as long as a launch."""
+    def _operands_of(self, index: int) -> dict[str, Any]:
+        """Returns an instruction's arguments, and `out` if it has a result, for the loaded shape.
+
+        They are kept, since making views takes as long as a launch.
+        """
         if self._shape not in self._operands:
             if not self._bound.launches:
                 self._operands.clear()  # without padding, shapes are too many
-            results = [[each.out] if each.out else [] for each in self._bound.program.instructions]
-            self._operands[self._shape] = [
-                [self._within(a) if isinstance(a, Value) else a for a in result + args]
-                for result, args in zip(results, self._bound.arguments, strict=True)
-            ]
+            pairs = zip(self._bound.program.instructions, self._bound.arguments, strict=True)
+            self._operands[self._shape] = [self._views(each.out, args) for each, args in pairs]
         return self._operands[self._shape][index]
 
-    def _within(self, value: Value) -> Tensor:
-        return self._activations.within(value, self._shape)
+    def _views(self, out: Value | None, args: dict[str, Any]) -> dict[str, Any]:
+        operands = {"out": out, **args} if out else args
+        return {
+            name: self._activations.within(arg, self._shape) if isinstance(arg, Value) else arg
+            for name, arg in operands.items()
+        }
+
+    def _logits(self, count: int) -> Tensor:
+        logits: Tensor = self._operands_of(-1)["logits"]
+        return logits[:count]
 
     def _sum_logits(self, count: int) -> None:
-        torch.sum(self._operands_of(-1)[0][:count], 1, out=self._sums[:count])
+        torch.sum(self._logits(count), 1, out=self._sums[:count])
         self._sums_here[:count].copy_(self._sums[:count], non_blocking=True)
 
     def _sample(self, count: int) -> None:
         if not count:
             return
-        out, logits = self._sampled[:count], self._operands_of(-1)[0][:count]
+        out = self._sampled[:count]
+        logits = self._logits(count)
         if self._bound.launches:
-            self._bound.launches["sample"](self._context(), out, logits)
+            self._bound.launches["sample"](self._context(), out=out, logits=logits)
         else:
-            torch_ops.run("sample", self._context(), self._batch, out, logits)
+            torch_ops.run("sample", self._context(), self._batch, out=out, logits=logits)
         self._sampled_here[:count].copy_(out, non_blocking=True)
 
     def _context(self) -> LaunchContext:

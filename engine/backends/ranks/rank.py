@@ -24,7 +24,7 @@ class RankWorkspace:
         self._program, plan = rank.backend.program, rank.backend.plan
         self._own = rank.backend.workspace(capacity)
         self._parts = {
-            index: (self._own.view(out), plan.buffers[plan.buffer_of(out)].extent)
+            index: (self._own.view(out), plan.extent_of(out))
             for index in rank.sums
             if (out := self._program.instructions[index].out)
         }

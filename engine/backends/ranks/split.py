@@ -10,17 +10,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from engine.backends.ranks.cuts import Cut
+from engine.graph.ops import CacheAccess, Sharding, spec_of
 from engine.graph.program import Argument, Experts, Instruction, Matrix, Program, Value, Vector
 from engine.weights.formats.precision import GROUP
 from kvrelay.internal.errors import SetupError
 
 _Parts = tuple[tuple[str, int], ...]
-_GATES = ("silu_mul", "gelu_mul")
 
 
 @dataclass(frozen=True)
-class Share:
-    """Its instructions have the numbers that they have in the whole program.
+class Shard:
+    """One rank's part of a program. Its instructions have the numbers that they have in the whole.
 
     A cache of [unit, layer, head, ...] is also one of [unit, layer * ranks, head / ranks, ...].
     There a rank's heads are whole layers, so its program just names those, and no kernel changes.
@@ -31,15 +31,16 @@ class Share:
     sums: tuple[int, ...]  # the instructions whose results are to be added across the ranks
 
 
-def split_program(program: Program, rank: int, ranks: int) -> Share:
-    """Only rank 0 goes on from the last layer to the logits."""
+def split_program(program: Program, rank: int, ranks: int) -> Shard:
+    """Returns one rank's shard. Only rank 0 goes on from the last layer to the logits."""
     check_fit(program, ranks)
     splitter = _Splitter(program, rank, ranks)
     instructions = [splitter.rewrite(*each) for each in enumerate(program.instructions)]
     output = program.output
     if rank:
         end = program.first_sampled_op
-        instructions, [output] = instructions[:end], instructions[end].reads
+        output = instructions[end].args["x"]
+        instructions = instructions[:end]
     own = replace(
         program,
         instructions=tuple(instructions),
@@ -47,15 +48,20 @@ def split_program(program: Program, rank: int, ranks: int) -> Share:
         layers=program.layers * ranks,
         kv_heads=program.kv_heads // ranks,
     )
-    return Share(own, splitter.cuts, tuple(splitter.sums))
+    return Shard(own, splitter.cuts, tuple(splitter.sums))
 
 
 def check_fit(program: Program, ranks: int) -> None:
-    widths = [each.reads[0].width for each in program.instructions if each.op in _GATES]
+    """Raises SetupError, with the sizes that do fit, if a program cannot go over `ranks`."""
+    widths = []  # of each MLP and expert
     for instruction in program.instructions:
-        if instruction.op == "experts":
-            widths.append(instruction.matrices[-1].inputs)
-    heads, narrowest = program.kv_heads, min(widths)
+        sharding = spec_of(instruction).sharding
+        if sharding is Sharding.CHANNELS:
+            widths += [value.width for value in instruction.reads]
+        elif sharding is Sharding.EXPERTS:
+            widths.append(instruction.args["down"].inputs)
+    heads = program.kv_heads
+    narrowest = min(widths)
     sizes = [n for n in range(1, -(-narrowest // GROUP) + 1) if heads % n == 0]
     if ranks not in sizes:
         reason = f"an MLP of width {narrowest} is too narrow"
@@ -74,65 +80,84 @@ class _Splitter:
         self.sums: list[int] = []
         # The columns that this rank keeps of each value that is split.
         self._kept: dict[Value, range] = {}
-        for instruction in reversed(program.instructions):
-            self._mark(instruction, program.head_dim)
+        self._divided: set[int] = set()  # the instructions that work on such values
+        for index, instruction in reversed(list(enumerate(program.instructions))):
+            self._mark(index, instruction, program.head_dim)
         # By id, the pieces in which an op's result is read: q, k and v, say.
         in_order = sorted(self._kept, key=lambda value: (value.id, value.column))
         self._pieces = {id: list(g) for id, g in itertools.groupby(in_order, lambda v: v.id)}
 
-    def _mark(self, instruction: Instruction, head_dim: int) -> None:
-        match instruction.op, instruction.args:
-            case "attention" | "store_kv", _:
+    def _mark(self, index: int, instruction: Instruction, head_dim: int) -> None:
+        """Notes the values that an instruction divides. Later instructions come first."""
+        match spec_of(instruction).sharding:
+            case Sharding.HEADS:
                 values, unit = [*instruction.reads, instruction.out], head_dim
-            case op, _ if op in _GATES:
+            case Sharding.CHANNELS:
                 values, unit = [*instruction.reads, instruction.out], GROUP
-            case "rope", (Value() as x, *_) if instruction.out in self._kept:
-                values, unit = [x], head_dim
-            case "rms_norm", (Value() as x, Vector(parts=((_, size),)), _) if (
-                instruction.out in self._kept and size == head_dim
-            ):
-                values, unit = [x], head_dim
+            case Sharding.FOLLOWS_HEADS if instruction.out in self._kept:
+                vectors = (arg for arg in instruction.args.values() if isinstance(arg, Vector))
+                if any(vector.size != head_dim for vector in vectors):
+                    return  # it spans several heads
+                values, unit = [instruction.args["x"]], head_dim
             case _:
                 return
+        self._divided.add(index)
         self._kept |= {value: self._share(value.width, unit) for value in values if value}
 
     def rewrite(self, index: int, instruction: Instruction) -> Instruction:
-        out, args = instruction.out, instruction.args
+        """Returns this rank's form of an instruction, or refuses its op by name."""
+        spec = spec_of(instruction)
+        out = instruction.out
+        args = dict(instruction.args)
         pieces = self._pieces.get(out.id, []) if out else []
-        match instruction.op, args:
-            case "linear", (Value() as x, Matrix() as weight, bias, residual) if x in self._kept:
-                # One rank adds what must be added once.
-                added = (None, None) if self._rank else (bias, residual)
-                args = (x, self._cut(weight, [range(weight.outputs)], self._kept[x]), *added)
-                self.sums.append(index)
-            case "linear", (x, Matrix() as weight, Vector() | None as bias, None) if pieces:
-                outputs = [_shifted(self._kept[piece], piece.column) for piece in pieces]
-                if bias:
-                    bias = replace(bias, parts=self._cut_parts(bias.parts, 1, outputs, range(1)))
-                args = (x, self._cut(weight, outputs, range(weight.inputs)), bias, None)
-            case "experts", (x, routes, Experts() as gate_up, Experts() as down):
-                args = (x, routes, *self._cut_experts(gate_up, down))
-                self.sums.append(index)
-            case "store_kv", (keys, values, layer):
-                args = (keys, values, self._own_layer(layer))
-            case "attention", (queries, layer, *rest):
-                args = (queries, self._own_layer(layer), *rest)
-            case op, _ if bool(pieces) != any(v.id in self._pieces for v in instruction.reads):
-                raise SetupError(f"--tensor-parallel-size cannot split this model's {op}.")
+        reads_divided = any(value.id in self._pieces for value in instruction.reads)
+        is_linear = spec.sharding is Sharding.LINEAR
+
+        if index in self._divided:
+            if spec.cache is not CacheAccess.NONE:
+                args["layer"] = args["layer"] * self._ranks + self._rank
+        elif is_linear and args["x"] in self._kept and not pieces:
+            args |= self._keep_inputs(args["weight"], self._kept[args["x"]])
+            self.sums.append(index)
+        elif is_linear and pieces and not reads_divided and args["residual"] is None:
+            args |= self._keep_outputs(args["weight"], args["bias"], pieces)
+        elif pieces or reads_divided:
+            raise SetupError(f"--tensor-parallel-size cannot split this model's {instruction.op}.")
+        elif spec.sharding is Sharding.EXPERTS:
+            args["gate_up"], args["down"] = self._cut_experts(args["gate_up"], args["down"])
+            self.sums.append(index)
+
         if out and pieces:
             out = replace(out, width=sum(len(self._kept[piece]) for piece in pieces))
-        return Instruction(instruction.op, out, tuple(map(self._narrowed, args)))
+        narrowed = {name: self._narrowed(arg) for name, arg in args.items()}
+        return Instruction(instruction.op, out, narrowed)
 
-    def _own_layer(self, layer: Argument) -> int:
-        assert isinstance(layer, int)
-        return layer * self._ranks + self._rank
+    def _keep_inputs(self, weight: Matrix, inputs: range) -> dict[str, Argument]:
+        """Returns the arguments that change in a row-parallel linear, which gives a partial sum."""
+        changes: dict[str, Argument] = {
+            "weight": self._cut(weight, [range(weight.outputs)], inputs)
+        }
+        if self._rank:  # rank 0 adds what must be added once
+            changes |= {"bias": None, "residual": None}
+        return changes
+
+    def _keep_outputs(
+        self, weight: Matrix, bias: Vector | None, pieces: list[Value]
+    ) -> dict[str, Argument]:
+        """Returns the arguments that change in a column-parallel linear."""
+        outputs = [_shifted(self._kept[piece], piece.column) for piece in pieces]
+        if bias:
+            bias = replace(bias, parts=self._cut_parts(bias.parts, 1, outputs, range(1)))
+        return {"weight": self._cut(weight, outputs, range(weight.inputs)), "bias": bias}
 
     def _share(self, width: int, unit: int) -> range:
+        """Returns this rank's columns of `width`, cut at multiples of `unit`."""
         units = -(-width // unit)
         start, stop = (units * rank // self._ranks * unit for rank in (self._rank, self._rank + 1))
         return range(start, min(stop, width))
 
     def _narrowed(self, arg: Argument) -> Argument:
+        """Returns a value as it lies in this rank's narrower buffer."""
         if not isinstance(arg, Value) or arg not in self._kept:
             return arg
         before = [piece for piece in self._pieces[arg.id] if piece.column < arg.column]
@@ -153,8 +178,9 @@ class _Splitter:
     def _cut_parts(
         self, parts: _Parts, width: int, outputs: Sequence[range], inputs: range
     ) -> _Parts:
-        """`outputs` count through all the parts. A fused tensor gives a cut for each of them."""
-        cuts, start = [], 0
+        """Cuts stacked tensors. `outputs` count through them all, and each range gives a cut."""
+        cuts: list[Cut] = []
+        start = 0
         for name, size in parts:
             for wanted in outputs:
                 if rows := range(max(wanted.start - start, 0), min(wanted.stop - start, size)):

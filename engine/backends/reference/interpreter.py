@@ -8,6 +8,7 @@ from torch import Tensor
 from engine.backends.reference import ops as reference
 from engine.graph.backend import Capacity
 from engine.graph.batch import Batch
+from engine.graph.ops import OPS, CacheAccess
 from engine.graph.plan import Extent, Plan
 from engine.graph.program import Experts, Matrix, Program, Value, Vector
 from engine.weights.formats.precision import Precision
@@ -33,13 +34,17 @@ class Interpreter:
                 return read_vector(source, arg)
             return torch.tensor(arg) if isinstance(arg, list) else arg
 
-        self.arguments = [[bind(arg) for arg in each.args] for each in program.instructions]
+        # For each instruction, its arguments with the weights in place.
+        self.arguments = [
+            {name: bind(arg) for name, arg in each.args.items()} for each in program.instructions
+        ]
 
     def hold(self, source: Source, matrix: Matrix, format: str) -> Any:
-        """What the ops are given for a matrix."""
+        """Reads a matrix into the form that the ops are given."""
         return read_rounded(source, matrix, format)
 
     def op(self, name: str) -> Any:
+        """Returns the function that computes an op."""
         return getattr(reference, name)
 
     def workspace(self, capacity: Capacity) -> "InterpreterWorkspace":
@@ -63,11 +68,14 @@ class InterpreterWorkspace:
         context = reference.ForwardContext(self._batch, self._kv, rows)
         for index in ops:
             instruction = self._backend.program.instructions[index]
-            if instruction.op == "attention" and heads.start > 0:
+            if OPS[instruction.op].cache is CacheAccess.READS and heads.start > 0:
                 continue  # it covered every head when asked for the first
             args = self._backend.arguments[index]
-            operands = [self._rows(a, rows) if isinstance(a, Value) else a for a in args]
-            result = self._backend.op(instruction.op)(context, *operands)
+            operands = {
+                name: self._rows(arg, rows) if isinstance(arg, Value) else arg
+                for name, arg in args.items()
+            }
+            result = self._backend.op(instruction.op)(context, **operands)
             if instruction.out:
                 self._rows(instruction.out, rows).copy_(result)
 
@@ -76,8 +84,7 @@ class InterpreterWorkspace:
         return buffer[:, value.column : value.column + value.width]
 
     def _rows(self, value: Value, rows: range) -> Tensor:
-        plan = self._backend.plan
-        match plan.buffers[plan.buffer_of(value)].extent:
+        match self._backend.plan.extent_of(value):
             case Extent.BATCH:
                 return self.view(value)[rows.start : rows.stop]
             case Extent.TILE:

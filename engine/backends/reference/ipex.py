@@ -47,12 +47,13 @@ class IpexBackend(Interpreter):
         super().__init__(program, source, precision)
         for instruction, arguments in zip(program.instructions, self.arguments, strict=True):
             if instruction.op == "linear":
-                arguments[1] = torch.ops.ipex_prepack.linear_prepack(arguments[1], None, None)
+                weight = arguments["weight"]
+                arguments["weight"] = torch.ops.ipex_prepack.linear_prepack(weight, None, None)
 
     def hold(self, source: Source, matrix: Matrix, format: str) -> Tensor:
         weight: Tensor = super().hold(source, matrix, format)
         # Experts stay with the reference op, in float32.
-        dense = any(matrix in each.args for each in self.program.instructions)
+        dense = any(matrix in each.args.values() for each in self.program.instructions)
         return weight.to(self._dtype) if dense else weight
 
     def op(self, name: str) -> Any:
@@ -62,13 +63,13 @@ class IpexBackend(Interpreter):
         self,
         context: ForwardContext,
         x: Tensor,
-        packed: Any,
+        weight: Any,
         bias: Tensor | None,
         residual: Tensor | None,
     ) -> Tensor:
         x = x.to(self._dtype).contiguous()
-        weight, handle = packed.get_weight(), packed.get_data_handle()
-        out: Tensor = torch.ops.torch_ipex.ipex_linear(x, weight, None, handle, None).float()
+        packed, handle = weight.get_weight(), weight.get_data_handle()
+        out: Tensor = torch.ops.torch_ipex.ipex_linear(x, packed, None, handle, None).float()
         for term in (bias, residual):
             out = out if term is None else out.add_(term)
         return out

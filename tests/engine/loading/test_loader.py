@@ -7,7 +7,7 @@ import torch
 
 from engine.backends.cpu.backend import NativeBackend
 from engine.backends.cpu.packed_model import PackedModel
-from engine.loading import self_check
+from engine.loading import kernel_sets
 from engine.loading.kv_budget import plan_budget
 from engine.loading.loader import load_engine
 from engine.settings import EngineSettings
@@ -82,11 +82,11 @@ def test_start_up_names_the_kernels_and_the_sizes(tiny_model, load, caplog):
 
 def test_kernels_that_disagree_are_stepped_down_from(tiny_model, load, monkeypatch, caplog):
     def miscompiled(program, weights: PackedModel, build, pool):
-        if build == BUILDS[0]:
-            weights[program.matrices[1]][:] = 0
+        if build == BUILDS[0] and program.calls("linear"):
+            weights[program.matrices[0]][:] = 0
         return NativeBackend(program, weights, build, pool)
 
-    monkeypatch.setattr(self_check, "NativeBackend", miscompiled)
+    monkeypatch.setattr(kernel_sets, "NativeBackend", miscompiled)
     assert load(tiny_model).backend.name == [*BUILDS, "reference"][1]
     assert f"The {BUILDS[0]} kernels disagree" in caplog.text
     with pytest.raises(SetupError, match="Cannot use --kernels"):

@@ -1,14 +1,19 @@
-"""The check of a build covers the ops that the served model uses."""
+"""The self-check runs every op of the table, and finds a fault in any."""
 
 import dataclasses
 
 import pytest
 
 from engine.backends.cpu.backend import NativeBackend
+from engine.backends.reference import ops as reference
+from engine.graph.ops import OPS, HeadShape
 from engine.graph.program import Experts, Matrix
 from engine.graph.recorder import Ops
-from engine.loading import self_check
-from tests.engine.harness import BUILDS, PRECISIONS, every_build, every_format, shared_pool
+from engine.loading import kernel_sets
+from engine.loading.kernel_sets import CpuKernels
+from engine.loading.self_check import check_kernels, first_fault, sample_programs
+from engine.weights.sources.source import RandomWeights
+from tests.engine.harness import BUILDS, FLOAT32, PRECISIONS, every_build, every_format, shared_pool
 
 
 def served_program():
@@ -20,36 +25,58 @@ def served_program():
     return ops.finish(ops.gelu_mul(x, x))
 
 
-def agrees(build, format):
-    return self_check.agrees_with_reference(
-        build, shared_pool(), served_program(), PRECISIONS[format]
-    )
+def failures(build=BUILDS[0], precision=FLOAT32, ops=OPS):
+    checks = check_kernels(CpuKernels(build, shared_pool()), precision, HeadShape(80, 2), ops=ops)
+    return [check for check in checks if not check.passed]
 
 
 @every_build
 @every_format
 def test_a_sound_build_passes(build, format):
-    assert agrees(build, format)
+    assert failures(build, PRECISIONS[format]) == []
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_every_op_in_the_table_is_checked(monkeypatch, op):
+    """The reference is made to differ in that op alone."""
+    right = getattr(reference, op)
+
+    def wrong(context, **args):
+        if op == "sample":
+            return right(context, -args["logits"])
+        return None if op == "store_kv" else 1.1 * right(context, **args)
+
+    monkeypatch.setattr(reference, op, wrong)
+    assert [check.name for check in failures(ops=[op]) if not check.failure] == [*OPS[op].samples]
+
+
+@pytest.mark.parametrize("samples", [{}, OPS["silu_mul"].samples], ids=["none", "of another op"])
+def test_an_op_cannot_go_without_a_case(monkeypatch, samples):
+    monkeypatch.setitem(OPS, "rope", dataclasses.replace(OPS["rope"], samples=samples))
+    with pytest.raises(ValueError, match="rope needs sample cases"):
+        sample_programs("rope", HeadShape())
 
 
 @pytest.mark.parametrize(
     ("op", "fault"),
     [
-        ("attention", lambda q, layer, scale, window: (q, layer, scale, 0)),
-        ("rope", lambda x, angles, interleaved: (x, angles, False)),
-        ("scale_add", lambda x, factor, residual: (x, factor, None)),
-        ("gelu_mul", lambda gate, up: (up, gate)),
-        ("route", lambda logits, count, normalize: (logits, count, False)),
-        ("experts", lambda x, routes, up, down: (x, routes, up, Experts(down.matrices[::-1]))),
+        ("attention", lambda args: {"window": 0}),
+        ("rope", lambda args: {"interleaved": False}),
+        ("scale_add", lambda args: {"residual": None}),
+        ("gelu_mul", lambda args: {"gate": args["up"], "up": args["gate"]}),
+        ("route", lambda args: {"normalize": False}),
+        ("experts", lambda args: {"down": Experts(args["down"].matrices[::-1])}),
     ],
 )
-def test_a_fault_in_one_op_is_found(monkeypatch, op, fault):
+def test_a_fault_in_one_of_a_models_ops_is_named(monkeypatch, op, fault):
     def miscompiled(program, *rest):
         instructions = tuple(
-            dataclasses.replace(i, args=fault(*i.args)) if i.op == op else i
+            dataclasses.replace(i, args=i.args | fault(i.args)) if i.op == op else i
             for i in program.instructions
         )
         return NativeBackend(dataclasses.replace(program, instructions=instructions), *rest)
 
-    monkeypatch.setattr(self_check, "NativeBackend", miscompiled)
-    assert not agrees(BUILDS[0], "float32")
+    monkeypatch.setattr(kernel_sets, "NativeBackend", miscompiled)
+    kernels = CpuKernels(BUILDS[0], shared_pool())
+    found = first_fault(kernels, served_program(), RandomWeights(), FLOAT32)
+    assert found.endswith(f"{op}: it disagrees with the reference")

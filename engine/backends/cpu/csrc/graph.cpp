@@ -3,6 +3,32 @@
 #include "workspace.h"
 
 namespace kvrelay {
+namespace {
+
+using GivenArgument = NamedArguments::mapped_type;
+
+// Whether `given` can serve for an argument of the type that `blank` has.
+bool has_type(const GivenArgument& given, const RowwiseArgument& blank) {
+  if (std::holds_alternative<Vector>(blank)) return std::holds_alternative<Vector>(given);
+  if (std::holds_alternative<float>(blank)) return std::holds_alternative<float>(given);
+  if (std::holds_alternative<std::monostate>(given)) {
+    return std::holds_alternative<OptionalRows>(blank);
+  }
+  return std::holds_alternative<Value>(given);
+}
+
+// What the kernel gets for `given`, over the rows that are being run.
+RowwiseArgument resolve(const GivenArgument& given, const RowwiseArgument& blank,
+                        const Workspace& w) {
+  if (const auto* vector = std::get_if<Vector>(&given)) return *vector;
+  if (const auto* number = std::get_if<float>(&given)) return *number;
+  const auto* value = std::get_if<Value>(&given);
+  if (!value) return blank;
+  if (std::holds_alternative<OptionalRows>(blank)) return OptionalRows{w[*value]};
+  return w[*value];
+}
+
+}  // namespace
 
 Graph::Graph(const Kernels& kernels, std::vector<Buffer> buffers, long layers, long kv_heads,
              long head_dim)
@@ -15,9 +41,9 @@ Graph::Graph(const Kernels& kernels, std::vector<Buffer> buffers, long layers, l
           "the head size must be a multiple of 16, up to 256");
 }
 
-void Graph::add(std::initializer_list<Value> values, bool shapes_fit, Op op) {
+void Graph::add(const std::vector<Value>& values, bool shapes_fit, Op op) {
   require(shapes_fit, "an op's shapes do not fit");
-  const Value first = *values.begin();
+  const Value first = values.front();
   for (const Value& value : values) {
     require(sampled(value) == sampled(first), "an op mixes batch rows and sampled rows");
     require(value.column >= 0 && value.width > 0 &&
@@ -34,18 +60,48 @@ void Graph::require_kernel_for(const Weight& weight) const {
           "these kernels take no rotated weights");
 }
 
+const RowwiseKernel* Graph::find_rowwise(const std::string& op) const {
+  for (const RowwiseKernel& kernel : kernels_.rowwise) {
+    if (op == kernel.op) return &kernel;
+  }
+  return nullptr;
+}
+
+void Graph::rowwise(const std::string& op, Value out, const NamedArguments& arguments) {
+  const RowwiseKernel* kernel = find_rowwise(op);
+  require(kernel && arguments.size() == kernel->count, "no kernel has this name and arguments");
+  std::vector<GivenArgument> in_order;
+  std::vector<Value> values{out};
+  long vector_size = 0;
+  bool fit = true;
+  for (size_t i = 0; i < kernel->count; i++) {
+    const auto found = arguments.find(kernel->names[i]);
+    require(found != arguments.end() && has_type(found->second, kernel->blank[i]),
+            "an argument is missing, or has the wrong type");
+    const GivenArgument& given = found->second;
+    in_order.push_back(given);
+    if (const auto* value = std::get_if<Value>(&given)) {
+      values.push_back(*value);
+      fit = fit && value->width == out.width;
+    }
+    if (const auto* vector = std::get_if<Vector>(&given)) {
+      if (!vector_size) vector_size = vector->size;
+      fit = fit && vector->size > 0 && vector->size == vector_size && out.width % vector_size == 0;
+    }
+  }
+  add(values, fit, [=](const KernelContext& c, const Workspace& w) {
+    RowwiseArgument resolved[kMaxRowwiseArguments];
+    for (size_t i = 0; i < kernel->count; i++)
+      resolved[i] = resolve(in_order[i], kernel->blank[i], w);
+    kernel->run(c, w[out], resolved);
+  });
+}
+
 void Graph::embed(Value out, Weight table) {
   require(table.format != Format::kRotatedInt8, "embeddings cannot be rotated");
   vocabulary_ = vocabulary_ ? std::min(vocabulary_, table.outputs) : table.outputs;
   add({out}, out.width == table.inputs && !sampled(out),
       [=, this](const KernelContext& c, const Workspace& w) { kernels_.embed(c, w[out], table); });
-}
-
-void Graph::rms_norm(Value out, Value x, Vector weight, float eps) {
-  add({out, x}, out.width == x.width && weight.size > 0 && x.width % weight.size == 0,
-      [=, this](const KernelContext& c, const Workspace& w) {
-        kernels_.rms_norm(c, w[out], w[x], weight, eps);
-      });
 }
 
 void Graph::linear(Value out, Value x, Weight weight, std::optional<Vector> bias,
@@ -67,33 +123,13 @@ void Graph::gated_linear(Value out, Value both, Value x, Weight weight, std::opt
   widest_input_ = std::max(widest_input_, x.width);
   const bool fit = x.width == weight.inputs && both.width == weight.outputs &&
                    both.width == 2 * out.width && (!bias || bias->size == both.width);
+  // The linear's place is kept, so that ops have the numbers that the program gives them.
   add({both}, fit, [](const KernelContext&, const Workspace&) {});
   add({out, both, x}, fit, [=, this](const KernelContext& c, const Workspace& w) {
     w.require_scratch_for(w[x]);
     kernels_.gated_linear(c, w[out], w[both], w[x], weight, bias ? bias->data : nullptr,
                           gelu ? Gate::kGelu : Gate::kSilu);
   });
-}
-
-void Graph::scale_add(Value out, Value x, float factor, std::optional<Value> residual) {
-  const bool fit = out.width == x.width && residual.value_or(out).width == out.width;
-  add({out, x, residual.value_or(out)}, fit, [=, this](const KernelContext& c, const Workspace& w) {
-    kernels_.scale_add(c, w[out], w[x], factor, residual ? w[*residual] : Rows{});
-  });
-}
-
-void Graph::silu_mul(Value out, Value gate, Value up) {
-  add({out, gate, up}, out.width == gate.width && out.width == up.width,
-      [=, this](const KernelContext& c, const Workspace& w) {
-        kernels_.silu_mul(c, w[out], w[gate], w[up]);
-      });
-}
-
-void Graph::gelu_mul(Value out, Value gate, Value up) {
-  add({out, gate, up}, out.width == gate.width && out.width == up.width,
-      [=, this](const KernelContext& c, const Workspace& w) {
-        kernels_.gelu_mul(c, w[out], w[gate], w[up]);
-      });
 }
 
 void Graph::route(Value out, Value logits, long count, bool normalize) {

@@ -5,8 +5,10 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "kernels.h"
@@ -27,6 +29,9 @@ struct Value {
   long column, width;
 };
 
+// A row-wise op's arguments by name. One that is not given is std::monostate.
+using NamedArguments = std::map<std::string, std::variant<std::monostate, Value, Vector, float>>;
+
 class Workspace;
 
 // Each method appends an op, and throws std::invalid_argument if its shapes do not fit. Weights
@@ -36,17 +41,17 @@ class Graph {
   Graph(const Kernels& kernels, std::vector<Buffer> buffers, long layers, long kv_heads,
         long head_dim);
 
+  // Any op of Kernels::rowwise.
+  void rowwise(const std::string& op, Value out, const NamedArguments& arguments);
+  bool has_rowwise(const std::string& op) const { return find_rowwise(op) != nullptr; }
+
   void embed(Value out, Weight table);
-  void rms_norm(Value out, Value x, Vector weight, float eps);
   void linear(Value out, Value x, Weight weight, std::optional<Vector> bias,
               std::optional<Value> residual);
   // Stands for two ops: a linear into `both`, and silu_mul or gelu_mul of its halves. All is done
   // in the second, and `both` may be left unwritten.
   void gated_linear(Value out, Value both, Value x, Weight weight, std::optional<Vector> bias,
                     bool gelu);
-  void scale_add(Value out, Value x, float factor, std::optional<Value> residual);
-  void silu_mul(Value out, Value gate, Value up);
-  void gelu_mul(Value out, Value gate, Value up);
   void route(Value out, Value logits, long count, bool normalize);
   void experts(Value out, Value x, Value routes, std::vector<Weight> gate_up,
                std::vector<Weight> down);
@@ -62,7 +67,8 @@ class Graph {
   using Op = std::function<void(const KernelContext&, const Workspace&)>;
 
   // `values` are all the op's operands. They must have the same rows.
-  void add(std::initializer_list<Value> values, bool shapes_fit, Op op);
+  void add(const std::vector<Value>& values, bool shapes_fit, Op op);
+  const RowwiseKernel* find_rowwise(const std::string& op) const;
   void require_kernel_for(const Weight& weight) const;
   bool sampled(Value value) const { return buffers_.at(value.buffer).extent == Extent::kSamples; }
 

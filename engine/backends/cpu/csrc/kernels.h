@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "pool.h"
+#include "rowwise_kernel.h"
 #include "scratch.h"
 #include "types.h"
 
@@ -23,16 +24,13 @@ struct KernelContext {
 // `bias` and `residual.data` may be null.
 struct Kernels {
   bool takes_rotated;
+  std::span<const RowwiseKernel> rowwise;  // found by name. They are listed in kernels/rowwise.h.
   void (*embed)(const KernelContext&, Rows out, const Weight& table);
-  void (*rms_norm)(const KernelContext&, Rows out, Rows x, Vector weight, float eps);
   void (*linear)(const KernelContext&, Rows out, Rows x, const Weight&, const float* bias,
                  Rows residual);
   // A linear and then silu_mul or gelu_mul of its halves. `both` is room for those, if need be.
   void (*gated_linear)(const KernelContext&, Rows out, Rows both, Rows x, const Weight&,
                        const float* bias, Gate);
-  void (*scale_add)(const KernelContext&, Rows out, Rows x, float factor, Rows residual);
-  void (*silu_mul)(const KernelContext&, Rows out, Rows gate, Rows up);
-  void (*gelu_mul)(const KernelContext&, Rows out, Rows gate, Rows up);
   void (*route)(const KernelContext&, Rows out, Rows logits, bool normalize);
   void (*experts)(const KernelContext&, Rows out, Rows x, Rows routes, Experts gate_up,
                   Experts down);

@@ -1,8 +1,10 @@
 // The Python face of the library. It takes plain buffers, so it works beside any version of torch.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include "workspace.h"
@@ -30,13 +32,15 @@ Batch batch_of(nb::handle batch) {
   const auto tokens = field<int32_t>(batch, "tokens"), starts = field<int32_t>(batch, "starts");
   const auto firsts = field<int32_t>(batch, "firsts"), rows = field<int32_t>(batch, "sample_rows");
   const auto tables = field<int32_t, 2>(batch, "tables");
-  const auto heats = field<float>(batch, "temperatures"), top_ps = field<float>(batch, "top_ps");
+  const auto temperatures = field<float>(batch, "temperatures");
+  const auto top_ps = field<float>(batch, "top_ps");
   const auto keys = field<uint64_t>(batch, "noise_keys");
   const auto sampled = field<int32_t>(batch, "sampled");
   const size_t sequences = firsts.size(), samples = rows.size();
   require(starts.size() == sequences + 1 && tables.shape(0) == sequences &&
-              static_cast<size_t>(starts(sequences)) == tokens.size() && heats.size() == samples &&
-              top_ps.size() == samples && keys.size() == samples && sampled.size() == samples,
+              static_cast<size_t>(starts(sequences)) == tokens.size() &&
+              temperatures.size() == samples && top_ps.size() == samples &&
+              keys.size() == samples && sampled.size() == samples,
           "the batch's arrays differ in length");
   return {static_cast<long>(sequences),
           static_cast<long>(tables.shape(1)),
@@ -46,7 +50,7 @@ Batch batch_of(nb::handle batch) {
           firsts.data(),
           tables.data(),
           rows.data(),
-          heats.data(),
+          temperatures.data(),
           top_ps.data(),
           keys.data(),
           sampled.data()};
@@ -133,6 +137,7 @@ void bind_pool(nb::module_& m) {
       .def("width", &Pool::width);
 }
 
+// An op's arguments have the names that engine/graph/ops.py gives them.
 void bind_graph(nb::module_& m) {
   nb::class_<Graph>(m, "Graph")
       .def("__init__",
@@ -140,24 +145,24 @@ void bind_graph(nb::module_& m) {
               long kv_heads, long head_dim) {
              new (self) Graph(kernels_named(build), std::move(buffers), layers, kv_heads, head_dim);
            })
-      .def("embed", &Graph::embed)
-      .def("rms_norm", &Graph::rms_norm)
+      .def("has_rowwise", &Graph::has_rowwise, "op"_a)
+      .def("rowwise", &Graph::rowwise, "op"_a, "out"_a, "arguments"_a)
+      .def("embed", &Graph::embed, "out"_a, "table"_a)
       .def("linear", &Graph::linear, "out"_a, "x"_a, "weight"_a, "bias"_a.none(),
            "residual"_a.none())
       .def("gated_linear", &Graph::gated_linear, "out"_a, "both"_a, "x"_a, "weight"_a,
            "bias"_a.none(), "gelu"_a)
-      .def("scale_add", &Graph::scale_add, "out"_a, "x"_a, "factor"_a, "residual"_a.none())
-      .def("silu_mul", &Graph::silu_mul)
-      .def("gelu_mul", &Graph::gelu_mul)
-      .def("route", &Graph::route)
-      .def("experts", &Graph::experts)
-      .def("rope_angles", &Graph::rope_angles)
-      .def("rope", &Graph::rope)
-      .def("store_kv", &Graph::store_kv)
-      .def("attention", &Graph::attention)
-      .def("sample_rows", &Graph::sample_rows)
-      .def("sample", &Graph::sample);
+      .def("route", &Graph::route, "out"_a, "logits"_a, "count"_a, "normalize"_a)
+      .def("experts", &Graph::experts, "out"_a, "x"_a, "routes"_a, "gate_up"_a, "down"_a)
+      .def("rope_angles", &Graph::rope_angles, "out"_a, "frequencies"_a, "magnitude"_a)
+      .def("rope", &Graph::rope, "out"_a, "x"_a, "angles"_a, "interleaved"_a)
+      .def("store_kv", &Graph::store_kv, "keys"_a, "values"_a, "layer"_a)
+      .def("attention", &Graph::attention, "out"_a, "queries"_a, "layer"_a, "scale"_a, "window"_a)
+      .def("sample_rows", &Graph::sample_rows, "out"_a, "x"_a)
+      .def("sample", &Graph::sample, "logits"_a);
+}
 
+void bind_workspace(nb::module_& m) {
   nb::class_<BoundWorkspace>(m, "Workspace")
       .def(
           "__init__",
@@ -176,9 +181,11 @@ void bind_graph(nb::module_& m) {
           "batch"_a, "kv"_a.noconvert(), "format"_a)
       .def("run",
            [](BoundWorkspace& self, nb::handle ops, nb::handle rows, nb::handle heads) {
-             const Range ranges[] = {range_of(ops), range_of(rows), range_of(heads)};
+             const Range op_range = range_of(ops);
+             const Range row_range = range_of(rows);
+             const Range head_range = range_of(heads);
              const nb::gil_scoped_release unlocked;
-             self.run(ranges[0], ranges[1], ranges[2]);
+             self.run(op_range, row_range, head_range);
            })
       .def(
           "buffer",
@@ -205,4 +212,5 @@ NB_MODULE(_native, m) {
   kvrelay::bind_operands(m);
   kvrelay::bind_pool(m);
   kvrelay::bind_graph(m);
+  kvrelay::bind_workspace(m);
 }

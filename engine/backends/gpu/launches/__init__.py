@@ -1,4 +1,4 @@
-"""Each op of reference.py as launches of kernels, with its result as the first operand.
+"""Each op as launches of Triton kernels. A launch takes `out` and the op's named arguments.
 
 Nothing here reads a value back from the card, so a whole step can be captured.
 """
@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from engine.backends.gpu.launches import attention, matrices, rowwise
 
-OPS: dict[str, Callable[..., None]] = {
+LAUNCHES: dict[str, Callable[..., None]] = {
     "attention": attention.attention,
     "store_kv": attention.store_kv,
     "embed": matrices.embed,

@@ -8,7 +8,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from engine.backends.cpu.fusion import native_calls
+from engine.backends.cpu.fusion import fuse
 from engine.backends.cpu.packed_model import precision_on
 from engine.graph.batch import Batch, Entry
 from engine.graph.program import Matrix, Vector
@@ -99,7 +99,7 @@ def test_a_gated_linear_is_the_two_ops_apart(build, precision, gate, rows, width
         return ops.scale_add(gate(ops, *both.split(width, width)), 1)
 
     fused, apart = (one_op(partial(record, apart=apart), 256) for apart in (False, True))
-    assert [call.method for call in native_calls(fused)].count("gated_linear") == 1
+    assert [call.op for call in fuse(fused)].count("gated_linear") == 1
     x, precision = [randn(rows, 256)], precision_on(build, precision)
     expected = run(build, apart, x, precision=precision)
     assert_close(run(build, fused, x, precision=precision), expected)

@@ -11,7 +11,7 @@ from engine.backends.gpu.backend import GpuBackend
 from engine.backends.gpu.device import Device
 from engine.backends.reference.interpreter import Interpreter
 from engine.graph.recorder import Ops
-from engine.loading.gpu_check import disagreement
+from engine.loading.self_check import disagreement
 from engine.weights.formats.precision import DTYPES, Precision
 from engine.weights.sources.source import RandomWeights
 

@@ -10,7 +10,7 @@ from engine.backends.gpu.inputs import Shapes
 from engine.graph.backend import Capacity, run_whole, warm_up
 from engine.graph.batch import Batch, Entry, SamplingParams
 from engine.kv.on_device import FP8
-from engine.loading.gpu_check import TOLERANCES
+from engine.loading.kernel_sets import TOLERANCES
 from engine.models import record_model
 from engine.weights.formats.precision import Precision
 from tests.engine.backends.gpu.harness import (

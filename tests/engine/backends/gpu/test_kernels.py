@@ -12,9 +12,11 @@ from engine.backends.reference import ops as reference
 from engine.backends.reference.interpreter import Interpreter
 from engine.graph.backend import Capacity, run_whole
 from engine.graph.batch import NO_TOKEN, Batch, Entry, SamplingParams
+from engine.graph.ops import OPS, HeadShape
 from engine.graph.program import Experts, Matrix, Vector
 from engine.kv.on_device import FP8
-from engine.loading.gpu_check import TOLERANCES, check_kernels, disagreement
+from engine.loading.kernel_sets import TOLERANCES, GpuKernels
+from engine.loading.self_check import check_kernels, disagreement
 from engine.weights.formats.precision import Precision
 from engine.weights.sources.source import RandomWeights
 from tests.engine.backends.gpu.harness import (
@@ -66,16 +68,18 @@ def run(program, batch, *inputs, kv=None, **options):
 
 @both_paths
 def test_the_self_check_passes(kernels):
-    checks = list(check_kernels(device(), kernels, 16, Precision("bfloat16", "int8"), FP8))
-    assert len(checks) == 10
+    precision = Precision("bfloat16", "int8")
+    checks = list(check_kernels(GpuKernels(kernels, device()), precision, HeadShape(16), FP8))
+    assert len(checks) == sum(len(spec.samples) for spec in OPS.values())
     assert [check for check in checks if not check.passed] == []
 
 
 def test_the_self_check_names_what_is_wrong_and_what_cannot_run(monkeypatch):
-    monkeypatch.setitem(torch_ops._REPLACED, "embed", lambda *args: -torch_ops.embed(*args))
-    monkeypatch.setitem(torch_ops._REPLACED, "sample", lambda step, logits: logits.argmin(1))
-    monkeypatch.setitem(torch_ops._REPLACED, "experts", lambda *args: 1 / 0)
-    failed = {c.name: c.failure for c in check_kernels(device(), "torch", 16) if not c.passed}
+    monkeypatch.setitem(torch_ops._REPLACED, "embed", lambda c, table: -torch_ops.embed(c, table))
+    monkeypatch.setitem(torch_ops._REPLACED, "sample", lambda context, logits: logits.argmin(1))
+    monkeypatch.setitem(torch_ops._REPLACED, "experts", lambda context, **args: 1 / 0)
+    checks = check_kernels(GpuKernels("torch", device()), Precision("bfloat16"), HeadShape(16))
+    failed = {check.name: check.failure for check in checks if not check.passed}
     assert failed == {
         "embed": None,
         "sample": None,

@@ -8,11 +8,13 @@ import pytest
 import torch
 
 from engine.backends.gpu.device import Device
+from engine.graph.ops import HeadShape
 from engine.kv.on_device import FP8
 from engine.kv.shape import KvShape
-from engine.loading import gpu_loader
-from engine.loading.gpu_check import Check, check_kernels
+from engine.loading import gpu_loader, self_check
+from engine.loading.kernel_sets import GpuKernels
 from engine.loading.opened_model import OpenedModel
+from engine.loading.self_check import Check, check_kernels
 from engine.models import record_model
 from engine.settings import DeviceSettings
 from engine.weights.formats.precision import Precision
@@ -31,11 +33,13 @@ def choose(monkeypatch):
     """On a card whose int4 products are wrong, by the kernels named in `wrong`."""
 
     def choose(source, kernels="auto", wrong=("triton",)):
-        def check_kernels(device, kernels, head_dim, precision, kv_dtype, product):
+        def check_kernels(kernels, precision, heads, kv_dtype, product, ops):
             assert product == (first.outputs, first.inputs)
-            yield Check("linear", float(precision.quantization == "int4" and kernels in wrong), 0.1)
+            yield Check(
+                "linear", float(precision.quantization == "int4" and kernels.name in wrong), 0.1
+            )
 
-        monkeypatch.setattr(gpu_loader, "check_kernels", check_kernels)
+        monkeypatch.setattr(self_check, "check_kernels", check_kernels)
         _, program = record_model(TINY | {"model_type": "llama"})
         first = program.matrices[1]
         model = SimpleNamespace(program=program, source=source, precision=Precision("bfloat16"))
@@ -72,7 +76,8 @@ def test_a_product_that_fails_only_when_large_is_caught():
             if min(weight.shape) >= 512:
                 out.fill_(torch.nan)
 
-    checks = check_kernels(Battlemage("cpu"), "torch", 16, product=(512, 512))
+    kernels = GpuKernels("torch", Battlemage("cpu"))
+    checks = check_kernels(kernels, Precision("bfloat16"), HeadShape(16), product=(512, 512))
     assert [check.name for check in checks if not check.passed] == ["large linear"]
 
 

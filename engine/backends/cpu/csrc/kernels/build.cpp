@@ -9,13 +9,10 @@ namespace kvrelay {
 
 extern const Kernels KVRELAY_TABLE = {
     .takes_rotated = KVRELAY_BUILD::kHasTiles,
+    .rowwise = KVRELAY_BUILD::kRowwiseKernels,
     .embed = KVRELAY_BUILD::embed,
-    .rms_norm = KVRELAY_BUILD::rms_norm,
     .linear = KVRELAY_BUILD::linear,
     .gated_linear = KVRELAY_BUILD::gated_linear,
-    .scale_add = KVRELAY_BUILD::scale_add,
-    .silu_mul = KVRELAY_BUILD::gated<KVRELAY_BUILD::silu>,
-    .gelu_mul = KVRELAY_BUILD::gated<KVRELAY_BUILD::gelu>,
     .route = KVRELAY_BUILD::route,
     .experts = KVRELAY_BUILD::experts,
     .rope_angles = KVRELAY_BUILD::rope_angles,

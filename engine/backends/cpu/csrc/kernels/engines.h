@@ -16,10 +16,7 @@ struct FloatEngine {
   using Element = float;
   static constexpr int kPerWord = 1, kDepth = 1;
   INLINE static F32 words(const F32 (&rows)[1]) { return rows[0]; }
-  template <bool from_memory = false>
-  void run(const Product& p) {
-    multiply<Fma<Float32Weights>, from_memory>(p);
-  }
+  void run(const Product& p) { multiply<Fma<Float32Weights>, false>(p); }
 };
 
 struct Bf16Engine {
@@ -27,16 +24,12 @@ struct Bf16Engine {
   static constexpr int kPerWord = 2, kDepth = 2 * kTileHeight;
   INLINE static F32 words(const F32 (&rows)[2]) { return pair_bf16(rows[0], rows[1]); }
 #if KVRELAY_TILES
-  template <bool from_memory = false>
   void run(const Product& p) {
     multiply<Bf16>(tiles, p, [](long) {});
   }
   Tiles tiles;
 #else
-  template <bool from_memory = false>
-  void run(const Product& p) {
-    multiply<PairDot, from_memory>(p);
-  }
+  void run(const Product& p) { multiply<PairDot, false>(p); }
 #endif
 };
 

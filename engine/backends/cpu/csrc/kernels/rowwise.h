@@ -42,7 +42,8 @@ inline void rms_norm(const KernelContext& context, Rows out, Rows x, Vector weig
   });
 }
 
-inline void scale_add(const KernelContext& context, Rows out, Rows x, float factor, Rows residual) {
+inline void scale_add(const KernelContext& context, Rows out, Rows x, float factor,
+                      OptionalRows residual) {
   for_rows(context, x.count, [&](long r) {
     const float *in = x[r], *added = residual[r];
     float* to = out[r];
@@ -71,6 +72,14 @@ void gated(const KernelContext& context, Rows out, Rows gate, Rows up) {
   for_rows(context, out.count,
            [&](long r) { gated_row<activate>(out[r], gate[r], up[r], out.width); });
 }
+
+// The ops that need nothing but their arguments. An entry here is all that the graph needs of one.
+inline constexpr RowwiseKernel kRowwiseKernels[] = {
+    rowwise_kernel<rms_norm>("rms_norm", "x", "weight", "eps"),
+    rowwise_kernel<scale_add>("scale_add", "x", "factor", "residual"),
+    rowwise_kernel<gated<silu>>("silu_mul", "gate", "up"),
+    rowwise_kernel<gated<gelu>>("gelu_mul", "gate", "up"),
+};
 
 inline void rope_angles(const KernelContext& context, Rows out, const float* frequencies,
                         float magnitude) {

@@ -114,9 +114,7 @@ struct Bf16Method : Bf16Inputs {
   static constexpr bool kTakesFloats = false;
   static void multiply(Block& block) {
     if constexpr (std::is_same_v<Weights, Bfloat16Weights>) {
-      Bf16Engine engine;
-      multiply_directly(block, words(block.x.width),
-                        [&](const Product& p) { engine.run<true>(p); });
+      multiply_directly(block, words(block.x.width), KVRELAY_BUILD::multiply<PairDot, true>);
     } else {
       multiply_widened<Weights, Bf16Engine>(block, words(block.x.width));
     }

@@ -1,0 +1,255 @@
+"""The op table: what the engine knows of each op, apart from how to compute it.
+
+The plan, the speed model, the ranks' split and the self-check read it. To add a row-wise op, give
+it a method in recorder.py, an entry here, a function in engine/backends/reference/ops.py and a
+kernel in engine/backends/cpu/csrc/kernels/rowwise.h.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import partial
+from typing import NamedTuple
+
+from engine.graph.program import Experts, Instruction, Matrix, Value, Vector
+from engine.graph.recorder import Ops
+
+
+class CacheAccess(Enum):
+    """What an op does to the KV cache, at the place that its argument `layer` names."""
+
+    NONE = auto()
+    READS = auto()
+    WRITES = auto()
+
+
+class Sharding(Enum):
+    """How tensor-parallel ranks divide an op's columns."""
+
+    REPLICATED = auto()  # every rank computes all of it, so none of its values may be divided
+    HEADS = auto()  # a rank gets some heads of each of its values
+    CHANNELS = auto()  # a rank gets some channels of each of its values
+    FOLLOWS_HEADS = auto()  # it treats each head of `x` alone, so `x` is divided if its result is
+    LINEAR = auto()  # a rank gets some outputs or some inputs, as its neighbours need
+    EXPERTS = auto()  # a rank gets some hidden channels of every expert
+
+
+class OpCost(NamedTuple):
+    """An op's share of the work. What is linear in a row's width is too little to count."""
+
+    weights: int = 0  # that it may multiply a row by
+    used_share: float = 1.0  # of those, by one row
+    pair_flops: int = 0  # for each pair of a query and a key
+    window: int = 0  # the most keys that a query sees, or 0 for all before it
+
+
+class HeadShape(NamedTuple):
+    """The heads that a sample case is recorded with."""
+
+    dim: int = 128
+    group: int = 3  # query heads for each KV head
+    kv_heads: int = 2
+
+    @property
+    def kv_width(self) -> int:
+        return self.kv_heads * self.dim
+
+
+# Records a small program that calls an op, and returns the value to compare with the reference's.
+SampleCase = Callable[[Ops, HeadShape], Value]
+
+
+@dataclass(frozen=True)
+class OpSpec:
+    """The defaults describe a cheap op that treats each row alone."""
+
+    arguments: tuple[str, ...]  # as the recorder and every back end name them
+    samples: Mapping[str, SampleCase]  # by the name that a failure is reported under
+    mixes_rows: bool = False  # whether a row's result depends on other rows
+    cache: CacheAccess = CacheAccess.NONE
+    sharding: Sharding = Sharding.REPLICATED
+    cost: Callable[[Instruction], OpCost] = lambda instruction: OpCost()
+
+
+def spec_of(instruction: Instruction) -> OpSpec:
+    """Looks an instruction's op up. Raises ValueError if the table does not describe it."""
+    spec = OPS.get(instruction.op)
+    if spec is None or set(instruction.args) != set(spec.arguments):
+        raise ValueError(f"The op table has no {instruction.op}({', '.join(instruction.args)})")
+    return spec
+
+
+def cost_of(instruction: Instruction) -> OpCost:
+    return spec_of(instruction).cost(instruction)
+
+
+def _linear_cost(instruction: Instruction) -> OpCost:
+    return OpCost(weights=sum(matrix.outputs * matrix.inputs for matrix in instruction.matrices))
+
+
+def _experts_cost(instruction: Instruction) -> OpCost:
+    chosen = instruction.args["routes"].width // 2
+    experts = len(instruction.args["down"].matrices)
+    return _linear_cost(instruction)._replace(used_share=chosen / experts)
+
+
+def _attention_cost(instruction: Instruction) -> OpCost:
+    """Each pair takes two products: the query by the key, and the score by the value."""
+    width = instruction.args["queries"].width
+    return OpCost(pair_flops=4 * width, window=instruction.args["window"])
+
+
+# The widths of the sample cases. int8 weights can be rotated only if they have _WIDE inputs.
+_WIDTH, _WIDE = 128, 256
+
+
+def _matrix(name: str, outputs: int, inputs: int) -> Matrix:
+    return Matrix(((name, outputs),), inputs)
+
+
+def _vector(size: int) -> Vector:
+    return Vector((("vector", size),))
+
+
+def _sample_embed(ops: Ops, heads: HeadShape) -> Value:
+    return ops.embed(Matrix((("table", 200),), _WIDTH, sensitive=True))
+
+
+def _sample_linear(ops: Ops, heads: HeadShape, inputs: int = _WIDTH) -> Value:
+    return ops.linear(ops.input(inputs), _matrix("weight", 48, inputs), _vector(48), ops.input(48))
+
+
+def _sample_gate(gate: Callable[[Ops, Value, Value], Value], ops: Ops, heads: HeadShape) -> Value:
+    return gate(ops, ops.input(_WIDTH), ops.input(_WIDTH))
+
+
+def _sample_gated_linear(
+    gate: Callable[[Ops, Value, Value], Value], ops: Ops, heads: HeadShape
+) -> Value:
+    """The CPU has one kernel for a linear and the gate after it."""
+    both = ops.linear(ops.input(_WIDE), _matrix("weight", 2 * _WIDTH, _WIDE))
+    return gate(ops, *both.split(_WIDTH, _WIDTH))
+
+
+def _sample_experts(ops: Ops, heads: HeadShape) -> Value:
+    gate_up = Experts(tuple(_matrix(f"gate_up.{e}", 2 * _WIDE, _WIDTH) for e in range(3)))
+    down = Experts(tuple(_matrix(f"down.{e}", 64, _WIDE) for e in range(3)))
+    return ops.experts(ops.input(_WIDTH), ops.route(ops.input(3), 2, True), gate_up, down)
+
+
+def _sample_rope_angles(ops: Ops, heads: HeadShape) -> Value:
+    return ops.rope_angles([0.8**i for i in range(heads.dim // 2)], magnitude=1.3)
+
+
+def _sample_rope(ops: Ops, heads: HeadShape) -> Value:
+    return ops.rope(ops.input(heads.kv_width), _sample_rope_angles(ops, heads))
+
+
+def _sample_interleaved_rope(ops: Ops, heads: HeadShape) -> Value:
+    """It also leaves half of each head unturned."""
+    angles = ops.rope_angles([0.8**i for i in range(max(1, heads.dim // 4))])
+    return ops.rope(ops.input(heads.kv_width), angles, interleaved=True)
+
+
+def _sample_attention(ops: Ops, heads: HeadShape, window: int = 0) -> Value:
+    return ops.attention(ops.input(heads.group * heads.kv_width), 0, heads.dim**-0.5, window)
+
+
+def _sample_store_kv(ops: Ops, heads: HeadShape) -> Value:
+    """Attention reads back what was stored."""
+    keys, values = ops.input(2 * heads.kv_width).split(heads.kv_width, heads.kv_width)
+    ops.store_kv(keys, values, 0)
+    return _sample_attention(ops, heads)
+
+
+def _sample_sample(ops: Ops, heads: HeadShape) -> Value:
+    logits = ops.sample_rows(ops.input(300))
+    ops.sample(logits)
+    return logits
+
+
+OPS: dict[str, OpSpec] = {
+    "embed": OpSpec(arguments=("table",), samples={"embed": _sample_embed}),
+    "rms_norm": OpSpec(
+        arguments=("x", "weight", "eps"),
+        samples={
+            "rms_norm": lambda ops, _: ops.rms_norm(ops.input(_WIDTH), _vector(_WIDTH), 1e-5),
+            "rms_norm of heads": lambda ops, heads: ops.rms_norm(
+                ops.input(heads.kv_width), _vector(heads.dim), 1e-5
+            ),
+        },
+        sharding=Sharding.FOLLOWS_HEADS,
+    ),
+    "linear": OpSpec(
+        arguments=("x", "weight", "bias", "residual"),
+        samples={"linear": _sample_linear, "wide linear": partial(_sample_linear, inputs=_WIDE)},
+        sharding=Sharding.LINEAR,
+        cost=_linear_cost,
+    ),
+    "scale_add": OpSpec(
+        arguments=("x", "factor", "residual"),
+        samples={
+            "scale_add": lambda ops, _: ops.scale_add(ops.input(_WIDTH), 0.5, ops.input(_WIDTH))
+        },
+    ),
+    "silu_mul": OpSpec(
+        arguments=("gate", "up"),
+        samples={
+            "silu_mul": partial(_sample_gate, Ops.silu_mul),
+            "silu_mul of a linear": partial(_sample_gated_linear, Ops.silu_mul),
+        },
+        sharding=Sharding.CHANNELS,
+    ),
+    "gelu_mul": OpSpec(
+        arguments=("gate", "up"),
+        samples={
+            "gelu_mul": partial(_sample_gate, Ops.gelu_mul),
+            "gelu_mul of a linear": partial(_sample_gated_linear, Ops.gelu_mul),
+        },
+        sharding=Sharding.CHANNELS,
+    ),
+    "route": OpSpec(
+        arguments=("logits", "count", "normalize"),
+        samples={
+            "route": lambda ops, _: ops.route(ops.input(3), 2, normalize=False),
+            "normalised route": lambda ops, _: ops.route(ops.input(3), 2, normalize=True),
+        },
+    ),
+    "experts": OpSpec(
+        arguments=("x", "routes", "gate_up", "down"),
+        samples={"experts": _sample_experts},
+        sharding=Sharding.EXPERTS,
+        cost=_experts_cost,
+    ),
+    "rope_angles": OpSpec(
+        arguments=("frequencies", "magnitude"), samples={"rope_angles": _sample_rope_angles}
+    ),
+    "rope": OpSpec(
+        arguments=("x", "angles", "interleaved"),
+        samples={"rope": _sample_rope, "interleaved rope": _sample_interleaved_rope},
+        sharding=Sharding.FOLLOWS_HEADS,
+    ),
+    "store_kv": OpSpec(
+        arguments=("keys", "values", "layer"),
+        samples={"store_kv": _sample_store_kv},
+        cache=CacheAccess.WRITES,
+        sharding=Sharding.HEADS,
+    ),
+    "attention": OpSpec(
+        arguments=("queries", "layer", "scale", "window"),
+        samples={
+            "attention": _sample_attention,
+            "windowed attention": partial(_sample_attention, window=24),
+        },
+        mixes_rows=True,
+        cache=CacheAccess.READS,
+        sharding=Sharding.HEADS,
+        cost=_attention_cost,
+    ),
+    "sample_rows": OpSpec(
+        arguments=("x",),
+        samples={"sample_rows": lambda ops, _: ops.sample_rows(ops.input(_WIDTH))},
+        mixes_rows=True,
+    ),
+    "sample": OpSpec(arguments=("logits",), samples={"sample": _sample_sample}),
+}
