@@ -31,10 +31,11 @@ def memory(folder: Path) -> dict[str, Any]:
         before = _peak_bytes(node.pid)
         seconds = server.first_token_seconds(TOKENS)
         grown = _peak_bytes(node.pid) - before
-    c = read_config(Checkpoint(folder).config)
-    kv = TOKENS * c.layers * c.kv_heads * c.head_dim * 2 * 2
+    decoder = read_config(Checkpoint(folder).config).decoder
+    attention = decoder.layers[0].attention
+    kv = TOKENS * len(decoder.layers) * attention.kv_heads * attention.head_dim * 2 * 2
     # The least that a layer needs in float32: the residual stream, queries and attention's output.
-    activations = TOKENS * (c.hidden_size + 2 * c.heads * c.head_dim) * 4
+    activations = TOKENS * (decoder.hidden_size + 2 * attention.heads * attention.head_dim) * 4
     sizes = {"grown_mb": grown, "kv_mb": kv, "activations_mb": activations}
     ratio = grown / (kv + activations)
     return {"ttft_s": seconds, **{name: size / 1e6 for name, size in sizes.items()}, "ratio": ratio}
@@ -48,7 +49,7 @@ def _peak_bytes(pid: int) -> int:
 def head_order(folder: Path) -> dict[str, Any]:
     """One layer's attention for the prompt's last queries, as the same tiles in two orders."""
     engine = load_engine(EngineSettings(model=str(folder), load_format="dummy"))
-    backend, heads, band = engine.backend, range(engine.config.kv_heads), 128 * engine.pool.width()
+    backend, heads, band = engine.backend, range(engine.kv_shape.heads), 128 * engine.pool.width()
     kv = StaticKv(engine.kv_shape, TOKENS, slots=1).tensor.normal_()
     rows = 8 * band
     workspace = backend.workspace(Capacity(rows, rows, sequences=1, samples=0))

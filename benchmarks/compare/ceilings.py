@@ -27,12 +27,12 @@ class Ceilings(NamedTuple):
             return cls(*map(float, subprocess.check_output(program).split()))
 
     def tokens_per_second(self, checkpoint: Checkpoint, work: Work) -> float:
-        c, program = record_model(checkpoint.config)
+        _, program = record_model(checkpoint.config)
         shares = _shares(program)
         head = next(matrix for matrix in shares if matrix.sensitive)
         layers = [matrix for matrix in shares if not matrix.sensitive]
         layer_flops = sum(2 * m.outputs * m.inputs * shares[m] for m in layers)
-        pair_flops = 4 * c.layers * c.heads * c.head_dim
+        pair_flops = sum(cost_of(instruction).pair_flops for instruction in program.instructions)
         if not work.streams:
             return self.flops / (layer_flops + pair_flops * work.context / 2)
 
@@ -43,7 +43,7 @@ class Ceilings(NamedTuple):
             packed_bytes(m, precision.format_of(m)) * (1 - (1 - shares[m]) ** work.streams)
             for m in (*layers, head)
         )
-        kv_bytes = work.streams * context * 4 * c.layers * c.kv_heads * c.head_dim
+        kv_bytes = work.streams * context * 4 * program.layers * program.kv_heads * program.head_dim
         flops = work.streams * (layer_flops + 2 * head.outputs * head.inputs + pair_flops * context)
         return work.streams / max((weight_bytes + kv_bytes) / self.read_bytes, flops / self.flops)
 

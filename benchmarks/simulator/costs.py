@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.lib.client import kvrelay_server
 from benchmarks.lib.contenders import Work, over_http
-from engine.models import read_config
+from engine.models import record_model
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.scheduling.cost import Cost
 
@@ -31,8 +31,8 @@ class Wire(NamedTuple):
 
     @classmethod
     def of(cls, model: str) -> Self:
-        c = read_config(Checkpoint.find(model, weights=False).config)
-        return cls(c.layers, c.layers * c.kv_heads * c.head_dim * 2 * 2)
+        _, program = record_model(Checkpoint.find(model, weights=False).config)
+        return cls(program.layers, program.layers * program.kv_heads * program.head_dim * 2 * 2)
 
 
 def fit_prompt_cost(seconds: Mapping[int, float], fixed: float) -> Cost:

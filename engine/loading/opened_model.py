@@ -7,8 +7,9 @@ from typing import Any, Self
 
 from engine.graph.program import Program
 from engine.kv.shape import KvShape
-from engine.models import read_config, record
+from engine.models import read_config
 from engine.models.config import ModelConfig
+from engine.models.decoder import LM_HEAD, Decoder
 from engine.settings import EngineSettings
 from engine.weights.disk_cache import DiskCache, default_folder
 from engine.weights.formats.precision import DTYPES, Precision
@@ -36,20 +37,19 @@ class OpenedModel:
         checkpoint = Checkpoint.of(settings, weights=not dummy, check=supported_config)
         config = read_config(checkpoint.config)
         source = RandomWeights() if dummy else Safetensors(checkpoint)
-        if isinstance(source, Safetensors) and config.head == config.embeddings:
-            config = _tied_as_stored(config, source)
+        if isinstance(source, Safetensors):
+            config = config.with_decoder(_tied_as_stored(config.decoder, source))
         quantization = quantization_at_load(settings.quantization, parse_scheme(checkpoint.config))
         precision = Precision(_dtype(settings, config), quantization)
         folder = Path(settings.cache_dir).expanduser() if settings.cache_dir else default_folder()
         cache = DiskCache(folder, settings.cache_max_bytes)
-        return cls(checkpoint, config, record(config), source, precision, cache)
+        return cls(checkpoint, config, config.record(), source, precision, cache)
 
     @property
     def kv_shape(self) -> KvShape:
-        config = self.config
-        return KvShape(
-            config.layers, config.kv_heads, config.head_dim, DTYPES[self.precision.dtype]
-        )
+        program = self.program
+        dtype = DTYPES[self.precision.dtype]
+        return KvShape(program.layers, program.kv_heads, program.head_dim, dtype)
 
     def fingerprint(self) -> Fingerprint:
         """Reads all the weights, unless an earlier start has."""
@@ -76,17 +76,18 @@ def supported_config(raw: dict[str, Any]) -> ModelConfig:
     return config
 
 
-def _tied_as_stored(c: ModelConfig, source: Safetensors) -> ModelConfig:
-    """A tied matrix may be saved under either name, or both.
+def _tied_as_stored(decoder: Decoder, source: Safetensors) -> Decoder:
+    """Points a decoder with tied embeddings at the tensors that the checkpoint really has.
 
-    If the two differ, the model was trained untied, whatever config.json says. transformers agrees.
+    The matrix may be saved under either name, or both. If the two differ, the model was trained
+    untied, whatever config.json says. transformers agrees.
     """
-    table, head = (f"{c.prefix}{name}.weight" for name in (c.embeddings, ModelConfig.head))
-    if not source.has(head):
-        return c
+    table, head = (f"{decoder.prefix}{name}.weight" for name in (decoder.embeddings, LM_HEAD))
+    if decoder.head != decoder.embeddings or not source.has(head):
+        return decoder
     if not source.has(table):
-        return replace(c, embeddings=ModelConfig.head, head=ModelConfig.head)
-    return c if source.equal(table, head) else replace(c, head=ModelConfig.head)
+        return replace(decoder, embeddings=LM_HEAD, head=LM_HEAD)
+    return decoder if source.equal(table, head) else replace(decoder, head=LM_HEAD)
 
 
 def _dtype(settings: EngineSettings, config: ModelConfig) -> str:

@@ -4,11 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from engine.graph.program import Program
-from engine.graph.recorder import Ops
-from engine.models.common import FULL
+from engine.models.common import FULL, layer_count
 from engine.models.config import ModelConfig
 from engine.models.config_file import ConfigFile
-from engine.models.decoder import decoder
 from engine.models.families import gemma, glm, granite, llama, mistral, phi, qwen
 from kvrelay.internal.checkpoint.limits import text_model
 from kvrelay.internal.errors import SetupError
@@ -33,7 +31,7 @@ _OTHER_HEADS = ("Classification", "QuestionAnswering", "RewardModel")
 
 
 def read_config(raw: dict[str, Any]) -> ModelConfig:
-    """Takes the content of config.json."""
+    """Reads the content of config.json, or raises SetupError if it cannot be served."""
     model_type = str(raw.get("model_type"))
     if model_type not in ARCHITECTURES:
         hint = " For GLM-4, use the checkpoint whose name ends in -hf." * (model_type == "chatglm")
@@ -49,17 +47,11 @@ def read_config(raw: dict[str, Any]) -> ModelConfig:
     text = text_model(raw)
     file = ConfigFile(text.config | {"context_limit": text.context_limit})
     config = ARCHITECTURES[model_type](file)
-    file.refuse_unread(layer_types=[FULL] * config.layers)
+    file.refuse_unread(layer_types=[FULL] * layer_count(file))
     return config
 
 
 def record_model(raw: dict[str, Any]) -> tuple[ModelConfig, Program]:
+    """Reads the content of config.json, and records the model's `decode` program."""
     config = read_config(raw)
-    return config, record(config)
-
-
-def record(config: ModelConfig) -> Program:
-    ops = Ops(config.layers, config.kv_heads, config.head_dim)
-    logits = decoder(ops, config)
-    ops.sample(logits)
-    return ops.finish(logits)
+    return config, config.record()

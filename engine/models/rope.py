@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.models.config import Rope
 from engine.models.config_file import ConfigFile
 from kvrelay.internal.errors import SetupError
 
@@ -25,10 +24,18 @@ _KNOWN_KEYS = {
 }
 
 
-def rope_parameters(file: ConfigFile, newer: dict[str, Any] | None = None) -> dict[str, Any]:
-    """In the newer spelling. The older has the base at the top level, and the rest in rope_scaling.
+@dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[float, ...]  # radians per position, for each pair of channels that turns
+    magnitude: float = 1.0
+    interleaved: bool = False  # whether a pair is two neighbours, and not one from each half
 
-    --hf-overrides can mix the two. Then rope_scaling replaces the scaling, and the base is kept.
+
+def rope_parameters(file: ConfigFile, newer: dict[str, Any] | None = None) -> dict[str, Any]:
+    """Returns the RoPE settings in the newer spelling, which is one object, rope_parameters.
+
+    The older has the base at the top level, and the rest in rope_scaling. --hf-overrides can mix
+    the two. Then rope_scaling replaces the scaling, and the base is kept.
     """
     newer = file.section("rope_parameters") if newer is None else newer
     scaling = file.section("rope_scaling") or newer
@@ -48,9 +55,11 @@ class _Unscaled:
 
 
 def make_rope(
-    parameters: dict[str, Any], head_dim: int, positions: int, context_limit: int, *, partial: bool
+    file: ConfigFile, parameters: dict[str, Any], head_dim: int, *, partial: bool
 ) -> Rope:
-    """`partial` is whether the family can leave some of a head's channels unturned."""
+    """Computes the frequencies. `partial` is whether the family may turn only part of a head."""
+    positions = file.size("max_position_embeddings")
+    context_limit = file.size("context_limit")
     rope = ConfigFile(parameters, "The RoPE section of config.json", _WITHOUT_A_KEY)
     kind = str(rope.get("rope_type", rope.get("type", "default")))
     if kind not in _SCALINGS:

@@ -29,19 +29,20 @@ _TIMED_SECONDS = 0.5
 
 
 def prefill_seconds(kernels: KernelSet, model: OpenedModel, context: int) -> float:
-    config = model.config
+    decoder = model.config.decoder
+    heads = decoder.layers[0].attention
     precision = Precision(
         model.precision.dtype, model.precision.quantization or saved_format(model)
     )
     rows, width, past = _CPU_SAMPLE if kernels.memory.type == "cpu" else _GPU_SAMPLE
-    rows, width = min(rows, context), min(width, config.hidden_size)
+    rows, width = min(rows, context), min(width, decoder.hidden_size)
     first = min(past, (context - rows) // 2)  # an average row has half of the prompt before it
 
-    mlp, attention = (Ops(1, config.kv_heads, config.head_dim) for _ in range(2))
+    mlp, attention = (Ops(1, heads.kv_heads, heads.head_dim) for _ in range(2))
     both = mlp.linear(mlp.input(width), Matrix((("up", 6 * width),), width))
     hidden = mlp.silu_mul(*both.split(3 * width, 3 * width))
     down = mlp.linear(hidden, Matrix((("down", width),), 3 * width))
-    mixed = attention.attention(attention.input(config.heads * config.head_dim), 0, 0.1)
+    mixed = attention.attention(attention.input(heads.heads * heads.head_dim), 0, 0.1)
 
     work = flops(model.program, Plan(model.program))
     linear_rate = _flops_a_second(kernels, mlp.finish(down), precision, 0, rows)

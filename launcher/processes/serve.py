@@ -103,9 +103,8 @@ def _refuse_unsupported(config: dict[str, Any], ranks: int) -> None:
     """Refuses a model before its weights are downloaded. Only that is worth loading torch."""
     from engine.backends.ranks.split import check_fit
     from engine.loading.opened_model import supported_config
-    from engine.models import record
 
-    check_fit(record(supported_config(config)), ranks)
+    check_fit(supported_config(config).record(), ranks)
 
 
 def _start_nodes(

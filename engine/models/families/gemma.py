@@ -2,8 +2,23 @@
 
 from dataclasses import replace
 
-from engine.models.common import FULL, SLIDING, plain_decoder, with_attention_bias, with_windows
-from engine.models.config import ModelConfig, Norms
+from engine.models.blocks import (
+    Attention,
+    GatedMlp,
+    RmsNorm,
+    SandwichLayer,
+)
+from engine.models.common import (
+    FULL,
+    SLIDING,
+    causal_lm,
+    read_attention,
+    read_norm,
+    read_windows,
+    with_attention_bias,
+    with_window,
+)
+from engine.models.config import ModelConfig
 from engine.models.config_file import ConfigFile
 from engine.models.rope import make_rope, rope_parameters
 
@@ -17,32 +32,45 @@ def gemma3_text(file: ConfigFile) -> ModelConfig:
     file.defaults(num_attention_heads=8, num_key_value_heads=4, head_dim=256)
     file.defaults(tie_word_embeddings=True, sliding_window=4096, rope_theta=1e6)
     file.expect("hidden_activation", _GELU)
-    ropes = ConfigFile(file.section("rope_parameters"), "rope_parameters in config.json")
-    said = {k for k, value in file.section("rope_parameters").items() if value not in _NEUTRAL}
-    if said - {FULL, SLIDING}:
-        file.lacks("rope_parameters", f"an object with only the keys {FULL} and {SLIDING}")
-
-    c = plain_decoder(file, rope=rope_parameters(file, ropes.section(FULL)), activations=(_GELU,))
-    every = file.size("sliding_window_pattern", 6)
-    c = with_windows(file, with_attention_bias(file, c), lambda layer: (layer + 1) % every > 0)
-    if not file.get("sliding_window"):
-        file.lacks("sliding_window", "a positive whole number")
-    local = {"rope_theta": file.number("rope_local_base_freq", 10_000)} | ropes.section(SLIDING)
-    positions = file.size("max_position_embeddings")
-    return replace(
-        c,
-        window_rope=make_rope(local, c.head_dim, positions, c.max_positions, partial=False),
-        overflows_float16=True,
-        qk_norm=True,
-        activation="gelu",
-        norm_offset=1,
-        attention_norms=Norms("input_layernorm", "post_attention_layernorm"),
-        mlp_norms=Norms("pre_feedforward_layernorm", "post_feedforward_layernorm"),
-        attention_scale=file.number("query_pre_attn_scalar", 256) ** -0.5,
-        embedding_scale=c.hidden_size**0.5,
-    )
+    file.expect("hidden_act", _GELU)
+    norm = replace(read_norm(file), offset=1)
+    mlp = GatedMlp(file.size("intermediate_size"), activation="gelu")
+    layers = [
+        SandwichLayer(
+            attention,
+            mlp,
+            norm,
+            attention_norms=("input_layernorm", "post_attention_layernorm"),
+            mlp_norms=("pre_feedforward_layernorm", "post_feedforward_layernorm"),
+        )
+        for attention in _attentions(file, norm)
+    ]
+    model = causal_lm(file, layers, embedding_scale=file.size("hidden_size") ** 0.5)
+    return replace(model, overflows_float16=True)
 
 
 def gemma3(file: ConfigFile) -> ModelConfig:
-    """The text model of a multimodal checkpoint."""
-    return replace(gemma3_text(file), prefix="language_model.")
+    """Reads the text model of a multimodal checkpoint."""
+    model = gemma3_text(file)
+    return model.with_decoder(replace(model.decoder, prefix="language_model."))
+
+
+def _attentions(file: ConfigFile, norm: RmsNorm) -> list[Attention]:
+    """Returns each layer's attention, which is global or local."""
+    by_kind = file.section("rope_parameters")
+    if {kind for kind, value in by_kind.items() if value not in _NEUTRAL} - {FULL, SLIDING}:
+        file.lacks("rope_parameters", f"an object with only the keys {FULL} and {SLIDING}")
+    ropes = ConfigFile(by_kind, "rope_parameters in config.json")
+
+    full = read_attention(file, rope=rope_parameters(file, ropes.section(FULL)))
+    scale = file.number("query_pre_attn_scalar", 256) ** -0.5
+    full = replace(with_attention_bias(file, full), scale=scale, qk_norm=norm)
+    local_rope = {"rope_theta": file.number("rope_local_base_freq", 10_000)}
+    local_rope |= ropes.section(SLIDING)
+    local = replace(full, rope=make_rope(file, local_rope, full.head_dim, partial=False))
+
+    every = file.size("sliding_window_pattern", 6)
+    windows = read_windows(file, lambda layer: (layer + 1) % every > 0)
+    if not file.get("sliding_window"):
+        file.lacks("sliding_window", "a positive whole number")
+    return [with_window(file, local, window) if window else full for window in windows]

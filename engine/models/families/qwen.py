@@ -2,14 +2,24 @@
 
 from dataclasses import replace
 
-from engine.models.common import (
-    expert_counts,
-    plain_decoder,
-    separate_experts,
-    with_attention_bias,
-    with_windows,
+from engine.models.blocks import (
+    Attention,
+    DecoderLayer,
+    FeedForward,
+    SparseMoe,
 )
-from engine.models.config import Mixture, ModelConfig
+from engine.models.common import (
+    causal_lm,
+    expert_counts,
+    layer_count,
+    read_attention,
+    read_mlp,
+    read_norm,
+    read_windows,
+    with_attention_bias,
+    with_window,
+)
+from engine.models.config import ModelConfig
 from engine.models.config_file import ConfigFile
 
 
@@ -17,41 +27,51 @@ def qwen2(file: ConfigFile) -> ModelConfig:
     file.expect("attention_bias", True)
     file.expect("qkv_bias", True)
     file.defaults(num_key_value_heads=32)
-    return replace(_qwen(file, file.size("max_window_layers", 28, least=0)), qkv_bias=True)
+    return _dense_model(file, replace(read_attention(file), qkv_bias=True))
 
 
 def qwen3(file: ConfigFile) -> ModelConfig:
     file.defaults(num_key_value_heads=32, head_dim=128)
-    return _qwen3(file, file.size("max_window_layers", 28, least=0))
+    return _dense_model(file, _qwen3_attention(file))
 
 
 def qwen3_moe(file: ConfigFile) -> ModelConfig:
     file.defaults(num_key_value_heads=4)
-    c = _qwen3(file, full_layers=0)
-    count, active = expert_counts(file, 128, 8)
-    inner, every = file.size("moe_intermediate_size", 768), file.size("decoder_sparse_step", 1)
-    dense = file.get("mlp_only_layers", [])
-    if type(dense) is not list:
+    experts, top_k = expert_counts(file, 128, 8)
+    size = file.size("moe_intermediate_size", 768)
+    moe = SparseMoe(experts, top_k, size, normalize=file.flag("norm_topk_prob"))
+    every = file.size("decoder_sparse_step", 1)
+    dense_layers = file.get("mlp_only_layers", [])
+    if type(dense_layers) is not list:
         file.lacks("mlp_only_layers", "a list of layers' numbers")
-
-    def mixture(layer: int) -> Mixture | None:
-        if layer in dense or (layer + 1) % every:
-            return None
-        block, names = f"model.layers.{layer}.mlp", ("gate_proj", "up_proj", "down_proj")
-        experts = separate_experts(block, names, count, c.hidden_size, inner)
-        return Mixture(f"{block}.gate.weight", *experts, active, file.flag("norm_topk_prob"))
-
-    return replace(c, mixtures=tuple(map(mixture, range(c.layers))))
+    dense = read_mlp(file)
+    mlps: list[FeedForward] = [
+        dense if layer in dense_layers or (layer + 1) % every else moe
+        for layer in range(layer_count(file))
+    ]
+    return _model(file, _qwen3_attention(file), mlps, full_layers=0)
 
 
-def _qwen3(file: ConfigFile, full_layers: int) -> ModelConfig:
+def _qwen3_attention(file: ConfigFile) -> Attention:
     file.expect("use_qk_norm", True)
-    return replace(with_attention_bias(file, _qwen(file, full_layers)), qk_norm=True)
+    return replace(with_attention_bias(file, read_attention(file)), qk_norm=read_norm(file))
 
 
-def _qwen(file: ConfigFile, full_layers: int) -> ModelConfig:
-    """Checkpoints name a window even when it is switched off."""
+def _dense_model(file: ConfigFile, attention: Attention) -> ModelConfig:
+    mlps: list[FeedForward] = [read_mlp(file)] * layer_count(file)
+    return _model(file, attention, mlps, file.size("max_window_layers", 28, least=0))
+
+
+def _model(
+    file: ConfigFile, attention: Attention, mlps: list[FeedForward], full_layers: int
+) -> ModelConfig:
+    """Builds the layers. The first `full_layers` of them never have a window."""
     file.defaults(sliding_window=4096)
-    c = plain_decoder(file)
-    windowed = with_windows(file, c, lambda layer: layer >= full_layers)
-    return windowed if file.flag("use_sliding_window") else c
+    windows = read_windows(file, lambda layer: layer >= full_layers)
+    if not file.flag("use_sliding_window"):  # checkpoints name a window even when it is off
+        windows = [0] * len(windows)
+    layers = [
+        DecoderLayer(with_window(file, attention, window), mlp, read_norm(file))
+        for window, mlp in zip(windows, mlps, strict=True)
+    ]
+    return causal_lm(file, layers)

@@ -134,9 +134,13 @@ def test_what_is_not_implemented_is_refused_by_name(model_type, config, complain
 
 def test_attn_factor_scales_what_yarn_would_use():
     """The values of DeepSeek-R1-0528-Qwen3-8B."""
-    published = read("qwen3", rope_scaling=YARN | {"attn_factor": 0.8782488562869419}).rope
+
+    def rope_of(scaling):
+        return read("qwen3", rope_scaling=scaling).decoder.layers[0].attention.rope
+
+    published = rope_of(YARN | {"attn_factor": 0.8782488562869419})
     assert published.magnitude == pytest.approx(1)
-    assert published.frequencies == read("qwen3", rope_scaling=YARN).rope.frequencies
+    assert published.frequencies == rope_of(YARN).frequencies
 
 
 @pytest.mark.parametrize(
