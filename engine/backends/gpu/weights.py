@@ -88,8 +88,9 @@ def upload_weights(
 
 
 def _lay_out(held: Held, matrix: Matrix, format: str) -> Weight:
-    if not isinstance(held, Quantized):
+    if isinstance(held, Tensor):
         return Weight(held, None, 0, matrix.outputs, matrix.inputs)
+    assert isinstance(held, Quantized), "only AMX builds rotate"
     bits = CODE_BITS[format]
     slots = held.codes.unflatten(2, (-1, bits)).transpose(2, 3)  # [output, group, word, slot]
     words = (_nibbles(slots) if bits == 4 else slots).contiguous().view(torch.int32)[..., 0]

@@ -33,9 +33,10 @@ def quantize_rotated(weight: Tensor) -> Rotated:
 
 
 def rotate(groups: Tensor) -> Tensor:
-    """Along the last axis. It is its own inverse."""
+    """Multiplies the last axis by a Hadamard matrix, which is its own inverse."""
     squares = groups.unflatten(-1, (-1, _FACTOR))
-    return (_hadamard(squares.shape[-2]) @ (squares @ _hadamard(_FACTOR))).flatten(-2)
+    turned: Tensor = _hadamard(squares.shape[-2]) @ (squares @ _hadamard(_FACTOR))
+    return turned.flatten(-2)
 
 
 @functools.cache
