@@ -2,7 +2,7 @@
 
 from decode_node.rpc.service import DecodeNode
 from decode_node.settings import DecodeSettings
-from decode_node.step.sampler import capacity_for
+from decode_node.step.model_runner import capacity_for
 from engine.backends.ranks.link import Followers
 from engine.loading.gpu_loader import load_gpu_engine
 from engine.loading.loader import Engine, load_engine
@@ -12,7 +12,7 @@ from kvrelay.internal.grammar.compiler import Grammars
 
 
 def load(settings: DecodeSettings, followers: Followers | None = None) -> DecodeNode:
-    """`settings.device` is no longer auto."""
+    """Loads the model and builds the node. `settings.device` must have been settled."""
     engine = load_leader(settings, followers) if followers else _load_engine(settings)
     return DecodeNode(engine, settings, Grammars(Checkpoint.of(settings, weights=False)))
 

@@ -9,8 +9,7 @@ from kvrelay.internal.node.compute_thread import ComputeThread
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, Keys
 from kvrelay.v1.prefill_pb2 import Commit, PrefillRequest
 from prefill_node.chain import Upstream
-from prefill_node.runner import Pass, Runner
-from prefill_node.slots import Lease
+from prefill_node.runner import Pass, PassReport, PassRunner
 
 PAUSE_SECONDS = 30.0  # for which a pass without a caller is kept
 
@@ -20,86 +19,94 @@ class NoRoomError(Exception):
 
 
 class Call:
+    """It sends its pass commands, and knows of it only what the compute thread reports."""
+
     def __init__(
-        self, request: PrefillRequest, keys: Keys, runner: Runner, compute: ComputeThread
+        self, request: PrefillRequest, keys: Keys, runner: PassRunner, compute: ComputeThread
     ) -> None:
         """Queues the pass. `close` must follow."""
-        self._runner = runner
+        self._kv = runner.kv
+        self._scheduler = runner.scheduler
         self._submit = compute.submit
         self._arrived = time.monotonic()
+        self._num_layers = runner.kv.shape.layers
+        self._num_tokens = len(request.token_ids)
+        self._upstream_end = request.chain[-1].end if request.chain else 0
+        self._report = PassReport()
         self._changed = asyncio.Event()
         self._fetch: asyncio.Task[Commit] | None = None
-        self._fetched_layers = runner.kv.shape.layers  # that lack nothing from the link before
+        self._fetched_layers = self._num_layers  # that lack nothing from the link before
         self._fetched_end = 0  # the position that the next layer has reached
         loop = asyncio.get_running_loop()
 
-        def on_change() -> None:
-            loop.call_soon_threadsafe(self._changed.set)
+        def on_report(report: PassReport) -> None:
+            loop.call_soon_threadsafe(self._note_report, report)
 
-        self.job = Pass(
+        self._job = Pass(
             request_id=request.request_id,
             tokens=list(request.token_ids),
             keys=keys,
             waiting_since=self._arrived - request.age_seconds,
             priority=request.priority,
             feeds_link=request.from_link,
-            upstream_end=request.chain[-1].end if request.chain else 0,
-            on_change=on_change,
+            upstream_end=self._upstream_end,
+            on_report=on_report,
         )
-        self._submit(partial(runner.scheduler.add, self.job))
+        self._submit(partial(self._scheduler.add, self._job))
 
-    async def begin(self, upstream: Upstream | None) -> Lease:
-        """Waits for a slot, and then calls the link before for what the slot lacks."""
-        job = self.job
-        await self._until(lambda: job.lease is not None or job.refused)
-        if job.lease is None:
+    @property
+    def has_slot(self) -> bool:
+        return self._report.slot is not None
+
+    async def begin(self, upstream: Upstream | None) -> int:
+        """Waits for a slot and returns it. Calls the link before for what the slot lacks."""
+        await self._until(lambda: self.has_slot or self._report.refused)
+        slot = self._report.slot
+        if slot is None:
             raise NoRoomError("The KV cache is full, and part of it is held by another chain.")
-        if upstream and job.fetching:
+        cached = self._report.cached_tokens
+        if upstream and cached < self._upstream_end:
             self._fetched_layers = 0
-            fetch = upstream.fetch(self._runner.kv, job.lease, self._note_chunk)
+            fetch = upstream.fetch(self._kv, slot, cached, self._note_chunk)
             self._fetch = asyncio.create_task(fetch)
-            self._fetch.add_done_callback(self._note_end)
-        return job.lease
+            self._fetch.add_done_callback(self._note_fetch_end)
+        return slot
 
     def ready_end(self, layer: int) -> int:
-        """The position up to which the layer's KV can be sent.
+        """Returns the position up to which the layer's KV can be sent.
 
         What comes from the link before is passed on at once, in whole pages, or each hop would add
         the transfer of a layer to the chain's time.
         """
-        job = self.job
-        assert job.lease
-        if layer < min(job.layers, self._fetched_layers):
-            return len(job.tokens)
-        # Until its source is released, the cached prefix is still being copied.
-        if not self._fetch or job.lease.source or layer > self._fetched_layers:
+        if layer < min(self._report.layers, self._fetched_layers):
+            return self._num_tokens
+        if not self._fetch or self._report.copying or layer > self._fetched_layers:
             return 0
-        end = job.upstream_end if layer < self._fetched_layers else self._fetched_end
+        end = self._upstream_end if layer < self._fetched_layers else self._fetched_end
         return end - end % BLOCK_TOKENS
 
     async def wait_for(self, layer: int, position: int) -> None:
         """Returns once the layer's KV at that position can be sent, or raises LinkError."""
         await self._until(lambda: self.ready_end(layer) > position)
 
-    def commit(self) -> Commit:
-        """Sums up a pass whose last layer is complete."""
-        job = self.job
-        assert job.lease
+    async def commit(self) -> Commit:
+        """Waits for the end of the pass, and sums it up."""
+        await self.wait_for(self._num_layers - 1, self._num_tokens - 1)
+        report = self._report
         cached_upstream = self._fetch.result().cached_tokens if self._fetch else 0
         return Commit(
-            compute_seconds=job.compute_seconds,
-            waited_seconds=job.layer_at - self._arrived - job.compute_seconds,
-            cached_tokens=max(job.lease.cached, min(cached_upstream, job.upstream_end)),
+            compute_seconds=report.compute_seconds,
+            waited_seconds=report.reported_at - self._arrived - report.compute_seconds,
+            cached_tokens=max(report.cached_tokens, min(cached_upstream, self._upstream_end)),
         )
 
     def close(self) -> None:
         """Cancels the call to the link before, and lets go of the slot."""
-        scheduler = self._runner.scheduler
         if self._fetch:
             self._fetch.cancel()  # first, so that nothing is written to a slot that is free
-        self._submit(partial(scheduler.remove, self.job))
-        if not self.job.computed:
-            expire = partial(scheduler.expire, self.job)
+        self._submit(partial(self._scheduler.remove, self._job))
+        if self._report.layers < self._num_layers:
+            expire = partial(self._scheduler.expire, self._job)
             asyncio.get_running_loop().call_later(PAUSE_SECONDS, self._submit, expire)
 
     async def _until(self, condition: Callable[[], bool]) -> None:
@@ -111,15 +118,19 @@ class Call:
             await self._changed.wait()
             self._changed.clear()
 
+    def _note_report(self, report: PassReport) -> None:
+        self._report = report
+        self._changed.set()
+
     def _note_chunk(self, layers: int, end: int) -> None:
         if layers > self._fetched_layers:
-            self._submit(partial(self._runner.scheduler.receive, self.job, layers))
+            self._submit(partial(self._scheduler.receive, self._job, layers))
         self._fetched_layers = layers
         self._fetched_end = end
         self._changed.set()
 
-    def _note_end(self, fetch: asyncio.Task[Commit]) -> None:
+    def _note_fetch_end(self, fetch: asyncio.Task[Commit]) -> None:
         if not fetch.cancelled() and fetch.exception() is None:
-            self._fetched_layers = self._runner.kv.shape.layers
-            self._submit(partial(self._runner.scheduler.finish_fetch, self.job))
+            self._fetched_layers = self._num_layers
+            self._submit(partial(self._scheduler.finish_fetch, self._job))
         self._changed.set()

@@ -20,7 +20,6 @@ from kvrelay.v1.prefill_pb2 import (
     PrefillRequest,
 )
 from kvrelay.v1.prefill_pb2_grpc import PrefillStub
-from prefill_node.slots import Lease
 
 
 class LinkError(Exception):
@@ -67,18 +66,18 @@ class Upstream:
         )
 
     async def fetch(
-        self, kv: StaticKv, lease: Lease, on_chunk: Callable[[int, int], None]
+        self, kv: StaticKv, slot: int, cached: int, on_chunk: Callable[[int, int], None]
     ) -> Commit:
-        """Fills the slot from its cached prefix to the link's end, or raises LinkError.
+        """Fills the slot from its `cached` tokens to the link's end, or raises LinkError.
 
         `on_chunk` is told how many layers are complete, and the position that the next has reached.
         It never counts the last layer, which only the commit completes. Nothing but this coroutine
         writes, so cancelling it ends the writes.
         """
-        self._request.held_tokens = lease.cached
+        self._request.held_tokens = cached
         self._request.age_seconds = time.monotonic() - self._arrival
-        wanted = range(lease.cached, len(self._request.token_ids))
-        receiver = Receiver(kv, [lease.slot.index], wanted)
+        wanted = range(cached, len(self._request.token_ids))
+        receiver = Receiver(kv, [slot], wanted)
         try:
             # A connection for each transfer, as on a decode node. Closing it cancels the call.
             async with self._membership.open_channel(self._address, bulk=True) as channel:

@@ -1,9 +1,10 @@
-"""Describes a prefill node's work to routers. It only reads, so any thread may call it."""
+"""A prefill node's work: a snapshot on the compute thread, and from that a status for routers."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, held_blocks
-from kvrelay.internal.scheduling.queueing import AGEING
+from kvrelay.internal.scheduling.cost import Cost
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, Keys, held_blocks
+from kvrelay.internal.scheduling.queueing import AGEING, Rank
 from kvrelay.v1.node_pb2 import NODE_ROLE_PREFILL, NodeStatus
 from prefill_node.scheduler import Job, Scheduler
 
@@ -11,39 +12,80 @@ from prefill_node.scheduler import Job, Scheduler
 _KEYED_JOBS = 32
 
 
-def describe(scheduler: Scheduler[Any], now: float) -> NodeStatus:
+class _Prefix(NamedTuple):
+    """One that a pass is computing."""
+
+    keys: Keys
+    tokens_left: int
+    seconds_left: float
+
+
+class Load(NamedTuple):
+    """The scheduler at one moment. It never changes, so any thread may read it."""
+
+    request_ids: tuple[str, ...]
+    num_running: int
+    held_tokens: int
+    cached_tokens: int
+    total_tokens: int
+    queue: tuple[tuple[Rank, float], ...]  # each pass's rank and seconds, in the order of running
+    prefixes: tuple[_Prefix, ...]
+
+
+def take_snapshot(scheduler: Scheduler[Any]) -> Load:
     jobs: list[Job] = scheduler.jobs
-    cost, leases = scheduler.cost(), [job.lease for job in jobs if job.lease]
+    cost = scheduler.cost()
+    leases = [job.lease for job in jobs if job.lease]
     slots = {slot for lease in leases for slot in (lease.slot, lease.source) if slot}
     held = sum(slot.tokens for slot in slots)
-    status = NodeStatus(
-        role=NODE_ROLE_PREFILL,
-        running=len(leases),
-        waiting=len(jobs) - len(leases),
-        request_ids=[job.request_id for job in jobs],
-        kv_tokens_held=held,
-        kv_tokens_cached=max(0, scheduler.slots.used_tokens - held),
-        kv_tokens_total=scheduler.slots.total_tokens,
-        cost=cost.message(),
+    return Load(
+        request_ids=tuple(job.request_id for job in jobs),
+        num_running=len(leases),
+        held_tokens=held,
+        cached_tokens=scheduler.slots.used_tokens - held,
+        total_tokens=scheduler.slots.total_tokens,
+        queue=_queue(jobs, cost),
+        prefixes=tuple(
+            _Prefix(job.keys, job.tokens_left, job.seconds_left(cost))
+            for job in (*jobs[:_KEYED_JOBS], *scheduler.paused)
+            if job.keys and not job.computed and not job.leader
+        ),
     )
 
-    listed: set[Job] = set()
+
+def _queue(jobs: list[Job], cost: Cost) -> tuple[tuple[Rank, float], ...]:
+    """Lists the passes that are left. A leader runs at the rank of its best follower."""
+    queue: dict[Job, tuple[Rank, float]] = {}
     ahead: set[bytes] = set()  # will be cached by the time that a job begins
     for job in jobs:
-        priority, order = job.rank(cost)
+        rank = job.rank(cost)
         for each in (job.leader, job):
-            if each is None or each.computed or each in listed:
+            if each is None or each.computed or each in queue:
                 continue
             seconds = each.seconds_left(cost)
             if not each.lease:
                 begin = held_blocks(each.keys, ahead) * BLOCK_TOKENS
                 seconds = min(seconds, cost.seconds(begin, len(each.tokens)))
-            status.queue.add(priority=priority, rank_seconds=order - AGEING * now, seconds=seconds)
-            listed.add(each)
-            if len(listed) <= _KEYED_JOBS:
+            queue[each] = (rank, seconds)
+            if len(queue) <= _KEYED_JOBS:
                 ahead.update(each.keys)
+    return tuple(queue.values())
 
-    for job in (*jobs[:_KEYED_JOBS], *scheduler.paused):
-        if job.keys and not job.computed and not job.leader:
-            status.coming.add(keys=job.keys, tokens=job.tokens_left, seconds=job.seconds_left(cost))
+
+def describe(load: Load, cost: Cost, now: float) -> NodeStatus:
+    """Writes the status. `cost` is that of now, since an idle node's cores change too."""
+    status = NodeStatus(
+        role=NODE_ROLE_PREFILL,
+        running=load.num_running,
+        waiting=len(load.request_ids) - load.num_running,
+        request_ids=load.request_ids,
+        kv_tokens_held=load.held_tokens,
+        kv_tokens_cached=load.cached_tokens,
+        kv_tokens_total=load.total_tokens,
+        cost=cost.message(),
+    )
+    for (priority, order), seconds in load.queue:
+        status.queue.add(priority=priority, rank_seconds=order - AGEING * now, seconds=seconds)
+    for prefix in load.prefixes:
+        status.coming.add(keys=prefix.keys, tokens=prefix.tokens_left, seconds=prefix.seconds_left)
     return status

@@ -1,92 +1,147 @@
-"""The prefill node's compute: advances the most urgent pass by one piece at a time."""
+"""The prefill node's compute thread: advances the most urgent pass by one piece at a time."""
 
+import copy
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from engine.full_pass import full_pass
 from engine.kv.static import StaticKv
 from engine.loading.loader import Engine
+from kvrelay.internal.node.snapshot import Publisher
 from kvrelay.v1.node_pb2 import NodeCounters
+from prefill_node.load import Load, take_snapshot
 from prefill_node.scheduler import Job, Scheduler
-from prefill_node.slots import Slots
+from prefill_node.slots import SlotPool
 
 SLOTS = 256
 
 
-@dataclass(eq=False, kw_only=True)
-class Pass(Job):
-    # Called on the compute thread when it begins, is refused, or has completed a layer's KV.
-    on_change: Callable[[], None]
+class PassReport(NamedTuple):
+    """All that a call knows of its pass. The default is that of one which waits for a slot."""
+
+    slot: int | None = None
+    refused: bool = False
+    cached_tokens: int = 0
+    copying: bool = False  # its cached prefix is not in its slot yet
     layers: int = 0  # whose KV is complete, but for what the link before has yet to send
-    layer_at: float = 0.0  # when the last of them was
+    reported_at: float = 0.0
     compute_seconds: float = 0.0
 
 
-class Runner:
+@dataclass(eq=False, kw_only=True)
+class Pass(Job):
+    """Only the compute thread touches it, once it has been added."""
+
+    # Called when it begins, is refused, has copied its prefix, or has completed a layer's KV.
+    on_report: Callable[[PassReport], None]
+    layers: int = 0
+    compute_seconds: float = 0.0
+
+
+class Snapshot(NamedTuple):
+    load: Load
+    counters: NodeCounters
+
+
+class PassRunner:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        self._num_layers = engine.kv_shape.layers
         self.kv = StaticKv(engine.kv_shape, engine.budget.max_model_len, SLOTS)
-        slots = Slots(SLOTS, engine.budget.tokens, self.kv.truncate)
+        slots = SlotPool(SLOTS, engine.budget.tokens, self.kv.truncate)
         self.scheduler = Scheduler[Pass](slots, engine.speed.cost)
-        self.counters = NodeCounters()
+        self._counters = NodeCounters()
         self._pieces: dict[Pass, Iterator[None]] = {}  # these own the activations
+        self.snapshots = Publisher(self._take_snapshot, lambda: self.scheduler.version)
+
+    def publish(self) -> None:
+        self.snapshots.publish()
 
     def step(self) -> bool:
-        job, scheduler = self.scheduler.next_job(), self.scheduler
+        """Runs one piece of one pass. Returns False if none can run."""
+        scheduler = self.scheduler
+        job = scheduler.next_job()
         for gone in self._pieces.keys() - {*scheduler.jobs, *scheduler.paused}:
             del self._pieces[gone]
         if job is None:
             settled = scheduler.break_deadlocks()
             for link in settled:
-                link.on_change()
+                self._report(link)
             return bool(settled)
         if job not in self._pieces:
-            job.on_change()
             self._pieces[job] = self._run(job)
+            self._report(job)
+        self.snapshots.publish_if_stale()
+
         started = time.monotonic()
         finished = next(self._pieces[job], True)
-        now = time.monotonic()
-        job.compute_seconds += now - started
-        scheduler.ran(job, now - started, now)
-        self.counters.progress += 1
-        self.counters.busy_seconds += now - started
-        self.counters.prompt_seconds += now - started
+        self._charge(job, time.monotonic() - started)
         if finished:
             del self._pieces[job]
             scheduler.finish(job)
-            _reach(job, self._engine.kv_shape.layers)
+            self._complete_layers(job, self._num_layers)
         return True
 
     def _run(self, job: Pass) -> Iterator[None]:
-        engine, lease, layers = self._engine, job.lease, self._engine.kv_shape.layers
+        """Copies the job's cached prefix and computes the rest. It yields after each piece."""
+        engine = self._engine
+        lease = job.lease
         assert lease
         if lease.source:
-            for layer in range(layers):
+            for layer in range(self._num_layers):
                 self.kv.copy(lease.source.index, lease.slot.index, layer, range(lease.cached))
                 yield
-            self.scheduler.slots.release_source(lease)
-        if not (tokens := job.tokens[job.begin :]):
+            self.scheduler.slots.free_source(lease)
+            self._report(job)
+        tokens = job.tokens[job.begin :]
+        if not tokens:
             return
 
-        core_seconds, started, cores = 0.0, time.monotonic(), engine.pool.width()
+        core_seconds = 0.0
+        started = time.monotonic()
         for progress in full_pass(
-            engine.backend, tokens, job.begin, self.kv.tensor, lease.slot.index, cores
+            engine.backend, tokens, job.begin, self.kv.tensor, lease.slot.index, engine.pool.width()
         ):
             core_seconds += (time.monotonic() - started) * engine.pool.width()
-            job.share = progress.share
+            job.progress = progress.share
             job.needed_layers = progress.layers  # the next attention reads the last of them
-            if progress.layers < layers:  # the last waits until the prefix is in the cache
-                _reach(job, progress.layers)
+            if progress.layers < self._num_layers:  # the last waits until the prefix is cached
+                self._complete_layers(job, progress.layers)
                 yield
             started = time.monotonic()
         engine.speed.observe([(job.begin, len(job.tokens))], core_seconds)
-        self.counters.computed_tokens += len(tokens)
+        self._counters.computed_tokens += len(tokens)
         while job.fetching:  # nothing is cached before the link before has committed
             yield
 
+    def _charge(self, job: Pass, seconds: float) -> None:
+        job.compute_seconds += seconds
+        self.scheduler.charge(job, seconds, time.monotonic())
+        self._counters.progress += 1
+        self._counters.busy_seconds += seconds
+        self._counters.prompt_seconds += seconds
 
-def _reach(job: Pass, layers: int) -> None:
-    if layers > job.layers:
-        job.layer_at, job.layers = time.monotonic(), layers
-        job.on_change()
+    def _complete_layers(self, job: Pass, layers: int) -> None:
+        if layers > job.layers:
+            job.layers = layers
+            self._report(job)
+
+    def _report(self, job: Pass) -> None:
+        """Tells the job's call how far it is, once the node's status says the same."""
+        self.snapshots.publish_if_stale()
+        lease = job.lease
+        report = PassReport(
+            slot=lease.slot.index if lease else None,
+            refused=job.refused,
+            cached_tokens=lease.cached if lease else 0,
+            copying=bool(lease and lease.source),
+            layers=job.layers,
+            reported_at=time.monotonic(),
+            compute_seconds=job.compute_seconds,
+        )
+        job.on_report(report)
+
+    def _take_snapshot(self) -> Snapshot:
+        return Snapshot(take_snapshot(self.scheduler), copy.copy(self._counters))

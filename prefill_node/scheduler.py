@@ -10,23 +10,27 @@ link follows none that is fetching, and `break_deadlocks` limits who may wait fo
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, Self, TypeVar
+from typing import ClassVar, Generic, Self, TypeVar
 
 from kvrelay.internal.scheduling.cost import Cost
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, Keys
-from kvrelay.internal.scheduling.queueing import Rank, after_running, blocks_to_await, rank
-from prefill_node.slots import Lease, Slots
+from kvrelay.internal.scheduling.queueing import Rank, after_running, find_leader, rank
+from prefill_node.slots import Lease, SlotPool
 
 
 @dataclass(eq=False, kw_only=True)
 class Job:
+    """A prompt as the scheduler sees it."""
+
+    min_shared_blocks: ClassVar[int] = 0  # a slot keeps everything, so any prefix of it is usable
+
     request_id: str = ""
     tokens: list[int]
     keys: Keys
     waiting_since: float
     priority: int = 0
     lease: Lease | None = None  # from the start of its pass until its KV has been sent
-    share: float = 0.0  # of the pass that has run
+    progress: float = 0.0  # the share of the pass that has run
     computed: bool = False
     expired: bool = False  # paused for too long, so it goes once nothing follows it
     # Until it has a lease, these two are the latest plan.
@@ -47,17 +51,18 @@ class Job:
 
     @property
     def blocked(self) -> bool:
+        """Whether its next piece needs a layer that has not come from the link before."""
         return self.fetching and self.upstream_layers < self.needed_layers
 
     @property
     def tokens_left(self) -> int:
-        return round((len(self.tokens) - self.begin) * (1 - self.share))
+        return round((len(self.tokens) - self.begin) * (1 - self.progress))
 
     def seconds_left(self, cost: Cost) -> float:
-        return cost.seconds(self.begin, len(self.tokens)) * (1 - self.share)
+        return cost.seconds(self.begin, len(self.tokens)) * (1 - self.progress)
 
     def rank(self, cost: Cost) -> Rank:
-        awaited = leader.seconds_left(cost) if (leader := self.leader) else 0
+        awaited = self.leader.seconds_left(cost) if self.leader else 0
         return rank(self.priority, awaited + self.seconds_left(cost), self.waiting_since)
 
 
@@ -65,10 +70,11 @@ J = TypeVar("J", bound=Job)
 
 
 class Scheduler(Generic[J]):
-    def __init__(self, slots: Slots, cost: Callable[[], Cost]) -> None:
+    def __init__(self, slots: SlotPool, cost: Callable[[], Cost]) -> None:
         self.slots = slots
         self.cost = cost
-        # Both are replaced and never changed, since other threads read them.
+        self.version = 0  # grows whenever a job comes, goes, begins or ends
+        # Both are replaced and never changed, since the queue is planned anew in mid-loop.
         self.jobs: list[J] = []  # by rank
         self.paused: list[J] = []  # passes whose caller has gone, oldest first
 
@@ -76,10 +82,10 @@ class Scheduler(Generic[J]):
         self._plan([*self.jobs, job])
 
     def next_job(self) -> J | None:
-        """The pass to run a piece of. It has a lease."""
+        """Picks the pass to run a piece of, and gives it a slot if it has none."""
         room = True  # later jobs must not take the room that an earlier one waits for
-        for job in self.jobs:
-            job = job.leader or job
+        for queued in self.jobs:
+            job = queued.leader or queued
             if room and not job.lease and not job.refused:
                 room = self._begin(job)
             if job.lease and not job.computed and not job.blocked:
@@ -99,7 +105,8 @@ class Scheduler(Generic[J]):
             job.refused = not self._begin(job)
         return at_risk
 
-    def ran(self, job: J, seconds: float, now: float) -> None:
+    def charge(self, job: J, seconds: float, now: float) -> None:
+        """Takes the time that a pass has run from what it and its followers earned by waiting."""
         for each in self.jobs:
             if job in (each, each.leader):
                 each.waiting_since = after_running(each.waiting_since, seconds, now)
@@ -109,36 +116,43 @@ class Scheduler(Generic[J]):
         job.upstream_layers = layers
 
     def finish_fetch(self, job: J) -> None:
+        """Notes that the link before has committed."""
         job.fetched = True
 
     def finish(self, job: J) -> None:
+        """Caches the prefix of a pass that has ended. It keeps its slot until it is removed."""
         assert job.lease
-        self.slots.publish(job.lease, job.keys)
+        self.slots.insert_prefix(job.lease, job.keys)
         job.computed = True
         if job in self.paused:
             self._drop(job)
         self._plan(self.jobs)
 
     def remove(self, job: J) -> None:
-        """The caller has gone. A pass in progress pauses, since a retry is likely.
+        """Removes a job whose caller has gone. A pass in progress pauses, since a retry is likely.
 
         One that is fetching cannot, because its call to the link before has ended too.
         """
         if job.lease and job.keys and not job.computed and not job.fetching:
             self.paused = [*self.paused, job]
         elif job.lease:
-            self.slots.release(job.lease)
+            self.slots.free(job.lease)
         self._plan([each for each in self.jobs if each is not job])
 
     def expire(self, job: J) -> None:
+        """Drops a paused pass, as soon as nothing follows it."""
         job.expired = True
         self._plan(self.jobs)
 
     def _begin(self, job: J) -> bool:
-        while not (lease := self.slots.acquire(len(job.tokens), job.keys)):
-            if not (unwanted := self._unwanted()):
+        """Gives the job a slot, at the cost of paused passes. Returns False if there is none."""
+        lease = self.slots.allocate(len(job.tokens), job.keys)
+        while lease is None:
+            unwanted = self._unwanted()
+            if not unwanted:
                 return False
             self._drop(unwanted[0])
+            lease = self.slots.allocate(len(job.tokens), job.keys)
         job.lease = lease
         job.begin = max(lease.cached, job.upstream_end)
         job.leader = None
@@ -146,33 +160,32 @@ class Scheduler(Generic[J]):
         return True
 
     def _plan(self, jobs: list[J]) -> None:
+        """Makes these the queue: finds each waiting job's prefix, and sorts them by rank."""
+        self.version += 1
         passes = [job for job in (*jobs, *self.paused) if job.lease and not job.computed]
         for job in jobs:
             if not job.lease:
-                self._find_prefix(job, passes)
+                self._plan_prefix(job, passes)
         cost = self.cost()
         self.jobs = sorted(jobs, key=lambda job: job.rank(cost))
         for job in self._unwanted():
             if job.expired:
                 self._drop(job)
 
-    def _find_prefix(self, job: J, passes: list[J]) -> None:
-        cached = self.slots.prefixes.blocks_of(job.keys)
-        blocks = held = max(cached, job.upstream_end // BLOCK_TOKENS)
-        new, leader = len(job.tokens) - held * BLOCK_TOKENS, None
-        for other in passes:
-            if job.feeds_link and other.fetching:
-                continue
-            shared = blocks_to_await(job.keys, new, held, other.keys, other.tokens_left)
-            if shared > blocks:
-                blocks, leader = shared, other
+    def _plan_prefix(self, job: J, passes: list[J]) -> None:
+        """Sets where the job will begin, and which of the passes it waits for."""
+        cached = max(self.slots.match_prefix(job.keys), job.upstream_end // BLOCK_TOKENS)
+        candidates = [other for other in passes if not (job.feeds_link and other.fetching)]
+        blocks, leader = find_leader(job.keys, len(job.tokens), cached, candidates)
         job.begin = max(blocks * BLOCK_TOKENS, job.upstream_end)
         job.leader = leader
 
     def _unwanted(self) -> list[J]:
+        """Lists the paused passes that no job follows."""
         return [job for job in self.paused if all(each.leader is not job for each in self.jobs)]
 
     def _drop(self, job: J) -> None:
         assert job.lease
+        self.version += 1
         self.paused = [each for each in self.paused if each is not job]
-        self.slots.release(job.lease)
+        self.slots.free(job.lease)

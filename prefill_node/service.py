@@ -14,28 +14,29 @@ from kvrelay.internal.net.rpc import write_all
 from kvrelay.internal.node.base import Context, Node, traced
 from kvrelay.internal.node.compute_thread import ComputeThread
 from kvrelay.internal.scheduling.prefix_keys import block_keys
-from kvrelay.v1.node_pb2 import NodeStatus
+from kvrelay.v1.node_pb2 import NodeCounters, NodeStatus
 from kvrelay.v1.prefill_pb2 import KV_DTYPE_INT8, Commit, PrefillRequest, PrefillResponse
 from kvrelay.v1.prefill_pb2_grpc import PrefillServicer, add_PrefillServicer_to_server
 from prefill_node.call import Call, NoRoomError
 from prefill_node.chain import LinkError, Upstream, check_chain
 from prefill_node.load import describe
-from prefill_node.runner import Runner
+from prefill_node.runner import PassRunner
 from prefill_node.settings import PrefillSettings
 
 
 class PrefillNode(Node, PrefillServicer):
     def __init__(self, engine: Engine, settings: PrefillSettings) -> None:
         self._engine = engine
-        self._runner = Runner(engine)
+        self._runner = PassRunner(engine)
         self._calls: set[Call] = set()
+        self._counters = NodeCounters()  # of what the event loop does
         super().__init__(
             settings,
             engine.fingerprint,
             engine.config.vocab_size,
             engine.budget.max_model_len,
-            ComputeThread(self._runner.step, engine.pool, engine.progress),
-            self._runner.scheduler.slots.prefixes,
+            ComputeThread(self._runner, engine.pool, engine.progress),
+            self._runner.scheduler.slots.cached_keys,
         )
 
     def services(self) -> dict[str, Callable[[grpc.aio.Server], None]]:
@@ -43,9 +44,12 @@ class PrefillNode(Node, PrefillServicer):
         return super().services() | own
 
     def load(self) -> NodeStatus:
-        status = describe(self._runner.scheduler, time.monotonic())
-        status.device, status.kernels = "cpu", self._engine.backend.name
-        status.counters.CopyFrom(self._runner.counters)
+        snapshot = self._runner.snapshots.latest
+        status = describe(snapshot.load, self._engine.speed.cost(), time.monotonic())
+        status.device = "cpu"
+        status.kernels = self._engine.backend.name
+        status.counters.CopyFrom(snapshot.counters)
+        status.counters.MergeFrom(self._counters)
         return status
 
     def open_calls(self) -> int:
@@ -62,7 +66,7 @@ class PrefillNode(Node, PrefillServicer):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         if self.draining:
             await context.abort(grpc.StatusCode.ABORTED, "The node is draining.")
-        if sum(not call.job.lease for call in self._calls) >= self.settings.max_waiting_requests:
+        if sum(not call.has_slot for call in self._calls) >= self.settings.max_waiting_requests:
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "The queue is full.")
         try:
             with traced("prefill", context, request) as span:
@@ -76,7 +80,7 @@ class PrefillNode(Node, PrefillServicer):
     async def _responses(
         self, request: PrefillRequest, span: Span
     ) -> AsyncGenerator[PrefillResponse, None]:
-        runner, settings = self._runner, self.settings
+        settings = self.settings
         wanted = range(request.held_tokens, len(request.token_ids))
         if not wanted:
             yield PrefillResponse(commit=Commit())
@@ -88,10 +92,10 @@ class PrefillNode(Node, PrefillServicer):
             upstream = Upstream(request, self.membership, span, as_int8=prefers_int8)
         caching = settings.enable_prefix_caching
         keys = block_keys(request.token_ids, request.cache_salt) if caching else ()
-        call = Call(request, keys, runner, self.compute)
+        call = Call(request, keys, self._runner, self.compute)
         self._calls.add(call)
         try:
-            lease = await call.begin(upstream)
+            slot = await call.begin(upstream)
             # A slow reader delays only this loop, since the pass goes on into the cache.
             back_to_back = False
             for layer in range(self._engine.kv_shape.layers):
@@ -101,15 +105,15 @@ class PrefillNode(Node, PrefillServicer):
                         back_to_back = False
                     await call.wait_for(layer, sent)
                     ready = range(sent, call.ready_end(layer))
-                    kv = runner.kv.read(lease.slot.index, layer, ready)
+                    kv = self._runner.kv.read(slot, layer, ready)
                     for response in layer_chunks(kv, layer, sent, as_int8=as_int8):
                         response.chunk.back_to_back = back_to_back
                         back_to_back = True
-                        runner.counters.kv_bytes += payload_bytes(response.chunk, kv.shape[3])
+                        self._counters.kv_bytes += payload_bytes(response.chunk, kv.shape[3])
                         yield response
                     sent = ready.stop
-            commit = call.commit()
-            runner.counters.waited_seconds += max(commit.waited_seconds, 0)
+            commit = await call.commit()
+            self._counters.waited_seconds += max(commit.waited_seconds, 0)
             span.set_attributes({f"kvrelay.{f.name}": value for f, value in commit.ListFields()})
             yield PrefillResponse(commit=commit)
         finally:

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, HeldPrefixes, Keys
+from kvrelay.internal.scheduling.prefix_cache import CachedKeys, PrefixCache
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, Keys, held_blocks
 
 # A prompt overwrites the end of a cached one, and saves a copy, if that end is at most this share
 # of what they have in common: the last question about a document, say.
@@ -23,102 +24,117 @@ class Slot:
 
 @dataclass(eq=False)
 class Lease:
+    """A pass's hold on a slot."""
+
     slot: Slot
     cached: int  # leading tokens that need no compute
     source: Slot | None = None  # has those tokens, until they have been copied
 
 
-class Slots:
+class SlotPool(PrefixCache[Lease]):
+    """Its room is counted in tokens. A slot keeps every position of every layer, windowed or not,
+    so that any prefix of it can be used."""
+
     def __init__(self, count: int, total_tokens: int, truncate: Callable[[int, int], None]) -> None:
         """`truncate(slot, tokens)` frees the memory past those tokens."""
         self.total_tokens = total_tokens
-        self.prefixes = HeldPrefixes()
+        self.cached_keys = CachedKeys()
         self._truncate = truncate
         self._empty = [Slot(index) for index in reversed(range(count))]
         self._used: list[Slot] = []  # the longest unused first
 
     @property
     def used_tokens(self) -> int:
-        return sum(slot.tokens for slot in self._used.copy())  # other threads ask too
+        return sum(slot.tokens for slot in self._used)
 
-    def acquire(self, tokens: int, keys: Keys) -> Lease | None:
-        """A slot for a prompt, with the longest cached prefix. None if there is no room now."""
-        shared = keys[: self.prefixes.blocks_of(keys)]
-        cached, source = len(shared) * BLOCK_TOKENS, self._holder_of(shared)
-        if source and cached == tokens:
-            source.users += 1
-            return Lease(source, cached)
-        reusable = source is not None and not source.users
-        cheap = source and len(source.keys) - len(shared) <= len(shared) * _OVERWRITE_SHARE
-        if not (reusable and cheap) and self._make_room(tokens, 1, keep=source):
-            slot = self._empty.pop()
-            self._used.append(slot)
-            slot.tokens, slot.users = tokens, 1
-            if source:
-                source.users += 1
-            return Lease(slot, cached, source)
-        if source and reusable and self._make_room(tokens - source.tokens, 0, keep=source):
-            self._cut(source, len(shared), tokens)
-            source.users = 1
-            return Lease(source, cached)
-        return None
+    def match_prefix(self, keys: Keys) -> int:
+        return held_blocks(keys, self.cached_keys)
 
-    def release_source(self, lease: Lease) -> None:
-        if lease.source:
-            self._let_go(lease.source)
-            lease.source = None
-
-    def publish(self, lease: Lease, keys: Keys) -> None:
-        """The slot's KV is complete."""
-        slot = lease.slot
+    def insert_prefix(self, holding: Lease, keys: Keys) -> None:
+        slot = holding.slot
         if len(keys) > len(slot.keys):
-            self.prefixes.add(keys[len(slot.keys) :])
+            self.cached_keys.add(keys[len(slot.keys) :])
             slot.keys = keys
 
-    def release(self, lease: Lease) -> None:
-        self.release_source(lease)
-        self._let_go(lease.slot)
-
-    def _holder_of(self, keys: Keys) -> Slot | None:
-        """Of the slots with this prefix, the best one to write on."""
-        holders = [slot for slot in self._used if keys and slot.starts_with(keys)]
-        return min(holders, key=lambda slot: (slot.users > 0, len(slot.keys)), default=None)
-
-    def _make_room(self, tokens: int, slots: int, keep: Slot | None) -> bool:
-        """Evicts idle slots, but only if that will be enough."""
+    def evict(self, room: int, *, slots: int = 0, keep: Slot | None = None) -> bool:
+        """It also leaves `slots` slots empty, and spares the slot `keep`."""
         idle = [slot for slot in self._used if not slot.users and slot is not keep]
-        lacking = self.used_tokens + tokens - self.total_tokens
+        lacking = self.used_tokens + room - self.total_tokens
         if lacking > sum(slot.tokens for slot in idle) or slots > len(self._empty) + len(idle):
             return False
         for slot in idle:
             if lacking <= 0 and slots <= len(self._empty):
                 break
             lacking -= slot.tokens
-            self._evict(slot)
+            self._clear(slot)
         return True
 
+    def allocate(self, tokens: int, keys: Keys) -> Lease | None:
+        """Leases a slot for a prompt, with its longest cached prefix. None if there is no room."""
+        shared = keys[: self.match_prefix(keys)]
+        cached = len(shared) * BLOCK_TOKENS
+        source = self._slot_with(shared)
+        if source and cached == tokens:  # it only reads
+            source.users += 1
+            return Lease(source, cached)
+
+        idle = source is not None and not source.users
+        cheap = source and len(source.keys) - len(shared) <= len(shared) * _OVERWRITE_SHARE
+        if not (idle and cheap) and self.evict(tokens, slots=1, keep=source):
+            slot = self._empty.pop()
+            slot.tokens = tokens
+            slot.users = 1
+            self._used.append(slot)
+            if source:
+                source.users += 1
+            return Lease(slot, cached, source)
+
+        if source and idle and self.evict(tokens - source.tokens, keep=source):  # it overwrites
+            self._cut(source, len(shared), tokens)
+            source.users = 1
+            return Lease(source, cached)
+        return None
+
+    def free_source(self, lease: Lease) -> None:
+        """Lets go of the slot from which the cached prefix has been copied."""
+        if lease.source:
+            self._let_go(lease.source)
+            lease.source = None
+
+    def free(self, lease: Lease) -> None:
+        """Ends the lease. What it has inserted stays cached."""
+        self.free_source(lease)
+        self._let_go(lease.slot)
+
+    def _slot_with(self, keys: Keys) -> Slot | None:
+        """Picks, of the slots with this prefix, the best one to write on."""
+        holders = [slot for slot in self._used if keys and slot.starts_with(keys)]
+        return min(holders, key=lambda slot: (slot.users > 0, len(slot.keys)), default=None)
+
     def _let_go(self, slot: Slot) -> None:
+        """Takes a user off the slot. Of two idle slots that begin alike, only the longer stays."""
         slot.users -= 1
         if slot.users:
             return
         others = [other for other in self._used if other is not slot]
         self._used = [*others, slot]
         if not slot.keys or any(other.starts_with(slot.keys) for other in others):
-            self._evict(slot)
+            self._clear(slot)
             return
         self._cut(slot, len(slot.keys), len(slot.keys) * BLOCK_TOKENS)
         for other in others:
             if not other.users and slot.starts_with(other.keys):
-                self._evict(other)
+                self._clear(other)
 
-    def _evict(self, slot: Slot) -> None:
+    def _clear(self, slot: Slot) -> None:
         self._cut(slot, 0, 0)
         self._used.remove(slot)
         self._empty.append(slot)
 
     def _cut(self, slot: Slot, blocks: int, tokens: int) -> None:
         """Leaves a slot with its first blocks, in the room of `tokens`."""
-        self.prefixes.remove(slot.keys[blocks:])
+        self.cached_keys.remove(slot.keys[blocks:])
         if tokens < slot.tokens:
             self._truncate(slot.index, tokens)
-        slot.keys, slot.tokens = slot.keys[:blocks], tokens
+        slot.keys = slot.keys[:blocks]
+        slot.tokens = tokens

@@ -7,19 +7,21 @@ from dataclasses import dataclass
 
 from benchmarks.simulator.clock import Alarm, Clock
 from benchmarks.simulator.costs import Speeds, Wire
+from decode_node.rpc.link_timings import LinkTimings
 from decode_node.scheduling import load as decode_load
 from decode_node.scheduling import scheduler as decode
 from decode_node.scheduling.sequence import Sequence
-from decode_node.scheduling.timings import Timings
 from decode_node.settings import DecodeSettings
+from engine.graph.cache_layout import CacheLayout
 from engine.kv.block_pool import BlockPool
 from kvrelay.internal.node.base import STATUS_SECONDS
-from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, HeldPrefixes
+from kvrelay.internal.scheduling.prefix_cache import CachedKeys
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 from kvrelay.v1.node_pb2 import NodeStatus
 from prefill_node import load as prefill_load
 from prefill_node import scheduler as prefill
 from prefill_node.runner import SLOTS
-from prefill_node.slots import Slots
+from prefill_node.slots import SlotPool
 from router.mesh.nodes.ledger import Ledger
 from router.mesh.routing.estimate import HANDOVER_SECONDS
 
@@ -29,11 +31,11 @@ _LINK_BYTES_PER_SECOND = 1e9
 
 
 class Node:
-    def __init__(self, clock: Clock, prefixes: HeldPrefixes) -> None:
+    def __init__(self, clock: Clock, cached_keys: CachedKeys) -> None:
         self.ledgers: list[Ledger] = []  # one in each router
         self.clock = clock
         self._watching = ExitStack()
-        self._prefix_changes = self._watching.enter_context(prefixes.watch())
+        self._prefix_changes = self._watching.enter_context(cached_keys.watch())
         self._sent_at = -math.inf
         self._status_alarm = Alarm(clock, self._send_status)
         self.announce()
@@ -62,15 +64,16 @@ class Pass(prefill.Job):
 class PrefillNode(Node):
     def __init__(self, clock: Clock, speeds: Speeds) -> None:
         self._cost = speeds.prompt
-        slots = Slots(SLOTS, _KV_TOKENS, truncate=lambda slot, tokens: None)
+        slots = SlotPool(SLOTS, _KV_TOKENS, truncate=lambda slot, tokens: None)
         self._scheduler = prefill.Scheduler[Pass](slots, lambda: speeds.prompt)
         self._running: Pass | None = None
         self._alarm = Alarm(clock, self._finish)
-        super().__init__(clock, slots.prefixes)
+        super().__init__(clock, slots.cached_keys)
 
     def load(self) -> NodeStatus:
         self._catch_up()
-        return prefill_load.describe(self._scheduler, self.clock.now)
+        load = prefill_load.take_snapshot(self._scheduler)
+        return prefill_load.describe(load, self._cost, self.clock.now)
 
     def add(self, job: Pass) -> None:
         self._catch_up()
@@ -83,13 +86,13 @@ class PrefillNode(Node):
     def _catch_up(self) -> None:
         if (job := self._running) and self._alarm.when and (whole := self._whole_seconds(job)):
             share = 1 - (self._alarm.when - self.clock.now) / whole
-            self._scheduler.ran(job, (share - job.share) * whole, self.clock.now)
-            job.share = share
+            self._scheduler.charge(job, (share - job.progress) * whole, self.clock.now)
+            job.progress = share
 
     def _run_next(self) -> None:
         self._running = job = self._scheduler.next_job()
         if job and job.lease:
-            self._scheduler.slots.release_source(job.lease)
+            self._scheduler.slots.free_source(job.lease)
         self._alarm.set(self.clock.now + job.seconds_left(self._cost) if job else None)
         self.announce()
 
@@ -115,20 +118,26 @@ class DecodeNode(Node):
 
     def __init__(self, clock: Clock, speeds: Speeds, wire: Wire) -> None:
         usual = DecodeSettings(model="")
-        limits = decode.Limits(usual.max_num_seqs, usual.max_waiting_requests, usual.step_tokens)
-        pool = BlockPool(_KV_TOKENS // BLOCK_TOKENS)
-        self._scheduler = decode.Scheduler[Stream](pool, limits, lambda: speeds.prompt)
+        config = decode.SchedulerConfig(
+            usual.max_num_seqs, usual.max_waiting_requests, usual.step_tokens
+        )
+        pool = BlockPool(_KV_TOKENS // BLOCK_TOKENS, CacheLayout.full(wire.layers))
+        self._scheduler = decode.Scheduler[Stream](pool, config, lambda: speeds.prompt)
         self._speeds, self._wire = speeds, wire
-        self._timings = Timings(*wire)
+        self._timings = decode_load.StepTimings()
+        self._links = LinkTimings(*wire)
         self._inbox: list[Callable[[], None]] = []
         self._alarm = Alarm(clock, self._between_steps)
         # The same step is run several times over while nothing can change, to save events.
         self._batch: list[tuple[Stream, int]] = []
         self._began, self._step_seconds, self._steps = 0.0, 0.0, 0
-        super().__init__(clock, pool.prefixes)
+        super().__init__(clock, pool.cached_keys[0])
 
     def load(self) -> NodeStatus:
-        return decode_load.describe(self._scheduler, self._timings, self.clock.now)
+        load = decode_load.take_snapshot(self._scheduler, self._timings)
+        status = decode_load.describe(load, self._speeds.prompt, self.clock.now)
+        status.decode.MergeFrom(self._links.message(self.clock.now))
+        return status
 
     def add(self, stream: Stream) -> None:
         self._submit(lambda: self._scheduler.add(stream))
@@ -151,7 +160,7 @@ class DecodeNode(Node):
             self.announce()
         self._batch, preempted, _, transfers = self._scheduler.schedule()
         for stream in preempted:
-            self._scheduler.release(stream)
+            self._scheduler.free(stream)
         for stream in transfers:
             self._fetch(stream)
         if self._batch:
@@ -159,13 +168,13 @@ class DecodeNode(Node):
 
     def _begin_steps(self) -> None:
         speeds, batch = self._speeds, self._batch
-        prompts = [(s.computed, s.computed + count) for s, count in batch if count > 1]
-        contexts = [s.computed for s, count in batch if count == 1]
+        prompts = [(s.num_computed, s.num_computed + count) for s, count in batch if count > 1]
+        contexts = [s.num_computed for s, count in batch if count == 1]
         seconds = speeds.step + speeds.context * sum(contexts)
         seconds += speeds.row * (len(contexts) - (not prompts))
         seconds += sum(speeds.prompt.seconds(*span) - speeds.prompt.fixed for span in prompts)
         self._began, self._step_seconds, self._steps = self.clock.now, seconds, 1
-        if all(s.has_output for s, _ in batch) and self._scheduler.pool.free > 2 * len(batch):
+        if all(s.has_output for s, _ in batch) and self._scheduler.pool.num_free > 2 * len(batch):
             self._steps = min(BLOCK_TOKENS, *(s.output_left for s, _ in batch))
         if not prompts:
             for _ in range(min(self._steps, 4)):
@@ -175,31 +184,31 @@ class DecodeNode(Node):
     def _apply(self, stream: Stream, count: int) -> None:
         if self._steps > 1:
             stream.tokens += [OUTPUT_TOKEN] * (self._steps - 1)
-            stream.blocks += self._scheduler.pool.take(stream.missing_blocks)
+            self._scheduler.pool.allocate(stream.block_table, self._scheduler.next_spans(stream))
         if count > 1:
             rows = sum(each for _, each in self._batch)
-            stream.ran(self._step_seconds * count / rows, self.clock.now)
+            stream.charge(self._step_seconds * count / rows, self.clock.now)
         self._scheduler.advance(stream, count * self._steps)
-        if stream.pending:
+        if stream.tokens_left:
             return
         stream.tokens.append(OUTPUT_TOKEN)
         stream.output_left -= self._steps
         if not stream.has_output:
-            stream.has_output = True
+            self._scheduler.begin_output(stream)
             stream.on_first_token()
         if not stream.output_left:
-            self._scheduler.release(stream)
+            self._scheduler.free(stream)
             stream.on_end()
             self.announce()
 
     def _fetch(self, stream: Stream) -> None:
         def on_done(compute_seconds: float) -> None:
-            link = (stream.pending - 1) * self._wire.token_bytes / _LINK_BYTES_PER_SECOND
+            link = (stream.tokens_left - 1) * self._wire.token_bytes / _LINK_BYTES_PER_SECOND
             exposed = max(link / self._wire.layers, link - compute_seconds) + HANDOVER_SECONDS
             self.clock.at(self.clock.now + exposed, lambda: self._submit(commit))
 
         def commit() -> None:
-            self._scheduler.received(stream)
+            self._scheduler.commit_transfer(stream)
 
         assert stream.source
         tokens = stream.tokens[:-1]

@@ -5,9 +5,9 @@ import math
 from concurrent.futures import ThreadPoolExecutor
 
 from engine.graph.batch import SamplingParams
-from engine.sampling.editor import Editor
-from engine.sampling.guide import Guide
-from engine.sampling.rules import Rules
+from engine.sampling.guide import GrammarGuide
+from engine.sampling.params import LogitsParams
+from engine.sampling.processor import LogitsProcessor
 from kvrelay.internal.grammar.compiler import GrammarError, Grammars
 from kvrelay.v1.decode_pb2 import DecodeRequest
 
@@ -22,6 +22,7 @@ class Intake:
         self._compilers = ThreadPoolExecutor(2, "grammar")
 
     def fault_in(self, request: DecodeRequest) -> str | None:
+        """Says what is wrong with the request, if anything."""
         if request.max_tokens <= len(request.emitted_token_ids):
             return "max_tokens must be more than the tokens already emitted."
         if not (0 <= request.sampling.temperature < math.inf and 0 < request.sampling.top_p <= 1):
@@ -33,26 +34,31 @@ class Intake:
                 return "top_prompt_logprobs goes with neither prefill nor emitted_token_ids."
             if request.top_prompt_logprobs > _MOST_PROMPT_ALTERNATIVES:
                 return f"top_prompt_logprobs must be at most {_MOST_PROMPT_ALTERNATIVES}."
-        return _rules(request).fault(self._vocab_size)
+        return _logits_params(request).fault(self._vocab_size)
 
-    async def editor(self, request: DecodeRequest, draw: SamplingParams) -> Editor | None:
-        """None for a plain request. Raises GrammarError."""
-        rules, output, guide = _rules(request), request.emitted_token_ids, None
+    async def logits_processor(
+        self, request: DecodeRequest, sampling: SamplingParams
+    ) -> LogitsProcessor | None:
+        """Builds the request's processor, or None if it needs none. Raises GrammarError."""
+        params = _logits_params(request)
+        output = request.emitted_token_ids
+        guide = None
         if request.grammar:
             if self._grammars is None:
                 raise GrammarError("This node was started without a tokenizer.")
-            stops = rules.stops_below(self._vocab_size)
+            stops = params.stops_below(self._vocab_size)
             guide = await asyncio.wrap_future(
-                self._compilers.submit(Guide, self._grammars, request.grammar, stops, output)
+                self._compilers.submit(GrammarGuide, self._grammars, request.grammar, stops, output)
             )
+        temperature = sampling.effective_temperature
         prompt = request.prompt_token_ids
-        editor = Editor(rules, draw.effective_temperature, self._vocab_size, prompt, output, guide)
-        return None if editor.idle else editor
+        processor = LogitsProcessor(params, temperature, self._vocab_size, prompt, output, guide)
+        return None if processor.idle else processor
 
 
-def _rules(request: DecodeRequest) -> Rules:
+def _logits_params(request: DecodeRequest) -> LogitsParams:
     sampling = request.sampling
-    return Rules(
+    return LogitsParams(
         top_k=sampling.top_k,
         min_p=sampling.min_p,
         presence_penalty=sampling.presence_penalty,

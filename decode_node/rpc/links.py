@@ -24,10 +24,11 @@ class FailedLinks:
         self._probes: set[asyncio.Task[None]] = set()
 
     def add(self, address: str, reason: str) -> None:
-        """It stays until a probe gets through, so that no request has to find out."""
+        """Lists the link until a probe gets through, so that no request has to find out."""
         if address not in self.reasons:
             log.warning("The link to the prefill node %s has failed: %s", address, reason)
-            self._probes.add(probe := asyncio.create_task(self._probe(address)))
+            probe = asyncio.create_task(self._probe(address))
+            self._probes.add(probe)
             probe.add_done_callback(self._probes.remove)
         self.reasons[address] = reason
 

@@ -11,18 +11,18 @@ from opentelemetry.trace import Span, SpanKind, StatusCode
 from decode_node.rpc.intake import Intake
 from decode_node.rpc.transfer import Fetcher
 from decode_node.scheduling.load import describe
-from decode_node.scheduling.scheduler import Limits
-from decode_node.scheduling.sequence import State
+from decode_node.scheduling.scheduler import SchedulerConfig
+from decode_node.scheduling.sequence import Transfer
 from decode_node.settings import DecodeSettings
-from decode_node.step.runner import Runner
-from decode_node.stream import Failure, NotFiniteError, Stream
+from decode_node.step.core import EngineCore
+from decode_node.step.stream import Failure, Mailbox, NotFiniteError, Stream
 from engine.loading.loader import Engine
 from kvrelay.internal.grammar.compiler import GrammarError, Grammars
 from kvrelay.internal.net.rpc import write_all
 from kvrelay.internal.node.base import Context, Node, traced
 from kvrelay.internal.node.compute_thread import ComputeThread
 from kvrelay.internal.telemetry import traces
-from kvrelay.v1.decode_pb2 import DecodeRequest, DecodeResponse, Interruption, PrefillTarget
+from kvrelay.v1.decode_pb2 import DecodeRequest, DecodeResponse, Interruption
 from kvrelay.v1.decode_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server
 from kvrelay.v1.node_pb2 import NodeStatus
 
@@ -33,56 +33,62 @@ class DecodeNode(Node, DecodeServicer):
     def __init__(
         self, engine: Engine, settings: DecodeSettings, grammars: Grammars | None = None
     ) -> None:
-        limits = Limits(settings.max_num_seqs, settings.max_waiting_requests, settings.step_tokens)
+        config = SchedulerConfig(
+            settings.max_num_seqs, settings.max_waiting_requests, settings.step_tokens
+        )
         self._engine = engine
-        self._runner = runner = Runner(engine, limits, settings.speculative_config)
+        self._core = EngineCore(engine, config, settings.speculative_config)
         self._intake = Intake(engine.config.vocab_size, grammars)
-        self._streams: set[Stream] = set()
+        self._mailboxes: set[Mailbox] = set()  # one for each open call
+        pages = self._core.pages
+        pool = pages.scheduler.pool
         super().__init__(
             settings,
             engine.fingerprint,
             engine.config.vocab_size,
             engine.budget.max_model_len,
-            ComputeThread(runner.step, engine.pool, engine.progress),
-            runner.scheduler.pool.prefixes,
+            ComputeThread(self._core, engine.pool, engine.progress),
+            cached_keys=pool.cached_keys[0],
+            cached_window_keys=pool.cached_keys[-1] if pool.layout.windows.size else None,
         )
         as_int8 = settings.kv_wire_dtype == "int8"
-        self._fetcher = Fetcher(runner, self.membership, as_int8=as_int8)
+        self._fetcher = Fetcher(pages.incoming, self.membership, as_int8=as_int8)
 
     def services(self) -> dict[str, Callable[[grpc.aio.Server], None]]:
         own = {"kvrelay.v1.Decode": partial(add_DecodeServicer_to_server, self)}
         return super().services() | own
 
     def load(self) -> NodeStatus:
-        status = describe(self._runner.scheduler, self._runner.timings, time.monotonic())
-        status.device, status.kernels = self._engine.device, self._engine.backend.name
-        status.counters.CopyFrom(self._runner.counters)
-        status.decode.failed_links.update(self._fetcher.failed_links.reasons)
+        snapshot = self._core.snapshots.latest
+        now = time.monotonic()
+        status = describe(snapshot.load, self._engine.speed.cost(), now)
+        status.device = self._engine.device
+        status.kernels = self._engine.backend.name
+        status.counters.CopyFrom(snapshot.counters)
+        self._fetcher.add_to(status, now)
         return status
 
     def open_calls(self) -> int:
-        return len(self._streams)
+        return len(self._mailboxes)
 
     async def begin_drain(self) -> None:
-        """Requests that hold nothing lose nothing by moving at once."""
         await super().begin_drain()
-        for stream in self._streams:
-            if stream.state is State.WAITING:
-                stream.responses.put_nowait(_MOVE)
+        self.compute.submit(self._core.evacuate_waiting)
 
     def end_drain(self) -> None:
-        for stream in self._streams:
-            stream.responses.put_nowait(_MOVE)
+        for mailbox in self._mailboxes:
+            mailbox.events.put_nowait(_MOVE)
 
     async def Generate(self, request: DecodeRequest, context: Context) -> None:  # type: ignore[override]
-        stream = Stream.of(request, self.max_model_len, caching=self.settings.enable_prefix_caching)
+        caching = self.settings.enable_prefix_caching
+        stream = Stream.of(request, Mailbox(), self.max_model_len, caching=caching)
         await self.check_call(context, request, stream.tokens, len(stream.tokens) + 1)
         if fault := self._intake.fault_in(request):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, fault)
         with traced("decode", context, request) as span:
             try:
-                stream.editor = await self._intake.editor(request, stream.draw)
-                await write_all(context, self._responses(stream, request.prefill, span))
+                stream.processor = await self._intake.logits_processor(request, stream.sampling)
+                await write_all(context, self._responses(request, stream, span))
             except GrammarError as error:
                 reason = f"The grammar cannot be followed: {error}"
                 await context.abort(grpc.StatusCode.INVALID_ARGUMENT, reason)
@@ -90,36 +96,45 @@ class DecodeNode(Node, DecodeServicer):
                 await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
 
     async def _responses(
-        self, stream: Stream, target: PrefillTarget, span: Span
+        self, request: DecodeRequest, stream: Stream, span: Span
     ) -> AsyncGenerator[DecodeResponse, None]:
+        """Hands the stream to the compute thread, and acts on the events that come back."""
         if self.draining:
             yield _MOVE
             return
-        scheduler = self._runner.scheduler
-        self._streams.add(stream)
-        self.compute.submit(lambda: scheduler.add(stream))
-        # A task of its own, so that a preemption can end it.
-        transfer = asyncio.create_task(self._transfer(stream, target, span))
+        mailbox = stream.mailbox
+        arrival = stream.arrival
+        self._mailboxes.add(mailbox)
+        self.compute.submit(partial(self._core.add, stream))
+
+        async def fetch(transfer: Transfer) -> None:
+            with traces.span("transfer", SpanKind.CLIENT, traces.as_parent(span)) as child:
+                result = await self._fetcher.fetch(request, arrival, transfer, child)
+                if isinstance(result, Interruption):
+                    child.set_status(StatusCode.ERROR, result.detail)
+                    mailbox.events.put_nowait(DecodeResponse(interruption=result))
+                else:
+                    self.compute.submit(partial(self._core.commit_transfer, stream, result))
+
+        def abort(_: object = None) -> None:
+            self.compute.submit(partial(self._core.abort, stream))
+
+        fetching: asyncio.Task[None] | None = None  # a task, so that a preemption can end it
         try:
             while True:
-                response = await stream.responses.get()
-                if isinstance(response, Failure):
-                    raise response
-                yield response
-                if response.HasField("interruption") or response.tokens.finish_reason:
+                event = await mailbox.events.get()
+                if isinstance(event, Failure):
+                    raise event
+                if isinstance(event, Transfer):
+                    fetching = asyncio.create_task(fetch(event))
+                    continue
+                yield event
+                if event.HasField("interruption") or event.tokens.finish_reason:
                     return
         finally:
-            self._streams.remove(stream)
-            transfer.cancel()
-            transfer.add_done_callback(
-                lambda _: self.compute.submit(lambda: scheduler.release(stream))
-            )
-
-    async def _transfer(self, stream: Stream, target: PrefillTarget, parent: Span) -> None:
-        await stream.reserved.wait()  # never set for a stream that needs no transfer
-        with traces.span("transfer", SpanKind.CLIENT, traces.as_parent(parent)) as span:
-            if failure := await self._fetcher.fetch(stream, target, span):
-                span.set_status(StatusCode.ERROR, failure.detail)
-                stream.responses.put_nowait(DecodeResponse(interruption=failure))
+            self._mailboxes.remove(mailbox)
+            if fetching:
+                fetching.cancel()
+                fetching.add_done_callback(abort)  # only then does nothing write its pages
             else:
-                self.compute.submit(lambda: self._runner.scheduler.received(stream))
+                abort()

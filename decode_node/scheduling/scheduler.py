@@ -2,196 +2,289 @@
 
 import bisect
 import math
+from collections import deque
 from collections.abc import Callable
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
-from decode_node.scheduling.sequence import Sequence, State
-from engine.kv.block_pool import BlockPool
+from decode_node.scheduling.landing import DirectLanding, Landing
+from decode_node.scheduling.sequence import S, Status
+from engine.kv.block_pool import BlockPool, Spans
+from engine.kv.block_table import BlockTable
 from kvrelay.internal.scheduling.cost import Cost
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, block_keys
-from kvrelay.internal.scheduling.queueing import blocks_to_await
+from kvrelay.internal.scheduling.queueing import Rank, find_leader, rank
 
-# A reservation lasts a whole remote prefill, so transfers get only this share of the pool. The
-# largest is not counted, or a long prompt would shut out the short ones that could overtake it.
-_TRANSFER_SHARE = 1 / 3
 # However tight the limit on stalls, a prompt advances by this many tokens in a step.
 _LEAST_CHUNK = 8
-_MAKING = (State.RUNNING, State.RECEIVING)
-
-S = TypeVar("S", bound=Sequence)
 
 
-class Limits(NamedTuple):
-    running: int
-    waiting: int
-    step_tokens: int
+class SchedulerConfig(NamedTuple):
+    max_num_seqs: int
+    max_waiting_requests: int
+    max_num_batched_tokens: int
+    max_step_seconds: float = math.inf  # that prompts may take, even with no live stream
 
 
-class Step(NamedTuple, Generic[S]):
-    batch: list[tuple[S, int]]  # each sequence, and how many of its pending tokens to run
+class SchedulerOutput(NamedTuple, Generic[S]):
+    batch: list[tuple[S, int]]  # each sequence, and how many of its tokens to run
     preempted: list[S]
     refused: list[S]  # the queue had no room for them
     transfers: list[S]  # have just got their pages, and may now fetch their KV
 
 
 class Scheduler(Generic[S]):
-    _transfers_overtake = True  # a small one passes a large one that has no room yet
-
-    def __init__(self, pool: BlockPool, limits: Limits, cost: Callable[[], Cost]) -> None:
+    def __init__(
+        self,
+        pool: BlockPool,
+        config: SchedulerConfig,
+        cost: Callable[[], Cost],
+        landing: Landing[S] | None = None,
+    ) -> None:
         self.pool = pool
         # So that each can have a token in every step.
-        self.limits = limits._replace(running=min(limits.running, limits.step_tokens))
+        max_num_seqs = min(config.max_num_seqs, config.max_num_batched_tokens)
+        self.config = config._replace(max_num_seqs=max_num_seqs)
         self.cost = cost
+        self.landing: Landing[S] = landing or DirectLanding(pool)
         self.sequences: list[S] = []  # by seniority
-        self._transfers: list[S] = []
+        self.version = 0  # grows whenever a sequence comes, begins its output, or changes status
+        self._has_windows = pool.layout.windows.size > 0
+        self._new_transfers: list[S] = []
         self._admission_due = False  # a long queue is too costly to go through at every step
 
+    @property
+    def waiting(self) -> list[S]:
+        return [each for each in self.sequences if each.status is Status.WAITING]
+
+    @property
+    def running(self) -> list[S]:
+        return [each for each in self.sequences if each.status is Status.RUNNING]
+
     def add(self, sequence: S) -> None:
+        sequence.block_table = BlockTable(self.pool.layout)
         bisect.insort(self.sequences, sequence, key=lambda each: each.seniority)
-        self._admit()  # now, so that the status that first lists it is right about it
+        self.version += 1
+        self._admit()  # at once, so that the status that first lists it is right about it
 
     def advance(self, sequence: S, count: int) -> None:
-        """The KV of so many more tokens is in its pages. Those that are full enter the cache."""
-        full = sequence.computed // BLOCK_TOKENS
-        self._admission_due |= sequence.pending > 1  # it may have followers
-        sequence.computed += count
-        if sequence.salt is None:
-            return
-        for index in range(full, sequence.computed // BLOCK_TOKENS):
-            if index == len(sequence.keys):
+        """Notes that the KV of so many more tokens is in the sequence's pages.
+
+        Blocks that are now complete enter the prefix cache, and those that a window has passed are
+        freed. A drafted token must not be counted before it is accepted.
+        """
+        if sequence.tokens_left > 1:
+            self._admission_due = True  # it may have followers
+        sequence.num_computed += count
+        table = sequence.block_table
+        complete = sequence.num_computed // BLOCK_TOKENS
+        if complete > table.num_cached_blocks and sequence.salt is not None:
+            if complete > len(sequence.keys):
                 sequence.keys = block_keys(sequence.tokens, sequence.salt, sequence.keys)
-            sequence.blocks[index] = self.pool.publish(sequence.keys[index], sequence.blocks[index])
-
-    def received(self, sequence: S) -> None:
-        """The transfer has committed."""
-        if sequence.state is State.RECEIVING:
-            self.advance(sequence, sequence.fetch_end - sequence.computed)
-            sequence.state = State.RUNNING
-
-    def release(self, sequence: S) -> None:
-        """The one place where pages are freed. No step or transfer may still be using them."""
-        if sequence.state is not State.DONE:
-            self.pool.give_back(sequence.blocks)
-            sequence.blocks, sequence.state = [], State.DONE
-            self.sequences.remove(sequence)
+            self.pool.insert_prefix(table, sequence.keys[:complete])
+        if self._has_windows and self.pool.free_passed(table, sequence.num_computed):
             self._admission_due = True
 
-    def transfer_limit(self) -> float:
-        """The most blocks that a new transfer may reserve now."""
-        sizes = [-(-each.pending // BLOCK_TOKENS) for each in self._in(State.RECEIVING)]
-        largest = max(sizes, default=0)
-        room = self.pool.size * _TRANSFER_SHARE - (sum(sizes) - largest)
-        return room if largest > room else math.inf
+    def begin_output(self, sequence: S) -> None:
+        """Notes its first token. From here on it is a live stream, which prompts would hold up."""
+        sequence.has_output = True
+        self.version += 1
 
-    def schedule(self) -> Step[S]:
+    def commit_transfer(self, sequence: S) -> None:
+        """Notes that all of the sequence's transfer has been written."""
+        if sequence.status is Status.RECEIVING and self.landing.commit(sequence):
+            self._finish_transfer(sequence)
+
+    def free(self, sequence: S) -> None:
+        """Ends a sequence, if it has not ended. No step or transfer may still use its pages."""
+        if sequence.status is not Status.FINISHED:
+            self.landing.free(sequence)
+            self.pool.free(sequence.block_table)
+            self.sequences.remove(sequence)
+            self._set_status(sequence, Status.FINISHED)
+            self._admission_due = True
+
+    def schedule(self) -> SchedulerOutput[S]:
+        """Grows the running sequences, admits waiting ones, and picks the next step's tokens."""
         preempted = self._grow()
+        arrivals = self.landing.poll(self.sequences)
+        for sequence in arrivals.complete:
+            self._finish_transfer(sequence)
+        for sequence in arrivals.in_the_way:
+            self._preempt(sequence)
+            preempted.append(sequence)
         if self._admission_due:
             self._admit()
-        refused = [
-            each for each in self._in(State.WAITING)[self.limits.waiting :] if not each.resumed
-        ]
+        overflow = self.waiting[self.config.max_waiting_requests :]
+        refused = [each for each in overflow if not each.resumed]
         for sequence in refused:
-            self.release(sequence)
-        transfers, self._transfers = self._transfers, []
-        return Step(self._batch(), preempted, refused, transfers)
+            self.free(sequence)
+        transfers = self._new_transfers
+        self._new_transfers = []
+        return SchedulerOutput(self._batch(), preempted, refused, transfers)
+
+    def missing_pages(self, sequence: S) -> int:
+        """Counts the pages that an active sequence lacks for its next step."""
+        if sequence.block_table.end >= len(sequence.tokens):
+            return 0
+        return self.pool.count_missing(sequence.block_table, self.next_spans(sequence))
+
+    def next_spans(self, sequence: S) -> Spans:
+        """Returns the blocks that an active sequence needs for its next step."""
+        if sequence.transfer:
+            return sequence.transfer.spans
+        return self._spans(sequence, sequence.num_computed)
+
+    def _spans(self, sequence: S, position: int) -> Spans:
+        chunk = self.config.max_num_batched_tokens
+        return self.pool.layout.blocks(position, len(sequence.tokens), chunk)
 
     def _batch(self) -> list[tuple[S, int]]:
-        """A token for every live stream, and then as much of the prompts as they can bear."""
-        ready = [each for each in self._in(State.RUNNING) if not each.missing_blocks]
-        batch = [(each, 1) for each in ready if each.pending == 1]
+        """Picks a token for every live stream, and then as much of the prompts as they can bear."""
+        ready = [each for each in self.running if not self.missing_pages(each)]
+        batch = [(each, 1) for each in ready if each.tokens_left == 1]
         if len(batch) == len(ready):
             return batch
-        cost, room, least = self.cost(), self.limits.step_tokens - len(batch), _LEAST_CHUNK
-        seconds = min((each.max_stall for each, _ in batch), default=math.inf)
-        for prompt in sorted((s for s in ready if s.pending > 1), key=lambda s: s.rank(cost)):
-            begin, count = prompt.computed, min(prompt.pending, room)
-            if seconds < math.inf:
-                count = min(count, max(least, cost.tokens_within(max(seconds, 0), begin)))
+
+        cost = self.cost()
+
+        def prompt_rank(prompt: S) -> Rank:
+            return rank(prompt.priority, cost.seconds(*prompt.uncomputed), prompt.waiting_since)
+
+        token_budget = self.config.max_num_batched_tokens - len(batch)
+        stall_budget = min((each.max_stall for each, _ in batch), default=math.inf)
+        step_budget = self.config.max_step_seconds
+        least = _LEAST_CHUNK  # for the first prompt alone
+        for prompt in sorted((each for each in ready if each.tokens_left > 1), key=prompt_rank):
+            begin = prompt.num_computed
+            count = min(prompt.tokens_left, token_budget)
+            if stall_budget < math.inf:
+                count = min(count, max(least, cost.tokens_within(max(stall_budget, 0), begin)))
+            if step_budget < math.inf:
+                count = min(count, max(1, cost.tokens_within(max(step_budget, 0), begin)))
             if not count:
                 break
             batch.append((prompt, count))
-            seconds -= cost.seconds(begin, begin + count) - cost.fixed
-            room, least = room - count, 0
+            seconds = cost.seconds(begin, begin + count) - cost.fixed
+            stall_budget -= seconds
+            step_budget -= seconds
+            token_budget -= count
+            least = 0
         return batch
 
     def _grow(self) -> list[S]:
-        """Gives each running sequence pages for its tokens, at the cost of the most junior."""
-        preempted, holders = [], self._holders()
+        """Gives each running sequence pages for its tokens. Returns those preempted for that."""
+        if not any(map(self.missing_pages, self.running)):
+            return []
+        preempted = []
+        holders = deque(
+            each
+            for each in self.sequences
+            if each.status is Status.RUNNING or (each.is_active and each.block_table)
+        )
         while holders:
-            if holders[0].state is State.RECEIVING or not (missing := holders[0].missing_blocks):
-                holders.pop(0)
-            elif missing <= self.pool.free:
-                holders.pop(0).blocks += self.pool.take(missing)
-            elif self._in(State.LEAVING):
-                holders.pop(0)  # sits out the moment until those pages are free
+            senior = holders[0]
+            missing = self.missing_pages(senior) if senior.status is Status.RUNNING else 0
+            if not missing:
+                holders.popleft()
+            elif missing <= self.pool.num_free:
+                self.pool.allocate(senior.block_table, self.next_spans(senior))
+                holders.popleft()
+            elif any(each.status is Status.PREEMPTED for each in self.sequences):
+                holders.popleft()  # it sits out the moment until those pages are free
             else:
-                preempted.append(victim := holders.pop())
-                if victim.state is State.RECEIVING:
-                    victim.state = State.LEAVING
-                else:
-                    self.release(victim)
+                junior = holders.pop()
+                self._preempt(junior)
+                preempted.append(junior)
         return preempted
 
+    def _preempt(self, sequence: S) -> None:
+        if sequence.status is Status.RECEIVING:
+            self._set_status(sequence, Status.PREEMPTED)  # it is freed once its transfer has ended
+        else:
+            self.free(sequence)
+
     def _admit(self) -> None:
-        """Pins a sequence's cached prefix and reserves the rest, or leaves it with nothing."""
-        self._admission_due = False
-        if not (waiting := self._in(State.WAITING)):
+        """Starts waiting sequences, by seniority. Each gets all that it needs, or holds nothing."""
+        self._admission_due = self.landing.awaits_pages()
+        waiting = self.waiting
+        if self._admission_due or not waiting:
             return
-        pool, active = self.pool, len(self.sequences) - len(waiting)
-        leaders = [each for each in self._in(*_MAKING) if each.pending > 1]
-        transfer_limit = self.transfer_limit()
+        pool = self.pool
+        num_active = len(self.sequences) - len(waiting)
+        leaders = [each for each in self.sequences if each.is_active and each.tokens_left > 1]
+        # A prompt's windows give up pages after one step, and take as many before the next.
+        owed = sum(self.missing_pages(each) for each in leaders if each.status is Status.RUNNING)
+        transfer_limit = self.landing.transfer_limit()
         for sequence in waiting:
-            if active >= self.limits.running:
+            if num_active >= self.config.max_num_seqs:
                 break
-            if self._follows(sequence, leaders):
+            self._plan_prefix(sequence, leaders)
+            if sequence.leader:
                 sequence.has_followed = True
                 continue
-            prefix = sequence.keys[: sequence.cached // BLOCK_TOKENS]
-            needed = sequence.missing_blocks - len(prefix)
-            # A spare page for each of the others, or this one would soon be preempted again.
-            if needed + pool.idle_among(prefix) + active > pool.free:
+            fetched, spans = self._plan_start(sequence)
+            prefix = sequence.keys[: fetched.start // BLOCK_TOKENS]
+            new_pages = pool.count_new(spans, len(prefix))
+            # A spare block for each of the others, or this one would soon be preempted again.
+            spare = num_active * pool.layout.num_columns + owed
+            if new_pages + pool.count_idle(spans, prefix) + spare > pool.num_free:
                 break
-            fetches = sequence.remote and sequence.cached < len(sequence.tokens) - 1
-            if fetches and needed > transfer_limit:
-                transfer_limit = transfer_limit if self._transfers_overtake else 0
+            if fetched and new_pages > transfer_limit:
+                if not self.landing.allows_overtaking:
+                    transfer_limit = 0
                 continue
-            sequence.state = State.RECEIVING if fetches else State.RUNNING
-            sequence.blocks = pool.pin(prefix)
-            sequence.computed = sequence.cached
-            active += 1
-            leaders.append(sequence)
-            if fetches:
-                self._reserve_transfer(sequence, needed)
-                self._transfers.append(sequence)
-                transfer_limit = self.transfer_limit()
+
+            pool.pin(sequence.block_table, spans, prefix)
+            sequence.num_cached = fetched.start
+            sequence.num_computed = fetched.start
+            if fetched:
+                self._start_transfer(sequence, fetched, spans)
+                transfer_limit = self.landing.transfer_limit()
             else:
-                sequence.blocks += pool.take(needed)
+                pool.allocate(sequence.block_table, spans)
+                self._set_status(sequence, Status.RUNNING)
+            num_active += 1
+            leaders.append(sequence)
 
-    def _reserve_transfer(self, sequence: S, needed: int) -> None:
-        sequence.blocks += self.pool.take(needed)
-        sequence.landing, sequence.fetch_end = sequence.blocks, len(sequence.tokens) - 1
-
-    def _holders(self) -> list[S]:
-        return self._in(State.RUNNING, State.RECEIVING)
-
-    def _follows(self, sequence: S, leaders: list[S]) -> bool:
-        """Finds the sequence's prefix, and returns whether another is still making it."""
+    def _plan_prefix(self, sequence: S, leaders: list[S]) -> None:
+        """Sets a waiting sequence's `num_cached`, and the `leader` that it waits for, if any."""
         leader = sequence.leader
-        if leader and leader.state in _MAKING and leader.computed < sequence.cached:
-            return True
+        if leader and leader.is_active and leader.num_computed < sequence.num_cached:
+            return
         # The last token is always computed, for its logits.
         keys = sequence.keys[: (len(sequence.tokens) - 1) // BLOCK_TOKENS]
-        blocks = held = self.pool.prefixes.blocks_of(keys)
-        new, leader = len(sequence.tokens) - held * BLOCK_TOKENS, None
-        for other in leaders:
-            if other.priority <= sequence.priority:
-                shared = blocks_to_await(keys, new, held, other.keys, other.pending)
-                if shared > blocks:
-                    blocks, leader = shared, other
-        sequence.cached, sequence.leader = blocks * BLOCK_TOKENS, leader
-        return leader is not None
+        candidates = (each for each in leaders if each.priority <= sequence.priority)
+        cached = self.pool.match_prefix(keys)
+        blocks, sequence.leader = find_leader(keys, len(sequence.tokens), cached, candidates)
+        sequence.num_cached = blocks * BLOCK_TOKENS
 
-    def _in(self, *states: State) -> list[S]:
-        return [
-            each for each in self.sequences.copy() if each.state in states
-        ]  # other threads ask too
+    def _plan_start(self, sequence: S) -> tuple[range, Spans]:
+        """Returns the positions to fetch after the cached prefix, and the blocks to start with."""
+        begin = sequence.num_cached
+        end = self.landing.transfer_end(sequence) if sequence.remote else begin
+        # From the start of the block, so that another sequence can resume there too.
+        spans = self._spans(sequence, end - end % BLOCK_TOKENS)
+        if end > begin and self._has_windows:
+            # The transfer brings all that the windows need. So before them, the cached blocks of
+            # the other layers are enough.
+            before_windows = sequence.keys[: spans[-1].start]
+            begin = max(begin, self.pool.match_full_layers(before_windows) * BLOCK_TOKENS)
+        return range(begin, end), spans
+
+    def _start_transfer(self, sequence: S, positions: range, spans: Spans) -> None:
+        sequence.transfer = self.landing.reserve(sequence, positions, spans)
+        windows = self.pool.layout.windows
+        sequence.first_resumable_block = windows.min_shared_blocks(positions.stop + 1)
+        self._set_status(sequence, Status.RECEIVING)
+        self._new_transfers.append(sequence)
+
+    def _finish_transfer(self, sequence: S) -> None:
+        if sequence.status is Status.RECEIVING:
+            assert sequence.transfer
+            self.advance(sequence, len(sequence.transfer.positions))
+            sequence.transfer = None
+            self._set_status(sequence, Status.RUNNING)
+
+    def _set_status(self, sequence: S, status: Status) -> None:
+        sequence.status = status
+        self.version += 1

@@ -1,43 +1,57 @@
 """A request as the scheduler sees it."""
 
 import math
+import sys
+from collections import abc
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Self
+from typing import NamedTuple, Self, TypeVar
 
-from kvrelay.internal.scheduling.cost import Cost
+from engine.kv.block_pool import Spans
+from engine.kv.block_table import BlockTable
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
-from kvrelay.internal.scheduling.queueing import Rank, after_running, rank
+from kvrelay.internal.scheduling.queueing import after_running
 
 
-class State(Enum):
+class Status(Enum):
     WAITING = auto()  # holds nothing
     RECEIVING = auto()  # a transfer may write its pages
     RUNNING = auto()
-    LEAVING = auto()  # preempted while receiving; keeps its pages until the transfer has ended
-    DONE = auto()
+    PREEMPTED = auto()  # while receiving; it keeps its pages until the transfer has ended
+    FINISHED = auto()
+
+
+class Transfer(NamedTuple):
+    """The KV to fetch, and where it goes. It is immutable, for the event loop."""
+
+    positions: range  # from the end of the cached prefix
+    spans: Spans  # the blocks that the sequence needs to go on from there
+    block_table: abc.Sequence[int]  # of the pages to write
+    pages: abc.Sequence[int]  # just those pages
 
 
 @dataclass(eq=False, kw_only=True)
 class Sequence:
     request_id: str = ""
     tokens: list[int]  # prompt, then output
+    max_length: int = sys.maxsize  # of prompt and output
+    stop_tokens: frozenset[int] = frozenset()
     arrival: float
     priority: int = 0
     salt: bytes | None = None  # None keeps it out of the prefix cache
-    keys: list[bytes] = field(default_factory=list)
+    keys: list[bytes] = field(default_factory=list)  # replaced and never changed, for snapshots
     remote: bool = False  # its KV comes from a prefill node
     resumed: bool = False  # its output began elsewhere, so it must not be turned away
     max_stall: float = math.inf  # seconds that prompts may add to one of its steps
     expected_at: float = 0.0  # its first token, by the router's prediction
 
-    state: State = State.WAITING
-    blocks: list[int] = field(default_factory=list)
-    cached: int = 0  # leading tokens that it found in the cache, or is waiting to
-    computed: int = 0  # leading tokens whose KV is in its pages
-    landing: list[int] = field(default_factory=list)  # the table of pages that its transfer writes
-    fetch_end: int = 0  # the position at which its transfer ends
-    leader: Self | None = None  # is making a prefix that this one waits for
+    status: Status = Status.WAITING
+    block_table: BlockTable = field(init=False)  # from when it is added
+    num_cached: int = 0  # leading tokens that it found in the cache, or is waiting to
+    num_computed: int = 0  # leading tokens whose KV is complete
+    transfer: Transfer | None = None
+    leader: Self | None = None  # is computing a prefix that this one waits for
+    first_resumable_block: int = 0  # its transfer brings no window for a shorter prefix
     has_followed: bool = False
     has_output: bool = False
     waiting_since: float = field(init=False)
@@ -46,23 +60,32 @@ class Sequence:
         self.waiting_since = self.arrival
 
     @property
-    def pending(self) -> int:
-        return len(self.tokens) - self.computed
+    def tokens_left(self) -> int:
+        """Those without KV. For a live stream that is 1, its newest token."""
+        return len(self.tokens) - self.num_computed
 
     @property
-    def missing_blocks(self) -> int:
-        return -(-len(self.tokens) // BLOCK_TOKENS) - len(self.blocks)
+    def min_shared_blocks(self) -> int:
+        """The shortest prefix that is worth waiting for. What it has passed is cached or gone."""
+        return max(self.num_computed // BLOCK_TOKENS + 1, self.first_resumable_block)
+
+    @property
+    def is_active(self) -> bool:
+        return self.status is Status.RUNNING or self.status is Status.RECEIVING
 
     @property
     def seniority(self) -> tuple[int, float]:
         """The lowest is admitted first and preempted last."""
         return self.priority, self.arrival
 
-    def seconds_left(self, cost: Cost) -> float:
-        return cost.seconds(max(self.cached, self.computed), len(self.tokens))
+    @property
+    def uncomputed(self) -> tuple[int, int]:
+        """The [begin, end) of the positions that no cache gives it."""
+        return max(self.num_cached, self.num_computed), len(self.tokens)
 
-    def rank(self, cost: Cost) -> Rank:
-        return rank(self.priority, self.seconds_left(cost), self.waiting_since)
-
-    def ran(self, seconds: float, now: float) -> None:
+    def charge(self, seconds: float, now: float) -> None:
+        """Takes the time that its prompt has run from what it has earned by waiting."""
         self.waiting_since = after_running(self.waiting_since, seconds, now)
+
+
+S = TypeVar("S", bound=Sequence)

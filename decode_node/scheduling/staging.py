@@ -1,21 +1,20 @@
-"""The scheduler of a GPU's pages. Incoming KV waits in host pages, so that a slow prefill holds
-only the prefix that it builds on. No tensors.
+"""How KV lands on a GPU node. It waits in host pages, so that a slow prefill holds only the prefix
+that it builds on. No tensors.
 
 A sequence is RECEIVING through three stages: its transfer, a wait for pages, and its upload.
 """
 
+import bisect
 import math
+from collections import abc
 from collections.abc import Callable
 from typing import Protocol
 
-from decode_node.scheduling.scheduler import Limits, S, Scheduler
-from decode_node.scheduling.sequence import State
-from engine.kv.block_pool import BlockPool
-from kvrelay.internal.scheduling.cost import Cost
+from decode_node.scheduling.landing import Arrivals, Landing, transfer_into
+from decode_node.scheduling.sequence import S, Status, Transfer
+from engine.kv.block_pool import BlockPool, Spans
+from engine.kv.block_table import BlockTable
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
-
-# A card shows no progress within a step, so one that took several times this would look stuck.
-_LONGEST_STEP_SECONDS = 1.5
 
 
 class Upload(Protocol):
@@ -23,98 +22,110 @@ class Upload(Protocol):
         """Moves it along without blocking. True once all has arrived."""
 
     def cancel(self) -> None:
-        """Afterwards it touches no page."""
+        """Stops it. Afterwards it touches no page."""
 
 
-class StagingScheduler(Scheduler[S]):
-    _transfers_overtake = False  # or short prompts could keep a long one from its room for ever
+class StagedLanding(Landing[S]):
+    allows_overtaking = False  # or short prompts could keep a long one from its room for ever
 
     def __init__(
         self,
         pool: BlockPool,
-        limits: Limits,
-        cost: Callable[[], Cost],
-        staging: BlockPool,
+        host_pool: BlockPool,
         upload: Callable[[list[int], list[int]], Upload],
     ) -> None:
-        """`upload` begins to copy some pages of `staging` to some of `pool`."""
-        super().__init__(pool, limits, cost)
-        self.staging = staging
+        """`upload` begins to copy some pages of `host_pool` to some of `pool`."""
+        self._pool = pool
+        self.host_pool = host_pool
         self._upload = upload
-        self._staged: dict[S, list[int]] = {}
+        self._host_tables: dict[S, BlockTable] = {}
         self._committed: set[S] = set()  # they wait for pages
         self.uploads: dict[S, Upload] = {}
 
-    def received(self, sequence: S) -> None:
-        if sequence.state is State.RECEIVING:
-            self._committed.add(sequence)
-
-    def release(self, sequence: S) -> None:
-        if upload := self.uploads.pop(sequence, None):
-            upload.cancel()
-        self._committed.discard(sequence)
-        self._unstage(sequence)
-        super().release(sequence)
-
     def transfer_limit(self) -> float:
-        return self.staging.free if self.staging.held else math.inf
+        return self.host_pool.num_free if self.host_pool.num_held else math.inf
 
-    def _reserve_transfer(self, sequence: S, needed: int) -> None:
-        """Of a prompt that is larger than all of the host pages, the rest is computed here."""
-        staged = self._staged[sequence] = self.staging.take(min(needed, self.staging.size))
-        sequence.landing = [-1] * len(sequence.blocks) + staged
-        sequence.fetch_end = min(len(sequence.tokens) - 1, len(sequence.landing) * BLOCK_TOKENS)
+    def transfer_end(self, sequence: S) -> int:
+        """A prompt that is larger than all of the host pages is fetched only in part."""
+        last = len(sequence.tokens) - 1
+        cached_blocks = sequence.num_cached // BLOCK_TOKENS
 
-    def _unstage(self, sequence: S) -> None:
-        self.staging.give_back(self._staged.pop(sequence, []))
-        self._admission_due = True
+        def overflows(end: int) -> bool:
+            resumed_at = end - end % BLOCK_TOKENS
+            spans = self._pool.layout.blocks(resumed_at, end, BLOCK_TOKENS)
+            return self.host_pool.count_new(spans, cached_blocks) > self.host_pool.num_pages
 
-    def _admit(self) -> None:
-        if self._committed:  # they have the first claim on free pages
-            self._admission_due = True
-        else:
-            super()._admit()
+        if not overflows(last):
+            return last
+        ends = range(sequence.num_cached, last, BLOCK_TOKENS)
+        return ends[bisect.bisect_left(ends, True, key=overflows) - 1]
 
-    def _batch(self) -> list[tuple[S, int]]:
-        """Far into a long prompt, a full step's attention takes a small card many seconds."""
-        cost, seconds, batch = self.cost(), _LONGEST_STEP_SECONDS, []
-        for sequence, count in super()._batch():
-            if count > 1:
-                begin = sequence.computed
-                count = min(count, max(1, cost.tokens_within(max(seconds, 0), begin)))
-                seconds -= cost.seconds(begin, begin + count) - cost.fixed
-            batch.append((sequence, count))
-        return batch
+    def reserve(self, sequence: S, positions: range, spans: Spans) -> Transfer:
+        first = positions.start // BLOCK_TOKENS
+        stop = -(-positions.stop // BLOCK_TOKENS)
+        written = [range(max(span.start, first), stop) for span in spans]
+        table = BlockTable(self.host_pool.layout)
+        self.host_pool.pin(table, written, prefix=())
+        self.host_pool.allocate(table, written)
+        self._host_tables[sequence] = table
+        return transfer_into(table, positions, spans)
 
-    def _holders(self) -> list[S]:
-        return [each for each in super()._holders() if each.blocks]
+    def commit(self, sequence: S) -> bool:
+        self._committed.add(sequence)
+        return False
 
-    def _grow(self) -> list[S]:
-        preempted = super()._grow() + self._begin_uploads()
+    def poll(self, sequences: abc.Sequence[S]) -> Arrivals[S]:
+        in_the_way = self._begin_uploads(sequences)
+        complete = []
         for sequence, upload in list(self.uploads.items()):
             if not upload.poll():
                 break  # one at a time, so that the first is not slowed by the rest
             del self.uploads[sequence]
-            self._unstage(sequence)
-            super().received(sequence)
-        return preempted
+            self.free(sequence)
+            complete.append(sequence)
+        return Arrivals(complete, in_the_way)
 
-    def _begin_uploads(self) -> list[S]:
-        """No live stream is preempted for these. Returns a transfer that was, if any."""
+    def awaits_pages(self) -> bool:
+        return bool(self._committed)
+
+    def free(self, sequence: S) -> None:
+        if sequence in self.uploads:
+            self.uploads.pop(sequence).cancel()
+        self._committed.discard(sequence)
+        if sequence in self._host_tables:
+            self.host_pool.free(self._host_tables.pop(sequence))
+
+    def _begin_uploads(self, sequences: abc.Sequence[S]) -> list[S]:
+        """Gives committed KV its pages, and preempts no live stream for that.
+
+        Returns a transfer that must be preempted instead, if any.
+        """
+        pool = self._pool
         for sequence in sorted(self._committed, key=lambda each: each.seniority):
-            if sequence.state is State.LEAVING:
+            if sequence.status is Status.PREEMPTED:
                 continue
-            # A spare page for each of the others, as at admission.
-            others = len(self._in(State.RUNNING)) + len(self.uploads)
-            if sequence.missing_blocks + others > self.pool.free:
-                if others or self._in(State.LEAVING):
+            assert sequence.transfer
+            spans = sequence.transfer.spans
+            # A spare block for each of the others, as at admission.
+            others = sum(each.status is Status.RUNNING for each in sequences) + len(self.uploads)
+            spare = others * pool.layout.num_columns
+            if pool.count_missing(sequence.block_table, spans) + spare > pool.num_free:
+                if others or any(each.status is Status.PREEMPTED for each in sequences):
                     return []
                 # Only the prefixes of other transfers are in its way, and they might wait for it.
-                victim = [each for each in self._holders() if each is not sequence][-1]
-                victim.state = State.LEAVING
-                return [victim]
+                return [each for each in sequences if each.block_table and each is not sequence][
+                    -1:
+                ]
             self._committed.remove(sequence)
-            staged, pages = self._staged[sequence], self.pool.take(sequence.missing_blocks)
-            sequence.blocks += pages
-            self.uploads[sequence] = self._upload(staged, pages[: len(staged)])
+            pool.allocate(sequence.block_table, spans)
+            self.uploads[sequence] = self._begin_upload(sequence)
         return []
+
+    def _begin_upload(self, sequence: S) -> Upload:
+        host_table = self._host_tables[sequence]
+        sources, targets = [], []
+        for group in range(len(host_table.blocks)):
+            for index in host_table.span(group):
+                sources += host_table.get(group, index).pages
+                targets += sequence.block_table.get(group, index).pages
+        return self._upload(sources, targets)

@@ -45,5 +45,5 @@ class SpeculativeConfig:
 
 
 def parse_speculative_config(text: str) -> str:
-    """For the flag: the same settings, checked and in full."""
+    """Checks the flag's value, and returns it with the defaults filled in."""
     return json.dumps({"method": "ngram"} | asdict(SpeculativeConfig.parse(text)))

@@ -7,7 +7,7 @@ _LEARNING_RATE = 0.25
 _MOST_TO_REPLAY = 32
 
 
-class Lookup:
+class NgramLookup:
     def __init__(self, shortest: int, longest: int) -> None:
         # How often its next token has been right of late. It guesses whether or not the guess is
         # run, so it learns for free that a stream has begun to quote.
@@ -17,7 +17,7 @@ class Lookup:
         self._source: int | None = None  # the index of the token that it expects next
 
     def follow(self, tokens: Sequence[int]) -> None:
-        """`tokens` is the whole sequence, which only grows."""
+        """Catches up with the sequence. `tokens` is all of it, and it only grows."""
         new = "".join(map(chr, tokens[len(self._text) :]))
         if not self._text or len(new) > _MOST_TO_REPLAY:
             self._text += new
@@ -34,6 +34,7 @@ class Lookup:
             self._source = self._search()
 
     def guess(self, count: int) -> list[int]:
+        """Returns the next `count` tokens, or none if the last few have not appeared before."""
         if self._source is None:
             return []
         # A source near the end runs into the guess itself, so the sequence is taken to be looping.
@@ -41,8 +42,9 @@ class Lookup:
         return [ord(ahead[index % len(ahead)]) for index in range(count)]
 
     def _search(self) -> int | None:
-        """Where the latest of the longest matches ends. About one pass over the text in all."""
-        text, source = self._text, None
+        """Finds where the latest of the longest matches ends, in about one pass over the text."""
+        text = self._text
+        source = None
         for length in self._lengths:
             # A longer match ends where a shorter one does, so never after the latest of those.
             start = text.rfind(text[-length:], 0, source or len(text) - 1)

@@ -1,71 +1,76 @@
-"""Gathers responses on the compute thread, and hands them to the event loop in one go."""
+"""Gathers events on the compute thread, and hands them to the event loop in one go."""
 
 import time
 
-from decode_node.stream import Event, Failure, Stream
+from decode_node.step.stream import Event, Mailbox, Stream
 from kvrelay.v1.common_pb2 import TokenLogprobs
-from kvrelay.v1.decode_pb2 import DecodeResponse, Interruption, Tokens
+from kvrelay.v1.decode_pb2 import DecodeResponse, Tokens
 
 # A message costs this node and the router a good part of a small model's step, so the tokens of
-# faster steps go out together. A first or last token never waits.
+# faster steps go out together. A first or last token never waits, and nor does any other event.
 _MESSAGE_SECONDS = 0.010
 
 
 class Outbox:
+    """Nothing leaves before a flush. Each stream's events keep their order."""
+
     def __init__(self) -> None:
-        self._responses: dict[Stream, DecodeResponse] = {}
+        self._events: list[tuple[Mailbox, Event]] = []
+        self._open: dict[Stream, Tokens] = {}  # the messages among them that take more tokens
+        self._due = 0.0
+
+    def put(self, stream: Stream, event: Event) -> None:
+        self._events.append((stream.mailbox, event))
         self._due = 0.0
 
     def put_token(self, stream: Stream, logprobs: TokenLogprobs | None) -> None:
         """Adds the stream's newest token."""
-        if scores := stream.prompt_scores:
-            *leading, last = (DecodeResponse(tokens=each) for each in scores.messages)
-            self._send([(stream, each) for each in leading])
-            self._responses[stream], stream.prompt_scores = last, None
-        if stream not in self._responses:
-            index = len(stream.tokens) - stream.prompt_length - 1
-            self._responses[stream] = DecodeResponse(tokens=Tokens(index=index))
-        tokens = self._responses[stream].tokens
-        tokens.token_ids.append(stream.tokens[-1])
+        message = self._open.get(stream)
+        if message is None:
+            message = self._open_message(stream)
+        message.token_ids.append(stream.tokens[-1])
         if logprobs is not None:
-            tokens.logprobs.append(logprobs)
-        tokens.finish_reason = stream.finish_reason()
+            message.logprobs.append(logprobs)
+        message.finish_reason = stream.finish_reason()
         if not stream.has_output:
-            tokens.cached_tokens = max(stream.cached, stream.cached_remotely)
-            tokens.waited_seconds = stream.waited_here() + stream.waited_remotely
-        if tokens.finish_reason or not stream.has_output:
-            stream.has_output, self._due = True, 0.0
+            remote = stream.transfer_result
+            message.cached_tokens = max(stream.num_cached, remote.cached_tokens)
+            message.waited_seconds = stream.waited_here() + remote.waited_seconds
+        if message.finish_reason or not stream.has_output:
+            self._due = 0.0
 
     def count_draft(self, stream: Stream, drafted: int, accepted: int) -> None:
-        """After the step's tokens. The router adds these up."""
-        if response := self._responses.get(stream):
-            counts = response.tokens.speculation
+        """Adds a step's speculation to the message that has its tokens. The router sums these."""
+        if stream in self._open:
+            counts = self._open[stream].speculation
             counts.drafts += 1
             counts.draft_tokens += drafted
             counts.accepted_tokens += accepted
-
-    def interrupt(self, stream: Stream, interruption: Interruption) -> None:
-        self.flush()
-        self._send([(stream, DecodeResponse(interruption=interruption))])
-
-    def fail(self, stream: Stream, error: Failure) -> None:
-        self.flush()
-        self._send([(stream, error)])
 
     def flush_if_due(self) -> None:
         if time.monotonic() >= self._due:
             self.flush()
 
     def flush(self) -> None:
-        if responses := self._responses:
-            self._responses, self._due = {}, time.monotonic() + _MESSAGE_SECONDS
-            self._send(list(responses.items()))
+        if self._events:
+            mailbox, _ = self._events[0]
+            mailbox.loop.call_soon_threadsafe(_deliver, self._events)
+            self._events = []
+            self._open = {}
+            self._due = time.monotonic() + _MESSAGE_SECONDS
 
-    def _send(self, events: list[tuple[Stream, Event]]) -> None:
-        if events:
-            events[0][0].loop.call_soon_threadsafe(_deliver, events)
+    def _open_message(self, stream: Stream) -> Tokens:
+        """Begins a message for the stream's newest token. The prompt's logprobs lead the first."""
+        messages = [Tokens(index=len(stream.tokens) - stream.prompt_length - 1)]
+        if stream.prompt_logprobs:
+            messages = stream.prompt_logprobs.messages
+            stream.prompt_logprobs = None
+        responses = [DecodeResponse(tokens=each) for each in messages]
+        self._events += [(stream.mailbox, each) for each in responses]
+        self._open[stream] = responses[-1].tokens
+        return self._open[stream]
 
 
-def _deliver(events: list[tuple[Stream, Event]]) -> None:
-    for stream, event in events:
-        stream.responses.put_nowait(event)
+def _deliver(events: list[tuple[Mailbox, Event]]) -> None:
+    for mailbox, event in events:
+        mailbox.events.put_nowait(event)

@@ -1,4 +1,4 @@
-"""A decode node's pages, and the scheduler that suits where they are."""
+"""A decode node's pages, and a scheduler that knows where they are."""
 
 import time
 from collections.abc import Callable
@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from decode_node.scheduling.scheduler import Limits, Scheduler
-from decode_node.scheduling.staging import StagingScheduler
-from decode_node.stream import Stream
+from decode_node.scheduling.scheduler import Scheduler, SchedulerConfig
+from decode_node.scheduling.staging import StagedLanding
+from decode_node.step.stream import Stream
+from engine.graph.cache_layout import CacheLayout
 from engine.kv.block_pool import BlockPool
 from engine.kv.on_device import DeviceKv, StagingKv
 from engine.kv.paged import PagedKv
@@ -18,32 +19,36 @@ from engine.loading.loader import Engine
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 
 _POLL_SECONDS = 0.0002
+# A card shows no progress within a step, so one that took several times this would look stuck. Far
+# into a long prompt, a full step's attention takes a small card many seconds.
+_LONGEST_GPU_STEP_SECONDS = 1.5
 
 
 class Pages(NamedTuple):
     tensor: Tensor  # what steps read and write
-    landing: PagedKv  # what transfers write
+    incoming: PagedKv  # what transfers write
     scheduler: Scheduler[Stream]
     # For when there is no step to run. True if there may be one soon, without any new command.
     await_uploads: Callable[[], bool] = lambda: False
 
 
-def lay_out(engine: Engine, limits: Limits) -> Pages:
-    pool = BlockPool(engine.budget.tokens // BLOCK_TOKENS)
+def allocate_pages(engine: Engine, config: SchedulerConfig) -> Pages:
+    layout = CacheLayout.full(engine.kv_shape.layers)
+    pool = BlockPool(engine.budget.tokens // BLOCK_TOKENS, layout)
     if not isinstance(engine, GpuEngine):
-        kv = PagedKv(engine.kv_shape, pool.size)
-        return Pages(kv.tensor, kv, Scheduler(pool, limits, engine.speed.cost))
+        kv = PagedKv(engine.kv_shape, pool.num_pages)
+        return Pages(kv.tensor, kv, Scheduler(pool, config, engine.speed.cost))
 
-    on_device = DeviceKv(engine.pool_shape, pool.size, engine.backend.device)
+    on_device = DeviceKv(engine.pool_shape, pool.num_pages, engine.backend.device)
     staging = StagingKv(engine.kv_shape, engine.staging_blocks, engine.backend.device)
     upload = partial(on_device.upload, staging)
-    scheduler = StagingScheduler[Stream](
-        pool, limits, engine.speed.cost, BlockPool(staging.blocks), upload
-    )
+    landing = StagedLanding[Stream](pool, BlockPool(staging.blocks, layout), upload)
+    config = config._replace(max_step_seconds=_LONGEST_GPU_STEP_SECONDS)
+    scheduler = Scheduler(pool, config, engine.speed.cost, landing)
 
     def await_uploads() -> bool:
-        if scheduler.uploads:
+        if landing.uploads:
             time.sleep(_POLL_SECONDS)  # leaves the GIL to the transfers
-        return bool(scheduler.uploads)
+        return bool(landing.uploads)
 
     return Pages(on_device.tensor, staging, scheduler, await_uploads)

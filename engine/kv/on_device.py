@@ -1,6 +1,7 @@
 """The paged cache on a GPU, and the host pages in which incoming KV waits for it."""
 
 from collections import deque
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -25,7 +26,7 @@ class StagingKv(PagedKv):
         memory = device.pinned(blocks * BLOCK_TOKENS * shape.token_bytes, torch.uint8)
         self.tensor = shape.view(memory, BLOCK_TOKENS)
 
-    def populate(self, blocks: list[int]) -> None:
+    def populate(self, blocks: Sequence[int]) -> None:
         """Pinned pages have their memory from the start."""
 
 

@@ -4,6 +4,7 @@ Each slot has room for the longest prompt, but only as address space. Memory fol
 """
 
 import mmap
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -25,7 +26,7 @@ class StaticKv:
         """A view of [head, 2, position, dim]."""
         return self.tensor[slot, layer, :, :, positions.start : positions.stop]
 
-    def write(self, table: list[int], layer: int, head: int, first: int, kv: Tensor) -> None:
+    def write(self, table: Sequence[int], layer: int, head: int, first: int, kv: Tensor) -> None:
         """Stores [head, 2, position, dim] in the table's one slot, from `head` and `first` on."""
         (slot,) = table
         box = self.read(slot, layer, range(first, first + kv.shape[2]))[head : head + len(kv)]

@@ -10,63 +10,65 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine.sampling.likeliest import likeliest
+from engine.sampling.top_k import fast_topk
 
 # Penalised logits stay within this, so that they are finite, and above a banned stop token's.
 _LARGEST = 1e20
 
 
-class Cut(NamedTuple):
+class Truncation(NamedTuple):
     """Which logits are high enough to keep."""
 
     top_k: int = 0
     gap: float = math.inf  # below the highest
 
 
-class Edit(NamedTuple):
+class LogitsEdit(NamedTuple):
     """What happens to one row."""
 
     ids: NDArray[np.int64]  # [token]
-    terms: NDArray[np.float32]  # [3, token], as in `Tally.terms`
+    terms: NDArray[np.float32]  # [3, token], as in `Penalties.terms`
     allowed: NDArray[np.bool_] | None  # [vocabulary]
-    cut: Cut
+    truncation: Truncation
 
 
-def apply_edits(logits: Tensor, edits: Sequence[Edit | None]) -> None:
-    """`logits` is [row, vocabulary], and each row has an edit or None."""
+def apply_edits(logits: Tensor, edits: Sequence[LogitsEdit | None]) -> None:
+    """Edits `logits`, which is [row, vocabulary], in place. Each row has an edit or None."""
     edited = {row: edit for row, edit in enumerate(edits) if edit}
     if any(len(edit.ids) for edit in edited.values()):
         _penalise(logits, edited)
     for row, edit in edited.items():
         if edit.allowed is not None:
-            logits[row].masked_fill_(_beside(logits, ~edit.allowed), -math.inf)
+            logits[row].masked_fill_(_to_device(logits, ~edit.allowed), -math.inf)
     start = 0
-    # Most requests take the model's defaults, so most rows are cut together.
-    for cut, run in itertools.groupby(edit.cut if edit else Cut() for edit in edits):
+    # Most requests take the model's defaults, so most rows are truncated together.
+    for truncation, run in itertools.groupby(
+        edit.truncation if edit else Truncation() for edit in edits
+    ):
         stop = start + len(list(run))
-        _cut(logits[start:stop], cut)
+        _truncate(logits[start:stop], truncation)
         start = stop
 
 
-def _penalise(logits: Tensor, edits: dict[int, Edit]) -> None:
+def _penalise(logits: Tensor, edits: dict[int, LogitsEdit]) -> None:
     rows = np.repeat(list(edits), [len(edit.ids) for edit in edits.values()])
     ids = np.concatenate([edit.ids for edit in edits.values()])
     terms = np.concatenate([edit.terms for edit in edits.values()], 1)
-    places = _beside(logits, rows), _beside(logits, ids)
-    bias, divisor, cost = _beside(logits, terms)
+    places = _to_device(logits, rows), _to_device(logits, ids)
+    bias, divisor, cost = _to_device(logits, terms)
     x = logits[places] + bias
     logits[places] = torch.where(x > 0, x / divisor, x * divisor).clamp_(-_LARGEST, _LARGEST) - cost
 
 
-def _cut(logits: Tensor, cut: Cut) -> None:
-    if cut.top_k:
-        values, ids = likeliest(logits, cut.top_k)
-        if cut.gap < math.inf:
-            values.masked_fill_(values < values[:, :1] - cut.gap, -math.inf)
+def _truncate(logits: Tensor, keep: Truncation) -> None:
+    if keep.top_k:
+        values, ids = fast_topk(logits, keep.top_k)
+        if keep.gap < math.inf:
+            values.masked_fill_(values < values[:, :1] - keep.gap, -math.inf)
         logits.fill_(-math.inf).scatter_(1, ids, values)
-    elif cut.gap < math.inf:
-        logits.masked_fill_(logits < logits.amax(1, keepdim=True) - cut.gap, -math.inf)
+    elif keep.gap < math.inf:
+        logits.masked_fill_(logits < logits.amax(1, keepdim=True) - keep.gap, -math.inf)
 
 
-def _beside(logits: Tensor, array: NDArray[Any]) -> Tensor:
+def _to_device(logits: Tensor, array: NDArray[Any]) -> Tensor:
     return torch.from_numpy(array).to(logits.device, non_blocking=True)

@@ -9,14 +9,17 @@ from numpy.typing import NDArray
 from kvrelay.internal.grammar.compiler import GrammarError, Grammars
 
 
-class Guide:
+class GrammarGuide:
     allowed: NDArray[np.bool_]  # [vocabulary], never all False
     ended: bool  # the output is complete, and no text can follow
 
     def __init__(
         self, grammars: Grammars, grammar: str, stops: Sequence[int], output: Sequence[int]
     ) -> None:
-        """Slow, like `Grammars.compile`. Here and below, any fault is a GrammarError."""
+        """Compiles the grammar, which is slow, and follows it through the output so far.
+
+        Here and below, any fault is a GrammarError.
+        """
         self._matcher = grammars.compile(grammar)
         self._vocab_size = grammars.vocab_size
         self._eos = [id_ for id_ in grammars.tokenizer.eos_tokens if id_ < self._vocab_size]
@@ -29,13 +32,14 @@ class Guide:
         self._matcher.consume_token(token)
         self._look_ahead()
 
-    def fork(self) -> "Guide":
-        """For a draft. llguidance can also roll back, but not in every grammar."""
+    def fork(self) -> "GrammarGuide":
+        """Returns a copy for trying a draft. llguidance cannot roll back in every grammar."""
         fork = copy.copy(self)
         fork._matcher = self._matcher.deep_copy()
         return fork
 
     def _look_ahead(self) -> None:
+        """Sets `allowed` and `ended` for the next token."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():
             raise GrammarError.of(self._matcher)

@@ -177,11 +177,14 @@ class ComingPrefix(_message.Message):
     TOKENS_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
+    MIN_SHARED_BLOCKS_FIELD_NUMBER: _builtins.int
     tokens: _builtins.int
     """What is left to do."""
     seconds: _builtins.float
     priority: _builtins.int
     """If set, requests with a lower number do not wait for it."""
+    min_shared_blocks: _builtins.int
+    """A request that shares fewer keys gains nothing by waiting: the window that it needs is not coming."""
     @_builtins.property
     def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     def __init__(
@@ -191,16 +194,45 @@ class ComingPrefix(_message.Message):
         tokens: _builtins.int = ...,
         seconds: _builtins.float = ...,
         priority: _builtins.int | None = ...,
+        min_shared_blocks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "priority", b"priority"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "keys", b"keys", "priority", b"priority", "seconds", b"seconds", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "keys", b"keys", "min_shared_blocks", b"min_shared_blocks", "priority", b"priority", "seconds", b"seconds", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__priority: _TypeAlias = _typing.Literal["priority"]  # noqa: Y015
     _WhichOneofArgType__priority: _TypeAlias = _typing.Literal["_priority", b"_priority"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__priority) -> _WhichOneofReturnType__priority | None: ...
 
 Global___ComingPrefix: _TypeAlias = ComingPrefix  # noqa: Y015
+
+@_typing.final
+class SlidingWindow(_message.Message):
+    """The layers of which a decode node keeps and receives only a sliding window. Room and link times
+    are still counted in tokens that have KV in every layer, so a long prompt takes less than its length.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    SHARE_FIELD_NUMBER: _builtins.int
+    tokens: _builtins.int
+    """The positions that such a layer attends to, the token's own included."""
+    share: _builtins.float
+    """The part of a token's KV that is in such layers, up to 1."""
+    def __init__(
+        self,
+        *,
+        tokens: _builtins.int = ...,
+        share: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["share", b"share", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SlidingWindow: _TypeAlias = SlidingWindow  # noqa: Y015
 
 @_typing.final
 class DecodeLoad(_message.Message):
@@ -260,6 +292,7 @@ class DecodeLoad(_message.Message):
     TRANSFER_LIMIT_TOKENS_FIELD_NUMBER: _builtins.int
     TRANSFER_WAIT_SECONDS_FIELD_NUMBER: _builtins.int
     FAILED_LINKS_FIELD_NUMBER: _builtins.int
+    WINDOW_FIELD_NUMBER: _builtins.int
     streaming: _builtins.int
     """Running requests that have begun their output, which a prefill on this node would hold up."""
     step_seconds: _builtins.float
@@ -290,6 +323,10 @@ class DecodeLoad(_message.Message):
     def failed_links(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Why it cannot get KV from these PrefillTarget addresses. Each stays until a probe gets through."""
 
+    @_builtins.property
+    def window(self) -> Global___SlidingWindow:
+        """Unset if it keeps every position of every layer."""
+
     def __init__(
         self,
         *,
@@ -305,10 +342,11 @@ class DecodeLoad(_message.Message):
         transfer_limit_tokens: _builtins.int | None = ...,
         transfer_wait_seconds: _builtins.float = ...,
         failed_links: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        window: Global___SlidingWindow | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_transfer_limit_tokens", b"_transfer_limit_tokens", "transfer_limit_tokens", b"transfer_limit_tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_transfer_limit_tokens", b"_transfer_limit_tokens", "transfer_limit_tokens", b"transfer_limit_tokens", "window", b"window"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_transfer_limit_tokens", b"_transfer_limit_tokens", "default_link_token_seconds", b"default_link_token_seconds", "failed_links", b"failed_links", "hold_seconds", b"hold_seconds", "kv_layers", b"kv_layers", "link_token_seconds", b"link_token_seconds", "room_requests", b"room_requests", "room_tokens", b"room_tokens", "step_seconds", b"step_seconds", "streaming", b"streaming", "transfer_limit_tokens", b"transfer_limit_tokens", "transfer_wait_seconds", b"transfer_wait_seconds", "waiters", b"waiters"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_transfer_limit_tokens", b"_transfer_limit_tokens", "default_link_token_seconds", b"default_link_token_seconds", "failed_links", b"failed_links", "hold_seconds", b"hold_seconds", "kv_layers", b"kv_layers", "link_token_seconds", b"link_token_seconds", "room_requests", b"room_requests", "room_tokens", b"room_tokens", "step_seconds", b"step_seconds", "streaming", b"streaming", "transfer_limit_tokens", b"transfer_limit_tokens", "transfer_wait_seconds", b"transfer_wait_seconds", "waiters", b"waiters", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__transfer_limit_tokens: _TypeAlias = _typing.Literal["transfer_limit_tokens"]  # noqa: Y015
     _WhichOneofArgType__transfer_limit_tokens: _TypeAlias = _typing.Literal["_transfer_limit_tokens", b"_transfer_limit_tokens"]  # noqa: Y015
@@ -419,6 +457,7 @@ class NodeStatus(_message.Message):
     COMING_FIELD_NUMBER: _builtins.int
     RELEASE_FIELD_NUMBER: _builtins.int
     CPUS_FIELD_NUMBER: _builtins.int
+    WINDOW_PREFIXES_FIELD_NUMBER: _builtins.int
     role: Global___NodeRole.ValueType
     state: Global___NodeState.ValueType
     protocol_version: _builtins.int
@@ -469,6 +508,13 @@ class NodeStatus(_message.Message):
 
     @_builtins.property
     def coming(self) -> _containers.RepeatedCompositeFieldContainer[Global___ComingPrefix]: ...
+    @_builtins.property
+    def window_prefixes(self) -> Global___PrefixChanges:
+        """If decode.window is set: the blocks whose windowed layers are cached, which may have gaps. A
+        prefix is usable if its last window is here, and all of it is in `prefixes`, which describes the
+        other layers. If there are no others, `prefixes` repeats these keys.
+        """
+
     def __init__(
         self,
         *,
@@ -495,10 +541,11 @@ class NodeStatus(_message.Message):
         coming: _abc.Iterable[Global___ComingPrefix] | None = ...,
         release: _builtins.str = ...,
         cpus: _builtins.str = ...,
+        window_prefixes: Global___PrefixChanges | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cost", b"cost", "counters", b"counters", "decode", b"decode", "identity", b"identity", "prefixes", b"prefixes"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cost", b"cost", "counters", b"counters", "decode", b"decode", "identity", b"identity", "prefixes", b"prefixes", "window_prefixes", b"window_prefixes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["advertised_address", b"advertised_address", "caches_prefixes", b"caches_prefixes", "coming", b"coming", "cost", b"cost", "counters", b"counters", "cpus", b"cpus", "decode", b"decode", "device", b"device", "identity", b"identity", "kernels", b"kernels", "kv_tokens_cached", b"kv_tokens_cached", "kv_tokens_held", b"kv_tokens_held", "kv_tokens_total", b"kv_tokens_total", "max_model_len", b"max_model_len", "prefixes", b"prefixes", "protocol_version", b"protocol_version", "queue", b"queue", "release", b"release", "request_ids", b"request_ids", "role", b"role", "running", b"running", "state", b"state", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["advertised_address", b"advertised_address", "caches_prefixes", b"caches_prefixes", "coming", b"coming", "cost", b"cost", "counters", b"counters", "cpus", b"cpus", "decode", b"decode", "device", b"device", "identity", b"identity", "kernels", b"kernels", "kv_tokens_cached", b"kv_tokens_cached", "kv_tokens_held", b"kv_tokens_held", "kv_tokens_total", b"kv_tokens_total", "max_model_len", b"max_model_len", "prefixes", b"prefixes", "protocol_version", b"protocol_version", "queue", b"queue", "release", b"release", "request_ids", b"request_ids", "role", b"role", "running", b"running", "state", b"state", "waiting", b"waiting", "window_prefixes", b"window_prefixes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

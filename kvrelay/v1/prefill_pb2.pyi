@@ -56,6 +56,7 @@ class PrefillRequest(_message.Message):
     DTYPE_FIELD_NUMBER: _builtins.int
     CHAIN_FIELD_NUMBER: _builtins.int
     FROM_LINK_FIELD_NUMBER: _builtins.int
+    GROUP_BEGINS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     held_tokens: _builtins.int
     """The caller already holds the KV of this many leading tokens, so it is not sent."""
@@ -84,6 +85,14 @@ class PrefillRequest(_message.Message):
         chain, so a node that does not know this field computes every token itself.
         """
 
+    @_builtins.property
+    def group_begins(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each cache group, the first position that the caller needs, from held_tokens to the number
+        of tokens. The layers without a sliding window are the first group, if there are any, and those
+        with one are the next. Empty asks for all from held_tokens on. A node that does not know this
+        field sends that too, so the caller must accept either.
+        """
+
     def __init__(
         self,
         *,
@@ -97,10 +106,11 @@ class PrefillRequest(_message.Message):
         dtype: Global___KvDtype.ValueType = ...,
         chain: _abc.Iterable[Global___ChainLink] | None = ...,
         from_link: _builtins.bool = ...,
+        group_begins: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expected", b"expected"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_seconds", b"age_seconds", "cache_salt", b"cache_salt", "chain", b"chain", "dtype", b"dtype", "expected", b"expected", "from_link", b"from_link", "held_tokens", b"held_tokens", "priority", b"priority", "request_id", b"request_id", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_seconds", b"age_seconds", "cache_salt", b"cache_salt", "chain", b"chain", "dtype", b"dtype", "expected", b"expected", "from_link", b"from_link", "group_begins", b"group_begins", "held_tokens", b"held_tokens", "priority", b"priority", "request_id", b"request_id", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -202,6 +212,7 @@ class KvChunk(_message.Message):
     SCALES_FIELD_NUMBER: _builtins.int
     CHECKSUM_FIELD_NUMBER: _builtins.int
     BACK_TO_BACK_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
     layer: _builtins.int
     dtype: Global___KvDtype.ValueType
     data: _builtins.bytes
@@ -216,6 +227,8 @@ class KvChunk(_message.Message):
     """XXH3-64, with seed 0, of data followed by scales."""
     back_to_back: _builtins.bool
     """It was ready when the one before it left, so the time between the two is the link's."""
+    group: _builtins.int
+    """The layer's cache group, as in PrefillRequest.group_begins. Unset by a node that knows of none."""
     @_builtins.property
     def heads(self) -> Global___Range:
         """KV heads, numbered across the whole model however a node splits them."""
@@ -233,12 +246,15 @@ class KvChunk(_message.Message):
         scales: _builtins.bytes = ...,
         checksum: _builtins.int = ...,
         back_to_back: _builtins.bool = ...,
+        group: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["heads", b"heads", "positions", b"positions"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_group", b"_group", "group", b"group", "heads", b"heads", "positions", b"positions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["back_to_back", b"back_to_back", "checksum", b"checksum", "data", b"data", "dtype", b"dtype", "heads", b"heads", "layer", b"layer", "positions", b"positions", "scales", b"scales"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_group", b"_group", "back_to_back", b"back_to_back", "checksum", b"checksum", "data", b"data", "dtype", b"dtype", "group", b"group", "heads", b"heads", "layer", b"layer", "positions", b"positions", "scales", b"scales"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__group: _TypeAlias = _typing.Literal["group"]  # noqa: Y015
+    _WhichOneofArgType__group: _TypeAlias = _typing.Literal["_group", b"_group"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__group) -> _WhichOneofReturnType__group | None: ...
 
 Global___KvChunk: _TypeAlias = KvChunk  # noqa: Y015
 

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 
-from decode_node.step.sampler import capacity_for
+from decode_node.step.model_runner import capacity_for
 from engine.backends.cpu.packing import packed_bytes
 from engine.backends.gpu.backend import workspace_bytes
 from engine.loading.gpu_budget import GpuMemory, plan_gpu_budget

@@ -2,16 +2,20 @@
 
 import pytest
 
-from decode_node.scheduling.load import describe
-from decode_node.scheduling.timings import Timings
+from decode_node.rpc.link_timings import LinkTimings
 from router.mesh.nodes.ledger import Ledger
-from tests.decode_node.test_scheduler import add, make_scheduler
+from tests.decode_node.test_scheduler import HYBRID, add, make_scheduler, run_to_output, status_of
 from tests.router.mesh.test_policy import node, route
 
 
 def seen(scheduler):
-    status, ledger = describe(scheduler, Timings(10, 1), now=0), Ledger("d")
+    status, ledger = status_of(scheduler), Ledger("d")
     status.max_model_len, status.identity.fingerprint.weights = 10_000, "w"
+    for keys, changes in zip(
+        scheduler.pool.cached_keys, (status.prefixes, status.window_prefixes), strict=False
+    ):
+        with keys.watch() as news:
+            changes.CopyFrom(news())
     ledger.update(status, now=0)
     return [ledger]
 
@@ -31,14 +35,35 @@ def test_a_transfer_beyond_the_share_waits_for_one_to_end():
     assert (small.ttft_seconds, large.ttft_seconds) == pytest.approx((1, 21), abs=0.2)
 
 
+def test_a_router_counts_a_prefix_only_where_its_window_is_cached():
+    scheduler = make_scheduler(1000, HYBRID)
+    run_to_output(scheduler, add(scheduler, [1] * 650, remote=True))
+    longer, shorter = (route([], seen(scheduler), tokens=n).decode for n in (700, 500))
+    assert (longer.cached_tokens, shorter.cached_tokens) == (640, 0)
+
+
+def test_a_router_waits_for_no_transfer_that_will_not_bring_its_window():
+    scheduler = make_scheduler(1000, HYBRID)
+    add(scheduler, [1] * 650, remote=True)
+    same, shorter = (route([], seen(scheduler), tokens=n).decode for n in (650, 600))
+    assert (same.awaits_leader, shorter.awaits_leader) == (True, False)
+
+
+def test_a_router_knows_that_a_long_prompt_needs_less_room_than_its_length():
+    scheduler = make_scheduler(60, HYBRID)  # 640 tokens of every layer
+    add(scheduler, [7])
+    assert route([], seen(scheduler), tokens=1000).decode.ready_seconds == 0
+    assert route([], seen(scheduler), tokens=2000).decode.ready_seconds > 0
+
+
 def test_a_link_is_not_judged_by_one_hiccup_nor_for_ever():
     def token_seconds(now):
         return timings.message(now).link_token_seconds["p"]
 
-    timings = Timings(kv_layers=10, token_bytes=1000)  # guessed at a microsecond a token
+    timings = LinkTimings(kv_layers=10, token_bytes=1000)  # guessed at a microsecond a token
     for _ in range(100):
-        timings.note_link("p", 0.1, 1000, now=0)
+        timings.note("p", 0.1, 1000, now=0)
     assert token_seconds(0) == pytest.approx(1e-4)
-    timings.note_link("p", 60, 1000, now=0)
+    timings.note("p", 60, 1000, now=0)
     assert token_seconds(0) < 2e-4
     assert token_seconds(3600) == pytest.approx(1e-6, rel=0.01)

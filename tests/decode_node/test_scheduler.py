@@ -1,21 +1,41 @@
+import copy
+import itertools
+
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from decode_node.scheduling.scheduler import Limits, Scheduler
-from decode_node.scheduling.sequence import Sequence, State
+from decode_node.scheduling.load import StepTimings, describe, take_snapshot
+from decode_node.scheduling.scheduler import Scheduler, SchedulerConfig
+from decode_node.scheduling.sequence import Sequence, Status
+from engine.graph.cache_layout import CacheLayout, Full, Window
 from engine.kv.block_pool import BlockPool
+from engine.kv.block_table import BlockTable
 from kvrelay.internal.scheduling.cost import Cost
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS as BLOCK
 from kvrelay.internal.scheduling.prefix_keys import block_keys
 from tests.support.prompts import related_prompts
 
 BLOCKS, MAX_SEQS, MAX_TOKENS = 12, 4, 50
+CONFIG = SchedulerConfig(MAX_SEQS, 99, MAX_TOKENS)
+COST = Cost(0, 0.01, 0)
+FULL = CacheLayout.full(1)
+HYBRID = CacheLayout.of([Window(40), Window(40), Full()])
+ALL_WINDOWS = CacheLayout.of([Window(33)])
 
 
-def make_scheduler(blocks=BLOCKS):
-    return Scheduler(BlockPool(blocks), Limits(MAX_SEQS, 99, MAX_TOKENS), lambda: Cost(0, 0.01, 0))
+def make_scheduler(blocks=BLOCKS, layout=FULL):
+    """`blocks` is the pool's size in pages."""
+    return Scheduler(BlockPool(blocks, layout), CONFIG, lambda: COST)
+
+
+def status_of(scheduler):
+    return describe(take_snapshot(scheduler, StepTimings()), COST, now=0)
+
+
+def pages_of(sequence):
+    return [page for blocks in sequence.block_table.blocks for b in blocks for page in b.pages]
 
 
 def add(scheduler, tokens, arrival=0, salt=b"", **fields):
@@ -28,21 +48,47 @@ def add(scheduler, tokens, arrival=0, salt=b"", **fields):
 class Traffic(RuleBasedStateMachine):
     """Plays the node and the router. A position's KV is a hash of all that it depends on."""
 
+    layout, size = FULL, BLOCKS
+
     def __init__(self):
         super().__init__()
-        self.scheduler, self.pages, self.limits = make_scheduler(), {}, {}
+        self.scheduler = make_scheduler(self.size, self.layout)
+        self.pages, self.limits = {}, {}
 
-    def kv(self, sequence, at):
-        return hash((sequence.salt, *sequence.tokens[: at + 1]))
+    def kv(self, sequence, at, column):
+        return hash((column, sequence.salt, *sequence.tokens[: at + 1]))
 
-    def write(self, sequence, count):
-        others = {b for s in self.scheduler.sequences if s is not sequence for b in s.blocks}
-        for at in range(sequence.computed, sequence.computed + count):
-            assert sequence.blocks[at // BLOCK] not in others, "a shared page was written"
-            self.pages[sequence.blocks[at // BLOCK], at % BLOCK] = self.kv(sequence, at)
+    def cell(self, table, at, column):
+        return table[at // BLOCK * self.layout.num_columns + column], at % BLOCK
+
+    def write(self, sequence, table, memory, positions, spans=None):
+        """Fills in every column. A transfer leaves out what lies before its `spans`."""
+        written = set()
+        for index, group in enumerate(self.layout.groups):
+            begin = max(positions.start, spans[index].start * BLOCK if spans else 0)
+            for at, column in itertools.product(range(begin, positions.stop), group.columns):
+                cell = self.cell(table, at, column)
+                memory[cell] = self.kv(sequence, at, column)
+                written.add(cell[0])
+        return written
+
+    def assert_private(self, sequence, pages):
+        others = {p for s in self.scheduler.sequences if s is not sequence for p in pages_of(s)}
+        assert pages <= set(pages_of(sequence)) - others, "another's page was written"
+
+    def compute(self, sequence, count):
+        positions = range(sequence.num_computed, sequence.num_computed + count)
+        written = self.write(sequence, sequence.block_table.pages, self.pages, positions)
+        self.assert_private(sequence, written)
+
+    def receive(self, sequence, memory):
+        positions, spans, table, pages = sequence.transfer
+        written = self.write(sequence, table, memory, positions, spans)
+        assert written <= set(pages)
+        self.scheduler.commit_transfer(sequence)
 
     def having(self, state):
-        return [s for s in self.scheduler.sequences if s.state is state]
+        return [s for s in self.scheduler.sequences if s.status is state]
 
     def send(self, limit, *args, **fields):
         self.limits[add(self.scheduler, *args, **fields)] = limit
@@ -61,62 +107,70 @@ class Traffic(RuleBasedStateMachine):
     @rule(data=st.data())
     def cancel(self, data):
         sequence = data.draw(st.sampled_from(self.scheduler.sequences))
-        self.scheduler.release(sequence)
-        self.scheduler.release(sequence)  # the runner and the RPC may both let go
+        self.scheduler.free(sequence)
+        self.scheduler.free(sequence)  # the runner and the RPC may both let go
 
     @rule()
     def end_transfers(self):
-        for sequence in self.having(State.LEAVING):
-            self.scheduler.received(sequence)  # its commit may have been on the way
-            assert sequence.state is State.LEAVING
-            self.scheduler.release(sequence)
-        for sequence in self.having(State.RECEIVING)[:1]:
-            self.write(sequence, sequence.pending - 1)
-            self.scheduler.received(sequence)
+        for sequence in self.having(Status.PREEMPTED):
+            self.scheduler.commit_transfer(sequence)  # its commit may have been on the way
+            assert sequence.status is Status.PREEMPTED
+            self.scheduler.free(sequence)
+        for sequence in self.having(Status.RECEIVING)[:1]:
+            self.assert_private(sequence, set(sequence.transfer.pages))
+            self.receive(sequence, self.pages)
 
     @rule(times=st.sampled_from([1, 3, 40]))
     def step(self, times):
         for _ in range(times):
-            receiving = self.having(State.RECEIVING)
-            holders = self.having(State.RUNNING) + receiving
+            receiving = self.having(Status.RECEIVING)
+            holders = self.having(Status.RUNNING) + receiving
             batch, preempted, _, _ = self.scheduler.schedule()
-            assert all(s.state is not State.DONE for s in receiving), "freed under a transfer"
+            assert all(s.status is not Status.FINISHED for s in receiving), "freed under a transfer"
             spared = [s for s in holders if s not in preempted]
             assert all(s.seniority <= gone.seniority for gone in preempted for s in spared)
             assert sum(count for _, count in batch) <= MAX_TOKENS
-            live = {s for s in self.having(State.RUNNING) if s.pending == 1}
-            assert live <= {sequence for sequence, _ in batch} or self.having(State.LEAVING)
+            live = {s for s in self.having(Status.RUNNING) if s.tokens_left == 1}
+            assert live <= {sequence for sequence, _ in batch} or self.having(Status.PREEMPTED)
             for sequence, count in batch:
-                self.write(sequence, count)
+                self.compute(sequence, count)
             for sequence, count in batch:
                 self.scheduler.advance(sequence, count)
-                if not sequence.pending:
+                if not sequence.tokens_left:
                     sequence.tokens.append(1)
                 if len(sequence.tokens) == self.limits[sequence]:
-                    self.scheduler.release(sequence)
+                    self.scheduler.free(sequence)
             for s in preempted:
                 same = {"remote": s.remote, "priority": s.priority, "salt": s.salt}
                 self.send(self.limits[s], s.tokens, s.arrival, **same)
 
     @invariant()
-    def no_block_is_lost(self):
+    def no_page_is_lost(self):
         sequences = self.scheduler.sequences
-        held = {block for sequence in sequences for block in sequence.blocks}
-        assert len(held) == BLOCKS - self.scheduler.pool.free
-        assert held <= set(range(BLOCKS))
-        assert not any(s.blocks for s in sequences if s.state is State.WAITING)
-        assert sum(s.state is not State.WAITING for s in sequences) <= MAX_SEQS
+        held = {page for sequence in sequences for page in pages_of(sequence)}
+        assert len(held) == self.size - self.scheduler.pool.num_free
+        assert held <= set(range(self.size))
+        assert not any(pages_of(s) for s in sequences if s.status is Status.WAITING)
+        assert sum(s.status is not Status.WAITING for s in sequences) <= MAX_SEQS
+
+    @invariant()
+    def no_sequence_holds_more_than_its_windows(self):
+        for s in self.scheduler.sequences:
+            assert len(pages_of(s)) <= self.layout.most_pages(len(s.tokens), MAX_TOKENS)
 
     @invariant()
     def each_sequence_finds_its_own_kv(self):
-        for s in self.scheduler.sequences:
-            for at in range(s.computed):
-                assert self.pages[s.blocks[at // BLOCK], at % BLOCK] == self.kv(s, at)
+        for s, group in itertools.product(self.scheduler.sequences, self.layout.groups):
+            resumes_at = s.transfer.positions.stop if s.transfer else s.num_computed
+            oldest = max(resumes_at + 1 - getattr(group.kind, "size", resumes_at + 1), 0)
+            for at, column in itertools.product(range(oldest, s.num_computed), group.columns):
+                cell = self.cell(s.block_table.pages, at, column)
+                assert self.pages[cell] == self.kv(s, at, column)
 
     @invariant()
     def transfers_keep_to_their_share(self):
-        sizes = [len(s.blocks) - s.cached // BLOCK for s in self.having(State.RECEIVING)]
-        assert sum(sizes) - max(sizes, default=0) <= BLOCKS / 3
+        sizes = [len(s.transfer.pages) for s in self.having(Status.RECEIVING)]
+        assert sum(sizes) - max(sizes, default=0) <= self.size / 3
 
     def teardown(self):
         for _ in range(150 * len(self.scheduler.sequences)):
@@ -124,13 +178,32 @@ class Traffic(RuleBasedStateMachine):
             self.step(1)
         assert not self.scheduler.sequences, "some never finish"
         pool = self.scheduler.pool
-        assert sorted(pool.take(BLOCKS)) == list(range(BLOCKS))
-        with pool.prefixes.watch() as changes:
-            assert not changes().added
+        assert pool.evict(self.size)
+        for keys in pool.cached_keys:
+            with keys.watch() as changes:
+                assert not changes().added
+        table = BlockTable(self.layout)
+        rest = [range(0)] * (len(self.layout.groups) - 1)
+        pool.allocate(table, [range(self.size), *rest])
+        assert sorted(b.pages[0] for b in table.blocks[0]) == list(range(self.size))
+
+
+class HybridTraffic(Traffic):
+    """The pool is smaller than the longest sequence would be without its windows."""
+
+    layout, size = HYBRID, 22
+
+
+class WindowTraffic(Traffic):
+    layout, size = ALL_WINDOWS, 7
 
 
 TestTraffic = Traffic.TestCase
+TestHybridTraffic = HybridTraffic.TestCase
+TestWindowTraffic = WindowTraffic.TestCase
 TestTraffic.settings = settings(max_examples=60, stateful_step_count=40)
+TestHybridTraffic.settings = settings(max_examples=40, stateful_step_count=40)
+TestWindowTraffic.settings = settings(max_examples=20, stateful_step_count=40)
 
 
 @pytest.mark.parametrize("priority", [0, -1])
@@ -163,9 +236,9 @@ def test_a_stream_of_short_prompts_does_not_starve_a_long_one():
         add(scheduler, [2 + step] * MAX_TOKENS, arrival=step / 2)
         for sequence, count in scheduler.schedule().batch:
             scheduler.advance(sequence, count)
-            if not sequence.pending:
-                scheduler.release(sequence)
-    assert long.state is State.DONE
+            if not sequence.tokens_left:
+                scheduler.free(sequence)
+    assert long.status is Status.FINISHED
 
 
 def test_a_long_transfer_does_not_shut_out_a_short_one():
@@ -177,12 +250,12 @@ def test_a_long_transfer_does_not_shut_out_a_short_one():
 def test_a_follower_waits_with_nothing_and_goes_on_alone_if_its_leader_leaves():
     scheduler = make_scheduler(blocks=40)
     gone, leader, follower = (add(scheduler, [1] * 320 + [i] * 9, i, remote=True) for i in range(3))
-    assert (scheduler.schedule().transfers, follower.blocks) == ([gone], [])
-    scheduler.release(gone)
+    assert (scheduler.schedule().transfers, pages_of(follower)) == ([gone], [])
+    scheduler.free(gone)
     assert scheduler.schedule().transfers == [leader]
-    scheduler.received(leader)
-    assert (scheduler.schedule().transfers, follower.cached) == ([follower], 320)
-    assert follower.blocks[:10] == leader.blocks[:10]
+    scheduler.commit_transfer(leader)
+    assert (scheduler.schedule().transfers, follower.num_cached) == ([follower], 320)
+    assert pages_of(follower)[:10] == pages_of(leader)[:10]
 
 
 def test_an_urgent_request_does_not_wait_for_a_lazy_leader():
@@ -191,10 +264,68 @@ def test_an_urgent_request_does_not_wait_for_a_lazy_leader():
     assert scheduler.schedule().transfers == both
 
 
-@pytest.mark.parametrize("blocks", [[0, 0], [0, 5]])
-def test_the_pool_refuses_a_block_that_is_not_held(blocks):
-    pool = BlockPool(8)
-    pool.take(2)
+def test_the_pool_refuses_a_block_that_is_not_held():
+    pool, freed, kept = BlockPool(8, FULL), BlockTable(FULL), BlockTable(FULL)
+    pool.allocate(freed, [range(1)])
+    pool.allocate(kept, [range(2)])
+    stale = copy.copy(freed)
+    pool.free(freed)
     with pytest.raises(ValueError, match="not held"):
-        pool.give_back(blocks)
-    assert pool.free == 6
+        pool.free(stale)
+    assert pool.num_free == 6
+
+
+def test_a_snapshot_stays_as_it_was_taken():
+    scheduler = make_scheduler()
+    sequence = add(scheduler, [1] * 70, request_id="a")
+    snapshot = take_snapshot(scheduler, StepTimings())
+    before = describe(snapshot, COST, now=0)
+    sequence.tokens += [2] * 40
+    scheduler.schedule()
+    scheduler.advance(sequence, 100)
+    add(scheduler, [3])
+    assert describe(snapshot, COST, now=0) == before != status_of(scheduler)
+
+
+def run_to_output(scheduler, sequence):
+    """Returns the most pages that the pool held on the way."""
+    most = scheduler.pool.num_held
+    while sequence.tokens_left:
+        if sequence.status is Status.RECEIVING:
+            scheduler.commit_transfer(sequence)
+        for each, count in scheduler.schedule().batch:
+            most = max(most, scheduler.pool.num_held)
+            scheduler.advance(each, count)
+    return most
+
+
+@pytest.mark.parametrize(("remote", "window_blocks"), [(False, 4), (True, 3)])
+def test_a_long_prompt_holds_only_a_window_of_its_windowed_layers(remote, window_blocks):
+    scheduler = make_scheduler(100, HYBRID)
+    prompt = add(scheduler, [1] * 640, remote=remote)
+    assert run_to_output(scheduler, prompt) == 20 + 2 * window_blocks
+
+
+def test_a_prefix_is_usable_only_where_its_window_is_cached():
+    scheduler = make_scheduler(100, HYBRID)
+    run_to_output(scheduler, add(scheduler, [1] * 650, remote=True))
+    longer = add(scheduler, [1] * 700)
+    parting = add(scheduler, [1] * 320 + [2] * 20)
+    assert (longer.num_cached, parting.num_cached) == (640, 0)
+
+
+def test_a_transfer_builds_on_the_full_layers_of_a_prefix_whose_window_is_gone():
+    scheduler = make_scheduler(100, HYBRID)
+    first = add(scheduler, [1] * 650, remote=True)
+    run_to_output(scheduler, first)
+    parting = add(scheduler, [1] * 320 + [2] * 20, remote=True)
+    assert parting.transfer.positions == range(256, 339)
+    assert pages_of(parting)[:8] == pages_of(first)[:8]
+
+
+def test_nobody_waits_for_a_transfer_that_will_not_bring_its_window():
+    scheduler = make_scheduler(200, HYBRID)
+    leader = add(scheduler, [1] * 650, remote=True)
+    twin = add(scheduler, [1] * 650, 1, remote=True)
+    parting = add(scheduler, [1] * 600 + [2] * 50, 2)
+    assert (twin.leader, parting.status) == (leader, Status.RUNNING)

@@ -9,7 +9,7 @@ from opentelemetry.trace import INVALID_SPAN
 
 from decode_node.rpc.service import DecodeNode
 from decode_node.settings import DecodeSettings
-from decode_node.stream import Stream
+from decode_node.step.stream import Mailbox, Stream
 from engine.loading.loader import load_engine
 from engine.settings import EngineSettings
 from kvrelay.internal.net.kv_wire import checksum
@@ -271,13 +271,13 @@ async def test_a_bad_call_is_refused(generate, fields, code):
 
 
 async def test_a_stream_that_is_not_read_gives_up_its_pages(engines, monkeypatch):
-    monkeypatch.setattr("decode_node.step.runner._UNREAD_MESSAGES", 3)
+    monkeypatch.setattr("decode_node.step.core._UNREAD_MESSAGES", 3)
     monkeypatch.setattr("decode_node.step.outbox._MESSAGE_SECONDS", 0)
     node = DecodeNode(engines[0], DecodeSettings(model=""))
     request = DecodeRequest(prompt_token_ids=[1], max_tokens=99, sampling={"top_p": 1})
     async with node.serving("127.0.0.1", 0):
-        stream = Stream.of(request, 100, caching=False)
-        responses = node._responses(stream, request.prefill, INVALID_SPAN)
+        stream = Stream.of(request, Mailbox(), 100, caching=False)
+        responses = node._responses(request, stream, INVALID_SPAN)
         first = await anext(responses)
         await until(lambda: not node.load().kv_tokens_held)
         *unread, last = [response async for response in responses]

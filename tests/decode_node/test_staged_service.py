@@ -5,10 +5,10 @@ import asyncio
 import pytest
 import torch
 
-from decode_node.scheduling.scheduler import Limits
+from decode_node.scheduling.scheduler import SchedulerConfig
 from decode_node.settings import DecodeSettings
-from decode_node.step.runner import Runner
-from decode_node.stream import Stream
+from decode_node.step.core import EngineCore
+from decode_node.step.stream import Mailbox, Stream
 from engine.backends.gpu import torch_ops
 from engine.graph.backend import Capacity
 from engine.loading.gpu_loader import load_gpu_engine
@@ -121,16 +121,16 @@ async def test_a_request_whose_logits_are_not_finite_fails_alone(settings, spoil
 
 
 def test_a_card_that_breaks_while_serving_ends_its_node(settings, spoil):
-    runner = Runner(on_stand_in(settings()), Limits(running=4, waiting=4, step_tokens=16))
+    core = EngineCore(on_stand_in(settings()), SchedulerConfig(4, 4, 16))
     request = DecodeRequest(prompt_token_ids=[0, 1], max_tokens=1)
 
     async def stream():
-        return Stream.of(request, 256, caching=False)
+        return Stream.of(request, Mailbox(), 256, caching=False)
 
-    runner.scheduler.add(asyncio.run(stream()))
+    core.add(asyncio.run(stream()))
     spoil(0)
     with pytest.raises(SetupError, match="logits that are not finite"):
-        runner.step()
+        core.step()
 
 
 def test_a_cpu_build_is_not_run_in_place_of_a_gpu(settings):

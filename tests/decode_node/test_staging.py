@@ -1,16 +1,22 @@
 from hypothesis import settings
 from hypothesis.stateful import invariant, rule
 
-from decode_node.scheduling.load import describe
-from decode_node.scheduling.scheduler import Limits
-from decode_node.scheduling.sequence import State
-from decode_node.scheduling.staging import StagingScheduler
-from decode_node.scheduling.timings import Timings
+from decode_node.scheduling.scheduler import Scheduler
+from decode_node.scheduling.sequence import Status
+from decode_node.scheduling.staging import StagedLanding
 from engine.kv.block_pool import BlockPool
-from kvrelay.internal.scheduling.cost import Cost
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS as BLOCK
 from tests.decode_node import test_scheduler
-from tests.decode_node.test_scheduler import BLOCKS, MAX_SEQS, MAX_TOKENS, add
+from tests.decode_node.test_scheduler import (
+    BLOCKS,
+    CONFIG,
+    COST,
+    FULL,
+    HYBRID,
+    add,
+    pages_of,
+    status_of,
+)
 
 
 class PageByPage:
@@ -27,15 +33,14 @@ class PageByPage:
         self.pairs = []
 
 
-def make_scheduler(staging, blocks=BLOCKS, copy=lambda source, target: None):
+def make_scheduler(staging, blocks=BLOCKS, layout=FULL, copy=lambda source, target: None):
     def upload(sources, targets):
         scheduler.begun.append(PageByPage(sources, targets, copy))
         return scheduler.begun[-1]
 
-    limits, cost = Limits(MAX_SEQS, 99, MAX_TOKENS), Cost(0, 0.01, 0)
-    scheduler = StagingScheduler(
-        BlockPool(blocks), limits, lambda: cost, BlockPool(staging), upload
-    )
+    pool = BlockPool(blocks, layout)
+    landing = StagedLanding(pool, BlockPool(staging, layout), upload)
+    scheduler = Scheduler(pool, CONFIG, lambda: COST, landing)
     scheduler.begun = []
     return scheduler
 
@@ -43,9 +48,12 @@ def make_scheduler(staging, blocks=BLOCKS, copy=lambda source, target: None):
 class StagedTraffic(test_scheduler.Traffic):
     """Some prompts are larger than the host pages."""
 
+    host_size = 5
+
     def __init__(self):
         super().__init__()
-        self.scheduler, self.host, self.committed = make_scheduler(5, copy=self.copy), {}, set()
+        self.scheduler = make_scheduler(self.host_size, self.size, self.layout, self.copy)
+        self.host, self.committed = {}, set()
 
     def copy(self, source, target):
         for at in range(BLOCK):
@@ -53,30 +61,35 @@ class StagedTraffic(test_scheduler.Traffic):
 
     @rule()
     def end_transfers(self):
-        for sequence in self.having(State.LEAVING):
-            self.scheduler.received(sequence)
-            self.scheduler.release(sequence)
-        for s in [s for s in self.having(State.RECEIVING) if s not in self.committed][-1:]:
-            for at in range(s.computed, s.fetch_end):
-                self.host[s.landing[at // BLOCK], at % BLOCK] = self.kv(s, at)
+        for sequence in self.having(Status.PREEMPTED):
+            self.scheduler.commit_transfer(sequence)
+            self.scheduler.free(sequence)
+        for s in [s for s in self.having(Status.RECEIVING) if s not in self.committed][-1:]:
             self.committed.add(s)
-            self.scheduler.received(s)
+            self.receive(s, self.host)
 
     @invariant()
     def transfers_keep_to_their_share(self):
-        receiving = self.having(State.RECEIVING) + self.having(State.LEAVING)
-        staged = [page for s in receiving for page in s.landing[s.cached // BLOCK :]]
-        assert len(staged) == len(set(staged)) == self.scheduler.staging.held
+        receiving = self.having(Status.RECEIVING) + self.having(Status.PREEMPTED)
+        staged = [page for s in receiving for page in s.transfer.pages]
+        assert len(staged) == len(set(staged)) == self.scheduler.landing.host_pool.num_held
         for s in set(receiving) - self.committed:
-            assert len(s.blocks) * BLOCK == s.cached
+            assert all(block.key for blocks in s.block_table.blocks for block in blocks)
+            assert len(s.block_table.blocks[0]) * BLOCK == s.num_cached
 
     @invariant()
     def no_upload_outlives_its_pages(self):
         going = [upload for upload in self.scheduler.begun if upload.pairs]
-        assert going == list(self.scheduler.uploads.values())
+        assert going == list(self.scheduler.landing.uploads.values())
+
+
+class StagedHybridTraffic(StagedTraffic):
+    layout, size, host_size = HYBRID, 22, 10
 
 
 TestStagedTraffic = StagedTraffic.TestCase
+TestStagedHybridTraffic = StagedHybridTraffic.TestCase
+TestStagedHybridTraffic.settings = settings(max_examples=30, stateful_step_count=40)
 TestStagedTraffic.settings = settings(max_examples=60, stateful_step_count=40)
 
 
@@ -84,40 +97,40 @@ def test_a_transfer_takes_pages_at_its_commit_and_the_batch_runs_beside_its_uplo
     scheduler = make_scheduler(staging=4)
     live, prompt = add(scheduler, [1]), add(scheduler, [2] * 90, remote=True)
     assert scheduler.schedule().transfers == [prompt]
-    assert (scheduler.pool.held, scheduler.staging.held) == (1, 3)
-    load = describe(scheduler, Timings(1, 1), 0).decode
+    assert (scheduler.pool.num_held, scheduler.landing.host_pool.num_held) == (1, 3)
+    load = status_of(scheduler).decode
     assert (load.room_tokens, load.transfer_limit_tokens) == ((BLOCKS - 4) * BLOCK, BLOCK)
-    scheduler.received(prompt)
+    scheduler.commit_transfer(prompt)
     batches = [scheduler.schedule().batch for _ in range(3)]
     assert batches == [[(live, 1)], [(live, 1)], [(live, 1), (prompt, 1)]]
-    assert (scheduler.pool.held, scheduler.staging.held) == (4, 0)
+    assert (scheduler.pool.num_held, scheduler.landing.host_pool.num_held) == (4, 0)
 
 
 def test_a_commit_waits_for_pages_ahead_of_newcomers_and_preempts_no_stream():
     scheduler = make_scheduler(staging=8)
     prompt, live = add(scheduler, [1] * 200, 1, remote=True), add(scheduler, [2] * 200, 2)
-    scheduler.received(prompt)
+    scheduler.commit_transfer(prompt)
     newcomer = add(scheduler, [3], 3)
     assert not scheduler.schedule().preempted
-    assert (prompt.blocks, newcomer.state) == ([], State.WAITING)
-    scheduler.release(live)
+    assert (pages_of(prompt), newcomer.status) == ([], Status.WAITING)
+    scheduler.free(live)
     scheduler.schedule()
-    assert (len(prompt.blocks), newcomer.state) == (7, State.RUNNING)
+    assert (len(pages_of(prompt)), newcomer.status) == (7, Status.RUNNING)
 
 
 def test_transfers_whose_prefixes_fill_the_pool_do_not_wait_for_each_other():
     scheduler = make_scheduler(staging=12)
     for token in (1, 2):
         scheduler.advance(cached := add(scheduler, [token] * 129), 128)
-        scheduler.release(cached)
+        scheduler.free(cached)
     old = add(scheduler, [1] * 128 + [0] * 150, 1, remote=True)
     young = add(scheduler, [2] * 128 + [0] * 40, 2, remote=True)
-    scheduler.received(old)
-    scheduler.received(young)
+    scheduler.commit_transfer(old)
+    scheduler.commit_transfer(young)
     assert scheduler.schedule().preempted == [young]
-    scheduler.release(young)
+    scheduler.free(young)
     scheduler.schedule()
-    assert list(scheduler.uploads) == [old]
+    assert list(scheduler.landing.uploads) == [old]
 
 
 def test_transfers_get_host_pages_in_their_order():
@@ -126,12 +139,15 @@ def test_transfers_get_host_pages_in_their_order():
         add(scheduler, [n] * n, i, remote=True) for i, n in enumerate((40, 99, 9))
     )
     assert scheduler.schedule().transfers == [first]
-    scheduler.release(first)
-    assert (scheduler.schedule().transfers, short.state) == ([long], State.WAITING)
+    scheduler.free(first)
+    assert (scheduler.schedule().transfers, short.status) == ([long], Status.WAITING)
 
 
 def test_what_the_host_pages_cannot_hold_is_computed_here():
     scheduler = make_scheduler(staging=1)
     prompt = add(scheduler, [1] * 70, remote=True)
-    scheduler.received(prompt)
-    assert (prompt.fetch_end, scheduler.schedule().batch) == (BLOCK, [(prompt, 70 - BLOCK)])
+    scheduler.commit_transfer(prompt)
+    assert (prompt.transfer.positions.stop, scheduler.schedule().batch) == (
+        BLOCK,
+        [(prompt, 70 - BLOCK)],
+    )

@@ -1,7 +1,8 @@
 import hashlib
 import struct
 
-from kvrelay.internal.scheduling.prefix_keys import HeldPrefixes, block_keys
+from kvrelay.internal.scheduling.prefix_cache import CachedKeys
+from kvrelay.internal.scheduling.prefix_keys import block_keys
 
 
 def test_keys_are_as_the_proto_says():
@@ -12,7 +13,7 @@ def test_keys_are_as_the_proto_says():
 
 
 def test_a_watcher_hears_only_what_differs_from_its_last_look():
-    held = HeldPrefixes()
+    held = CachedKeys()
     held.add([b"a", b"b", b"b"])
     with held.watch() as changes:
         assert sorted(changes().added) == [b"a", b"b"]

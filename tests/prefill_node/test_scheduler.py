@@ -4,22 +4,26 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from kvrelay.internal.scheduling.cost import Cost
 from kvrelay.internal.scheduling.prefix_keys import block_keys
-from prefill_node.load import describe
+from prefill_node.load import describe, take_snapshot
 from prefill_node.scheduler import Job, Scheduler
-from prefill_node.slots import Slots
+from prefill_node.slots import SlotPool
 from tests.support.prompts import related_prompts
 
 COST = Cost(0, 0.01, 0)
 
 
 def make_scheduler(total=10_000, slots=8, truncate=lambda slot, tokens: None):
-    return Scheduler(Slots(slots, total, truncate), lambda: COST)
+    return Scheduler(SlotPool(slots, total, truncate), lambda: COST)
 
 
 def add(scheduler, tokens, arrival=0, **fields):
     job = Job(tokens=tokens, keys=block_keys(tokens, b""), waiting_since=arrival, **fields)
     scheduler.add(job)
     return job
+
+
+def status_of(scheduler, now):
+    return describe(take_snapshot(scheduler), COST, now)
 
 
 def complete(scheduler):
@@ -37,7 +41,7 @@ def test_short_prompts_overtake_unless_priority_says_otherwise():
     assert scheduler.next_job() is long
     short, lazy = add(scheduler, [2] * 100, 1), add(scheduler, [3] * 10, 1, priority=1)
     urgent = add(scheduler, [4] * 2000, 2, priority=-1)
-    assert [each.seconds for each in describe(scheduler, 2).queue] == [20, 1, 10, 0.1]
+    assert [each.seconds for each in status_of(scheduler, 2).queue] == [20, 1, 10, 0.1]
     assert [complete(scheduler) for _ in range(4)] == [urgent, short, long, lazy]
 
 
@@ -56,8 +60,8 @@ def test_a_long_prompt_that_has_been_running_is_overtaken_to_its_end():
     long = add(scheduler, [1] * 8000)
     scheduler.next_job()
     add(scheduler, [1] * 8010)  # a follower
-    long.share = 76 / 80
-    scheduler.ran(long, 76, now=76)
+    long.progress = 76 / 80
+    scheduler.charge(long, 76, now=76)
     short = add(scheduler, [2] * 200, 76)
     assert scheduler.next_job() is short
 
@@ -107,7 +111,7 @@ def test_the_longest_unused_prefix_is_evicted():
     for token in (1, 2, 3, 1, 4):
         add(scheduler, [token] * 320)
         complete(scheduler)
-    held = [scheduler.slots.prefixes.blocks_of(block_keys([t] * 320, b"")) for t in (1, 2, 3, 4)]
+    held = [scheduler.slots.match_prefix(block_keys([t] * 320, b"")) for t in (1, 2, 3, 4)]
     assert held == [10, 0, 10, 10]
 
 
@@ -148,12 +152,12 @@ class Traffic(RuleBasedStateMachine):
         kv = self.memory[lease.slot.index]
         if lease.source:
             kv[:] = self.memory[lease.source.index][: lease.cached]
-            self.scheduler.slots.release_source(lease)
+            self.scheduler.slots.free_source(lease)
         assert kv[: lease.cached] == job.tokens[: lease.cached]
-        job.share += 0.5
+        job.progress += 0.5
         new = job.tokens[lease.cached :]
-        kv[lease.cached : len(job.tokens)] = new if job.share == 1 else [None] * len(new)
-        if job.share == 1:
+        kv[lease.cached : len(job.tokens)] = new if job.progress == 1 else [None] * len(new)
+        if job.progress == 1:
             self.scheduler.finish(job)
 
     @invariant()
@@ -164,7 +168,7 @@ class Traffic(RuleBasedStateMachine):
 
     @invariant()
     def memory_keeps_to_the_budget(self):
-        status = describe(self.scheduler, 0)
+        status = status_of(self.scheduler, 0)
         used = status.kv_tokens_held + status.kv_tokens_cached
         assert sum(map(len, self.memory.values())) <= used <= self.TOTAL
 
@@ -176,7 +180,7 @@ class Traffic(RuleBasedStateMachine):
                 if job.computed:
                     scheduler.remove(job)
         assert not scheduler.jobs, "some never finish"
-        with scheduler.slots.prefixes.watch() as changes:
+        with scheduler.slots.cached_keys.watch() as changes:
             add(scheduler, [9] * self.TOTAL)
             assert scheduler.next_job(), "room was lost"
             assert not changes().added

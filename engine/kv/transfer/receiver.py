@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -24,7 +25,7 @@ class BadTransferError(Exception):
 
 
 class Receiver:
-    def __init__(self, kv: PagedKv | StaticKv, table: list[int], positions: range) -> None:
+    def __init__(self, kv: PagedKv | StaticKv, table: Sequence[int], positions: range) -> None:
         """`table` has the sequence's pages, or its one slot."""
         self._kv = kv
         self._table = table

@@ -18,7 +18,7 @@ from kvrelay.internal.net import rpc
 from kvrelay.internal.net.membership import Membership
 from kvrelay.internal.node.compute_thread import ComputeThread
 from kvrelay.internal.node.watchdog import Watchdog
-from kvrelay.internal.scheduling.prefix_keys import HeldPrefixes
+from kvrelay.internal.scheduling.prefix_cache import CachedKeys
 from kvrelay.internal.settings import NodeSettings
 from kvrelay.internal.telemetry import traces
 from kvrelay.v1 import node_pb2, node_pb2_grpc
@@ -46,7 +46,8 @@ class Node(node_pb2_grpc.NodeServicer):
         vocab_size: int,
         max_model_len: int,
         compute: ComputeThread,
-        prefixes: HeldPrefixes,
+        cached_keys: CachedKeys,
+        cached_window_keys: CachedKeys | None = None,
     ) -> None:
         self.settings = settings
         self.identity = NodeIdentity(boot_id=secrets.token_hex(8), fingerprint=fingerprint)
@@ -56,7 +57,8 @@ class Node(node_pb2_grpc.NodeServicer):
         self.watchdog = Watchdog(compute)
         self.draining = False
         self._vocab_size = vocab_size
-        self._prefixes = prefixes
+        self._cached_keys = cached_keys
+        self._cached_window_keys = cached_window_keys or CachedKeys()
         self.advertised_address = ""
         self._changed = asyncio.Event()
         self._server: rpc.Server | None = None
@@ -65,19 +67,19 @@ class Node(node_pb2_grpc.NodeServicer):
         return {"kvrelay.v1.Node": partial(node_pb2_grpc.add_NodeServicer_to_server, self)}
 
     def load(self) -> NodeStatus:
-        """The role's part of the status."""
+        """Returns the role's part of the status, from the compute thread's latest snapshot."""
         raise NotImplementedError
 
     def open_calls(self) -> int:
         raise NotImplementedError
 
     async def begin_drain(self) -> None:
-        """From now on, new calls are turned away."""
+        """Turns new calls away from now on."""
         self.draining = True
         await self._report_state()
 
     def end_drain(self) -> None:
-        """The calls that are still open have had their time."""
+        """Hands over the calls that are still open, which have had their time."""
 
     @property
     def state(self) -> NodeState.ValueType:
@@ -89,22 +91,30 @@ class Node(node_pb2_grpc.NodeServicer):
         await rpc.write_all(context, self._statuses())
 
     async def _statuses(self) -> AsyncGenerator[NodeStatus, None]:
-        with self._prefixes.watch() as prefix_changes:
+        with (
+            self._cached_keys.watch() as prefix_changes,
+            self._cached_window_keys.watch() as window_changes,
+        ):
             while True:
-                changed, cores, status = self._changed, self.compute.cores.width(), self.load()
+                changed = self._changed
+                cores = self.compute.cores.width()
+                status = self.load()
                 # After the load, so that a prefix is never between coming and held.
                 status.prefixes.CopyFrom(prefix_changes())
+                status.window_prefixes.MergeFrom(window_changes())
                 status.identity.CopyFrom(self.identity)
                 status.state = self.state
-                status.protocol_version, status.release = rpc.PROTOCOL_VERSION, kvrelay.__version__
+                status.protocol_version = rpc.PROTOCOL_VERSION
+                status.release = kvrelay.__version__
                 status.max_model_len = self.max_model_len
                 status.advertised_address = self.advertised_address
                 status.caches_prefixes = self.settings.enable_prefix_caching
                 status.cpus = str(CpuList(sorted(self.compute.cores.pinned())))
                 yield status
-                await self._news(changed, cores)
+                await self._wait_for_change(changed, cores)
 
-    async def _news(self, changed: asyncio.Event, cores: int) -> None:
+    async def _wait_for_change(self, changed: asyncio.Event, cores: int) -> None:
+        """Returns when the next status is due."""
         shortest, longest = STATUS_SECONDS
         await asyncio.sleep(shortest)
         for _ in range(round(longest / _CORES_POLL_SECONDS)):
@@ -147,9 +157,9 @@ class Node(node_pb2_grpc.NodeServicer):
         def announce() -> None:
             loop.call_soon_threadsafe(self._announce)
 
-        keys, tls = self.membership.keys, self.membership.tls
+        membership = self.membership
         async with (
-            rpc.run_server(host, port, self.services(), keys, tls) as server,
+            rpc.run_server(host, port, self.services(), membership.keys, membership.tls) as server,
             asyncio.TaskGroup() as tasks,
         ):
             self._server = server
@@ -176,7 +186,7 @@ class Node(node_pb2_grpc.NodeServicer):
 
 @contextlib.contextmanager
 def traced(role: str, context: Context, request: Request) -> Iterator[Span]:
-    """A node's part in a request."""
+    """Opens the span of a node's part in a request, and logs its coming and going."""
     parent = rpc.headers(context).get(traces.HEADER, "")
     fields = {"request_id": request.request_id}
     log.debug("Request %(request_id)s has come", fields)

@@ -50,7 +50,10 @@ def _http(node: Node, address: str) -> AbstractAsyncContextManager[object]:
 
 
 async def _die_if_hung(node: Node) -> None:
-    """The timer is a thread in C, so it also fires if the GIL is never released."""
+    """Keeps putting off a timer that ends the process, unless the node is stuck.
+
+    The timer is a thread in C, so it also fires if the GIL is never released.
+    """
     while True:
         if not node.watchdog.stuck:
             faulthandler.dump_traceback_later(_FATAL_SECONDS, exit=True)

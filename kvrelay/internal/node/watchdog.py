@@ -22,12 +22,15 @@ class Watchdog:
         return self._idle_looks * LOOK_SECONDS >= STUCK_SECONDS
 
     async def run(self, on_change: Callable[[], Awaitable[None]]) -> None:
+        """Looks at the thread for ever, and calls `on_change` whenever `stuck` changes."""
         last = None
         while True:
             await asyncio.sleep(LOOK_SECONDS)
-            was_stuck, progress = self.stuck, self._compute.progress()
+            was_stuck = self.stuck
+            progress = self._compute.progress()
             standing = progress is not None and progress == last
-            self._idle_looks, last = self._idle_looks + 1 if standing else 0, progress
+            self._idle_looks = self._idle_looks + 1 if standing else 0
+            last = progress
             if self.stuck != was_stuck:
                 log.warning("The compute thread %s", "is stuck" if self.stuck else "moves again")
                 await on_change()

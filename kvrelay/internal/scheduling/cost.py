@@ -7,6 +7,8 @@ from kvrelay.v1.node_pb2 import CostModel
 
 
 class Cost(NamedTuple):
+    """The seconds for a step, for each of its tokens, and for each square of a position."""
+
     fixed: float
     linear: float
     squared: float
@@ -23,11 +25,11 @@ class Cost(NamedTuple):
         )
 
     def seconds(self, begin: int, end: int) -> float:
-        """The time to compute positions [begin, end) when the KV before them is there."""
+        """Predicts the time to compute positions [begin, end) when the KV before them is there."""
         fixed, linear, squared = self
         return fixed + (end - begin) * (linear + squared * (end + begin)) if end > begin else 0.0
 
     def tokens_within(self, seconds: float, begin: int) -> int:
-        """How many positions from `begin` on add at most `seconds` to a step."""
+        """Counts the positions from `begin` on that add at most `seconds` to a step."""
         slope = self.linear + 2 * self.squared * begin
         return int(2 * seconds / (slope + math.sqrt(slope * slope + 4 * self.squared * seconds)))

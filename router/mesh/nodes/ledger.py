@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from kvrelay.internal.scheduling.cost import Cost
 from kvrelay.internal.scheduling.queueing import AGEING, Rank, rank
+from kvrelay.internal.scheduling.windows import Windows
 from kvrelay.v1.node_pb2 import NodeStatus
 from router.mesh.routing.candidate import Candidate, Demand, PendingPrefix
 from router.mesh.routing.estimate import Route
@@ -32,6 +33,7 @@ class Ledger:
         self.status = NodeStatus()  # empty while the node is down
         self._status_at = 0.0
         self._cached_keys: set[bytes] = set()
+        self._cached_window_keys: set[bytes] = set()
         self._bookings: dict[str, _Booking] = {}
         self._candidate: Candidate | None = None  # None while it is out of date
 
@@ -49,6 +51,8 @@ class Ledger:
         self._status_at = now
         self._cached_keys.difference_update(status.prefixes.removed)
         self._cached_keys.update(status.prefixes.added)
+        self._cached_window_keys.difference_update(status.window_prefixes.removed)
+        self._cached_window_keys.update(status.window_prefixes.added)
         if self._bookings:
             for request_id in status.request_ids:
                 self.release(request_id)
@@ -58,13 +62,15 @@ class Ledger:
         """Forgets what a status stream has told. The next stream starts again from nothing."""
         self.status = NodeStatus()
         self._cached_keys = set()
+        self._cached_window_keys = set()
         self._candidate = None
 
     def book(self, request_id: str, demand: Demand, route: Route, now: float) -> None:
         """Counts this node's part in a route, until its status lists it or it is released."""
         decodes = route.decode.node.address == self.address
         leg = route.decode if decodes or not route.prefill else route.prefill
-        kv_tokens = demand.tokens - leg.cached_tokens
+        new_tokens = demand.tokens - leg.cached_tokens
+        windows = leg.node.windows
 
         work = None
         if leg is (route.prefill or route.decode):  # this node computes the prompt
@@ -74,8 +80,9 @@ class Ledger:
         if self.status.caches_prefixes and not leg.awaits_leader:
             ends_at = now + (route.ttft_seconds if decodes else leg.compute_seconds)
             priority = demand.priority if decodes else None
-            prefix = PendingPrefix(demand.keys, kv_tokens, ends_at, priority)
-        self._bookings[request_id] = _Booking(work, kv_tokens, prefix)
+            min_shared = windows.min_shared_blocks(demand.tokens) if route.prefill else 0
+            prefix = PendingPrefix(demand.keys, new_tokens, ends_at, priority, min_shared)
+        self._bookings[request_id] = _Booking(work, windows.kv_tokens(new_tokens), prefix)
         self._candidate = None
 
     def release(self, request_id: str) -> None:
@@ -106,6 +113,7 @@ class Ledger:
                 tokens_left=each.tokens,
                 ends_at=self._status_at + each.seconds,
                 priority=each.priority if each.HasField("priority") else None,
+                min_shared_blocks=each.min_shared_blocks,
             )
             for each in self.status.coming
         ]
@@ -154,4 +162,6 @@ class Ledger:
             link_token_seconds=dict(decode.link_token_seconds),
             default_link_token_seconds=decode.default_link_token_seconds,
             kv_layers=decode.kv_layers or 1,
+            windows=Windows.of(decode.window),
+            cached_window_keys=self._cached_window_keys,
         )

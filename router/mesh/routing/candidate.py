@@ -7,6 +7,7 @@ from typing import NamedTuple
 from kvrelay.internal.scheduling.cost import Cost
 from kvrelay.internal.scheduling.prefix_keys import Keys
 from kvrelay.internal.scheduling.queueing import Rank
+from kvrelay.internal.scheduling.windows import Windows
 from kvrelay.v1.common_pb2 import NodeIdentity
 from kvrelay.v1.node_pb2 import Waiters
 from router.settings import Disaggregate, Policy
@@ -19,6 +20,7 @@ class PendingPrefix(NamedTuple):
     tokens_left: int
     ends_at: float
     priority: int | None  # if set, requests with a lower number do not wait for it
+    min_shared_blocks: int = 0  # a request that shares fewer cannot use it
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -53,6 +55,12 @@ class Candidate:
     link_token_seconds: Mapping[str, float]  # to fetch a token's KV, by the peer's address
     default_link_token_seconds: float  # from a peer that it has not timed
     kv_layers: int
+    windows: Windows
+    cached_window_keys: Container[bytes]  # the blocks whose windowed layers are cached
+
+    def usable_blocks(self, keys: Keys) -> int:
+        """Counts the leading blocks that the node can take from its cache."""
+        return self.windows.usable_blocks(keys, self.cached_keys, self.cached_window_keys)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

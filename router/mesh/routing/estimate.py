@@ -3,8 +3,8 @@
 from bisect import bisect_right
 from typing import NamedTuple
 
-from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, held_blocks
-from kvrelay.internal.scheduling.queueing import blocks_to_await, rank
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
+from kvrelay.internal.scheduling.queueing import find_leader, rank
 from router.mesh.routing.candidate import Candidate, Demand
 
 # What a remote prefill adds on the best of links: a connection, a call and a commit.
@@ -62,7 +62,7 @@ def local_seconds(decode: Leg, max_stall: float) -> float:
 def remote_seconds(decode: Leg, prefill: Leg, tokens: int, max_stall: float, now: float) -> float:
     """Predicts the time to first token if the prefill node computes the prompt."""
     node = decode.node
-    missing = tokens - 1 - decode.cached_tokens
+    missing = node.windows.kv_tokens(tokens - 1 - decode.cached_tokens)
     link = node.link_token_seconds.get(prefill.node.peer_address, node.default_link_token_seconds)
     transfer = missing * link
     # Layers leave while later ones are computed, so at best only the last is waited for.
@@ -87,7 +87,7 @@ def _room_wait(node: Candidate, demand: Demand) -> float:
     overtaken = [each for each in node.waiters if each.priority > demand.priority]
     room_tokens = node.room_tokens + sum(each.tokens for each in overtaken)
     room_requests = node.room_requests + sum(each.requests for each in overtaken)
-    needed = demand.tokens - held_blocks(demand.keys, node.cached_keys) * BLOCK_TOKENS
+    needed = node.windows.kv_tokens(demand.tokens - node.usable_blocks(demand.keys) * BLOCK_TOKENS)
     share_lacking = max(
         (needed - room_tokens) / max(node.total_tokens, 1),
         (1 - room_requests) / max(node.num_requests + node.room_requests, 1),
@@ -99,8 +99,13 @@ def _room_wait(node: Candidate, demand: Demand) -> float:
 
 def _leg(node: Candidate, demand: Demand, now: float, *, end: int, room_wait: float) -> Leg:
     """Predicts what it takes the node to have the KV of positions [0, end)."""
-    cached_blocks = held_blocks(demand.keys, node.cached_keys)
-    blocks, leader_wait = _await_leader(node, demand, now, end, cached_blocks)
+    leaders = [
+        each
+        for each in node.pending_prefixes
+        if each.priority is None or each.priority <= demand.priority
+    ]
+    blocks, leader = find_leader(demand.keys, end, node.usable_blocks(demand.keys), leaders)
+    leader_wait = max(leader.ends_at - now, 0.0) if leader else 0.0
     compute = node.cost.seconds(blocks * BLOCK_TOKENS, end)
     ready = max(leader_wait, room_wait)
     wait = ready
@@ -111,19 +116,4 @@ def _leg(node: Candidate, demand: Demand, now: float, *, end: int, room_wait: fl
         overtaken = len(node.queue_ranks) - ahead
         if ahead:
             wait = max(ready, node.queue_ends_at[ahead - 1] - now)
-    return Leg(node, blocks * BLOCK_TOKENS, blocks > cached_blocks, ready, wait, compute, overtaken)
-
-
-def _await_leader(
-    node: Candidate, demand: Demand, now: float, end: int, cached_blocks: int
-) -> tuple[int, float]:
-    """Returns the blocks that the request will not compute, and the seconds until it has them."""
-    new_tokens = end - cached_blocks * BLOCK_TOKENS
-    blocks = cached_blocks
-    seconds = 0.0
-    for leader_keys, tokens_left, ends_at, priority in node.pending_prefixes:
-        shared = blocks_to_await(demand.keys, new_tokens, cached_blocks, leader_keys, tokens_left)
-        if shared > blocks and (priority is None or priority <= demand.priority):
-            blocks = shared
-            seconds = max(ends_at - now, 0.0)
-    return blocks, seconds
+    return Leg(node, blocks * BLOCK_TOKENS, leader is not None, ready, wait, compute, overtaken)

@@ -3,14 +3,14 @@ import shutil
 
 import pytest
 
-from engine.sampling.guide import Guide
+from engine.sampling.guide import GrammarGuide
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.grammar.compiler import MAX_GRAMMAR_BYTES, GrammarError, Grammars
 
 
 def chain(name, links):
-    rules = [f"{name}{i}: {name}{i + 1}" for i in range(links)]
-    return "\n".join([f"start: <[5]> {name}0", *rules, f'{name}{links}: "x"'])
+    params = [f"{name}{i}: {name}{i + 1}" for i in range(links)]
+    return "\n".join([f"start: <[5]> {name}0", *params, f'{name}{links}: "x"'])
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def test_a_large_grammar_compiles(grammars):
     ],
 )
 def test_fixed_text_may_spell_an_added_token(grammars, grammar, text):
-    guide, tokens = Guide(grammars, grammar, [], []), []
+    guide, tokens = GrammarGuide(grammars, grammar, [], []), []
     while not guide.ended:
         tokens.append(int(guide.allowed.argmax()))
         guide.advance(tokens[-1])

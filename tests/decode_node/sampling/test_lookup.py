@@ -8,10 +8,15 @@ from hypothesis import strategies as st
 
 from decode_node.speculation.config import SpeculativeConfig, parse_speculative_config
 from decode_node.speculation.drafter import Drafter
-from decode_node.speculation.lookup import Lookup
-from decode_node.stream import Stream
+from decode_node.speculation.lookup import NgramLookup
+from decode_node.step.stream import Mailbox, Stream
+from engine.graph.cache_layout import CacheLayout
+from engine.kv.block_pool import BlockPool
+from engine.kv.block_table import BlockTable
 from kvrelay.internal.scheduling.cost import Cost
 from kvrelay.v1.decode_pb2 import DecodeRequest
+
+LAYOUT = CacheLayout.full(1)
 
 
 def plain_guess(tokens, shortest, longest, count):
@@ -28,13 +33,13 @@ def plain_guess(tokens, shortest, longest, count):
     st.integers(0, 3),
 )
 def test_the_guess_follows_the_latest_of_the_longest_matches(tokens, shortest, more):
-    lookup = Lookup(shortest, shortest + more)
+    lookup = NgramLookup(shortest, shortest + more)
     lookup.follow(tokens)
     assert lookup.guess(6) == plain_guess(tokens, shortest, shortest + more, 6)
 
 
 def test_a_quotation_keeps_to_its_source():
-    lookup, tokens = Lookup(2, 2), [1, 2, 3, 4, 5, 6, 9, 3, 4, 7, 1, 2]
+    lookup, tokens = NgramLookup(2, 2), [1, 2, 3, 4, 5, 6, 9, 3, 4, 7, 1, 2]
     lookup.follow(tokens)
     lookup.follow([*tokens, 3, 4])
     assert lookup.guess(2) == [5, 6]
@@ -46,15 +51,17 @@ def drafter(**config):
 
 def live(tokens, max_tokens=1000, **fields):
     request = DecodeRequest(prompt_token_ids=tokens, max_tokens=max_tokens, **fields)
-    stream = Stream.of(request, 2000, caching=False)
+    stream = Stream.of(request, Mailbox(), 2000, caching=False)
+    stream.block_table = BlockTable(LAYOUT)
     extend(stream, [])
     return stream
 
 
 def extend(stream, tokens):
     stream.tokens += tokens
-    stream.computed = len(stream.tokens) - 1
-    stream.blocks += [0] * stream.missing_blocks
+    stream.num_computed = len(stream.tokens) - 1
+    spans = LAYOUT.blocks(stream.num_computed, len(stream.tokens), chunk=1)
+    BlockPool(99, LAYOUT).allocate(stream.block_table, spans)
 
 
 def draft_after(drafter, stream, tokens):
@@ -93,7 +100,7 @@ async def test_a_large_batch_or_one_with_a_prompt_gets_no_drafts():
     assert not drafter().drafts(batch)
     assert drafter(disable_by_batch_size=2).drafts(batch[:2])
     assert not drafter(disable_by_batch_size=2).drafts(batch[:3])
-    batch[0][0].computed = 0
+    batch[0][0].num_computed = 0
     assert not drafter().drafts(batch[:3])
 
 

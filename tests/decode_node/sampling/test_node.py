@@ -10,7 +10,7 @@ import grpc
 import pytest
 import torch
 
-from decode_node import prompt_scores
+from decode_node.step import prompt_logprobs
 from kvrelay.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from tests.decode_node.sampling.harness import EOS, PROMPT, SCHEMA, decode_node
 from tests.support.checkpoints import load_oracle, oracle_logprobs
@@ -197,7 +197,7 @@ async def test_prompt_logprobs_bypass_the_prefix_cache(node, oracle, length):
 
 async def test_a_long_prompts_logprobs_lead_in_several_messages(node, monkeypatch):
     whole = await node.generate(top_prompt_logprobs=5)
-    monkeypatch.setattr(prompt_scores, "_LOGPROBS_IN_A_MESSAGE", 100)
+    monkeypatch.setattr(prompt_logprobs, "_LOGPROBS_IN_A_MESSAGE", 100)
     split = await node.generate(top_prompt_logprobs=5)
     assert (split.prompt_logprobs, split.tokens) == (whole.prompt_logprobs, whole.tokens)
     sizes = [(len(each.prompt_logprobs), len(each.token_ids)) for each in split.messages[:4]]

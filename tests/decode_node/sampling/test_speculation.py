@@ -6,7 +6,7 @@ import os
 import pytest
 
 from decode_node.speculation.drafter import Drafter
-from decode_node.step.sampler import capacity_for
+from decode_node.step.model_runner import capacity_for
 from engine.loading.gpu_loader import load_gpu_engine
 from engine.settings import DeviceSettings
 from tests.decode_node.sampling.harness import EOS, PROMPT, SCHEMA, decode_node
@@ -101,7 +101,7 @@ async def test_the_cache_holds_only_accepted_tokens(
         return [whole[at] if at % wrong_every else 9 for at in positions]
 
     with monkeypatch.context() as patch:
-        patch.setattr("decode_node.speculation.lookup.Lookup.guess", guess)
+        patch.setattr("decode_node.speculation.lookup.NgramLookup.guess", guess)
         fast = await speculating.generate(sampling, max_tokens=70)
     assert fast.tokens == plain.tokens
     accepted, drafted = counted(fast, "accepted_tokens"), counted(fast, "draft_tokens")

@@ -1,4 +1,4 @@
-"""What a decode node has measured of its steps, its requests and its links."""
+"""What a decode node has measured of its links to prefill nodes."""
 
 import math
 from typing import NamedTuple
@@ -6,7 +6,6 @@ from typing import NamedTuple
 from kvrelay.v1.node_pb2 import DecodeLoad
 
 _GUESSED_LINK_BYTES_PER_SECOND = 1e9
-_GUESSED_HOLD_SECONDS = 5.0
 _LINK_MEMORY_SECONDS = 2.0  # of transfer, over which a measurement fades
 _LEAST_LINK_SECONDS = 0.01  # less says more about the scheduler than about the link
 # A link that looks slow gets no transfer to prove otherwise, so while it is unused that fades.
@@ -20,23 +19,15 @@ class _Link(NamedTuple):
     at: float
 
 
-class Timings:
+class LinkTimings:
     def __init__(self, kv_layers: int, token_bytes: int) -> None:
-        self.step_seconds = 0.0
-        self._hold_seconds = _GUESSED_HOLD_SECONDS
+        """`token_bytes` is a token's KV in every layer."""
         self._kv_layers = kv_layers
         self._guess = token_bytes / _GUESSED_LINK_BYTES_PER_SECOND
         self._links: dict[str, _Link] = {}  # the latest used last
 
-    def note_step(self, seconds: float) -> None:
-        """One without a prompt in it."""
-        self.step_seconds += (seconds - self.step_seconds) * 0.25
-
-    def note_hold(self, seconds: float) -> None:
-        self._hold_seconds += (seconds - self._hold_seconds) * 0.1
-
-    def note_link(self, address: str, seconds: float, tokens: float, now: float) -> None:
-        """The KV of so many tokens came from `address`, with nothing but the link to slow it."""
+    def note(self, address: str, seconds: float, tokens: float, now: float) -> None:
+        """Takes in the time of some KV from `address`, which nothing but the link slowed."""
         old = self._links.pop(address, _Link(0, 0, now))
         if old.seconds >= _LEAST_LINK_SECONDS:  # one hiccup must not pass for a slow link
             seconds = min(seconds, 10 * tokens * old.seconds / old.tokens)
@@ -47,8 +38,6 @@ class Timings:
 
     def message(self, now: float) -> DecodeLoad:
         return DecodeLoad(
-            step_seconds=self.step_seconds,
-            hold_seconds=self._hold_seconds,
             link_token_seconds={
                 address: self._token_seconds(link, now)
                 for address, link in self._links.items()

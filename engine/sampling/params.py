@@ -9,7 +9,7 @@ _LARGEST = 1e6
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rules:
+class LogitsParams:
     top_k: int = 0
     min_p: float = 0.0
     presence_penalty: float = 0.0
@@ -24,10 +24,11 @@ class Rules:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
     def stops_below(self, vocab_size: int) -> list[int]:
-        """The stop tokens that the model can draw."""
+        """Lists the stop tokens that the model can draw."""
         return sorted(id_ for id_ in self.stop_tokens if id_ < vocab_size)
 
     def fault(self, vocab_size: int) -> str | None:
+        """Says which setting is out of range, if any."""
         if not 0 <= self.min_p <= 1:
             return "min_p must be from 0 to 1."
         if not 0 < self.repetition_penalty < math.inf:

@@ -9,7 +9,7 @@ from kvrelay.v1.decode_pb2 import Tokens
 _LOGPROBS_IN_A_MESSAGE = 1 << 16
 
 
-class PromptScores:
+class PromptLogprobs:
     def __init__(self, alternatives: int) -> None:
         self.alternatives = alternatives
         self.messages = [Tokens()]

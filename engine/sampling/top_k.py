@@ -6,8 +6,8 @@ from torch import Tensor
 _GROUP = 64
 
 
-def likeliest(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """As `logits.topk(k)` of [row, vocabulary], which is several times slower on a CPU.
+def fast_topk(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Equals `logits.topk(k)` of [row, vocabulary], and is several times faster on a CPU.
 
     The k highest logits lie in the k groups with the highest maxima, and maxima are vectorised.
     """

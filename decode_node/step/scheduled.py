@@ -1,0 +1,96 @@
+"""A stream's part in one step: the tokens that it runs, and the rows of logits that it gets."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from decode_node.step.stream import Stream
+from engine.graph.batch import Entry
+from engine.sampling.edits import LogitsEdit
+
+
+@dataclass(slots=True)
+class ScheduledStream:
+    """Its rows of logits are first those that score its prompt, and then those that are sampled."""
+
+    stream: Stream
+    num_tokens: int  # of those that it has left
+    draft: Sequence[int]  # a guess at the tokens after those
+    num_scored: int  # rows of logits that are for the prompt's logprobs
+    edits: Sequence[LogitsEdit | None]  # one for each row that is sampled
+    first_row: int
+
+    @classmethod
+    def of(
+        cls, stream: Stream, num_tokens: int, draft: Sequence[int], first_row: int, spare_rows: int
+    ) -> Self:
+        """Cuts the work to at most `spare_rows` beyond the one row that every stream is sure of."""
+        if stream.prompt_logprobs:
+            num_tokens = min(num_tokens, 1 + spare_rows)
+        edits: Sequence[LogitsEdit | None] = ()
+        if num_tokens == stream.tokens_left:
+            draft = draft[:spare_rows]
+            edits = stream.processor.edits(draft) if stream.processor else [None] * (1 + len(draft))
+            draft = draft[: len(edits) - 1]
+        num_scored = num_tokens - bool(edits) if stream.prompt_logprobs else 0
+        return cls(stream, num_tokens, draft, num_scored, edits, first_row)
+
+    @property
+    def num_rows(self) -> int:
+        return self.num_scored + len(self.edits)
+
+    @property
+    def edited(self) -> bool:
+        return any(self.edits)
+
+    @property
+    def scored_rows(self) -> slice:
+        return slice(self.first_row, self.first_row + self.num_scored)
+
+    @property
+    def sampled_rows(self) -> slice:
+        return slice(self.first_row + self.num_scored, self.first_row + self.num_rows)
+
+    def entries(self) -> list[Entry]:
+        """Returns its entries of the batch: one for its own tokens, and one for each drafted token.
+
+        So a draft takes the kernels of a step that has none. Those of a prompt's attention are
+        slower over a few rows, and round differently.
+        """
+        stream = self.stream
+        begin = stream.num_computed
+        end = begin + self.num_tokens
+        table = stream.block_table.pages
+        rows = self.num_rows - len(self.draft)
+        sampling = stream.sampling
+        return [
+            Entry(stream.tokens[begin:end], begin, table, sampling if rows else None, rows),
+            *(Entry([token], at, table, sampling) for at, token in enumerate(self.draft, end)),
+        ]
+
+    def accepted(self, sampled: list[int]) -> list[int]:
+        """Picks its tokens from the batch's, up to the first that differs from the draft.
+
+        A draw depends only on the seed, the position and the logits, so these are the very tokens
+        that a step for each would have drawn.
+        """
+        tokens = sampled[self.sampled_rows]
+        for index, drafted in enumerate(self.draft):
+            if tokens[index] != drafted:
+                return tokens[: index + 1]
+        return tokens
+
+
+def assign_rows(
+    batch: Sequence[tuple[Stream, int]], drafts: Mapping[Stream, list[int]], logit_rows: int
+) -> list[ScheduledStream]:
+    """Shares the step's rows of logits out among the scheduler's batch."""
+    scheduled = []
+    row = 0
+    spare_rows = logit_rows - len(batch)
+    for stream, num_tokens in batch:
+        each = ScheduledStream.of(stream, num_tokens, drafts.get(stream, ()), row, spare_rows)
+        scheduled.append(each)
+        row += each.num_rows
+        spare_rows -= each.num_rows - 1
+    return scheduled
