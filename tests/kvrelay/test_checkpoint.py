@@ -2,6 +2,7 @@
 
 import json
 import socket
+import time
 
 import numpy as np
 import pytest
@@ -181,6 +182,7 @@ def test_an_unknown_name_or_revision_is_named(hub):
 
 
 def test_without_a_network_only_a_cached_model_starts(hub, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda _: None)  # the library backs off for over 20 s
     hub.repos |= {"org/cached": SMALL | sharded("a", "b"), "org/routed": WHOLE, "org/new": WHOLE}
     paths = start("org/cached")
     Checkpoint.find("org/routed", weights=False)

@@ -46,7 +46,9 @@ async def process(rig, model_folder):
         await process.wait()
 
 
-@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize(
+    "stop", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow)]
+)
 async def test_a_router_serves_without_torch_and_drains_until_a_further_sigint(rig, process, stop):
     [node] = rig.nodes
     log = ""

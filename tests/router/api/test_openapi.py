@@ -16,7 +16,8 @@ VALID = {"messages": HELLO, "prompt": "Hi", "input": "Hi", "tokens": [5], "max_t
 
 
 @pytest.mark.parametrize("path", BODIES)
-async def test_no_generated_request_gets_a_5xx(rig, node, path):
+@pytest.mark.parametrize("examples", [6, pytest.param(20, marks=pytest.mark.slow)])
+async def test_no_generated_request_gets_a_5xx(rig, node, path, examples):
     description = (await rig.http.get("/openapi.json")).json()
     operation = schemathesis.openapi.from_dict(description)[path]["POST"]
     positive, negative = (operation.as_strategy(mode) for mode in schemathesis.GenerationMode)
@@ -28,7 +29,7 @@ async def test_no_generated_request_gets_a_5xx(rig, node, path):
         assert reply.status_code in (200, 400, 404), reply.text
         assert "internal_error" not in reply.text  # a stream's status comes before its fault
 
-    @hypothesis.settings(max_examples=20, suppress_health_check=list(hypothesis.HealthCheck))
+    @hypothesis.settings(max_examples=examples, suppress_health_check=list(hypothesis.HealthCheck))
     @hypothesis.given(positive | negative)
     def send(case):
         if isinstance(case.body, dict):

@@ -149,18 +149,31 @@ def test_reasoning_and_calls_join_to_the_plain_answer_too(served_model):
     assert kinds == {0, 1, 2}
 
 
+@pytest.fixture(scope="module")
+def model_files(model_folder):
+    """The model's JSON files, by their stems."""
+    stems = ("config", "generation", "tokenizer", "special")
+    paths = [path for path in model_folder.glob("*.json") if path.stem.startswith(stems)]
+    return {path.stem: json.loads(path.read_bytes()) for path in paths}
+
+
 @pytest.fixture
-def load_variant(model_folder, tmp_path, monkeypatch):
-    """Loads a copy of the model with some keys of its JSON files replaced, and no grammars."""
-    monkeypatch.setattr(
-        "kvrelay.internal.grammar.compiler.LLTokenizer", lambda *_, **__: None
-    )  # it is slow
+def load_variant(model_files, tmp_path, monkeypatch):
+    """Loads a copy of the model with some keys of its JSON files replaced, and no grammars.
+
+    Its tokenizer has only single bytes and the special tokens, which loads much faster.
+    """
+    monkeypatch.setattr("kvrelay.internal.grammar.compiler.LLTokenizer", lambda *_, **__: None)
+    whole = model_files["tokenizer"]
+    kept = {token["content"] for token in whole["added_tokens"]}
+    vocab = {
+        text: i for text, i in whole["model"]["vocab"].items() if len(text) == 1 or text in kept
+    }
+    small = whole | {"model": whole["model"] | {"vocab": vocab, "merges": []}}
 
     def load(chat_template=None, flags=(), **changes):
-        for source in model_folder.glob("*.json"):
-            if source.stem.startswith(("config", "generation", "tokenizer", "special")):
-                content = json.loads(source.read_bytes()) | changes.get(source.stem, {})
-                (tmp_path / source.name).write_text(json.dumps(content))
+        for stem, content in (model_files | {"tokenizer": small}).items():
+            (tmp_path / f"{stem}.json").write_text(json.dumps(content | changes.get(stem, {})))
         flags = dict(flags, model=str(tmp_path), chat_template=chat_template)
         return Model.load(RouterSettings(**flags))
 
@@ -192,14 +205,16 @@ CONVERSATION = [
 
 
 def test_chat_token_ids_equal_those_of_transformers(
-    served_model, model_folder, load_variant, tmp_path
+    served_model, model_folder, model_files, load_variant, tmp_path
 ):
     from transformers import AutoTokenizer
 
     oracle = AutoTokenizer.from_pretrained(model_folder)
     file = tmp_path / "custom.jinja"
     file.write_text(DEMANDING_TEMPLATE)
-    custom = load_variant(str(file), tokenizer={"post_processor": ADDS_BOS})
+    custom = load_variant(
+        str(file), tokenizer=model_files["tokenizer"] | {"post_processor": ADDS_BOS}
+    )
     assert custom.encode("Hi") == [1, *served_model.encode("Hi")]
     for model, template in [(served_model, None), (custom, DEMANDING_TEMPLATE)]:
         for messages in (CONVERSATION, CONVERSATION[1:2]):
@@ -260,7 +275,7 @@ TOOLS_TEMPLATE = """{{ tools | tojson }}{{ documents | tojson }}{{ mood }}{{ pac
 
 
 @pytest.mark.parametrize("going_on", [False, True])
-def test_tools_and_variables_render_as_in_transformers(model_folder, load_variant, going_on):
+def test_tools_and_variables_render_as_in_transformers(load_variant, tmp_path, going_on):
     from transformers import AutoTokenizer
 
     def conversation(arguments):
@@ -277,15 +292,15 @@ def test_tools_and_variables_render_as_in_transformers(model_folder, load_varian
         "continue_final_message": going_on,
         "add_generation_prompt": not going_on,
     }
-    expected = AutoTokenizer.from_pretrained(model_folder).apply_chat_template(
+    model = load_variant(
+        flags={"default_chat_template_kwargs": '{"mood": "calm", "pace": "fast"}'},
+        tokenizer_config={"chat_template": TOOLS_TEMPLATE},
+    )
+    expected = AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(
         conversation({"x": "é"}),
         chat_template=TOOLS_TEMPLATE,
         return_dict=False,
         **shared | {"mood": "calm", "pace": "slow"},
-    )
-    model = load_variant(
-        flags={"default_chat_template_kwargs": '{"mood": "calm", "pace": "fast"}'},
-        tokenizer_config={"chat_template": TOOLS_TEMPLATE},
     )
     fields = {"messages": conversation('{"x": "é"}'), "chat_template_kwargs": {"pace": "slow"}}
     assert model.encode(Chat.parse(shared | fields)) == expected

@@ -29,6 +29,19 @@ ANSWER = LLMatcher.grammar_from_json_schema(
 )
 every_family = pytest.mark.parametrize("family", TEMPLATES)
 every_spelling = pytest.mark.parametrize("spelling", SPELLINGS)
+# Walks take long. The quick tier has each family in one spelling, and one family in each spelling.
+every_walk = pytest.mark.parametrize(
+    ("family", "spelling"),
+    [
+        pytest.param(
+            family,
+            spelling,
+            marks=() if family == "hermes" or spelling == "special" else pytest.mark.slow,
+        )
+        for family in TEMPLATES
+        for spelling in SPELLINGS
+    ],
+)
 
 
 @functools.cache
@@ -68,8 +81,7 @@ def assert_valid(calls):
             jsonschema.validate(arguments, WEATHER.parameters)
 
 
-@every_family
-@every_spelling
+@every_walk
 @pytest.mark.parametrize("parallel", [False, True])
 def test_every_sentence_of_required_is_valid_calls(family, spelling, parallel):
     of, counts = dialect(family, spelling), set()
@@ -83,8 +95,7 @@ def test_every_sentence_of_required_is_valid_calls(family, spelling, parallel):
     assert counts == {1} if not parallel else counts - {1} == {2}
 
 
-@every_family
-@every_spelling
+@every_walk
 def test_tools_beside_a_response_format_give_one_or_the_other(family, spelling):
     of, tools, texts = dialect(family, spelling), ToolUse(STRICT, False, False), set()
     for seed in range(16):
@@ -97,16 +108,14 @@ def test_tools_beside_a_response_format_give_one_or_the_other(family, spelling):
     assert texts == {"", '{"name":"now"}'}
 
 
-@every_family
-@every_spelling
+@every_walk
 def test_strict_tools_hold_when_the_model_chooses(family, spelling):
     of, tools, calls = dialect(family, spelling), ToolUse(STRICT, False, True), []
     grammar = of.grammar("</think>", None, tools)
     assert allows(grammar, "Just <b>text</b> [1] {x}.", spelling)
     assert not allows(grammar, f'So {of.tool_format.openers[0]}{{"name": "other"}}', spelling)
-    assert allows(grammar, '[{"name": "now", "arguments": 1}]', spelling) != bool(
-        of.tool_format.bare
-    )
+    has_bare_calls = bool(of.tool_format.bare)
+    assert allows(grammar, '[{"name": "now", "arguments": 1}]', spelling) != has_bare_calls
     for seed in range(16):
         calls += parse(of, [walk(grammar, spelling, seed)], tools, tail="</think>").decoded
     assert calls
