@@ -29,7 +29,10 @@ def run(settings: ChatSettings) -> None:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 (gives input() editing and history)
         _notes.print(f"Chatting with {printable(chat.model)}. {_HELP}", style="dim")
-    while (line := _read_line("\n> " if typed else "")) != "/quit":
+    while True:
+        line = _read_line("\n> " if typed else "")
+        if line == "/quit":
+            return
         try:
             chat.take(line)
         except SetupError as error:

@@ -66,13 +66,13 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """Returns the text's token ids. It releases the GIL."""
-        token_ids: list[int]
         if _LIBRARY_COMPILES:
-            token_ids = self._backend.encode(text, add_special_tokens=add_special_tokens).ids
+            encoding = self._backend.encode(text, add_special_tokens=add_special_tokens)
         else:
             # Only the batch forms release the GIL, and the fast one computes no offsets.
             batch = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-            token_ids = batch[0].ids
+            encoding = batch[0]
+        token_ids: list[int] = encoding.ids
         return token_ids
 
     def decode(self, token_ids: list[int]) -> str:

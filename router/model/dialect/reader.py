@@ -81,7 +81,10 @@ class Reader:
     def span(self, run: re.Pattern[str]) -> Reading[str]:
         """Reads a run of characters. `run` is one character class with a star."""
         pieces = []
-        while (yield from self.peek()) and (found := run.match(self._text, self._at)) and found[0]:
+        while (yield from self.peek()):
+            found = run.match(self._text, self._at)
+            if not (found and found[0]):
+                break
             pieces.append(self._take(found.end()))
         return "".join(pieces)
 
@@ -89,7 +92,8 @@ class Reader:
         """Passes text on as it comes, up to a marker. Returns that, unread, or "" at the end."""
         while True:
             found = self._pattern(markers).search(self._text, self._at)
-            if text := self._take(found.start() if found else len(self._text)):
+            text = self._take(found.start() if found else len(self._text))
+            if text:
                 sink(text)
             if found and not found.lastindex:
                 return found[0]
