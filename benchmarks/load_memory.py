@@ -1,6 +1,6 @@
 """Peak memory while a node loads its model, over the size of the weights that it ends with.
 
-The peak is the process's resident memory (VmHWM) across the whole of `load_engine`, less what
+The peak is the process's resident memory (VmHWM) across the whole of `load_model`, less what
 Python and the libraries held before. Mapped files count. The system's cache of the checkpoint,
 which it can drop at any time, does not. The checkpoints have random values and Llama 3.2 1B's
 widths. Few layers make it harder, since the embeddings are then most of the model.
@@ -25,7 +25,7 @@ from benchmarks.dummy_model import SHAPES
 from benchmarks.lib import report
 from engine.backends.cpu.packed_model import PackedModel
 from engine.graph.program import Vector
-from engine.loading.loader import load_engine
+from engine.loading.loader import load_model
 from engine.loading.opened_model import OpenedModel
 from engine.models import record_model
 from engine.settings import EngineSettings
@@ -104,7 +104,7 @@ def measure(settings: EngineSettings) -> dict[str, Any]:
     """In a new process, whose allocator holds nothing spare."""
     Path("/proc/self/clear_refs").write_text("5")  # starts the peak anew
     before, started = _status_bytes("VmRSS"), time.process_time()
-    load_engine(settings)
+    load_model(settings)
     peak, seconds = _status_bytes("VmHWM") - before, time.process_time() - started
     model = OpenedModel.of(settings)
     weights = PackedModel(model.program, model.source, model.precision).bytes

@@ -15,7 +15,7 @@ from benchmarks.lib.client import Server, kvrelay_node, kvrelay_router, random_p
 from engine.graph.backend import Capacity, run_whole
 from engine.graph.batch import Batch, Entry, SamplingParams
 from engine.kv.paged import PagedKv
-from engine.loading.loader import load_engine
+from engine.loading.loader import load_model
 from engine.settings import EngineSettings
 from kvrelay.internal.host.cpus import CpuList
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
@@ -40,7 +40,7 @@ def overtaking(router: Server, document: list[int]) -> dict[str, Any]:
 
 def question_alone(model: str, cpu: int) -> tuple[Callable[[], float], int]:
     """A timer of the engine alone, on a question's tokens. And the bytes of the document's KV."""
-    engine = load_engine(EngineSettings(model=model, cpus=CpuList([cpu]), pin_threads=False))
+    engine = load_model(EngineSettings(model=model, cpus=CpuList([cpu]), pin_threads=False))
     pages = -(-(DOCUMENT + QUESTION) // BLOCK_TOKENS)
     kv = PagedKv(engine.kv_shape, pages).tensor.normal_()
     workspace = engine.backend.workspace(Capacity(QUESTION, QUESTION, 1, 1))

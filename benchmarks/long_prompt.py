@@ -15,7 +15,7 @@ from engine.graph.backend import Capacity
 from engine.graph.batch import Batch, Entry
 from engine.graph.plan import StageKind
 from engine.kv.static import StaticKv
-from engine.loading.loader import load_engine
+from engine.loading.loader import load_model
 from engine.models import read_config
 from engine.settings import EngineSettings
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
@@ -48,8 +48,12 @@ def _peak_bytes(pid: int) -> int:
 
 def head_order(folder: Path) -> dict[str, Any]:
     """One layer's attention for the prompt's last queries, as the same tiles in two orders."""
-    engine = load_engine(EngineSettings(model=str(folder), load_format="dummy"))
-    backend, heads, band = engine.backend, range(engine.kv_shape.heads), 128 * engine.pool.width()
+    engine = load_model(EngineSettings(model=str(folder), load_format="dummy"))
+    backend, heads, band = (
+        engine.backend,
+        range(engine.kv_shape.heads),
+        128 * engine.host.pool.width(),
+    )
     kv = StaticKv(engine.kv_shape, TOKENS, slots=1).tensor.normal_()
     rows = 8 * band
     workspace = backend.workspace(Capacity(rows, rows, sequences=1, samples=0))

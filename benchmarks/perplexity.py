@@ -16,7 +16,7 @@ from benchmarks.lib import report
 from engine.graph.backend import Capacity, run_whole
 from engine.graph.batch import Batch, Entry, SamplingParams
 from engine.kv.paged import PagedKv
-from engine.loading.loader import load_engine
+from engine.loading.loader import load_model
 from engine.settings import EngineSettings
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
@@ -28,7 +28,7 @@ SCORED = PIECE // 2 - 1
 def perplexity(
     model: str, quantization: Literal["int8", "int4"] | None, pieces: list[list[int]]
 ) -> float:
-    engine = load_engine(EngineSettings(model=model, quantization=quantization))
+    engine = load_model(EngineSettings(model=model, quantization=quantization))
     kv = PagedKv(engine.kv_shape, PIECE // BLOCK_TOKENS)
     workspace = engine.backend.workspace(Capacity(PIECE, PIECE, sequences=1, samples=SCORED))
     logits, loss = workspace.view(engine.backend.program.output), 0.0

@@ -94,8 +94,3 @@ class DeviceSettings(EngineSettings):
         "Pinned host memory in which KV waits for a GPU. Default: two of the longest prompts.",
         parse=parse_size,
     )
-
-    @property
-    def uses_gpu_backend(self) -> bool:
-        """Once `device` is settled. The CPU can stand in for a GPU, to test that path."""
-        return self.device != "cpu" or self.kernels in GPU_KERNELS

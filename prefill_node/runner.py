@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from engine.full_pass import full_pass
 from engine.kv.static import StaticKv
-from engine.loading.loader import Engine
+from engine.loading.loaded_model import LoadedModel
 from kvrelay.internal.node.snapshot import Publisher
 from kvrelay.v1.node_pb2 import NodeCounters
 from prefill_node.load import Load, take_snapshot
@@ -46,7 +46,7 @@ class Snapshot(NamedTuple):
 
 
 class PassRunner:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: LoadedModel) -> None:
         self._engine = engine
         self._num_layers = engine.kv_shape.layers
         self.kv = StaticKv(engine.kv_shape, engine.budget.max_model_len, SLOTS)
@@ -102,9 +102,14 @@ class PassRunner:
         core_seconds = 0.0
         started = time.monotonic()
         for progress in full_pass(
-            engine.backend, tokens, job.begin, self.kv.tensor, lease.slot.index, engine.pool.width()
+            engine.backend,
+            tokens,
+            job.begin,
+            self.kv.tensor,
+            lease.slot.index,
+            engine.host.pool.width(),
         ):
-            core_seconds += (time.monotonic() - started) * engine.pool.width()
+            core_seconds += (time.monotonic() - started) * engine.host.pool.width()
             job.progress = progress.share
             job.needed_layers = progress.layers  # the next attention reads the last of them
             if progress.layers < self._num_layers:  # the last waits until the prefix is cached

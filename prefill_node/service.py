@@ -8,7 +8,7 @@ import grpc
 from opentelemetry.trace import Span
 
 from engine.kv.transfer.sender import layer_chunks
-from engine.loading.loader import Engine
+from engine.loading.loaded_model import LoadedModel
 from kvrelay.internal.net.kv_wire import payload_bytes
 from kvrelay.internal.net.rpc import write_all
 from kvrelay.internal.node.base import Context, Node, traced
@@ -25,7 +25,7 @@ from prefill_node.settings import PrefillSettings
 
 
 class PrefillNode(Node, PrefillServicer):
-    def __init__(self, engine: Engine, settings: PrefillSettings) -> None:
+    def __init__(self, engine: LoadedModel, settings: PrefillSettings) -> None:
         self._engine = engine
         self._runner = PassRunner(engine)
         self._calls: set[Call] = set()
@@ -35,7 +35,7 @@ class PrefillNode(Node, PrefillServicer):
             engine.fingerprint,
             engine.config.vocab_size,
             engine.budget.max_model_len,
-            ComputeThread(self._runner, engine.pool, engine.progress),
+            ComputeThread(self._runner, engine.host.pool, engine.progress),
             self._runner.scheduler.slots.cached_keys,
         )
 

@@ -5,6 +5,7 @@ tiny models, and judges no speed. The parts `amx` and `chain` need no card, and 
 """
 
 import argparse
+import os
 import sys
 import tempfile
 import time
@@ -15,6 +16,7 @@ import torch
 from benchmarks.gpu.parts import PARTS, run_parts
 from benchmarks.gpu.setup import Row, Setup
 from benchmarks.lib import report
+from tests.support import gpu_stand_in
 
 _ON_THE_HOST = {"amx", "chain"}
 
@@ -31,6 +33,9 @@ def main() -> None:
         parser.error(f"there is no part {unknown.pop()}")
     if args.device == "host" and set(names) - _ON_THE_HOST:
         parser.error("every part but amx and chain needs --device")
+
+    if args.device == "cpu":
+        os.environ.update(gpu_stand_in.environment())
 
     rows = [report.show(_software())]
     with tempfile.TemporaryDirectory() as cache_dir:

@@ -22,7 +22,8 @@ from benchmarks.gpu.setup import Row, Setup, model_folder, random_prompt
 from engine.backends.cpu import _native
 from engine.full_pass import full_pass
 from engine.kv.static import StaticKv
-from engine.loading.loader import Engine, load_engine
+from engine.loading.loaded_model import LoadedModel
+from engine.loading.loader import load_model
 from engine.settings import EngineSettings
 from kvrelay.internal.host.cpus import CpuList
 from launcher.placement.topology import read_topology
@@ -104,18 +105,18 @@ def _spread(count: int) -> CpuList:
 
 
 @functools.cache
-def _engine(settings: EngineSettings, count: int) -> Engine:
-    return load_engine(replace(settings, cpus=_spread(count)))
+def _engine(settings: EngineSettings, count: int) -> LoadedModel:
+    return load_model(replace(settings, cpus=_spread(count)))
 
 
 def _on_kvrelay(settings: EngineSettings, prompt: list[int], count: int) -> float:
     engine, anywhere = _engine(settings, count), os.sched_getaffinity(0)
     kv = StaticKv(engine.kv_shape, len(prompt), slots=1)  # a new prompt pays for its pages
-    engine.pool.pin_caller()
+    engine.host.pool.pin_caller()
     started = time.perf_counter()
-    list(full_pass(engine.backend, prompt, 0, kv.tensor, 0, engine.pool.width()))
+    list(full_pass(engine.backend, prompt, 0, kv.tensor, 0, engine.host.pool.width()))
     seconds = time.perf_counter() - started
-    engine.pool.rest()
+    engine.host.pool.rest()
     os.sched_setaffinity(0, anywhere)
     return seconds
 

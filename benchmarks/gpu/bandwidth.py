@@ -24,6 +24,7 @@ from engine.weights.formats.precision import Precision
 from engine.weights.formats.stored import Floats, Stored
 from engine.weights.sources.source import RandomWeights
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
+from tests.support.gpu_stand_in.device import device_of
 
 _CONTEXT = 2048
 _TARGET_SHARES = {1: 0.6, 32: 0.5}  # by batch, in bfloat16
@@ -44,7 +45,7 @@ class MadeOnCard(RandomWeights):
 
 
 def measure(setup: Setup) -> Iterator[Row]:
-    device = Device(setup.device)
+    device = device_of(setup.device)
     _, program = record_model(setup.config("8b"))
     bandwidth = _bandwidth(device, 1 << 20 if setup.is_trial else 1 << 31)
     yield {"what": "bandwidth", "card": device.name, "gb_per_s": bandwidth / 1e9}

@@ -28,7 +28,8 @@ from engine.graph.backend import Capacity, run_whole
 from engine.graph.batch import Batch, Entry, SamplingParams
 from engine.kv.paged import PagedKv
 from engine.kv.transfer.receiver import Receiver
-from engine.loading.loader import Engine, load_engine
+from engine.loading.loaded_model import LoadedModel
+from engine.loading.loader import load_model
 from engine.settings import EngineSettings
 from engine.speed import flops
 from kvrelay.internal.host.cpus import CpuList
@@ -85,7 +86,7 @@ def measure(setup: Setup) -> Iterator[Row]:
             for place, log in zip(places, logs, strict=True)
         ]
         # While the nodes import torch, so that the weights are packed here, on every CPU.
-        engine = load_engine(settings)
+        engine = load_model(settings)
         addresses = [_address(node, log) for node, log in zip(nodes, logs, strict=True)]
         runs = uvloop.run(_run_all(_Decoder(engine), addresses, lengths, prompts, deadline))
 
@@ -163,7 +164,7 @@ def _address(node: subprocess.Popen[bytes], log: Path) -> str:
 class _Decoder:
     """Does a decode node's part in the first token."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: LoadedModel) -> None:
         self._engine = engine
         self.work = flops(engine.backend.program, engine.backend.plan)
         self._table = list(range(engine.budget.max_model_len // BLOCK_TOKENS))
@@ -182,7 +183,7 @@ class _Decoder:
         receiver.commit()
         batch = Batch([Entry(prompt[-1:], len(prompt) - 1, self._table, SamplingParams())])
         run_whole(self._engine.backend, self._workspace, batch, self._kv.tensor)
-        self._engine.pool.rest()
+        self._engine.host.pool.rest()
         return int(batch.sampled[0])
 
 

@@ -51,10 +51,14 @@ class Setup(NamedTuple):
         if self.alone:
             self.alone.wait()
 
+    def device_flag(self) -> str:
+        """In a trial, commands ask for a CUDA card and get the stand-in."""
+        return "--device=cuda" if self.is_trial else f"--device={self.device}"
+
     def serve_flags(self) -> list[str]:
         return [
             "--load-format=dummy",
-            f"--device={self.device}",
+            self.device_flag(),
             "--disaggregate=always",
             f"--cache-dir={self.cache_dir}",
         ]

@@ -20,8 +20,9 @@ _LONGEST_OUTPUT = 20_000
 def measure(setup: Setup) -> Iterator[Row]:
     workers = min(max(len(os.sched_getaffinity(0)) * 2 // 3, 1), _MOST_WORKERS)
     options = ["-q", "--tb=short", f"--numprocesses={workers}", "--dist=worksteal"]
+    kernels = ["--kernels=torch"] if setup.is_trial else []  # Triton's interpreter takes minutes
     commands = {
-        "the doctor": ["launcher", "doctor", f"--device={setup.device}"],
+        "the doctor": ["launcher", "doctor", setup.device_flag(), *kernels],
         "the tests": ["pytest", *options, *(_TRIAL_TESTS if setup.is_trial else _TESTS)],
     }
     with ThreadPoolExecutor() as pool:

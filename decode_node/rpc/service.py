@@ -16,7 +16,7 @@ from decode_node.scheduling.sequence import Transfer
 from decode_node.settings import DecodeSettings
 from decode_node.step.core import EngineCore
 from decode_node.step.stream import Failure, Mailbox, NotFiniteError, Stream
-from engine.loading.loader import Engine
+from engine.loading.loaded_model import LoadedModel
 from kvrelay.internal.grammar.compiler import GrammarError, Grammars
 from kvrelay.internal.net.rpc import write_all
 from kvrelay.internal.node.base import Context, Node, traced
@@ -31,7 +31,7 @@ _MOVE = DecodeResponse(interruption=Interruption(cause=Interruption.CAUSE_DRAINI
 
 class DecodeNode(Node, DecodeServicer):
     def __init__(
-        self, engine: Engine, settings: DecodeSettings, grammars: Grammars | None = None
+        self, engine: LoadedModel, settings: DecodeSettings, grammars: Grammars | None = None
     ) -> None:
         config = SchedulerConfig(
             settings.max_num_seqs, settings.max_waiting_requests, settings.step_tokens
@@ -47,7 +47,7 @@ class DecodeNode(Node, DecodeServicer):
             engine.fingerprint,
             engine.config.vocab_size,
             engine.budget.max_model_len,
-            ComputeThread(self._core, engine.pool, engine.progress),
+            ComputeThread(self._core, engine.host.pool, engine.progress),
             cached_keys=pool.cached_keys[0],
             cached_window_keys=pool.cached_keys[-1] if pool.layout.windows.size else None,
         )

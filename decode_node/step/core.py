@@ -15,7 +15,7 @@ from decode_node.step.outbox import Outbox
 from decode_node.step.pages import allocate_pages
 from decode_node.step.scheduled import ScheduledStream, assign_rows
 from decode_node.step.stream import Failure, NotFiniteError, Stream, TransferResult
-from engine.loading.loader import Engine
+from engine.loading.loaded_model import LoadedModel
 from kvrelay.internal.grammar.compiler import GrammarError
 from kvrelay.internal.node.snapshot import Publisher
 from kvrelay.v1.common_pb2 import TokenLogprobs
@@ -38,7 +38,7 @@ class EngineCore:
     back through each stream's mailbox and through `snapshots`."""
 
     def __init__(
-        self, engine: Engine, config: SchedulerConfig, speculation: str | None = None
+        self, engine: LoadedModel, config: SchedulerConfig, speculation: str | None = None
     ) -> None:
         self._engine = engine
         self.pages = allocate_pages(engine, config)
@@ -180,7 +180,7 @@ class EngineCore:
             if len(prompts) < len(scheduled):  # the live streams' part is not the prompts' cost
                 fixed = self._engine.speed.cost().fixed
                 seconds -= min(max(self._timings.step_seconds - fixed, 0), seconds / 2)
-            self._engine.speed.observe(prompts, seconds * self._engine.pool.width())
+            self._engine.speed.observe(prompts, seconds * self._engine.host.pool.width())
 
     def _take_snapshot(self) -> Snapshot:
         return Snapshot(take_snapshot(self._scheduler, self._timings), copy.copy(self._counters))

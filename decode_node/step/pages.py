@@ -14,8 +14,7 @@ from engine.graph.cache_layout import CacheLayout
 from engine.kv.block_pool import BlockPool
 from engine.kv.on_device import DeviceKv, StagingKv
 from engine.kv.paged import PagedKv
-from engine.loading.gpu_loader import GpuEngine
-from engine.loading.loader import Engine
+from engine.loading.loaded_model import LoadedModel
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 
 _POLL_SECONDS = 0.0002
@@ -32,15 +31,16 @@ class Pages(NamedTuple):
     await_uploads: Callable[[], bool] = lambda: False
 
 
-def allocate_pages(engine: Engine, config: SchedulerConfig) -> Pages:
+def allocate_pages(engine: LoadedModel, config: SchedulerConfig) -> Pages:
     layout = CacheLayout.full(engine.kv_shape.layers)
     pool = BlockPool(engine.budget.tokens // BLOCK_TOKENS, layout)
-    if not isinstance(engine, GpuEngine):
+    gpu = engine.gpu
+    if not gpu:
         kv = PagedKv(engine.kv_shape, pool.num_pages)
         return Pages(kv.tensor, kv, Scheduler(pool, config, engine.speed.cost))
 
-    on_device = DeviceKv(engine.pool_shape, pool.num_pages, engine.backend.device)
-    staging = StagingKv(engine.kv_shape, engine.staging_blocks, engine.backend.device)
+    on_device = DeviceKv(gpu.pool_shape, pool.num_pages, gpu.device)
+    staging = StagingKv(engine.kv_shape, gpu.staging_blocks, gpu.device)
     upload = partial(on_device.upload, staging)
     landing = StagedLanding[Stream](pool, BlockPool(staging.blocks, layout), upload)
     config = config._replace(max_step_seconds=_LONGEST_GPU_STEP_SECONDS)

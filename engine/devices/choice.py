@@ -49,10 +49,13 @@ def choose_device(
     probe: Callable[[GpuKind], Probe] = probe_apart,
     cards: Callable[[], list[Card]] = find_cards,
 ) -> Choice:
+    """Returns the device to decode on. Raises SetupError if a GPU is needed and none will do."""
     choice = _choose(settings, probe, cards)
-    native = choice.device == "cpu" and settings.kernels not in GPU_KERNELS
-    if native and settings.kv_cache_dtype == "fp8":
-        raise SetupError("--kv-cache-dtype fp8 needs a GPU, and decoding would be on the CPU.")
+    if choice.device == "cpu" and settings.kv_cache_dtype == "fp8":
+        problem = "--kv-cache-dtype fp8 needs a GPU, and decoding would be on the CPU."
+        if settings.kernels not in GPU_KERNELS:
+            raise SetupError(problem)
+        log.warning("%s It is ignored, as --kernels %s is.", problem, settings.kernels)
     return choice
 
 
@@ -74,11 +77,6 @@ def _choose(
         if not (found := probe(kind)).problem:
             return Choice(kind, found)
         log.warning("The %s is not used: %s --device cpu silences this.", card, found.problem)
-    if settings.kernels in GPU_KERNELS:
-        raise SetupError(
-            f"--kernels {settings.kernels} is for a GPU, and none can be used. "
-            "To try it on the CPU, slowly, add --device cpu."
-        )
     return Choice("cpu")
 
 

@@ -13,7 +13,7 @@ DEFAULT_SHARE = 0.5
 _CLAIMABLE_SHARE, _CLAIMED_PART = 0.8, 1 / 3
 
 
-class Host(NamedTuple):
+class HostMemory(NamedTuple):
     free_bytes: int  # before the first of its nodes began, less the others' own copies of weights
     claimed_bytes: int  # by the others' KV caches
 
@@ -29,7 +29,7 @@ def plan_budget(
     token_bytes: int,
     weight_bytes: int,
     free_bytes: int,
-    host: Host | None = None,
+    host: HostMemory | None = None,
 ) -> KvBudget:
     left = free_bytes - weight_bytes
     if left <= 0:

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
-from engine.loading.kv_budget import Host, KvBudget
+from engine.loading.kv_budget import HostMemory, KvBudget
 from kvrelay.internal.host.cgroup import host_free_bytes
 from kvrelay.internal.host.claims import Claims
 
 
 def claim_budget(
     claims: Claims,
-    plan: Callable[[Host], KvBudget],
+    plan: Callable[[HostMemory], KvBudget],
     token_bytes: int,
     weight_bytes: int,
     shared_as: str | None,
@@ -23,7 +23,7 @@ def claim_budget(
         # Now, part of what the others have claimed is no longer free, and would count twice.
         free = others[0]["host_free_bytes"] if others else host_free_bytes()
         copies = {c["weights"]: c["weight_bytes"] for c in others if c["weights"] != copy}
-        budget = plan(Host(free - sum(copies.values()), sum(c["kv_bytes"] for c in others)))
+        budget = plan(HostMemory(free - sum(copies.values()), sum(c["kv_bytes"] for c in others)))
         own = {"kv_bytes": budget.tokens * token_bytes, "weight_bytes": weight_bytes}
         claims.hold({"host_free_bytes": free, "weights": copy, **own})
     return budget

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -33,6 +34,7 @@ class OpenedModel:
 
     @classmethod
     def of(cls, settings: EngineSettings) -> Self:
+        """Finds or downloads the checkpoint, and records its program. It loads no weights."""
         dummy = settings.load_format == "dummy"
         checkpoint = Checkpoint.of(settings, weights=not dummy, check=supported_config)
         config = read_config(checkpoint.config)
@@ -51,8 +53,9 @@ class OpenedModel:
         dtype = DTYPES[self.precision.dtype]
         return KvShape(program.layers, program.kv_heads, program.head_dim, dtype)
 
+    @cached_property
     def fingerprint(self) -> Fingerprint:
-        """Reads all the weights, unless an earlier start has."""
+        """The digests that tell models apart. It reads the weights, unless they are known."""
         dummy = isinstance(self.source, RandomWeights)
         return Fingerprint(
             config=self.checkpoint.config_digest(),
@@ -70,7 +73,7 @@ class OpenedModel:
 
 
 def supported_config(raw: dict[str, Any]) -> ModelConfig:
-    """Refuses all that config.json alone can tell."""
+    """Reads config.json, and refuses whatever it alone shows to be unsupported."""
     config = read_config(raw)
     parse_scheme(raw)
     return config

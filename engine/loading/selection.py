@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 
+from engine.settings import GPU_KERNELS
 from kvrelay.internal.errors import SetupError
 
 log = logging.getLogger(__name__)
@@ -17,6 +18,9 @@ def choose_kernels(
 
     `builds` are those that this CPU can run, fastest first. One that is forced must have no fault.
     """
+    if wanted in GPU_KERNELS:
+        log.warning("--kernels %s is for a GPU. This node has none, so it uses the CPU's.", wanted)
+        wanted = "auto"
     if wanted not in ("auto", REFERENCE, *builds):
         usable = ", ".join(["auto", *builds, REFERENCE])
         raise SetupError(f"--kernels {wanted} cannot run here. These can: {usable}.")

@@ -13,10 +13,10 @@ from engine.backends.gpu.device import Device
 from engine.devices.cards import find_cards
 from engine.devices.choice import choose_device, probe_apart
 from engine.loading.gpu_budget import GpuMemory
-from engine.loading.gpu_loader import in_a_type_of
 from engine.loading.kernel_sets import CpuKernels, GpuKernels
 from engine.loading.kv_budget import size
 from engine.loading.opened_model import OpenedModel
+from engine.loading.targets.gpu import in_a_type_of
 from engine.settings import GPU_KERNELS
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.host.cgroup import free_memory_bytes
@@ -49,6 +49,9 @@ def examine(settings: DoctorSettings) -> bool:
         if gpu:
             title = f"GPU kernels ({gpu.name}, on {gpu.device.name})"
             report.section(title, report_kernels(gpu, _USUAL_HEAD_DIM))
+        elif settings.kernels in GPU_KERNELS:
+            note = "It is for a GPU, and none is used. Nodes would use the CPU's kernels."
+            report.section("GPU kernels", [Row(f"--kernels {settings.kernels}", note, "warning")])
         if settings.model:
             _plan_model(settings, report, mesh, cpu, gpu)
     except SetupError as error:
@@ -78,7 +81,7 @@ def _kernel_sets(
     cpu = CpuKernels(
         wanted if wanted in builds else builds[0], start_pool(node.cpus, pin=node.pin_threads)
     )
-    if not settings.uses_gpu_backend:
+    if settings.device == "cpu":
         return cpu, None
     return cpu, GpuKernels("torch" if wanted == "torch" else "triton", Device(settings.device))
 

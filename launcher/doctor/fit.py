@@ -9,9 +9,9 @@ from decode_node.step.model_runner import capacity_for
 from engine.backends.cpu.packing import packed_bytes
 from engine.backends.gpu.backend import workspace_bytes
 from engine.loading.gpu_budget import GpuMemory, plan_gpu_budget
-from engine.loading.gpu_loader import pool_shape
 from engine.loading.kv_budget import KvBudget, plan_budget, size
 from engine.loading.opened_model import OpenedModel
+from engine.loading.targets.gpu import pool_shape
 from engine.weights.formats.precision import Precision
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS

@@ -76,8 +76,10 @@ def _speeds(probe: Probe) -> str:
 
 
 def kernels_of(role: str, settings: ServeSettings) -> str:
-    """Returns a role's --kernels. A GPU's are not given to CPU nodes, nor a CPU's to GPU nodes."""
-    on_gpu = role == "decode" and settings.uses_gpu_backend
+    """Returns a role's --kernels. A GPU's go only to GPU nodes, and a CPU's only to CPU nodes."""
+    if settings.device == "cpu":
+        return settings.kernels  # a node warns of a GPU's, and uses the CPU's
+    on_gpu = role == "decode"
     return settings.kernels if on_gpu == (settings.kernels in GPU_KERNELS) else "auto"
 
 

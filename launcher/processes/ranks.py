@@ -47,10 +47,10 @@ def check_ranks(settings: EngineSettings) -> None:
     """Refuses what ranks cannot be combined with. The device is no longer auto."""
     if (ranks := settings.tensor_parallel_size) == 1:
         return
-    if isinstance(settings, DeviceSettings) and settings.uses_gpu_backend:
+    if isinstance(settings, DeviceSettings) and settings.device != "cpu":
         raise SetupError(
-            f"--tensor-parallel-size {ranks} splits only CPU nodes, and decoding would be on the "
-            "GPU back end. Leave it out, or give --device cpu and no GPU's --kernels."
+            f"--tensor-parallel-size {ranks} splits only CPU nodes, and decoding would be on a "
+            "GPU. Leave it out, or give --device cpu."
         )
     if settings.claims_dir:
         raise SetupError(
@@ -92,7 +92,7 @@ def run_rank(settings: RankSettings) -> None:
     # A supervisor may signal every process of a service, and the node needs its ranks to drain.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    from engine.loading.ranks_loader import run_follower
+    from engine.loading.targets.ranks import run_follower
 
     with contextlib.suppress(RankLostError):
         link = Link(socket.socket(fileno=settings.link))

@@ -10,7 +10,7 @@ from opentelemetry.trace import INVALID_SPAN
 from decode_node.rpc.service import DecodeNode
 from decode_node.settings import DecodeSettings
 from decode_node.step.stream import Mailbox, Stream
-from engine.loading.loader import load_engine
+from engine.loading.loader import load_model
 from engine.settings import EngineSettings
 from kvrelay.internal.net.kv_wire import checksum
 from kvrelay.internal.net.rpc import open_channel
@@ -28,7 +28,7 @@ PROMPT = list(range(1000, 1070))
 @pytest.fixture(scope="module")
 def load(tiny_model, tmp_path_factory):
     fixed = {"model": str(tiny_model), "cache_dir": str(tmp_path_factory.mktemp("cache"))}
-    return lambda **more: load_engine(
+    return lambda **more: load_model(
         EngineSettings(**fixed, max_model_len=100, pin_threads=False, **more)
     )
 

@@ -11,29 +11,30 @@ from decode_node.step.core import EngineCore
 from decode_node.step.stream import Mailbox, Stream
 from engine.backends.gpu import torch_ops
 from engine.graph.backend import Capacity
-from engine.loading.gpu_loader import load_gpu_engine
-from engine.loading.loader import load_engine
+from engine.loading.loader import load_gpu_model, load_model
 from kvrelay.internal.errors import SetupError
 from kvrelay.v1.decode_pb2 import DecodeRequest
 from prefill_node.service import PrefillNode
 from prefill_node.settings import PrefillSettings
 from tests.decode_node.test_service import decode_node, prefill_node, tokens_of
+from tests.support.gpu_stand_in.device import standing_in
 from tests.support.scripted import until
 
 
 @pytest.fixture(scope="module")
 def settings(tiny_model):
-    usual = {"model": str(tiny_model), "device": "cpu", "kernels": "torch", "pin_threads": False}
+    usual = {"model": str(tiny_model), "device": "cuda", "kernels": "torch", "pin_threads": False}
     return lambda **more: DecodeSettings(**usual | {"kv_cache_memory_bytes": 384 * 256} | more)
 
 
 @pytest.fixture(scope="module")
 def prefill_engine(settings):
-    return load_engine(settings(kernels="auto"))
+    return load_model(settings(kernels="auto"))
 
 
 def on_stand_in(settings):
-    return load_gpu_engine(settings, Capacity(16, 16, 4, 16))
+    with standing_in():
+        return load_gpu_model(settings, Capacity(16, 16, 4, 16))
 
 
 async def test_a_slow_prefill_holds_no_page_and_stops_no_stream(settings, prefill_engine):
@@ -82,7 +83,7 @@ async def test_a_float16_card_takes_bfloat16_kv(settings):
     for dtype in ("bfloat16", "float16"):
         async with (
             decode_node(on_stand_in(settings(dtype=dtype))) as generate,
-            prefill_node(load_engine(settings(kernels="auto", dtype="bfloat16"))) as target,
+            prefill_node(load_model(settings(kernels="auto", dtype="bfloat16"))) as target,
         ):
             (first, *_) = await generate(prefill=target, top_logprobs=0)
             logprobs.append(first.tokens.logprobs[0].chosen.logprob)

@@ -112,6 +112,8 @@ def choose(cards, usable, **settings):
         ([ARC, RTX], ["xpu"], {}, "xpu", True),
         ([ARC], [], {"device": "cpu"}, "cpu", False),
         ([RTX], ["cuda"], {"kernels": "avx2"}, "cpu", False),
+        ([ARC], [], {"kernels": "triton"}, "cpu", True),
+        ([], [], {"kernels": "torch", "kv_cache_dtype": "fp8"}, "cpu", False),
         ([INTEGRATED], ["xpu"], {}, "cpu", False),
         ([INTEGRATED], ["xpu"], {"device": "xpu"}, "xpu", False),
     ],
@@ -121,9 +123,7 @@ def test_auto_takes_a_card_or_says_why_not(caplog, cards, usable, settings, devi
     assert ("is not used: torch is too old." in caplog.text) == warns
 
 
-@pytest.mark.parametrize(
-    "settings", [{"device": "xpu"}, {"kernels": "triton"}, {"kv_cache_dtype": "fp8"}]
-)
+@pytest.mark.parametrize("settings", [{"device": "xpu"}, {"kv_cache_dtype": "fp8"}])
 def test_what_needs_a_gpu_never_falls_back(settings):
     with pytest.raises(SetupError):
         choose([ARC], [], **settings)

@@ -13,7 +13,6 @@ import torch
 
 from engine.backends.cpu import _native
 from engine.backends.cpu.backend import NativeBackend
-from engine.backends.gpu.device import Device
 from engine.devices.cards import Card
 from engine.devices.choice import Probe
 from engine.kv.shape import KvShape
@@ -30,6 +29,8 @@ from launcher.doctor.software import describe_software
 from launcher.placement.topology import read_topology
 from tests.engine.harness import shared_pool
 from tests.launcher.machines import server, with_quota, write
+from tests.support import gpu_stand_in
+from tests.support.gpu_stand_in.device import StandIn
 
 GIB = 2**30
 LLAMA_8B = {
@@ -59,8 +60,8 @@ def config_only(folder, **config):
 def test_a_whole_report_needs_no_weights_and_tells_no_secret(tmp_path):
     model = config_only(tmp_path, hidden_size=512, intermediate_size=64, num_hidden_layers=2)
     secrets = dict.fromkeys(["HF_TOKEN", "KVRELAY_API_KEY", "KVRELAY_MESH_TOKEN"], "hunter2")
-    flags = ["--context=100", "--device=cpu", "--kernels=torch"]
-    _, text = doctor(model, *flags, HOME=str(tmp_path), **secrets)
+    flags = ["--context=100", "--device=cuda", "--kernels=torch"]
+    _, text = doctor(model, *flags, HOME=str(tmp_path), **secrets, **gpu_stand_in.environment())
     assert f"CPU kernels ({_native.builds()[0]})" in text
     assert len(re.findall(r" (\d\d) of \1 agree", text)) == 11, text
     assert "~/model" in text
@@ -166,9 +167,7 @@ def test_an_8b_model_fits_a_12_gb_card_once_it_is_quantised(tmp_path):
 def test_a_prompts_time_is_its_arithmetic_at_the_timed_rates(tmp_path, monkeypatch):
     monkeypatch.setattr(first_token, "_flops_a_second", lambda *_: 1e12)
     _, model = opened(config_only(tmp_path))
-    seconds = first_token.prefill_seconds(
-        kernel_sets.GpuKernels("torch", Device("cpu")), model, 8192
-    )
+    seconds = first_token.prefill_seconds(kernel_sets.GpuKernels("torch", StandIn()), model, 8192)
     # 6.98 billion weights in its layers, and 32 layers of attention that are 4,096 wide.
     assert seconds == pytest.approx((2 * 6.98e9 + 2 * 32 * 4096 * 8192) * 8192 / 1e12, rel=1e-3)
 

@@ -5,10 +5,12 @@ KVRELAY_TEST_DEVICE names a card, as `make test-gpu` does. Without one the CPU s
 
 import os
 import random
+from unittest import mock
 
 import pytest
 import tokenizers
 
+from tests.support import gpu_stand_in
 from tests.support.checkpoints import load_oracle, oracle_logprobs, save_tiny
 from tests.support.serve import serve
 
@@ -19,7 +21,8 @@ if DEVICE != "cpu":
     WAYS["graphs"] = ["--kernels=triton", "--no-enforce-eager"]
 # A token's KV is 768 bytes. So there are 1,024 tokens of pages, and 320 of staging.
 SMALL = ["--dtype=float32", "--kv-cache-memory-bytes=768KiB", "--kv-staging-bytes=256KiB"]
-FLAGS = [f"--device={DEVICE}", "--disaggregate=always", "--max-num-seqs=8", *SMALL]
+ASKED = "cuda" if DEVICE == "cpu" else DEVICE
+FLAGS = [f"--device={ASKED}", "--disaggregate=always", "--max-num-seqs=8", *SMALL]
 VOCABULARY = 1000
 
 
@@ -38,7 +41,8 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=WAYS)
 def mesh(request, model):
-    with serve(model, *FLAGS, *WAYS[request.param]) as mesh:
+    variables = gpu_stand_in.environment() if DEVICE == "cpu" else {}
+    with mock.patch.dict(os.environ, variables), serve(model, *FLAGS, *WAYS[request.param]) as mesh:
         yield mesh
 
 

@@ -11,7 +11,7 @@ import trustme
 
 from decode_node.rpc.service import DecodeNode
 from decode_node.settings import DecodeSettings
-from engine.loading.loader import load_engine
+from engine.loading.loader import load_model
 from engine.settings import EngineSettings
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.net.membership import CERTIFICATE_NAME, Membership, check_listening
@@ -40,7 +40,7 @@ def start_node(stack, tiny_model, tmp_path):
     async def start(role, model=tiny_model, **settings):
         loading = {"cache_dir": str(tmp_path), "max_model_len": 128, "pin_threads": False}
         loading["load_format"] = settings.get("load_format", "auto")
-        engine = load_engine(EngineSettings(model=str(model), **loading))
+        engine = load_model(EngineSettings(model=str(model), **loading))
         node_class, settings_class = ROLES[role]
         node = node_class(engine, settings_class(model="", **settings))
         return await stack.enter_async_context(node.serving("127.0.0.1", 0))

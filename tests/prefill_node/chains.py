@@ -15,7 +15,7 @@ from engine.graph.backend import Capacity, run_whole
 from engine.graph.batch import Batch, Entry, SamplingParams
 from engine.kv.paged import PagedKv
 from engine.kv.transfer.receiver import Receiver
-from engine.loading.loader import load_engine
+from engine.loading.loader import load_model
 from engine.settings import EngineSettings
 from kvrelay.v1.prefill_pb2 import ChainLink, PrefillRequest
 from kvrelay.v1.prefill_pb2_grpc import PrefillStub
@@ -27,7 +27,7 @@ PROMPT = random.Random(0).choices(range(1000), k=500)
 OTHER = random.Random(1).choices(range(1000), k=500)
 
 
-def load_engines(folder):
+def load_models(folder):
     settings = EngineSettings(
         model=str(folder),
         dtype="float32",
@@ -37,7 +37,7 @@ def load_engines(folder):
         cpus=(0,),
         pin_threads=False,
     )
-    return [load_engine(settings) for _ in range(4)]
+    return [load_model(settings) for _ in range(4)]
 
 
 class Gate:

@@ -18,7 +18,7 @@ from tests.prefill_node.chains import (
     cuttable,
     failure,
     holding,
-    load_engines,
+    load_models,
     prefill,
     read_all,
     request_for,
@@ -41,7 +41,7 @@ def models(tmp_path_factory):
         )
         for window in (None, 70)
     }
-    return {name: (load_engines(folder), load_oracle(folder)) for name, folder in folders.items()}
+    return {name: (load_models(folder), load_oracle(folder)) for name, folder in folders.items()}
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from engine.backends.cpu.backend import NativeWorkspace
-from engine.loading.loader import load_engine
+from engine.loading.loader import load_model
 from engine.settings import EngineSettings
 from kvrelay.internal.net.rpc import open_channel
 from kvrelay.internal.scheduling.prefix_keys import block_keys
@@ -25,7 +25,7 @@ from tests.support.scripted import until
 @pytest.fixture(scope="module")
 def engine(tiny_model, tmp_path_factory):
     cache = str(tmp_path_factory.mktemp("cache"))
-    return load_engine(
+    return load_model(
         EngineSettings(
             model=str(tiny_model), max_model_len=4000, cache_dir=cache, pin_threads=False
         )

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from engine.backends.gpu import stand_in
 from kvrelay.internal.errors import SetupError
 
+# An A-series Arc's largest tensor is under 4 GiB, whatever is free.
 _TRIED_TENSOR_BYTES = range(4 << 30, 0, -(128 << 20))
 _DEFAULT_WARPS = 4  # Triton's
 _MOST_WARPS = 16
@@ -39,14 +39,15 @@ def launch_options(kind: str, options: dict[str, Any]) -> dict[str, Any]:
 
 
 class Device:
-    """The first visible card of a kind. The kind "cpu" is a stand-in for tests."""
+    """The first visible card of a kind."""
 
-    def __init__(self, kind: str) -> None:
+    def __init__(self, kind: str, api: Any = None) -> None:
+        """`api` is the module that drives it, which by default is torch's for that kind."""
         self.kind = kind
         self.torch = torch.device(kind)
         self.graphs_by_default = kind != "xpu"  # where they have crashed in recent releases
         self.has_int4_matmul = kind == "xpu"
-        self._api: Any = stand_in if kind == "cpu" else getattr(torch, kind)
+        self._api: Any = api or getattr(torch, kind)
         properties = self._api.get_device_properties(0)
         self.name: str = properties.name
         self.cores: int = (
@@ -56,7 +57,7 @@ class Device:
         self._side_stream = self._api.Stream()
 
     def memory(self) -> tuple[int, int]:
-        """Free and total bytes. Some of Intel's drivers call all of it free, or will not say."""
+        """Returns free and total bytes. Some of Intel's drivers call it all free, or won't say."""
         held = self.held_bytes()
         try:
             free, total = self._api.mem_get_info()
@@ -67,13 +68,13 @@ class Device:
         return min(free, total - held), total
 
     def held_bytes(self) -> int:
-        """By this process's tensors."""
+        """Returns the memory that this process's tensors take."""
         self._api.empty_cache()
         held: int = self._api.memory_reserved()
         return held
 
     def largest_tensor(self) -> int | None:
-        """In bytes, if there is a limit. An A-series Arc's is under 4 GiB, whatever is free."""
+        """Finds the most bytes in one tensor, if there is a limit. An A-series Arc has one."""
         for size in _TRIED_TENSOR_BYTES if self.kind == "xpu" else ():
             with contextlib.suppress(torch.OutOfMemoryError):
                 torch.empty(size, dtype=torch.uint8, device=self.torch)
@@ -82,8 +83,8 @@ class Device:
         return None
 
     def pinned(self, count: int, dtype: torch.dtype) -> Tensor:
-        """Host memory that the card copies by itself. torch takes the next power of two of it."""
-        return torch.empty(count, dtype=dtype, pin_memory=self.kind != "cpu")
+        """Allocates host memory that the card copies by itself. torch takes a power of two."""
+        return torch.empty(count, dtype=dtype, pin_memory=True)
 
     def synchronize(self) -> None:
         """Waits for this thread's stream alone, and so not for an upload."""
@@ -122,16 +123,12 @@ class Device:
         return replay
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-        if self.kind == "cpu":
-            stand_in.submit(lambda: stand_in.interpret(kernel, grid, *args, **options))
-        else:
-            kernel[grid](*args, **launch_options(self.kind, options))
+        """Queues a Triton kernel."""
+        kernel[grid](*args, **launch_options(self.kind, options))
 
     def matmul(self, out: Tensor, x: Tensor, weight: Tensor) -> None:
-        """x @ weight.T by the vendor's library, into float32."""
-        if self.kind == "cpu":
-            stand_in.submit(lambda: torch.mm(x.float(), weight.float().T, out=out))
-        elif x.dtype == torch.float32:
+        """Computes x @ weight.T by the vendor's library, into float32."""
+        if x.dtype == torch.float32:
             torch.mm(x, weight.T, out=out)
         elif self.kind == "cuda":
             torch.mm(x, weight.T, out_dtype=torch.float32, out=out)
@@ -139,21 +136,16 @@ class Device:
             out.copy_(torch.mm(x, weight.T))
 
     def pack_int4(self, pairs: Tensor) -> Tensor:
-        """For `int4_matmul`, from bytes of [outputs, inputs / 2] whose low nibble comes first."""
-        if self.kind == "cpu":
-            return pairs.view(torch.int32)
+        """Packs bytes of [outputs, inputs / 2], low nibble first, for `int4_matmul`."""
         packed: Tensor = torch.ops.aten._convert_weight_to_int4pack(pairs, 8)
         return packed
 
     def int4_matmul(
         self, out: Tensor, x: Tensor, codes: Tensor, group: int, scales: Tensor, zeros: Tensor
     ) -> None:
-        """Where `has_int4_matmul`. A weight is scale * (code - zero).
+        """Multiplies by int4 codes, where `has_int4_matmul`. A weight is scale * (code - zero).
 
         `scales` has x's type and `zeros` is int8, and both are [groups, outputs].
         """
         operands = (x, codes, group, scales, zeros)
-        if self.kind == "cpu":
-            stand_in.submit(lambda: out.copy_(stand_in.int4_matmul(*operands)))
-        else:
-            out.copy_(torch.ops.aten._weight_int4pack_mm_with_scales_and_zeros(*operands))
+        out.copy_(torch.ops.aten._weight_int4pack_mm_with_scales_and_zeros(*operands))

@@ -1,6 +1,6 @@
 import pytest
 
-from engine.loading.loader import load_engine
+from engine.loading.loader import load_model
 from engine.settings import EngineSettings
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.grammar.compiler import Grammars
@@ -14,7 +14,7 @@ def grammars(tiny_model):
 
 @pytest.fixture(scope="session")
 def engine(tiny_model):
-    return load_engine(
+    return load_model(
         EngineSettings(model=str(tiny_model), dtype="float32", max_model_len=400, pin_threads=False)
     )
 

@@ -1,15 +1,17 @@
 """In float32, a node that speculates answers as one that does not."""
 
 import asyncio
+import contextlib
 import os
 
 import pytest
 
 from decode_node.speculation.drafter import Drafter
 from decode_node.step.model_runner import capacity_for
-from engine.loading.gpu_loader import load_gpu_engine
+from engine.loading.loader import load_gpu_model
 from engine.settings import DeviceSettings
 from tests.decode_node.sampling.harness import EOS, PROMPT, SCHEMA, decode_node
+from tests.support.gpu_stand_in.device import standing_in
 
 CONFIG = '{"method": "ngram", "prompt_lookup_min": 1}'
 # A random model repeats itself only if it is given few tokens to choose from.
@@ -73,12 +75,13 @@ async def test_the_gpus_path_edits_scores_and_speculates_as_the_cpu_does(
     settings = DeviceSettings(
         model=str(tiny_model),
         dtype="float32",
-        device=device,
+        device="cuda" if device == "cpu" else device,
         kernels="torch" if device == "cpu" else "auto",
         kv_cache_memory_bytes=1 << 20,
     )
     fields = REQUESTS["penalised"] | {"max_tokens": 40, "top_logprobs": 2, "top_prompt_logprobs": 0}
-    engine = load_gpu_engine(settings, capacity_for(4, 48))
+    with standing_in() if device == "cpu" else contextlib.nullcontext():
+        engine = load_gpu_model(settings, capacity_for(4, 48))
     async with decode_node(engine, grammars, speculative_config=CONFIG) as gpu:
         for grammar in ("", REQUESTS["regex"]["grammar"]):
             plain, fast = [await each.generate(grammar=grammar, **fields) for each in (node, gpu)]

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from engine.loading import memory_claim
-from engine.loading.kv_budget import Host, plan_budget
+from engine.loading.kv_budget import HostMemory, plan_budget
 from engine.settings import EngineSettings
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.host.claims import Claims
@@ -14,7 +14,7 @@ GB, TOKEN_BYTES = 10**9, 1000
 
 
 def kv_bytes(claimed, free=101 * GB, **settings):
-    host = Host(free_bytes=101 * GB, claimed_bytes=claimed)
+    host = HostMemory(free_bytes=101 * GB, claimed_bytes=claimed)
     budget = plan_budget(EngineSettings(model="", **settings), 4096, TOKEN_BYTES, GB, free, host)
     return budget.tokens * TOKEN_BYTES
 

@@ -9,7 +9,7 @@ from engine.backends.cpu.backend import NativeBackend
 from engine.backends.cpu.packed_model import PackedModel
 from engine.loading import kernel_sets
 from engine.loading.kv_budget import plan_budget
-from engine.loading.loader import load_engine
+from engine.loading.loader import load_model
 from engine.settings import EngineSettings
 from engine.weights.formats.precision import round_to
 from kvrelay.internal.errors import SetupError
@@ -22,7 +22,7 @@ GIB = 2**30
 @pytest.fixture
 def load(tmp_path):
     fixed = {"cache_dir": str(tmp_path / "cache"), "pin_threads": False}
-    return lambda folder, **more: load_engine(EngineSettings(model=str(folder), **fixed, **more))
+    return lambda folder, **more: load_model(EngineSettings(model=str(folder), **fixed, **more))
 
 
 def test_the_fingerprint_follows_the_content_alone(tmp_path, load):
@@ -93,6 +93,12 @@ def test_kernels_that_disagree_are_stepped_down_from(tiny_model, load, monkeypat
         load(tiny_model, kernels=BUILDS[0])
     with pytest.raises(SetupError, match="cannot run here"):
         load(tiny_model, kernels="sse9")
+
+
+@pytest.mark.parametrize("kernels", ["torch", "triton"])
+def test_a_gpus_kernels_without_a_gpu_give_way_to_the_cpus(tiny_model, load, caplog, kernels):
+    assert load(tiny_model, kernels=kernels).backend.name == BUILDS[0]
+    assert f"--kernels {kernels} is for a GPU" in caplog.text
 
 
 def budget(free, **settings):

@@ -15,7 +15,7 @@ from engine.kv.shape import KvShape
 from engine.kv.static import StaticKv
 from engine.kv.transfer.receiver import Receiver
 from engine.kv.transfer.sender import layer_chunks
-from engine.loading.loader import load_engine
+from engine.loading.loader import load_model
 from engine.loading.opened_model import OpenedModel
 from engine.models import ARCHITECTURES, record_model
 from engine.settings import EngineSettings
@@ -118,6 +118,6 @@ def test_tied_embeddings_follow_the_tensors_as_in_transformers(tmp_path, saved):
 
 def test_a_head_size_without_kernels_falls_back_with_a_warning(tmp_path, caplog):
     save_tiny_llama(tmp_path, vocab_size=301, head_dim=20)
-    engine = load_engine(EngineSettings(model=str(tmp_path), dtype="float32", pin_threads=False))
+    engine = load_model(EngineSettings(model=str(tmp_path), dtype="float32", pin_threads=False))
     assert_same(decoded_logits(engine.backend), oracle_logits(tmp_path))
     assert "Falling back to the slow PyTorch reference" in caplog.text

@@ -10,7 +10,7 @@ import xxhash
 
 from engine.backends.cpu.packing import pack
 from engine.graph.program import Matrix
-from engine.loading.loader import load_engine
+from engine.loading.loader import load_model
 from engine.settings import EngineSettings
 from engine.weights import disk_cache
 from engine.weights.disk_cache import DiskCache
@@ -93,7 +93,7 @@ def test_a_change_to_packing_comes_with_a_new_format_version():
 
 
 def load(model, cache):
-    return load_engine(EngineSettings(model=str(model), cache_dir=str(cache), pin_threads=False))
+    return load_model(EngineSettings(model=str(model), cache_dir=str(cache), pin_threads=False))
 
 
 def test_an_unusable_folder_costs_only_the_cache(tiny_model, tmp_path, caplog):

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 from engine.graph.program import Matrix
-from engine.loading import loader
-from engine.loading.loader import load_engine
+from engine.loading import self_check
+from engine.loading.loader import load_model
 from engine.models import record_model
 from engine.settings import EngineSettings
 from engine.weights import held
@@ -45,7 +45,7 @@ def copy(made, tmp_path):
 @pytest.fixture
 def load(tmp_path):
     fixed = {"cache_dir": str(tmp_path / "cache"), "dtype": "float32", "pin_threads": False}
-    return lambda folder, **more: load_engine(EngineSettings(model=str(folder), **fixed, **more))
+    return lambda folder, **more: load_model(EngineSettings(model=str(folder), **fixed, **more))
 
 
 @pytest.fixture(autouse=True)
@@ -160,7 +160,12 @@ def test_vllms_names_check_the_checkpoints_kind(made, load, tiny_model, caplog):
 
 def test_the_start_up_check_covers_the_checkpoints_formats(made, load, monkeypatch):
     checked = set()
-    monkeypatch.setattr(loader, "agrees_with_reference", lambda *args: not checked.add(args[-1]))
+
+    def check_kernels(kernels, precision, *rest):
+        checked.add(precision)
+        return []
+
+    monkeypatch.setattr(self_check, "check_kernels", check_kernels)
     load(made("awq")[0])
     assert checked == {FLOAT32, Precision("float32", "int4")}
 

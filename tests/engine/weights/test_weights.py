@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from engine.graph.program import Matrix
-from engine.loading.loader import load_engine
+from engine.loading.loader import load_model
 from engine.settings import EngineSettings
 from engine.weights import held
 from engine.weights.formats.precision import as_floats, round_to
@@ -84,8 +84,8 @@ def test_overrides_lengthen_a_model_as_an_edited_config_would(tmp_path):
     node = {"dtype": "float32", "pin_threads": False, "cache_dir": str(tmp_path / "cache")}
 
     with pytest.raises(SetupError, match=r"limit is 128.*--hf-overrides"):
-        load_engine(EngineSettings(**common, **node))
-    engine = load_engine(EngineSettings(**overridden, **node))
+        load_model(EngineSettings(**common, **node))
+    engine = load_model(EngineSettings(**overridden, **node))
     router = Model.load(RouterSettings(**overridden))
     assert router.fingerprint.config == engine.fingerprint.config
     assert router.fingerprint.config != Checkpoint(folder).config_digest()

@@ -73,6 +73,7 @@ def test_a_second_copy_of_the_weights_is_not_counted(tmp_path, monkeypatch):
         ("cuda", "avx2", ["avx2", "auto"]),
         ("cuda", "torch", ["auto", "torch"]),
         ("cpu", "avx2", ["avx2", "avx2"]),
+        ("cpu", "torch", ["torch", "torch"]),
     ],
 )
 def test_kernels_go_to_the_nodes_that_have_them(device, kernels, expected):

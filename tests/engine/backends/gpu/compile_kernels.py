@@ -18,13 +18,14 @@ from triton.backends.compiler import GPUTarget
 
 from engine.backends.gpu import weights
 from engine.backends.gpu.backend import GpuBackend
-from engine.backends.gpu.device import Device, launch_options
+from engine.backends.gpu.device import launch_options
 from engine.backends.gpu.inputs import Shape, Shapes
 from engine.graph.backend import Capacity
 from engine.kv.on_device import FP8
 from engine.models import record_model
 from engine.weights.formats.precision import DTYPES, GROUP, Precision, Quantized
 from engine.weights.sources.source import RandomWeights
+from tests.support.gpu_stand_in.device import StandIn
 
 LLAMA_8B = {
     "model_type": "llama",
@@ -68,11 +69,11 @@ CARDS = {
 }
 
 
-class Compiler(Device):
+class Compiler(StandIn):
     """Its tensors have no memory, and its launches only compile."""
 
     def __init__(self, target):
-        super().__init__("cpu")
+        super().__init__()
         self.target = target
         self.torch, self.cores, self.compiled = torch.device("meta"), 132, {}
 

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from engine.backends.gpu.backend import GpuBackend
-from engine.backends.gpu.device import Device
 from engine.backends.reference.interpreter import Interpreter
 from engine.graph.recorder import Ops
 from engine.loading.self_check import disagreement
 from engine.weights.formats.precision import DTYPES, Precision
 from engine.weights.sources.source import RandomWeights
+from tests.support.gpu_stand_in.device import device_of
 
 _FOUND = [kind for kind in ("cuda", "xpu") if getattr(torch, kind).is_available()]
 KIND = os.environ.get("KVRELAY_TEST_DEVICE") or [*_FOUND, "cpu"][0]
@@ -24,7 +24,7 @@ on_a_card = pytest.mark.skipif(KIND == "cpu", reason="needs a GPU")
 
 @functools.cache
 def device():
-    return Device(KIND)
+    return device_of(KIND)
 
 
 def record(function, kv_heads=1, head_dim=16):

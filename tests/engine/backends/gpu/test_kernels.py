@@ -6,7 +6,6 @@ from torch.overrides import TorchFunctionMode
 
 from engine.backends.gpu import torch_ops
 from engine.backends.gpu.backend import GpuBackend
-from engine.backends.gpu.device import Device
 from engine.backends.gpu.weights import LibraryInt4, Weight, upload_weights, weight_bytes
 from engine.backends.reference import ops as reference
 from engine.backends.reference.interpreter import Interpreter
@@ -29,6 +28,7 @@ from tests.engine.backends.gpu.harness import (
     on_a_card,
     record,
 )
+from tests.support.gpu_stand_in.device import device_of
 
 EXACT = TOLERANCES["float32"]
 PRECISIONS = [
@@ -132,7 +132,7 @@ def test_codes_over_several_blocks_of_inputs_and_of_rows(quantization):
 def test_the_librarys_int4_serves_the_matrices_that_it_can(kernels):
     if KIND == "cuda":
         pytest.skip("only XPU has it")
-    card, precision = Device(KIND), Precision("bfloat16", "int4")
+    card, precision = device_of(KIND), Precision("bfloat16", "int4")
     card.has_int4_matmul = True
     table, usual, odd = matrix(32, 128, "table"), matrix(48, 128), matrix(20, 48, "odd")
     program = record(lambda ops: ops.linear(ops.linear(ops.embed(table), usual, vector(48)), odd))
@@ -256,10 +256,16 @@ def test_draws_are_the_references(kernels, width):
         SamplingParams(*each, seed) for seed, each in enumerate(settings * (3 if width < 99 else 1))
     ]
     logits = torch.randn(len(draws), width, generator=torch.Generator().manual_seed(1)) * 2
-    logits[:, ::3] = -torch.inf
     logits[7:14] = logits[7:14].round()  # ties
     ours, theirs = (Batch([Entry([0], 0, [0], draw) for draw in draws]) for _ in range(2))
-    run(sampling(width), ours, logits, kernels=kernels)
+    program = sampling(width)
+    workspace = backend(program, kernels=kernels).workspace(Capacity(*[len(draws)] * 4))
+    workspace.view(program.inputs[0]).copy_(logits)
+    workspace.load(ours, torch.zeros(1, 1, 1, 2, 32, 16, device=device().torch))
+    workspace.run(range(1), range(len(draws)), range(1))
+    # Tokens are banned as a request bans them: after the model's own logits are found finite.
+    workspace.view(program.output)[:, ::3] = logits[:, ::3] = -torch.inf
+    workspace.run(range(1, 2), range(len(draws)), range(1))
     reference.sample(reference.ForwardContext(theirs, None, None), logits)
     assert ours.sampled.tolist() == theirs.sampled.tolist()
     assert ours.sampled.tolist() != logits.argmax(1).tolist()

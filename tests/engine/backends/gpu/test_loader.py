@@ -7,20 +7,21 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from engine.backends.gpu.device import Device
 from engine.graph.ops import HeadShape
 from engine.kv.on_device import FP8
 from engine.kv.shape import KvShape
-from engine.loading import gpu_loader, self_check
+from engine.loading import self_check
 from engine.loading.kernel_sets import GpuKernels
 from engine.loading.opened_model import OpenedModel
 from engine.loading.self_check import Check, check_kernels
+from engine.loading.targets import gpu as gpu_target
 from engine.models import record_model
 from engine.settings import DeviceSettings
 from engine.weights.formats.precision import Precision
 from engine.weights.sources.source import RandomWeights
 from kvrelay.internal.errors import SetupError
 from tests.support.checkpoints import TINY
+from tests.support.gpu_stand_in.device import StandIn
 
 
 class SavedInInt4(RandomWeights):
@@ -47,7 +48,7 @@ def choose(monkeypatch):
             DeviceSettings(model="", kernels=kernels),
             SimpleNamespace(kind="xpu", name="Arc"),
         )
-        return gpu_loader._choose_kernels(settings, card, model, KvShape(1, 1, 16, FP8))
+        return gpu_target._choose_kernels(settings, card, model, KvShape(1, 1, 16, FP8))
 
     return choose
 
@@ -70,13 +71,13 @@ def test_a_card_whose_fallback_is_wrong_too_is_refused(choose, kernels):
 
 
 def test_a_product_that_fails_only_when_large_is_caught():
-    class Battlemage(Device):
+    class Battlemage(StandIn):
         def matmul(self, out, x, weight):
             super().matmul(out, x, weight)
             if min(weight.shape) >= 512:
                 out.fill_(torch.nan)
 
-    kernels = GpuKernels("torch", Battlemage("cpu"))
+    kernels = GpuKernels("torch", Battlemage())
     checks = check_kernels(kernels, Precision("bfloat16"), HeadShape(16), product=(512, 512))
     assert [check.name for check in checks if not check.passed] == ["large linear"]
 
@@ -95,7 +96,7 @@ def test_a_card_without_bfloat16_gets_a_type_that_it_has(tmp_path, family, asked
     model = OpenedModel.of(DeviceSettings(model=str(tmp_path), load_format="dummy", dtype=asked))
     t4 = SimpleNamespace(name="Tesla T4", has_bfloat16=False)
     if chosen:
-        assert gpu_loader.in_a_type_of(t4, model, asked).precision.dtype == chosen
+        assert gpu_target.in_a_type_of(t4, model, asked).precision.dtype == chosen
     else:
         with pytest.raises(SetupError, match=r"T4 has no bfloat16 products. Use --dtype float16"):
-            gpu_loader.in_a_type_of(t4, model, asked)
+            gpu_target.in_a_type_of(t4, model, asked)

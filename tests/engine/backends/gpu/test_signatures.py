@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from engine.backends.gpu import device as device_module
-from engine.backends.gpu import stand_in
 from engine.backends.gpu.device import Device
 from kvrelay.internal.errors import SetupError
+from tests.support.gpu_stand_in import cuda_api
 
 SOURCE = Path(device_module.__file__)
 CALLED = set(re.findall(r"_api\.(\w+)", SOURCE.read_text()))
@@ -113,11 +113,11 @@ def test_an_arcs_largest_tensor_is_found_by_trying(monkeypatch, limit, found):
 def test_nothing_else_on_this_path_names_cuda_or_xpu():
     files = [*SOURCE.parent.rglob("*.py"), SOURCE.parents[2] / "kv/on_device.py"]
     naming = [path.name for path in files if re.search(r"\b(cuda|xpu)\b", path.read_text())]
-    assert sorted(naming) == ["device.py", "stand_in.py"]
+    assert sorted(naming) == ["device.py"]
 
 
 def without_a_card(kind):
-    card = Device("cpu")
+    card = Device("cpu", cuda_api)
     card.kind = kind
     return card
 
@@ -171,4 +171,4 @@ def test_the_int4_operator_fits():
 
 
 def test_the_stand_in_has_all_that_cuda_is_asked_for():
-    assert CALLED - set(dir(stand_in)) == {"XPUGraph"}
+    assert CALLED - set(dir(cuda_api)) == {"XPUGraph"}

@@ -82,7 +82,7 @@ def test_more_ranks_than_cpus_are_refused(tmp_path):
     ("more", "message"),
     [
         ({"device": "cuda"}, "splits only CPU nodes"),
-        ({"device": "cpu", "kernels": "torch"}, "splits only CPU nodes"),
+        ({"device": "xpu", "kernels": "torch"}, "splits only CPU nodes"),
         ({"device": "cpu", "claims_dir": "claims"}, "cannot be used with --claims-dir"),
     ],
 )

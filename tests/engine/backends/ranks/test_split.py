@@ -15,8 +15,8 @@ from engine.graph.program import Matrix, Vector
 from engine.graph.recorder import Ops
 from engine.kv.paged import PagedKv
 from engine.kv.static import StaticKv
-from engine.loading.loader import load_engine
-from engine.loading.ranks_loader import load_leader, run_follower
+from engine.loading.loader import load_model
+from engine.loading.targets.ranks import run_follower
 from engine.models import record_model
 from engine.settings import EngineSettings
 from engine.weights.formats.precision import Precision
@@ -104,7 +104,7 @@ def load_two(settings):
 
     settings = replace(settings, tensor_parallel_size=2)
     with followers_that(run, 2) as followers:
-        engine = load_leader(settings, followers)
+        engine = load_model(settings, followers)
         return decoded_logits(engine.backend, shape=engine.kv_shape)
 
 
@@ -120,7 +120,7 @@ def test_each_share_has_its_own_file_in_the_cache_or_does_without(settings):
     def files():
         return {(path, path.stat().st_ino) for path in Path(settings.cache_dir).iterdir()}
 
-    expected, whole = decoded_logits(load_engine(settings).backend), files()
+    expected, whole = decoded_logits(load_model(settings).backend), files()
     assert_same(load_two(settings), expected)
     assert len((shares := files()) - whole) == 2
     assert_same(load_two(settings), expected)

@@ -1,0 +1,49 @@
+"""A model that is ready to run: what the loader gives a node."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from engine.backends.gpu.device import Device
+from engine.graph.backend import Backend
+from engine.kv.shape import KvShape
+from engine.loading.host import Host
+from engine.loading.kv_budget import KvBudget
+from engine.models.config import ModelConfig
+from engine.speed import Speedometer
+from kvrelay.v1.common_pb2 import Fingerprint
+
+
+@dataclass(frozen=True)
+class OnGpu:
+    """What a model has only when it is on a GPU."""
+
+    device: Device
+    pool_shape: KvShape  # of the cache on the card, whose type may be narrower than the wire's
+    staging_blocks: int  # pinned host pages, in which incoming KV waits
+    progress: Callable[[], int]
+    check_health: Callable[[], object]
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    config: ModelConfig
+    backend: Backend
+    host: Host
+    kv_shape: KvShape  # in host memory and on the wire
+    budget: KvBudget
+    speed: Speedometer
+    fingerprint: Fingerprint
+    gpu: OnGpu | None
+
+    @property
+    def device(self) -> str:
+        return self.gpu.device.kind if self.gpu else "cpu"
+
+    def check_health(self) -> None:
+        """Raises SetupError if the device gets a plain prompt wrong. A CPU is trusted."""
+        if self.gpu:
+            self.gpu.check_health()
+
+    def progress(self) -> int:
+        """Returns a count that changes all through a step, however long that is."""
+        return self.gpu.progress() if self.gpu else self.host.progress()

@@ -1,0 +1,155 @@
+"""Loads a model onto this process's CPUs."""
+
+import logging
+import time
+
+from engine.backends.cpu import _native
+from engine.backends.cpu.backend import NativeBackend
+from engine.backends.cpu.packed_model import PackedModel, precision_on
+from engine.backends.reference import ipex
+from engine.backends.reference.interpreter import Interpreter
+from engine.graph.backend import Backend, Capacity, run_whole
+from engine.graph.batch import Batch, Entry, SamplingParams
+from engine.graph.program import Program
+from engine.kv.paged import PagedKv
+from engine.kv.shape import KvShape
+from engine.loading.host import Host
+from engine.loading.kernel_sets import CpuKernels
+from engine.loading.kv_budget import KvBudget, size
+from engine.loading.opened_model import OpenedModel
+from engine.loading.selection import REFERENCE, choose_kernels
+from engine.loading.self_check import first_fault
+from engine.loading.targets.protocol import CachePlan
+from engine.settings import EngineSettings
+from engine.speed import Speedometer, first_guess
+from engine.weights.disk_cache import DiskCache
+from engine.weights.formats.precision import Precision
+from engine.weights.sources.source import Source
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
+
+log = logging.getLogger(__name__)
+
+_CALIBRATION_TOKENS = 2 * BLOCK_TOKENS
+_TORCH_BACKENDS = {REFERENCE: Interpreter, ipex.IPEX: ipex.IpexBackend}
+
+
+class CpuTarget:
+    def __init__(self, settings: EngineSettings) -> None:
+        self._settings = settings
+        self.model = OpenedModel.of(settings)
+        self.host = Host(settings)
+        self._kernels = choose_cpu_kernels(settings.kernels, self.model, self.host)
+        self._weights = CpuWeights(
+            self._kernels, self.model.program, self.model.source, self.model.precision
+        )
+
+    def check_fit(self) -> None:
+        """Assumes that the weights will be mapped from the cache, and so shared by local nodes."""
+        packed = self._weights.packed
+        copy = packed.copy_name(str(self.model.checkpoint.folder), self.host.cpus[0])
+        weight_bytes = packed.bytes * self._settings.weight_copies
+        self._budget = self.host.claim_memory(self.model, weight_bytes, shared_as=copy)
+
+    def load_weights(self) -> Backend:
+        weights = self._weights
+        log.info("Loading %s weights", " and ".join(sorted(set(weights.packed.formats.values()))))
+        if not weights.map_cached(self.model.cache, self.model.fingerprint.weights, self.host):
+            weight_bytes = weights.private_bytes * self._settings.local_nodes
+            self._budget = self.host.claim_memory(self.model, weight_bytes)
+        return weights.start_backend(self.host)
+
+    def calibrate(self, backend: Backend) -> Speedometer:
+        return time_steps(backend, self.model.kv_shape, self.host.pool)
+
+    def plan_cache(self) -> CachePlan:
+        log_choices(self._kernels, str(self.host.cpus), self.model.kv_shape, self._budget)
+        return CachePlan(self.model.kv_shape, self._budget)
+
+
+class CpuWeights:
+    """A program's weights, for one set of kernels. Making it reads none of them."""
+
+    def __init__(
+        self, kernels: str, program: Program, source: Source, precision: Precision
+    ) -> None:
+        self._kernels = kernels
+        self._program = program
+        self._precision = precision_on(kernels, precision)
+        self.packed = PackedModel(program, source, self._precision)
+        self.in_torch = kernels in _TORCH_BACKENDS  # which hold plain floats, and nothing packed
+        self._is_mapped = False
+
+    @property
+    def private_bytes(self) -> int:
+        """The memory that they take when they are not mapped from the cache."""
+        if self.in_torch:
+            return sum(4 * matrix.outputs * matrix.inputs for matrix in self._program.matrices)
+        return self.packed.bytes
+
+    def map_cached(self, cache: DiskCache, digest: str, host: Host) -> bool:
+        """Maps them from the cache, packing them there first if need be. False if it cannot."""
+        if not self.in_torch:
+            self._is_mapped = self.packed.load_cached(cache, digest, host.cpus[0])
+        return self._is_mapped
+
+    def start_backend(self, host: Host) -> Backend:
+        """Reads them, unless they are mapped, and gives the host's CPUs to the back end."""
+        if self.in_torch:
+            backend_type = _TORCH_BACKENDS[self._kernels]
+            host.compute_in_torch()
+            return backend_type(self._program, self.packed.source, self._precision)
+        if not self._is_mapped:
+            self.packed.load_private()
+        host.compute_in_pool()
+        return NativeBackend(self._program, self.packed, self._kernels, host.pool)
+
+
+def choose_cpu_kernels(wanted: str, model: OpenedModel, host: Host) -> str:
+    """Returns the fastest kernels that compute the model's ops rightly. `wanted` is --kernels."""
+    if wanted == ipex.IPEX:
+        ipex.check_installed(model.precision)
+        return wanted
+
+    def fault_of(build: str) -> str | None:
+        kernels = CpuKernels(build, host.pool)
+        return first_fault(kernels, model.program, model.source, model.precision)
+
+    return choose_kernels(wanted, _native.builds(), model.program.head_dim, fault_of)
+
+
+def log_choices(kernels: str, cpus: str, kv_shape: KvShape, budget: KvBudget) -> None:
+    log.info(
+        "Kernels %s on CPUs %s. KV cache %s (%s tokens), max model length %s",
+        kernels,
+        cpus,
+        size(budget.tokens * kv_shape.token_bytes),
+        f"{budget.tokens:,}",
+        f"{budget.max_model_len:,}",
+    )
+
+
+def time_steps(backend: Backend, kv_shape: KvShape, pool: _native.Pool) -> Speedometer:
+    """Times two steps at their best: a node that looks slow gets no work to prove otherwise."""
+    count = _CALIBRATION_TOKENS
+    cache = PagedKv(kv_shape, blocks=2)
+    workspace = backend.workspace(Capacity(count, count, sequences=1, samples=1))
+
+    def core_seconds(entry: Entry, within: float) -> float:
+        times: list[float] = []
+        deadline = time.perf_counter() + within
+        while len(times) < 2 or (len(times) < 20 and time.perf_counter() < deadline):
+            cores = pool.width()
+            used = time.process_time()
+            started = time.perf_counter()
+            run_whole(backend, workspace, Batch([entry]), cache.tensor)
+            on_the_clock = (time.perf_counter() - started) * max(cores, pool.width())
+            # CPU time leaves out what other processes, which are starting too, took of the cores.
+            times.append(min(on_the_clock, time.process_time() - used or on_the_clock))
+        return min(times)
+
+    one = core_seconds(Entry([0], 0, [0], SamplingParams()), within=0.1)
+    # Different tokens, since equal ones would all choose the same experts.
+    many = core_seconds(
+        Entry([i % backend.program.output.width for i in range(count)], 0, [0, 1]), within=0.5
+    )
+    return Speedometer(first_guess(backend.program, backend.plan, one, many, count), pool.width)
