@@ -3,10 +3,11 @@
 import dataclasses
 from typing import NamedTuple
 
-from engine.loading.kv_budget import KvBudget, plan_budget, size
+from engine.loading.kv_budget import KvBudget, plan_budget
 from engine.settings import DeviceSettings
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
+from kvrelay.internal.units import format_size
 
 # Left free on a card that others use too, for what libraries allocate as they go.
 _SPARE_BYTES = 256 << 20
@@ -41,17 +42,18 @@ def plan_gpu_budget(
             "a smaller model": True,
         }
         raise SetupError(
-            f"The model takes {size(taken)} and its KV cache at least {size(needed)}, but "
-            f"{size(max(usable, 0))} of the GPU's {size(memory.total)} can be used "
-            f"({size(memory.free)} is free). "
+            f"The model takes {format_size(taken)} and its KV cache at least "
+            f"{format_size(needed)}, but "
+            f"{format_size(max(usable, 0))} of the GPU's {format_size(memory.total)} can be used "
+            f"({format_size(memory.free)} is free). "
             f"Try {', or '.join(remedy for remedy, helps in remedies.items() if helps)}."
         )
     pool = given or usable - taken
     if (largest := memory.largest_tensor) and pool > largest:
         if needed > largest:
             raise SetupError(
-                f"The KV cache needs {size(needed)}, but this card allocates at most "
-                f"{size(largest)} at once. Lower "
+                f"The KV cache needs {format_size(needed)}, but this card allocates at most "
+                f"{format_size(largest)} at once. Lower "
                 f"{'--kv-cache-memory-bytes' if given else '--max-model-len'}."
             )
         pool = largest
@@ -70,7 +72,8 @@ def staging_blocks(
     given = settings.kv_staging_bytes
     if given and given > free_host_bytes:
         raise SetupError(
-            f"--kv-staging-bytes is {size(given)}, but {size(free_host_bytes)} of memory is free."
+            f"--kv-staging-bytes is {format_size(given)}, "
+            f"but {format_size(free_host_bytes)} of memory is free."
         )
     wanted = min(2 * budget.max_model_len, budget.tokens) * token_bytes
     allowed = given or min(2 * wanted - 1, int(free_host_bytes * _STAGING_SHARE))

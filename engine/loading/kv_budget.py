@@ -5,6 +5,7 @@ from typing import NamedTuple
 from engine.settings import EngineSettings
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
+from kvrelay.internal.units import format_size
 
 # Of the memory that the weights leave. The rest is for activations and for everyone else.
 DEFAULT_SHARE = 0.5
@@ -34,8 +35,8 @@ def plan_budget(
     left = free_bytes - weight_bytes
     if left <= 0:
         raise SetupError(
-            f"The weights take {size(weight_bytes)}, but {size(free_bytes)} of memory is free. "
-            "Try --quantization int8 or int4."
+            f"The weights take {format_size(weight_bytes)}, but {format_size(free_bytes)} of "
+            "memory is free. Try --quantization int8 or int4."
         )
     default, takers = left * DEFAULT_SHARE / settings.local_nodes, "the weights"
     if host:
@@ -47,8 +48,8 @@ def plan_budget(
     allowed = settings.kv_cache_memory_bytes or max(int(default), 0)
     if allowed * settings.local_nodes > left:
         raise SetupError(
-            f"--kv-cache-memory-bytes comes to {size(allowed * settings.local_nodes)} on this "
-            f"host, but {takers} leave {size(left)} free."
+            f"--kv-cache-memory-bytes comes to {format_size(allowed * settings.local_nodes)} "
+            f"on this host, but {takers} leave {format_size(left)} free."
         )
     tokens = allowed // (token_bytes * BLOCK_TOKENS) * BLOCK_TOKENS
     wanted = settings.max_model_len or min(model_limit, max(tokens, BLOCK_TOKENS))
@@ -60,14 +61,7 @@ def plan_budget(
         )
     if wanted > tokens:
         raise SetupError(
-            f"A KV cache of {size(allowed)} holds {tokens:,} tokens, and one sequence may need "
-            f"{wanted:,}. Raise --kv-cache-memory-bytes, or lower --max-model-len."
+            f"A KV cache of {format_size(allowed)} holds {tokens:,} tokens, and one sequence "
+            f"may need {wanted:,}. Raise --kv-cache-memory-bytes, or lower --max-model-len."
         )
     return KvBudget(tokens, wanted)
-
-
-def size(count: int) -> str:
-    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if count >= scale:
-            return f"{count / scale:.1f} {unit}"
-    return f"{count} bytes"

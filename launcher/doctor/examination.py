@@ -14,12 +14,12 @@ from engine.devices.cards import find_cards
 from engine.devices.choice import choose_device, probe_apart
 from engine.loading.gpu_budget import GpuMemory
 from engine.loading.kernel_sets import CpuKernels, GpuKernels
-from engine.loading.kv_budget import size
 from engine.loading.opened_model import OpenedModel
 from engine.loading.targets.gpu import in_a_type_of
 from engine.settings import GPU_KERNELS
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.host.cgroup import free_memory_bytes
+from kvrelay.internal.units import format_size
 from launcher.doctor import first_token, fit, host
 from launcher.doctor.gpus import describe_gpus
 from launcher.doctor.kernels import report_kernels
@@ -102,16 +102,17 @@ def _plan_model(
         Row("Model", f"{settings.model}, with a limit of {limit:,} tokens"),
         Row(
             "Its KV",
-            f"{size(shape.token_bytes)} a token, {size(shape.token_bytes * context)} in all",
+            f"{format_size(shape.token_bytes)} a token, "
+            f"{format_size(shape.token_bytes * context)} in all",
         ),
     ]
     report.section(f"A prompt of {context:,} tokens", facts)
-    title = f"Estimated room on each CPU node of `serve`, in {size(free)} of free memory"
+    title = f"Estimated room on each CPU node of `serve`, in {format_size(free)} of free memory"
     report.section(title, fit.fit_on_cpu(settings, model, context, mesh, free))
     if gpu:
         on_card = in_a_type_of(gpu.device, model, settings.dtype)
         memory = GpuMemory(*gpu.device.memory(), gpu.device.largest_tensor())
-        title = f"Estimated room on the GPU, in {size(memory.free)} of free memory"
+        title = f"Estimated room on the GPU, in {format_size(memory.free)} of free memory"
         report.section(title, fit.fit_on_gpu(settings, on_card, context, memory))
 
     def routes() -> Iterator[Row]:

@@ -9,12 +9,13 @@ from decode_node.step.model_runner import capacity_for
 from engine.backends.cpu.packing import packed_bytes
 from engine.backends.gpu.backend import workspace_bytes
 from engine.loading.gpu_budget import GpuMemory, plan_gpu_budget
-from engine.loading.kv_budget import KvBudget, plan_budget, size
+from engine.loading.kv_budget import KvBudget, plan_budget
 from engine.loading.opened_model import OpenedModel
 from engine.loading.targets.gpu import pool_shape
 from engine.weights.formats.precision import Precision
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
+from kvrelay.internal.units import format_size
 from launcher.doctor.report import Row
 from launcher.doctor.settings import DoctorSettings
 from launcher.placement.nodes import MeshPlacement
@@ -69,5 +70,5 @@ def _rows(model: OpenedModel, context: int, plan: Callable[[int], KvBudget]) -> 
         room = f"KV for {tokens:,} tokens: {prompts or 'no'} such prompt{'s' * (prompts != 1)}"
         label = f"--quantization {quantization}" if quantization else f"As saved, {saved or dtype}"
         warn = not prompts and quantization == model.precision.quantization
-        text = f"Weights {size(weights)}. {room if tokens else 'They do not fit'}"
+        text = f"Weights {format_size(weights)}. {room if tokens else 'They do not fit'}"
         yield Row(label, text, "warning" if warn else "")

@@ -11,7 +11,7 @@ import torch
 from engine.devices.cards import Card, GpuKind
 from engine.devices.choice import Probe
 from engine.devices.diagnosis import GET_ARC_PACKAGES
-from engine.loading.kv_budget import size
+from kvrelay.internal.units import format_size
 from launcher.doctor.report import Row
 
 
@@ -41,7 +41,7 @@ def _describe_card(kind: GpuKind, index: int) -> str:
         if kind == "cuda"
         else f"{facts.platform_name}, driver {facts.driver_version}"
     )
-    return f"{facts.name}, {size(facts.total_memory)}, {detail}"
+    return f"{facts.name}, {format_size(facts.total_memory)}, {detail}"
 
 
 def _triton_needs(kind: GpuKind) -> Iterator[Row]:

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from engine.loading.kv_budget import size
 from kvrelay.internal.host.cgroup import free_memory_bytes
+from kvrelay.internal.units import format_size
 from launcher.doctor.report import Row
 from launcher.placement.nodes import MeshPlacement
 from launcher.placement.topology import Topology
@@ -30,7 +30,7 @@ def describe_system() -> Iterator[Row]:
         distribution = platform.freedesktop_os_release()["PRETTY_NAME"]
     yield Row("System", f"{distribution}, kernel {platform.release()}, {platform.machine()}")
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    yield Row("Memory", f"{size(free_memory_bytes())} free of {size(total)}")
+    yield Row("Memory", f"{format_size(free_memory_bytes())} free of {format_size(total)}")
     for name in _VARIABLES:
         if name in os.environ:
             yield Row("Variable", f"{name}={os.environ[name]}")

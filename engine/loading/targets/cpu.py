@@ -15,7 +15,7 @@ from engine.kv.paged import PagedKv
 from engine.kv.shape import KvShape
 from engine.loading.host import Host
 from engine.loading.kernel_sets import CpuKernels
-from engine.loading.kv_budget import KvBudget, size
+from engine.loading.kv_budget import KvBudget
 from engine.loading.opened_model import OpenedModel
 from engine.loading.selection import REFERENCE, choose_kernels
 from engine.loading.self_check import first_fault
@@ -26,6 +26,7 @@ from engine.weights.disk_cache import DiskCache
 from engine.weights.formats.precision import Precision
 from engine.weights.sources.source import Source
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
+from kvrelay.internal.units import format_size
 
 log = logging.getLogger(__name__)
 
@@ -122,7 +123,7 @@ def log_choices(kernels: str, cpus: str, kv_shape: KvShape, budget: KvBudget) ->
         "Kernels %s on CPUs %s. KV cache %s (%s tokens), max model length %s",
         kernels,
         cpus,
-        size(budget.tokens * kv_shape.token_bytes),
+        format_size(budget.tokens * kv_shape.token_bytes),
         f"{budget.tokens:,}",
         f"{budget.max_model_len:,}",
     )

@@ -16,7 +16,7 @@ from engine.kv.shape import KvShape
 from engine.loading.gpu_budget import GpuMemory, plan_gpu_budget, staging_blocks
 from engine.loading.host import Host
 from engine.loading.kernel_sets import GpuKernels
-from engine.loading.kv_budget import KvBudget, size
+from engine.loading.kv_budget import KvBudget
 from engine.loading.loaded_model import OnGpu
 from engine.loading.opened_model import OpenedModel
 from engine.loading.self_check import first_fault
@@ -26,6 +26,7 @@ from engine.speed import Speedometer, first_guess
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.host.cgroup import free_memory_bytes
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
+from kvrelay.internal.units import format_size
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ class GpuTarget:
         kernels = _choose_kernels(self._settings, device, model, self._pool_shape)
         eager = self._settings.enforce_eager
         graphs = device.graphs_by_default if eager is None else not eager
-        log.info("Loading %s of weights onto %s", size(self._weight_bytes), device.name)
+        log.info("Loading %s of weights onto %s", format_size(self._weight_bytes), device.name)
         self._backend = GpuBackend(
             model.program, model.source, model.precision, device, kernels=kernels, graphs=graphs
         )
@@ -89,10 +90,10 @@ class GpuTarget:
             backend.name,
             device.name,
             "with" if backend.graphs else "without",
-            size(budget.tokens * self._pool_shape.token_bytes),
+            format_size(budget.tokens * self._pool_shape.token_bytes),
             f"{budget.tokens:,}",
             f"{budget.max_model_len:,}",
-            size(staging * BLOCK_TOKENS * wire_bytes),
+            format_size(staging * BLOCK_TOKENS * wire_bytes),
             f"{staging * BLOCK_TOKENS:,}",
         )
         gpu = OnGpu(device, self._pool_shape, staging, lambda: backend.progress, self._check_health)

@@ -14,7 +14,6 @@ from engine.backends.ranks.shared_kv import SharedKvShape
 from engine.backends.ranks.split import split_program
 from engine.graph.backend import Backend
 from engine.loading.host import Host
-from engine.loading.kv_budget import size
 from engine.loading.opened_model import OpenedModel
 from engine.loading.targets.cpu import CpuWeights, choose_cpu_kernels, log_choices, time_steps
 from engine.loading.targets.protocol import CachePlan
@@ -23,6 +22,7 @@ from engine.speed import Speedometer
 from engine.weights.disk_cache import DiskCache
 from engine.weights.formats.precision import CODE_BITS, GROUP
 from kvrelay.internal.errors import SetupError
+from kvrelay.internal.units import format_size
 
 log = logging.getLogger(__name__)
 
@@ -111,5 +111,5 @@ class _ShardWeights(CpuWeights):
                 )
 
     def map_cached(self, cache: DiskCache, digest: str, host: Host) -> bool:
-        log.info("Loading a share of the weights: %s", size(self.packed.bytes))
+        log.info("Loading a share of the weights: %s", format_size(self.packed.bytes))
         return super().map_cached(cache, digest, host)
