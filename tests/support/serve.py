@@ -153,7 +153,11 @@ def serve(model: str | Path, *flags: str) -> Iterator[Mesh]:
 
 @contextmanager
 def router(
-    model: str | Path, prefills: Sequence[str], decodes: Sequence[str], *flags: str
+    model: str | Path,
+    prefills: Sequence[str],
+    decodes: Sequence[str],
+    *flags: str,
+    program: Sequence[str] = KVRELAY,
 ) -> Iterator[Mesh]:
     """Runs `kvrelay router` before the nodes at those addresses, and waits until all are ready."""
     nodes = [f"--prefill={each}" for each in prefills] + [f"--decode={each}" for each in decodes]
@@ -168,7 +172,7 @@ def router(
     with reserved_port("127.0.0.1") as port, reserved_port("127.0.0.1") as grpc_port:
         ports = f"--port={port}", f"--grpc-port={grpc_port}"
         with (
-            launch("router", model, *ports, *nodes, *flags) as process,
+            launch("router", model, *ports, *nodes, *flags, program=program) as process,
             connect(f"http://127.0.0.1:{port}", grpc_port) as mesh,
         ):
             wait_for(ready, START_SECONDS)
