@@ -10,8 +10,13 @@ from torch.testing import assert_close
 
 from engine.backends.cpu.threads import start_pool
 from engine.graph.program import Experts, Matrix
+from engine.weights.formats.rotation import ROTATED_INT8
+from engine.weights.held import held_formats
+from engine.weights.sources.source import RandomWeights
 from tests.engine.harness import (
+    BUILDS,
     PRECISIONS,
+    ROTATED,
     every_build,
     every_format,
     has_bf16_products,
@@ -79,6 +84,21 @@ def test_experts(build, format, rows, experts, chosen, width, hidden):
     rounds = format == "bfloat16" and has_bf16_products(build)
     allowed = 0.04 if format in ("int8", "int4") else 0.015 if rounds else 1e-5
     assert ((actual - expected).norm(dim=1) <= allowed * expected.norm(dim=1)).all()
+
+
+@pytest.mark.parametrize("build", [build for build in BUILDS if build.startswith("amx")])
+@pytest.mark.parametrize(
+    ("rows", "width", "hidden"), [(1, 256, 256), (70, 512, 256), (40, 96, 256), (40, 256, 48)]
+)
+def test_rotated_experts(build, rows, width, hidden):
+    """In the last two cases only one of an expert's two matrices can be rotated."""
+    program = mixture(4, 2, width, hidden)
+    assert ROTATED_INT8 in held_formats(program, RandomWeights(), ROTATED).values()
+    operands = [randn(rows, width), uneven_routes(rows, 4, 2)]
+    actual, expected = (
+        run(name, program, operands, precision=ROTATED) for name in (build, "reference")
+    )
+    assert ((actual - expected).norm(dim=1) <= 0.04 * expected.norm(dim=1)).all()
 
 
 @every_build
