@@ -42,7 +42,7 @@ def question_alone(model: str, cpu: int) -> tuple[Callable[[], float], int]:
     """A timer of the engine alone, on a question's tokens. And the bytes of the document's KV."""
     engine = load_model(EngineSettings(model=model, cpus=CpuList([cpu]), pin_threads=False))
     pages = -(-(DOCUMENT + QUESTION) // BLOCK_TOKENS)
-    kv = PagedKv(engine.kv_shape, pages).tensor.normal_()
+    kv = PagedKv(engine.cache_spec.without_windows(), pages).tensor.normal_()
     workspace = engine.backend.workspace(Capacity(QUESTION, QUESTION, 1, 1))
     batch = Batch([Entry(random_prompt(QUESTION), DOCUMENT, range(pages), SamplingParams())])
 
@@ -51,7 +51,7 @@ def question_alone(model: str, cpu: int) -> tuple[Callable[[], float], int]:
         run_whole(engine.backend, workspace, batch, kv)
         return time.perf_counter() - started
 
-    return seconds, DOCUMENT * engine.kv_shape.token_bytes
+    return seconds, DOCUMENT * engine.cache_spec.full_token_bytes
 
 
 def next_question(

@@ -51,10 +51,10 @@ def head_order(folder: Path) -> dict[str, Any]:
     engine = load_model(EngineSettings(model=str(folder), load_format="dummy"))
     backend, heads, band = (
         engine.backend,
-        range(engine.kv_shape.heads),
+        range(engine.cache_spec.heads),
         128 * engine.host.pool.width(),
     )
-    kv = StaticKv(engine.kv_shape, TOKENS, slots=1).tensor.normal_()
+    kv = StaticKv(engine.cache_spec, TOKENS, slots=1).tensor.normal_()
     rows = 8 * band
     workspace = backend.workspace(Capacity(rows, rows, sequences=1, samples=0))
     workspace.load(Batch([Entry(range(rows), TOKENS - rows, [0])]), kv)

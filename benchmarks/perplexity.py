@@ -29,11 +29,13 @@ def perplexity(
     model: str, quantization: Literal["int8", "int4"] | None, pieces: list[list[int]]
 ) -> float:
     engine = load_model(EngineSettings(model=model, quantization=quantization))
-    kv = PagedKv(engine.kv_shape, PIECE // BLOCK_TOKENS)
+    kv = PagedKv(engine.cache_spec.without_windows(), PIECE // BLOCK_TOKENS)
     workspace = engine.backend.workspace(Capacity(PIECE, PIECE, sequences=1, samples=SCORED))
     logits, loss = workspace.view(engine.backend.program.output), 0.0
     for piece in pieces:
-        batch = Batch([Entry(piece[:-1], 0, range(kv.blocks), SamplingParams(), logit_rows=SCORED)])
+        batch = Batch(
+            [Entry(piece[:-1], 0, range(kv.num_pages), SamplingParams(), logit_rows=SCORED)]
+        )
         run_whole(engine.backend, workspace, batch, kv.tensor)
         loss += float(torch.nn.functional.cross_entropy(logits, torch.tensor(piece[-SCORED:])))
     return math.exp(loss / len(pieces))

@@ -27,3 +27,7 @@ class DecodeSettings(DeviceSettings, NodeSettings):
     @property
     def step_tokens(self) -> int:
         return self.max_num_batched_tokens or (2048 if self.device in ("cuda", "xpu") else 192)
+
+    @property
+    def paged_chunk_tokens(self) -> int:
+        return self.step_tokens

@@ -70,6 +70,11 @@ class EngineSettings(CommonSettings):
     )
     pin_threads: bool = flag(True, "Tie each compute thread to one CPU.", hidden=True)
 
+    @property
+    def paged_chunk_tokens(self) -> int | None:
+        """The most tokens in a step on paged KV. None for a node whose cache keeps everything."""
+        return None
+
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceSettings(EngineSettings):

@@ -29,7 +29,7 @@ class Call:
         self._scheduler = runner.scheduler
         self._submit = compute.submit
         self._arrived = time.monotonic()
-        self._num_layers = runner.kv.shape.layers
+        self._num_layers = runner.kv.spec.layers
         self._num_tokens = len(request.token_ids)
         self._upstream_end = request.chain[-1].end if request.chain else 0
         self._report = PassReport()

@@ -1,4 +1,7 @@
-"""A node's place in a chain: checks the links before it, and fetches their KV into its slot."""
+"""A node's place in a chain: checks the links before it, and fetches their KV into its slot.
+
+Links send each other every position of a windowed layer, since the last caches the whole prefix.
+"""
 
 import itertools
 import time
@@ -89,7 +92,7 @@ class Upstream:
                         return response.commit
                     if response.HasField("chunk"):
                         receiver.write(response.chunk)
-                    while layers + 1 < kv.shape.layers and receiver.filled(layers) == wanted.stop:
+                    while layers + 1 < kv.spec.layers and receiver.filled(layers) == wanted.stop:
                         layers += 1
                     on_chunk(layers, receiver.filled(layers))
             raise BadTransferError("the stream ended without a commit")

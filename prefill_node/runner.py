@@ -48,8 +48,8 @@ class Snapshot(NamedTuple):
 class PassRunner:
     def __init__(self, engine: LoadedModel) -> None:
         self._engine = engine
-        self._num_layers = engine.kv_shape.layers
-        self.kv = StaticKv(engine.kv_shape, engine.budget.max_model_len, SLOTS)
+        self._num_layers = engine.cache_spec.layers
+        self.kv = StaticKv(engine.cache_spec, engine.budget.max_model_len, SLOTS)
         slots = SlotPool(SLOTS, engine.budget.tokens, self.kv.truncate)
         self.scheduler = Scheduler[Pass](slots, engine.speed.cost)
         self._counters = NodeCounters()

@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
 from functools import partial
 
 import grpc
 from opentelemetry.trace import Span
 
+from engine.graph.cache_layout import CacheLayout
 from engine.kv.transfer.sender import layer_chunks
 from engine.loading.loaded_model import LoadedModel
 from kvrelay.internal.net.kv_wire import payload_bytes
@@ -58,9 +60,8 @@ class PrefillNode(Node, PrefillServicer):
     async def Prefill(self, request: PrefillRequest, context: Context) -> None:  # type: ignore[override]
         tokens = request.token_ids
         await self.check_call(context, request, tokens, len(tokens))
-        if request.held_tokens > len(tokens):
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "held_tokens is past the prompt.")
         try:
+            _check_wanted(request, self._runner.kv.spec.layout)
             check_chain(request, self.identity)
         except ValueError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
@@ -81,8 +82,7 @@ class PrefillNode(Node, PrefillServicer):
         self, request: PrefillRequest, span: Span
     ) -> AsyncGenerator[PrefillResponse, None]:
         settings = self.settings
-        wanted = range(request.held_tokens, len(request.token_ids))
-        if not wanted:
+        if request.held_tokens == len(request.token_ids):
             yield PrefillResponse(commit=Commit())
             return
         prefers_int8 = settings.kv_wire_dtype == "int8"
@@ -96,22 +96,9 @@ class PrefillNode(Node, PrefillServicer):
         self._calls.add(call)
         try:
             slot = await call.begin(upstream)
-            # A slow reader delays only this loop, since the pass goes on into the cache.
-            back_to_back = False
-            for layer in range(self._engine.kv_shape.layers):
-                sent = wanted.start
-                while sent < wanted.stop:
-                    if call.ready_end(layer) <= sent:
-                        back_to_back = False
-                    await call.wait_for(layer, sent)
-                    ready = range(sent, call.ready_end(layer))
-                    kv = self._runner.kv.read(slot, layer, ready)
-                    for response in layer_chunks(kv, layer, sent, as_int8=as_int8):
-                        response.chunk.back_to_back = back_to_back
-                        back_to_back = True
-                        self._counters.kv_bytes += payload_bytes(response.chunk, kv.shape[3])
-                        yield response
-                    sent = ready.stop
+            async with aclosing(self._chunks(request, call, slot, as_int8=as_int8)) as chunks:
+                async for response in chunks:
+                    yield response
             commit = await call.commit()
             self._counters.waited_seconds += max(commit.waited_seconds, 0)
             span.set_attributes({f"kvrelay.{f.name}": value for f, value in commit.ListFields()})
@@ -119,3 +106,40 @@ class PrefillNode(Node, PrefillServicer):
         finally:
             self._calls.remove(call)
             call.close()
+
+    async def _chunks(
+        self, request: PrefillRequest, call: Call, slot: int, *, as_int8: bool
+    ) -> AsyncGenerator[PrefillResponse, None]:
+        """Yields the wanted positions of each layer, as soon as they are in the slot.
+
+        A slow reader delays only this loop, since the pass goes on into the cache.
+        """
+        kv = self._runner.kv
+        back_to_back = False
+        for layer in range(kv.spec.layers):
+            group = kv.spec.layout.group_of(layer)
+            sent = request.group_begins[group] if request.group_begins else request.held_tokens
+            while sent < len(request.token_ids):
+                if call.ready_end(layer) <= sent:
+                    back_to_back = False
+                await call.wait_for(layer, sent)
+                ready = range(sent, call.ready_end(layer))
+                values = kv.read(slot, layer, ready)
+                for response in layer_chunks(values, layer, sent, as_int8=as_int8):
+                    response.chunk.group = group
+                    response.chunk.back_to_back = back_to_back
+                    back_to_back = True
+                    self._counters.kv_bytes += payload_bytes(response.chunk, kv.spec.dim)
+                    yield response
+                sent = ready.stop
+
+
+def _check_wanted(request: PrefillRequest, layout: CacheLayout) -> None:
+    """Raises ValueError, with a message for the caller, if it asks for KV that cannot be."""
+    num_tokens = len(request.token_ids)
+    if request.held_tokens > num_tokens:
+        raise ValueError("held_tokens is past the prompt.")
+    if request.group_begins and len(request.group_begins) != len(layout.groups):
+        raise ValueError(f"Expected group_begins for {len(layout.groups)} cache groups.")
+    if not all(request.held_tokens <= begin <= num_tokens for begin in request.group_begins):
+        raise ValueError("group_begins must lie between held_tokens and the end of the prompt.")

@@ -8,8 +8,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from engine.graph.cache_layout import CacheLayout
 from engine.kv.paged import PagedKv
-from engine.kv.shape import KvShape
+from engine.kv.spec import CacheSpec
 from engine.kv.transfer.receiver import BadTransferError, Receiver
 from kvrelay.internal import settings as flags
 from kvrelay.internal import units
@@ -24,7 +25,7 @@ from router.errors import InvalidRequest
 from router.requests import json_body
 from router.settings import parse_origin
 
-SHAPE = KvShape(2, 2, 4, torch.float32)
+SHAPE = CacheSpec(CacheLayout.full(2), 2, 4, torch.float32)
 BLOCKS, WANTED = [3, 1], range(30, 40)
 
 texts = st.text(st.characters() | st.sampled_from('"\\[]{}\ud83d'), max_size=12)

@@ -15,7 +15,7 @@ from engine.backends.reference.interpreter import Interpreter
 from engine.graph.backend import Capacity, run_whole
 from engine.graph.batch import Batch, Entry, SamplingParams
 from engine.kv.paged import PagedKv
-from engine.kv.shape import KvShape
+from engine.kv.spec import CacheSpec
 from engine.models import record_model
 from engine.weights.formats.precision import DTYPES, Precision
 from engine.weights.sources.source import RandomWeights
@@ -60,10 +60,10 @@ def _error(reference: Interpreter, dtype: str, prompt: list[int], answer: Answer
     given = answer.body["choices"][0]["logprobs"]
     tokens, program = [int(token) for token in given["tokens"]], reference.program
     fed = prompt + tokens[:-1]
-    shape = KvShape(program.layers, program.kv_heads, program.head_dim, DTYPES[dtype])
+    shape = CacheSpec.of(program, DTYPES[dtype]).without_windows()
     kv = PagedKv(shape, -(-len(fed) // BLOCK_TOKENS))
     workspace = reference.workspace(Capacity(len(fed), len(fed), 1, len(tokens)))
-    batch = Batch([Entry(fed, 0, range(kv.blocks), SamplingParams(), len(tokens))])
+    batch = Batch([Entry(fed, 0, range(kv.num_pages), SamplingParams(), len(tokens))])
     run_whole(reference, workspace, batch, kv.tensor)
     logprobs = workspace.view(program.output).log_softmax(1)
     chosen = logprobs[range(len(tokens)), tokens]

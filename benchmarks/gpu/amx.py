@@ -111,7 +111,7 @@ def _engine(settings: EngineSettings, count: int) -> LoadedModel:
 
 def _on_kvrelay(settings: EngineSettings, prompt: list[int], count: int) -> float:
     engine, anywhere = _engine(settings, count), os.sched_getaffinity(0)
-    kv = StaticKv(engine.kv_shape, len(prompt), slots=1)  # a new prompt pays for its pages
+    kv = StaticKv(engine.cache_spec, len(prompt), slots=1)  # a new prompt pays for its pages
     engine.host.pool.pin_caller()
     started = time.perf_counter()
     list(full_pass(engine.backend, prompt, 0, kv.tensor, 0, engine.host.pool.width()))

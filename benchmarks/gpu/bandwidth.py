@@ -18,7 +18,7 @@ from engine.graph.backend import Capacity, run_whole
 from engine.graph.batch import Batch, Entry, SamplingParams
 from engine.graph.program import Program
 from engine.kv.on_device import DeviceKv
-from engine.kv.shape import KvShape
+from engine.kv.spec import CacheSpec
 from engine.models import record_model
 from engine.weights.formats.precision import Precision
 from engine.weights.formats.stored import Floats, Stored
@@ -75,10 +75,10 @@ def _steps(
     """The batch, whether with graphs, its seconds, and the bytes read. Skips what does not fit."""
     precision, source = Precision("bfloat16", quantization), MadeOnCard(device)
     context, batches = (40, (1,)) if setup.is_trial else (_CONTEXT, (1, 8, 32))
-    shape = KvShape(program.layers, program.kv_heads, program.head_dim, torch.bfloat16)
+    shape = CacheSpec.of(program, torch.bfloat16).without_windows()
     weights = weight_bytes(program, precision, source)
     room = device.memory()[0] - weights - (0 if setup.is_trial else 1 << 30)
-    fitting = [batch for batch in batches if batch * context * shape.token_bytes < room]
+    fitting = [batch for batch in batches if batch * context * shape.full_token_bytes < room]
     if len(fitting) < len(batches):
         print(f"In {quantization or 'bfloat16'}, the card holds only batches of {fitting}.")
     if not fitting:
@@ -105,7 +105,7 @@ def _steps(
             seconds = statistics.median(_times(step, 1 if setup.is_trial else 100))
             if not workspace.view(program.output)[:batch].isfinite().all():
                 raise RuntimeError("the logits are not finite")
-            yield batch, backend.graphs, seconds, weights + batch * context * shape.token_bytes
+            yield batch, backend.graphs, seconds, weights + batch * context * shape.full_token_bytes
             if setup.profile and backend.graphs == device.graphs_by_default:
                 _print_costliest(step)
 

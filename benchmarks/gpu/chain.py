@@ -168,7 +168,7 @@ class _Decoder:
         self._engine = engine
         self.work = flops(engine.backend.program, engine.backend.plan)
         self._table = list(range(engine.budget.max_model_len // BLOCK_TOKENS))
-        self._kv = PagedKv(engine.kv_shape, len(self._table))
+        self._kv = PagedKv(engine.cache_spec.without_windows(), len(self._table))
         self._kv.tensor.zero_()  # a decode node takes these page faults on a thread apart
         self._workspace = engine.backend.workspace(Capacity(1, 1, sequences=1, samples=1))
 

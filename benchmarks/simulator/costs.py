@@ -8,6 +8,7 @@ import numpy as np
 
 from benchmarks.lib.client import kvrelay_server
 from benchmarks.lib.contenders import Work, over_http
+from engine.graph.cache_layout import CacheLayout
 from engine.models import record_model
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.scheduling.cost import Cost
@@ -26,13 +27,13 @@ class Speeds(NamedTuple):
 
 
 class Wire(NamedTuple):
-    layers: int
-    token_bytes: int
+    layout: CacheLayout
+    token_bytes: int  # of one token in every layer
 
     @classmethod
     def of(cls, model: str) -> Self:
         _, program = record_model(Checkpoint.find(model, weights=False).config)
-        return cls(program.layers, program.layers * program.kv_heads * program.head_dim * 2 * 2)
+        return cls(program.cache, program.layers * program.kv_heads * program.head_dim * 2 * 2)
 
 
 def fit_prompt_cost(seconds: Mapping[int, float], fixed: float) -> Cost:

@@ -12,7 +12,6 @@ from decode_node.scheduling import load as decode_load
 from decode_node.scheduling import scheduler as decode
 from decode_node.scheduling.sequence import Sequence
 from decode_node.settings import DecodeSettings
-from engine.graph.cache_layout import CacheLayout
 from engine.kv.block_pool import BlockPool
 from kvrelay.internal.node.base import STATUS_SECONDS
 from kvrelay.internal.scheduling.prefix_cache import CachedKeys
@@ -31,11 +30,14 @@ _LINK_BYTES_PER_SECOND = 1e9
 
 
 class Node:
-    def __init__(self, clock: Clock, cached_keys: CachedKeys) -> None:
+    def __init__(
+        self, clock: Clock, cached_keys: CachedKeys, cached_window_keys: CachedKeys
+    ) -> None:
         self.ledgers: list[Ledger] = []  # one in each router
         self.clock = clock
         self._watching = ExitStack()
         self._prefix_changes = self._watching.enter_context(cached_keys.watch())
+        self._window_changes = self._watching.enter_context(cached_window_keys.watch())
         self._sent_at = -math.inf
         self._status_alarm = Alarm(clock, self._send_status)
         self.announce()
@@ -49,6 +51,7 @@ class Node:
     def _send_status(self) -> None:
         status, self._sent_at = self.load(), self.clock.now
         status.prefixes.CopyFrom(self._prefix_changes())
+        status.window_prefixes.MergeFrom(self._window_changes())
         status.max_model_len, status.caches_prefixes = _KV_TOKENS, True
         for ledger in self.ledgers:
             ledger.update(status, self._sent_at)
@@ -68,7 +71,7 @@ class PrefillNode(Node):
         self._scheduler = prefill.Scheduler[Pass](slots, lambda: speeds.prompt)
         self._running: Pass | None = None
         self._alarm = Alarm(clock, self._finish)
-        super().__init__(clock, slots.cached_keys)
+        super().__init__(clock, slots.cached_keys, CachedKeys())
 
     def load(self) -> NodeStatus:
         self._catch_up()
@@ -121,17 +124,17 @@ class DecodeNode(Node):
         config = decode.SchedulerConfig(
             usual.max_num_seqs, usual.max_waiting_requests, usual.step_tokens
         )
-        pool = BlockPool(_KV_TOKENS // BLOCK_TOKENS, CacheLayout.full(wire.layers))
+        pool = BlockPool(_KV_TOKENS // BLOCK_TOKENS * wire.layout.num_columns, wire.layout)
         self._scheduler = decode.Scheduler[Stream](pool, config, lambda: speeds.prompt)
         self._speeds, self._wire = speeds, wire
         self._timings = decode_load.StepTimings()
-        self._links = LinkTimings(*wire)
+        self._links = LinkTimings(wire.layout.num_layers, wire.token_bytes)
         self._inbox: list[Callable[[], None]] = []
         self._alarm = Alarm(clock, self._between_steps)
         # The same step is run several times over while nothing can change, to save events.
         self._batch: list[tuple[Stream, int]] = []
         self._began, self._step_seconds, self._steps = 0.0, 0.0, 0
-        super().__init__(clock, pool.cached_keys[0])
+        super().__init__(clock, pool.cached_keys[0], pool.cached_window_keys)
 
     def load(self) -> NodeStatus:
         load = decode_load.take_snapshot(self._scheduler, self._timings)
@@ -174,7 +177,8 @@ class DecodeNode(Node):
         seconds += speeds.row * (len(contexts) - (not prompts))
         seconds += sum(speeds.prompt.seconds(*span) - speeds.prompt.fixed for span in prompts)
         self._began, self._step_seconds, self._steps = self.clock.now, seconds, 1
-        if all(s.has_output for s, _ in batch) and self._scheduler.pool.num_free > 2 * len(batch):
+        spare = 2 * len(batch) * self._wire.layout.num_columns
+        if all(s.has_output for s, _ in batch) and self._scheduler.pool.num_free > spare:
             self._steps = min(BLOCK_TOKENS, *(s.output_left for s, _ in batch))
         if not prompts:
             for _ in range(min(self._steps, 4)):
@@ -203,8 +207,11 @@ class DecodeNode(Node):
 
     def _fetch(self, stream: Stream) -> None:
         def on_done(compute_seconds: float) -> None:
-            link = (stream.tokens_left - 1) * self._wire.token_bytes / _LINK_BYTES_PER_SECOND
-            exposed = max(link / self._wire.layers, link - compute_seconds) + HANDOVER_SECONDS
+            fetched = self._wire.layout.windows.kv_tokens(stream.tokens_left - 1)
+            link = fetched * self._wire.token_bytes / _LINK_BYTES_PER_SECOND
+            exposed = (
+                max(link / self._wire.layout.num_layers, link - compute_seconds) + HANDOVER_SECONDS
+            )
             self.clock.at(self.clock.now + exposed, lambda: self._submit(commit))
 
         def commit() -> None:

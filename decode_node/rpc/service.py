@@ -49,7 +49,7 @@ class DecodeNode(Node, DecodeServicer):
             engine.budget.max_model_len,
             ComputeThread(self._core, engine.host.pool, engine.progress),
             cached_keys=pool.cached_keys[0],
-            cached_window_keys=pool.cached_keys[-1] if pool.layout.windows.size else None,
+            cached_window_keys=pool.cached_window_keys,
         )
         as_int8 = settings.kv_wire_dtype == "int8"
         self._fetcher = Fetcher(pages.incoming, self.membership, as_int8=as_int8)

@@ -34,7 +34,7 @@ class Fetcher:
         self._membership = membership
         self._as_int8 = as_int8
         self._failed_links = FailedLinks(membership)
-        self._timings = LinkTimings(kv.shape.layers, kv.shape.token_bytes)
+        self._timings = LinkTimings(kv.spec.layers, kv.spec.full_token_bytes)
         self._counters = NodeCounters()
 
     def add_to(self, status: NodeStatus, now: float) -> None:
@@ -81,6 +81,7 @@ class Fetcher:
             expected=request.prefill.expected,
             token_ids=tokens[: transfer.positions.stop],
             held_tokens=transfer.positions.start,
+            group_begins=transfer.group_begins,
             age_seconds=time.monotonic() - arrival,
             priority=request.priority,
             cache_salt=request.cache_salt,  # that node may cache though this one does not
@@ -95,11 +96,13 @@ class Fetcher:
         transfer: Transfer,
         span: Span,
     ) -> TransferResult:
-        receiver = Receiver(self._kv, transfer.block_table, transfer.positions)
+        receiver = Receiver(
+            self._kv, transfer.block_table, transfer.positions, request.group_begins
+        )
         started = time.monotonic()
         metadata = self._membership.metadata + traces.metadata(span)
         call = PrefillStub(channel).Prefill(request, metadata=metadata)
-        # The first layer lands in every page. Their faults must not hold up this loop's streams.
+        # Early layers land in every page. Their faults must not hold up this loop's streams.
         await asyncio.to_thread(self._kv.populate, transfer.pages)
         last_chunk_at = started
         async for response in call:
@@ -125,6 +128,6 @@ class Fetcher:
 
     def _tokens_in(self, chunk: KvChunk) -> float:
         """Measures a chunk in tokens that have KV in every layer and head."""
-        shape = self._kv.shape
-        share = (chunk.heads.end - chunk.heads.begin) / (shape.layers * shape.heads)
+        spec = self._kv.spec
+        share = (chunk.heads.end - chunk.heads.begin) / (spec.layers * spec.heads)
         return share * (chunk.positions.end - chunk.positions.begin)

@@ -29,6 +29,12 @@ class Transfer(NamedTuple):
     block_table: abc.Sequence[int]  # of the pages to write
     pages: abc.Sequence[int]  # just those pages
 
+    @property
+    def group_begins(self) -> list[int]:
+        """Each cache group's first position to fetch. Empty if no window leaves anything out."""
+        begins = [max(span.start * BLOCK_TOKENS, self.positions.start) for span in self.spans]
+        return begins if max(begins) > self.positions.start else []
+
 
 @dataclass(eq=False, kw_only=True)
 class Sequence:

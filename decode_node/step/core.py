@@ -46,7 +46,8 @@ class EngineCore:
         self._timings = StepTimings()
         self._counters = NodeCounters()
         capacity = capacity_for(self._scheduler.config.max_num_seqs, config.max_num_batched_tokens)
-        self._model_runner = ModelRunner(engine.backend, capacity, self.pages.tensor)
+        columns = self._scheduler.pool.layout.num_columns
+        self._model_runner = ModelRunner(engine.backend, capacity, self.pages.tensor, columns)
         self._outbox = Outbox()
         self._drafter: Drafter | None = None
         if speculation:

@@ -30,7 +30,10 @@ def capacity_for(sequences: int, rows: int) -> Capacity:
 
 
 class ModelRunner:
-    def __init__(self, backend: Backend, capacity: Capacity, kv: Tensor) -> None:
+    def __init__(
+        self, backend: Backend, capacity: Capacity, kv: Tensor, table_columns: int
+    ) -> None:
+        self._table_columns = table_columns
         self.capacity = capacity
         self._backend = backend
         self._kv = kv
@@ -40,7 +43,8 @@ class ModelRunner:
 
     def execute(self, scheduled: Sequence[ScheduledStream]) -> list[SamplerOutput]:
         """Runs one step. That is one call to the back end, or two if any logits are edited."""
-        batch = Batch([entry for each in scheduled for entry in each.entries()])
+        entries = [entry for each in scheduled for entry in each.entries()]
+        batch = Batch(entries, self._table_columns)
         unedited: dict[int, Tensor] = {}
         if any(each.edited for each in scheduled):
             unedited = self._run_edited(batch, scheduled)

@@ -10,7 +10,6 @@ from torch import Tensor
 from decode_node.scheduling.scheduler import Scheduler, SchedulerConfig
 from decode_node.scheduling.staging import StagedLanding
 from decode_node.step.stream import Stream
-from engine.graph.cache_layout import CacheLayout
 from engine.kv.block_pool import BlockPool
 from engine.kv.on_device import DeviceKv, StagingKv
 from engine.kv.paged import PagedKv
@@ -32,17 +31,21 @@ class Pages(NamedTuple):
 
 
 def allocate_pages(engine: LoadedModel, config: SchedulerConfig) -> Pages:
-    layout = CacheLayout.full(engine.kv_shape.layers)
-    pool = BlockPool(engine.budget.tokens // BLOCK_TOKENS, layout)
+    spec = engine.cache_spec
+    layout = spec.layout
+    # Half-empty pages can make a short sequence a little larger than the budget has reckoned.
+    longest = layout.most_pages(engine.budget.max_model_len, config.max_num_batched_tokens)
+    pool = BlockPool(max(spec.pages_in(engine.budget.tokens), longest), layout)
     gpu = engine.gpu
     if not gpu:
-        kv = PagedKv(engine.kv_shape, pool.num_pages)
+        kv = PagedKv(spec, pool.num_pages)
         return Pages(kv.tensor, kv, Scheduler(pool, config, engine.speed.cost))
 
-    on_device = DeviceKv(gpu.pool_shape, pool.num_pages, gpu.device)
-    staging = StagingKv(engine.kv_shape, gpu.staging_blocks, gpu.device)
+    on_device = DeviceKv(gpu.pool_spec, pool.num_pages, gpu.device)
+    host_pages = max(spec.pages_in(gpu.staging_blocks * BLOCK_TOKENS), layout.num_columns)
+    staging = StagingKv(spec, host_pages, gpu.device)
     upload = partial(on_device.upload, staging)
-    landing = StagedLanding[Stream](pool, BlockPool(staging.blocks, layout), upload)
+    landing = StagedLanding[Stream](pool, BlockPool(host_pages, layout), upload)
     config = config._replace(max_step_seconds=_LONGEST_GPU_STEP_SECONDS)
     scheduler = Scheduler(pool, config, engine.speed.cost, landing)
 

@@ -43,13 +43,15 @@ class Entry(NamedTuple):
 
     tokens: Sequence[int]
     first: int  # the position of tokens[0]; the KV before it is in the cache
-    table: Sequence[int]  # the units of the cache that hold the sequence, in order
+    table: Sequence[int]  # [block, column], the units of the cache that hold the sequence
     sampling: SamplingParams | None = None  # if set, a token is sampled after the last one
     logit_rows: int = 1  # how many of the last rows are sampled, if any are
 
 
 class Batch:
-    def __init__(self, entries: Sequence[Entry]) -> None:
+    def __init__(self, entries: Sequence[Entry], table_columns: int = 1) -> None:
+        """A table has several columns if a unit of the cache holds only some of the layers."""
+        self.table_columns = table_columns
         starts = [0, *itertools.accumulate(len(entry.tokens) for entry in entries)]
         self.tokens = np.array([t for entry in entries for t in entry.tokens], np.int32)  # [row]
         self.starts = np.array(starts, np.int32)  # [sequence + 1], each one's first row

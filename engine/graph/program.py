@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from engine.graph.cache_layout import CacheLayout
+
 
 @dataclass(frozen=True)
 class Value:
@@ -97,6 +99,7 @@ class Program:
     layers: int
     kv_heads: int
     head_dim: int
+    cache: CacheLayout  # an op's `layer` is a cache layer of this
 
     @property
     def matrices(self) -> list[Matrix]:

@@ -6,15 +6,21 @@ engine/backends/reference/ops.py says what it computes.
 """
 
 import itertools
+from collections.abc import Sequence
 
+from engine.graph.cache_layout import CacheKind, CacheLayout, Full, Window
 from engine.graph.program import Argument, Experts, Instruction, Matrix, Program, Value, Vector
 
 
 class Ops:
     """Records a program. It has a method for each op."""
 
-    def __init__(self, layers: int, kv_heads: int, head_dim: int) -> None:
-        self._kv_shape = (layers, kv_heads, head_dim)
+    def __init__(self, layers: int | Sequence[CacheKind], kv_heads: int, head_dim: int) -> None:
+        """`layers` says what each layer's cache keeps. A number means so many that keep all."""
+        self._kinds = [Full()] * layers if isinstance(layers, int) else layers
+        self._cache = CacheLayout.of(self._kinds)
+        self._kv_heads = kv_heads
+        self._head_dim = head_dim
         self._instructions: list[Instruction] = []
         self._inputs: list[Value] = []
         self._ids = itertools.count()
@@ -63,9 +69,14 @@ class Ops:
         return self._compute("rope", x.width, x=x, angles=angles, interleaved=interleaved)
 
     def store_kv(self, keys: Value, values: Value, layer: int) -> None:
+        layer = self._cache.cache_layer(layer)
         self._record("store_kv", None, keys=keys, values=values, layer=layer)
 
     def attention(self, queries: Value, layer: int, scale: float, window: int = 0) -> Value:
+        kind = self._kinds[layer]
+        if isinstance(kind, Window) and not 0 < window <= kind.size:
+            raise ValueError(f"Layer {layer} attends further back than its cache keeps")
+        layer = self._cache.cache_layer(layer)
         return self._compute(
             "attention", queries.width, queries=queries, layer=layer, scale=scale, window=window
         )
@@ -78,7 +89,15 @@ class Ops:
         self._record("sample", None, logits=logits)
 
     def finish(self, output: Value) -> Program:
-        return Program(tuple(self._instructions), tuple(self._inputs), output, *self._kv_shape)
+        return Program(
+            instructions=tuple(self._instructions),
+            inputs=tuple(self._inputs),
+            output=output,
+            layers=self._cache.num_layers,
+            kv_heads=self._kv_heads,
+            head_dim=self._head_dim,
+            cache=self._cache,
+        )
 
     def _compute(self, op: str, width: int, /, **args: Argument) -> Value:
         """Records an op whose result has `width` columns, and returns that result."""

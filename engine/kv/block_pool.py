@@ -34,6 +34,11 @@ class BlockPool(PrefixCache[BlockTable]):
         """The cached pages included."""
         return self.num_pages - self.num_held
 
+    @property
+    def cached_window_keys(self) -> CachedKeys:
+        """The keys of the windowed group. There are none if the model has no such group."""
+        return self.cached_keys[-1] if self.layout.windows.size else CachedKeys()
+
     def tokens_in(self, pages: int) -> int:
         """Converts pages to tokens that have KV in every layer."""
         return pages * BLOCK_TOKENS // self.layout.num_columns

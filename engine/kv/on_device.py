@@ -8,7 +8,7 @@ from torch import Tensor
 
 from engine.backends.gpu.device import Device, Event
 from engine.kv.paged import PagedKv
-from engine.kv.shape import KvShape
+from engine.kv.spec import CacheSpec
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 
 FP8 = torch.float8_e4m3fn
@@ -20,24 +20,24 @@ _PIECE_BYTES, _PIECE_PAGES = 32 << 20, 32
 class StagingKv(PagedKv):
     """Pages in pinned host memory."""
 
-    def __init__(self, shape: KvShape, blocks: int, device: Device) -> None:
-        self.shape = shape
-        self.blocks = blocks
-        memory = device.pinned(blocks * BLOCK_TOKENS * shape.token_bytes, torch.uint8)
-        self.tensor = shape.view(memory, BLOCK_TOKENS)
+    def __init__(self, spec: CacheSpec, num_pages: int, device: Device) -> None:
+        self.spec = spec
+        self.num_pages = num_pages
+        memory = device.pinned(num_pages * spec.page_bytes, torch.uint8)
+        self.tensor = spec.view(memory, BLOCK_TOKENS)
 
-    def populate(self, blocks: Sequence[int]) -> None:
+    def populate(self, pages: Sequence[int]) -> None:
         """Pinned pages have their memory from the start."""
 
 
 class DeviceKv:
-    def __init__(self, shape: KvShape, blocks: int, device: Device) -> None:
-        self.shape = shape
-        self.blocks = blocks
+    def __init__(self, spec: CacheSpec, num_pages: int, device: Device) -> None:
+        self.spec = spec
+        self.num_pages = num_pages
         self._device = device
-        size = blocks * BLOCK_TOKENS * shape.token_bytes
+        size = num_pages * spec.page_bytes
         memory = torch.empty(size, dtype=torch.uint8, device=device.torch)
-        self.tensor = shape.view(memory, BLOCK_TOKENS)
+        self.tensor = spec.view(memory, BLOCK_TOKENS)
 
     def upload(self, staging: StagingKv, sources: list[int], targets: list[int]) -> "Upload":
         """Begins to copy whole pages beside the steps. No step may be using the targets."""
@@ -51,13 +51,15 @@ class Upload:
     def __init__(
         self, device: Device, source: Tensor, target: Tensor, pairs: list[tuple[int, int]]
     ) -> None:
-        self._device, self._source, self._target = device, source, target
+        self._device = device
+        self._source = source
+        self._target = target
         size = min(max(1, _PIECE_BYTES // source[0].nbytes), _PIECE_PAGES)
         self._pieces = deque(pairs[start : start + size] for start in range(0, len(pairs), size))
         self._sent: Event | None = None
 
     def poll(self) -> bool:
-        """Whether every page has arrived. Never waits."""
+        """Sends the next piece if none is in flight, and says whether every page has arrived."""
         if self._pieces and not self._device.is_busy_aside():
             self._sent = self._device.aside(self._send_piece)
         return not self._pieces and (self._sent is None or self._sent.query())

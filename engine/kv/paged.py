@@ -5,28 +5,34 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from engine.kv.shape import KvShape
+from engine.kv.spec import CacheSpec
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 
 
 class PagedKv:
-    def __init__(self, shape: KvShape, blocks: int) -> None:
-        self.shape = shape
-        self.blocks = blocks
-        self._memory = shape.reserve(blocks * BLOCK_TOKENS * shape.token_bytes, huge_pages=True)
-        self.tensor = shape.view(self._memory.bytes, BLOCK_TOKENS)
+    def __init__(self, spec: CacheSpec, num_pages: int) -> None:
+        self.spec = spec
+        self.num_pages = num_pages
+        self._memory = spec.reserve(num_pages * spec.page_bytes, huge_pages=True)
+        self.tensor = spec.view(self._memory.bytes, BLOCK_TOKENS)
 
-    def populate(self, blocks: Sequence[int]) -> None:
-        """Gives them memory, so that `write` need not wait for it. Safe on any thread."""
-        size = BLOCK_TOKENS * self.shape.token_bytes
-        for block in blocks:  # one at a time, since each call blocks the process's mmap calls
-            self._memory.populate(block * size, size)
+    def populate(self, pages: Sequence[int]) -> None:
+        """Gives the pages memory, so that `write` need not wait for it. Safe on any thread."""
+        size = self.spec.page_bytes
+        for page in pages:  # one at a time, since each call blocks the process's mmap calls
+            self._memory.populate(page * size, size)
 
     def write(self, table: Sequence[int], layer: int, head: int, first: int, kv: Tensor) -> None:
-        """Stores [head, 2, position, dim], from `head` and position `first` of a sequence on."""
+        """Stores [head, 2, position, dim] of a model's layer, from `head` and position `first` on.
+
+        `table` is the sequence's block table, [block, column].
+        """
+        layout = self.spec.layout
+        column, page_layer = divmod(layout.cache_layer(layer), layout.page_layers)
+        page_of = list(table[column :: layout.num_columns])  # by block
         # In NumPy, as bytes, since its indexed copy moves whole rows and torch's single elements.
-        rows = kv.to(self.shape.dtype).view(torch.uint8).numpy()
-        pages = self.tensor.view(torch.uint8).numpy()[:, layer, head : head + len(rows)]
+        rows = kv.to(self.spec.dtype).view(torch.uint8).numpy()
+        pages = self.tensor.view(torch.uint8).numpy()[:, page_layer, head : head + len(rows)]
         while length := rows.shape[2]:
             index, offset = divmod(first, BLOCK_TOKENS)
             # All the whole pages at once, or else a part of one.
@@ -34,7 +40,8 @@ class PagedKv:
             count = whole * BLOCK_TOKENS or min(BLOCK_TOKENS - offset, length)
             if whole:
                 split = rows[:, :, :count].reshape(len(rows), 2, whole, BLOCK_TOKENS, -1)
-                pages[list(table[index : index + whole])] = split.transpose(2, 0, 1, 3, 4)
+                pages[page_of[index : index + whole]] = split.transpose(2, 0, 1, 3, 4)
             else:
-                pages[table[index], :, :, offset : offset + count] = rows[:, :, :count]
-            rows, first = rows[:, :, count:], first + count
+                pages[page_of[index], :, :, offset : offset + count] = rows[:, :, :count]
+            rows = rows[:, :, count:]
+            first += count

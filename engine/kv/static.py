@@ -1,6 +1,7 @@
 """The prefill node's cache: a slot for each prompt, in which every head's KV is contiguous.
 
 Each slot has room for the longest prompt, but only as address space. Memory follows the tokens.
+A slot keeps every position of a windowed layer too, so that any prefix of it can be used again.
 """
 
 import mmap
@@ -9,29 +10,31 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from engine.kv.shape import KvShape
+from engine.kv.spec import CacheSpec
 
 
 class StaticKv:
-    def __init__(self, shape: KvShape, max_positions: int, slots: int) -> None:
-        self.shape = shape
+    def __init__(self, spec: CacheSpec, max_positions: int, slots: int) -> None:
+        self.spec = spec
+        whole = spec.without_windows()
         # Makes every head start on a page, so that it can be discarded alone.
         unit = mmap.PAGESIZE // 4
         positions = -(-max_positions // unit) * unit
-        self._slot_bytes = positions * shape.token_bytes
-        self._memory = shape.reserve(slots * self._slot_bytes, huge_pages=False)
-        self.tensor = shape.view(self._memory.bytes, positions)
+        self._slot_bytes = positions * spec.full_token_bytes
+        self._memory = whole.reserve(slots * self._slot_bytes, huge_pages=False)
+        self.tensor = whole.view(self._memory.bytes, positions)
 
     def read(self, slot: int, layer: int, positions: range) -> Tensor:
-        """A view of [head, 2, position, dim]."""
-        return self.tensor[slot, layer, :, :, positions.start : positions.stop]
+        """Returns a view of one of the model's layers, [head, 2, position, dim]."""
+        cache_layer = self.spec.layout.cache_layer(layer)
+        return self.tensor[slot, cache_layer, :, :, positions.start : positions.stop]
 
     def write(self, table: Sequence[int], layer: int, head: int, first: int, kv: Tensor) -> None:
         """Stores [head, 2, position, dim] in the table's one slot, from `head` and `first` on."""
         (slot,) = table
         box = self.read(slot, layer, range(first, first + kv.shape[2]))[head : head + len(kv)]
         # In NumPy, as bytes, since it copies each head's run in one go and starts no threads.
-        box.view(torch.uint8).numpy()[:] = kv.to(self.shape.dtype).view(torch.uint8).numpy()
+        box.view(torch.uint8).numpy()[:] = kv.to(self.spec.dtype).view(torch.uint8).numpy()
 
     def copy(self, source: int, slot: int, layer: int, positions: range) -> None:
         self.read(slot, layer, positions).copy_(self.read(source, layer, positions))
@@ -40,7 +43,8 @@ class StaticKv:
         """Gives back the memory of all but a slot's first positions."""
         run = self.tensor[0, 0, 0, 0]  # one head's keys or values
         kept = -(-run[:positions].nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-        step, start = run.nbytes if kept else self._slot_bytes, slot * self._slot_bytes
+        step = run.nbytes if kept else self._slot_bytes
+        start = slot * self._slot_bytes
         if kept < step:
             for offset in range(start, start + self._slot_bytes, step):
                 self._memory.discard(offset + kept, step - kept)

@@ -3,7 +3,8 @@
 import dataclasses
 from typing import NamedTuple
 
-from engine.loading.kv_budget import KvBudget, plan_budget
+from engine.kv.spec import CacheSpec
+from engine.loading.kv_budget import KvBudget, plan_budget, sequence_bytes
 from engine.settings import DeviceSettings
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
@@ -25,13 +26,12 @@ class GpuMemory(NamedTuple):
 
 
 def plan_gpu_budget(
-    settings: DeviceSettings, model_limit: int, token_bytes: int, taken: int, memory: GpuMemory
+    settings: DeviceSettings, model_limit: int, spec: CacheSpec, taken: int, memory: GpuMemory
 ) -> KvBudget:
     """`taken` is for the weights and the activations. The pool gets the rest."""
     given = settings.kv_cache_memory_bytes
     usable = memory.usable(1 if given else settings.gpu_memory_utilization)
-    needed = max(settings.max_model_len or 0, BLOCK_TOKENS)
-    needed = given or -(-needed // BLOCK_TOKENS) * BLOCK_TOKENS * token_bytes
+    needed = given or sequence_bytes(settings, spec, settings.max_model_len or BLOCK_TOKENS)
     if taken + needed > usable:
         remedies = {
             "--quantization int4": settings.quantization != "int4",
@@ -58,7 +58,7 @@ def plan_gpu_budget(
             )
         pool = largest
     alone = dataclasses.replace(settings, kv_cache_memory_bytes=pool, local_nodes=1)
-    return plan_budget(alone, model_limit, token_bytes, taken, usable)
+    return plan_budget(alone, model_limit, spec, taken, usable)
 
 
 def staging_blocks(

@@ -59,13 +59,11 @@ class Host:
         whose weights are `shared_as` the same name count them once.
         """
         limit = model.config.max_positions
-        token_bytes = model.kv_shape.token_bytes
-        plan = partial(
-            plan_budget, self._settings, limit, token_bytes, weight_bytes, self._free_bytes
-        )
+        spec = model.cache_spec
+        plan = partial(plan_budget, self._settings, limit, spec, weight_bytes, self._free_bytes)
         if not self._claims:
             return plan()
-        return claim_budget(self._claims, plan, token_bytes, weight_bytes, shared_as)
+        return claim_budget(self._claims, plan, spec.full_token_bytes, weight_bytes, shared_as)
 
     def _shrink_pool(self) -> None:
         """Replaces the pool by one of a single, unpinned thread."""

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from engine.kv.spec import CacheSpec
 from engine.settings import EngineSettings
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
@@ -20,18 +21,19 @@ class HostMemory(NamedTuple):
 
 
 class KvBudget(NamedTuple):
-    tokens: int
+    tokens: int  # that have KV in every layer
     max_model_len: int
 
 
 def plan_budget(
     settings: EngineSettings,
     model_limit: int,
-    token_bytes: int,
+    spec: CacheSpec,
     weight_bytes: int,
     free_bytes: int,
     host: HostMemory | None = None,
 ) -> KvBudget:
+    token_bytes = spec.full_token_bytes
     left = free_bytes - weight_bytes
     if left <= 0:
         raise SetupError(
@@ -42,7 +44,8 @@ def plan_budget(
     if host:
         shared = host.free_bytes - weight_bytes
         unclaimed = shared * _CLAIMABLE_SHARE - host.claimed_bytes
-        one_sequence = ((settings.max_model_len or 0) + BLOCK_TOKENS) * token_bytes
+        one_sequence = sequence_bytes(settings, spec, settings.max_model_len or BLOCK_TOKENS)
+        one_sequence += BLOCK_TOKENS * token_bytes
         default = min(default, unclaimed, max(unclaimed * _CLAIMED_PART, one_sequence))
         left, takers = max(min(left, shared - host.claimed_bytes), 0), "the weights and other nodes"
     allowed = settings.kv_cache_memory_bytes or max(int(default), 0)
@@ -52,16 +55,28 @@ def plan_budget(
             f"on this host, but {takers} leave {format_size(left)} free."
         )
     tokens = allowed // (token_bytes * BLOCK_TOKENS) * BLOCK_TOKENS
-    wanted = settings.max_model_len or min(model_limit, max(tokens, BLOCK_TOKENS))
+    longest = tokens
+    if chunk := settings.paged_chunk_tokens:  # windows let a sequence be longer than that
+        longest = max(tokens, spec.longest_within(tokens * token_bytes, chunk, model_limit))
+    wanted = settings.max_model_len or min(model_limit, max(longest, BLOCK_TOKENS))
     if wanted > model_limit:
         raise SetupError(
             f"--max-model-len is {wanted:,}, but the model's limit is {model_limit:,}. "
             "Lower it, or, if the model is made to go further, give its RoPE scaling or "
             f"""its length: --hf-overrides '{{"max_position_embeddings": {wanted}}}'."""
         )
-    if wanted > tokens:
+    if wanted > longest:
         raise SetupError(
-            f"A KV cache of {format_size(allowed)} holds {tokens:,} tokens, and one sequence "
+            f"A KV cache of {format_size(allowed)} holds {longest:,} tokens, and one sequence "
             f"may need {wanted:,}. Raise --kv-cache-memory-bytes, or lower --max-model-len."
         )
     return KvBudget(tokens, wanted)
+
+
+def sequence_bytes(settings: EngineSettings, spec: CacheSpec, length: int) -> int:
+    """Returns the smallest budget, a whole number of blocks, that takes a sequence this long."""
+    block_bytes = BLOCK_TOKENS * spec.full_token_bytes
+    blocks = -(-length // BLOCK_TOKENS)
+    if chunk := settings.paged_chunk_tokens:
+        blocks = min(blocks, -(-spec.bytes_for(length, chunk) // block_bytes))
+    return blocks * block_bytes

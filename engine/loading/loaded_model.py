@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from engine.backends.gpu.device import Device
 from engine.graph.backend import Backend
-from engine.kv.shape import KvShape
+from engine.kv.spec import CacheSpec
 from engine.loading.host import Host
 from engine.loading.kv_budget import KvBudget
 from engine.models.config import ModelConfig
@@ -18,7 +18,7 @@ class OnGpu:
     """What a model has only when it is on a GPU."""
 
     device: Device
-    pool_shape: KvShape  # of the cache on the card, whose type may be narrower than the wire's
+    pool_spec: CacheSpec  # of the cache on the card, whose type may be narrower than the wire's
     staging_blocks: int  # pinned host pages, in which incoming KV waits
     progress: Callable[[], int]
     check_health: Callable[[], object]
@@ -29,7 +29,7 @@ class LoadedModel:
     config: ModelConfig
     backend: Backend
     host: Host
-    kv_shape: KvShape  # in host memory and on the wire
+    cache_spec: CacheSpec  # in host memory and on the wire
     budget: KvBudget
     speed: Speedometer
     fingerprint: Fingerprint

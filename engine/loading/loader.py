@@ -30,7 +30,7 @@ def _load(target: Target) -> LoadedModel:
         config=target.model.config,
         backend=backend,
         host=target.host,
-        kv_shape=cache.shape,
+        cache_spec=cache.spec,
         budget=cache.budget,
         speed=speed,
         fingerprint=target.model.fingerprint,

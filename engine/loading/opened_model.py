@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from engine.graph.program import Program
-from engine.kv.shape import KvShape
+from engine.kv.spec import CacheSpec
 from engine.models import read_config
 from engine.models.config import ModelConfig
 from engine.models.decoder import LM_HEAD, Decoder
@@ -48,10 +48,8 @@ class OpenedModel:
         return cls(checkpoint, config, config.record(), source, precision, cache)
 
     @property
-    def kv_shape(self) -> KvShape:
-        program = self.program
-        dtype = DTYPES[self.precision.dtype]
-        return KvShape(program.layers, program.kv_heads, program.head_dim, dtype)
+    def cache_spec(self) -> CacheSpec:
+        return CacheSpec.of(self.program, DTYPES[self.precision.dtype])
 
     @cached_property
     def fingerprint(self) -> Fingerprint:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, Protocol, Self
 
+from engine.graph.cache_layout import CacheKind, Full, Window
 from engine.graph.program import Experts, Matrix, Value, Vector
 from engine.graph.recorder import Ops
 from engine.models.rope import Rope
@@ -60,6 +61,11 @@ class Attention:
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: RmsNorm | None = None  # of each head
+
+    @property
+    def cache(self) -> CacheKind:
+        """The positions that the layer's KV cache must keep."""
+        return Window(self.window) if self.window else Full()
 
     def record(self, scope: Scope, x: Value, residual: Value | None = None) -> Value:
         ops = scope.ops

@@ -27,7 +27,8 @@ class Decoder:
     def record(self) -> Program:
         """Records the program, whose output is the logits of the sampled rows."""
         attention = self.layers[0].attention
-        ops = Ops(len(self.layers), attention.kv_heads, attention.head_dim)
+        kinds = [layer.attention.cache for layer in self.layers]
+        ops = Ops(kinds, attention.kv_heads, attention.head_dim)
         ropes = dict.fromkeys(layer.attention.rope for layer in self.layers)
         angles = {rope: ops.rope_angles(list(rope.frequencies), rope.magnitude) for rope in ropes}
         model = Scope(ops, f"{self.prefix}model", angles)

@@ -94,17 +94,21 @@ def _plan_model(
     gpu: GpuKernels | None,
 ) -> None:
     model = OpenedModel.of(dataclasses.replace(settings, load_format="dummy"))  # no weights
-    limit, shape, free = model.config.max_positions, model.kv_shape, free_memory_bytes()
+    limit = model.config.max_positions
+    spec = model.cache_spec
+    free = free_memory_bytes()
     context = settings.context or min(_USUAL_CONTEXT, limit - 1)
     if context >= limit:
         raise SetupError(f"--context leaves no room for an answer: the model's limit is {limit:,}.")
+    token_bytes = spec.full_token_bytes
+    kv = f"{format_size(token_bytes)} a token, {format_size(token_bytes * context)} in all"
+    if spec.layout.windows.size:
+        kv += (
+            f", of which sliding windows leave a decode node {format_size(spec.bytes_for(context))}"
+        )
     facts = [
         Row("Model", f"{settings.model}, with a limit of {limit:,} tokens"),
-        Row(
-            "Its KV",
-            f"{format_size(shape.token_bytes)} a token, "
-            f"{format_size(shape.token_bytes * context)} in all",
-        ),
+        Row("Its KV", kv),
     ]
     report.section(f"A prompt of {context:,} tokens", facts)
     title = f"Estimated room on each CPU node of `serve`, in {format_size(free)} of free memory"
@@ -118,9 +122,9 @@ def _plan_model(
     def routes() -> Iterator[Row]:
         on_cpu = first_token.prefill_seconds(cpu, model, context)
         on_gpu = first_token.prefill_seconds(gpu, on_card, context) if gpu else None
-        yield from first_token.routes(shape, context, on_cpu, on_gpu)
+        yield from first_token.routes(spec, context, on_cpu, on_gpu)
 
-    if report.problems or shape.dim % 16 or shape.dim > 256:
+    if report.problems or spec.dim % 16 or spec.dim > 256:
         print("No time is estimated for kernels that have a problem, or cannot run the model.\n")
     else:
         report.section("Estimated time to first token, when idle and with nothing cached", routes())

@@ -10,7 +10,7 @@ from engine.graph.batch import Batch, Entry
 from engine.graph.plan import Plan
 from engine.graph.program import Matrix, Program
 from engine.graph.recorder import Ops
-from engine.kv.shape import KvShape
+from engine.kv.spec import CacheSpec
 from engine.loading.kernel_sets import KernelSet
 from engine.loading.opened_model import OpenedModel
 from engine.speed import flops
@@ -50,16 +50,16 @@ def prefill_seconds(kernels: KernelSet, model: OpenedModel, context: int) -> flo
     return work.linear * context / linear_rate + work.squared * context**2 / attention_rate
 
 
-def routes(shape: KvShape, context: int, on_cpu: float, on_gpu: float | None) -> Iterator[Row]:
+def routes(spec: CacheSpec, context: int, on_cpu: float, on_gpu: float | None) -> Iterator[Row]:
     """`on_cpu` and `on_gpu` are the seconds that the prompt takes to compute there."""
     local, where = (on_cpu, "CPU") if on_gpu is None else (on_gpu, "GPU")
     yield Row(
         "Local", f"about {format_seconds(local)} on the {where}, during which streams slow down"
     )
     for link, speed in _LINKS.items():
-        transfer = context * shape.token_bytes / speed
+        transfer = spec.bytes_for(context) / speed
         # As the router reckons: layers leave while later ones are computed.
-        seconds = on_cpu + max(transfer / shape.layers, transfer - on_cpu) + HANDOVER_SECONDS
+        seconds = on_cpu + max(transfer / spec.layers, transfer - on_cpu) + HANDOVER_SECONDS
         bound = ", which the link decides" if transfer > on_cpu else ""
         yield Row("From a prefill node", f"about {format_seconds(seconds)} {link}{bound}")
 

@@ -11,7 +11,7 @@ from engine.backends.gpu.backend import workspace_bytes
 from engine.loading.gpu_budget import GpuMemory, plan_gpu_budget
 from engine.loading.kv_budget import KvBudget, plan_budget
 from engine.loading.opened_model import OpenedModel
-from engine.loading.targets.gpu import pool_shape
+from engine.loading.targets.gpu import pool_spec
 from engine.weights.formats.precision import Precision
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
@@ -25,11 +25,12 @@ def fit_on_cpu(
     settings: DoctorSettings, model: OpenedModel, context: int, mesh: MeshPlacement, free: int
 ) -> Iterator[Row]:
     shared = dataclasses.replace(settings, local_nodes=mesh.cpu_nodes)
-    limit, token_bytes = model.config.max_positions, model.kv_shape.token_bytes
+    limit = model.config.max_positions
+    spec = model.cache_spec.without_windows()  # as on a prefill node, which needs the most
     return _rows(
         model,
         context,
-        lambda weights: plan_budget(shared, limit, token_bytes, weights * mesh.pools, free),
+        lambda weights: plan_budget(shared, limit, spec, weights * mesh.pools, free),
     )
 
 
@@ -37,13 +38,14 @@ def fit_on_gpu(
     settings: DoctorSettings, model: OpenedModel, context: int, memory: GpuMemory
 ) -> Iterator[Row]:
     limit = model.config.max_positions
-    token_bytes = pool_shape(settings, model.kv_shape).token_bytes
+    spec = pool_spec(settings, model.cache_spec)
     capacity = capacity_for(settings.max_num_seqs, settings.step_tokens)
     beside = workspace_bytes(model.program, capacity)
     return _rows(
         model,
         context,
-        lambda weights: plan_gpu_budget(settings, limit, token_bytes, weights + beside, memory),
+        lambda weights: plan_gpu_budget(settings, limit, spec, weights + beside, memory),
+        on_gpu=True,
     )
 
 
@@ -54,7 +56,9 @@ def saved_format(model: OpenedModel) -> str | None:
     return "int4" if re.search(r'"awq"|bits?": 4\b', json.dumps(options).lower()) else "int8"
 
 
-def _rows(model: OpenedModel, context: int, plan: Callable[[int], KvBudget]) -> Iterator[Row]:
+def _rows(
+    model: OpenedModel, context: int, plan: Callable[[int], KvBudget], *, on_gpu: bool = False
+) -> Iterator[Row]:
     dtype, saved = model.precision.dtype, saved_format(model)
     for quantization in (None, "int8", "int4"):
         precision, weights = Precision(dtype, quantization), 0
@@ -68,6 +72,11 @@ def _rows(model: OpenedModel, context: int, plan: Callable[[int], KvBudget]) -> 
         # A sequence needs room for its answer too.
         prompts = tokens // BLOCK_TOKENS // (context // BLOCK_TOKENS + 1)
         room = f"KV for {tokens:,} tokens: {prompts or 'no'} such prompt{'s' * (prompts != 1)}"
+        spec = model.cache_spec
+        if spec.layout.windows.size:
+            windowed = spec.pages_in(tokens) // spec.layout.most_pages(context + 1, chunk=1)
+            room += f", or {windowed} on a decode node"
+            prompts = prompts or (windowed if on_gpu else 0)
         label = f"--quantization {quantization}" if quantization else f"As saved, {saved or dtype}"
         warn = not prompts and quantization == model.precision.quantization
         text = f"Weights {format_size(weights)}. {room if tokens else 'They do not fit'}"

@@ -5,10 +5,14 @@ import pytest
 from benchmarks.simulator.costs import Speeds, Wire
 from benchmarks.simulator.mesh import Mesh, simulate
 from benchmarks.simulator.traffic import TRAFFIC, Request
+from engine.graph.cache_layout import CacheLayout
 from kvrelay.internal.scheduling.cost import Cost
 from router.mesh.routing.candidate import Rules
 
-SPEEDS, WIRE = Speeds(Cost(0.01, 0.001, 0), step=0.01, row=0.001, context=0), Wire(10, 10_000)
+SPEEDS, WIRE = (
+    Speeds(Cost(0.01, 0.001, 0), step=0.01, row=0.001, context=0),
+    Wire(CacheLayout.full(10), 10_000),
+)
 
 
 def test_a_lone_request_takes_the_sum_of_its_parts_and_a_repeat_only_a_step():

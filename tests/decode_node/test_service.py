@@ -184,7 +184,7 @@ async def test_a_cancellation_in_mid_transfer_reaches_the_prefill_node(engines, 
 
 async def test_an_older_stream_takes_the_pages_of_a_younger_transfer(load, engines):
     five_pages = load(
-        dtype="float32", kv_cache_memory_bytes=5 * 32 * engines[0].kv_shape.token_bytes
+        dtype="float32", kv_cache_memory_bytes=5 * 32 * engines[0].cache_spec.full_token_bytes
     )
     node = StalledPrefill(engines[1])
     async with node.serving("127.0.0.1", 0) as address, decode_node(five_pages) as generate:

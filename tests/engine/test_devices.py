@@ -14,6 +14,7 @@ from engine.loading.gpu_budget import GpuMemory, plan_gpu_budget, staging_blocks
 from engine.loading.kv_budget import KvBudget
 from engine.settings import DeviceSettings, parse_share
 from kvrelay.internal.errors import SetupError
+from tests.support.kv import spec_of_size
 
 GIB, TOKEN = 2**30, 2**17
 ARC, RTX = Card("xpu", "8086:e20b", "xe"), Card("cuda", "10de:2684", "nvidia")
@@ -138,7 +139,7 @@ def test_a_bad_share_is_refused(text):
 def budget(taken, free=12, token_bytes=TOKEN, largest=None, **settings):
     settings = DeviceSettings(model="", **{"gpu_memory_utilization": 0.75} | settings)
     memory = GpuMemory(free * GIB, 12 * GIB, largest)
-    return plan_gpu_budget(settings, 32_768, token_bytes, taken * GIB, memory)
+    return plan_gpu_budget(settings, 32_768, spec_of_size(token_bytes), taken * GIB, memory)
 
 
 def test_the_pool_gets_what_is_left_of_its_share():

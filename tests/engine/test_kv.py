@@ -5,8 +5,9 @@ import psutil
 import pytest
 import torch
 
+from engine.graph.cache_layout import CacheLayout
 from engine.kv.paged import PagedKv
-from engine.kv.shape import KvShape
+from engine.kv.spec import CacheSpec
 from engine.kv.static import StaticKv
 from engine.kv.transfer import int8
 
@@ -15,9 +16,9 @@ LINUX = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
 
 def test_static_kv_costs_only_the_tokens_in_it():
     def grown():
-        return (psutil.Process().memory_info().rss - before) / (512 * shape.token_bytes)
+        return (psutil.Process().memory_info().rss - before) / (512 * shape.full_token_bytes)
 
-    shape = KvShape(layers=32, heads=8, dim=128, dtype=torch.bfloat16)  # an 8B model's
+    shape = CacheSpec(CacheLayout.full(32), heads=8, dim=128, dtype=torch.bfloat16)  # an 8B model's
     kv = StaticKv(shape, max_positions=131_072, slots=256)  # 4 TiB
     before = psutil.Process().memory_info().rss
     kv.tensor[3, :, :, :, :512] = 1
@@ -31,7 +32,7 @@ def test_static_kv_costs_only_the_tokens_in_it():
 
 @pytest.mark.skipif(LINUX < (5, 14), reason="It needs MADV_POPULATE_WRITE.")
 def test_populated_pages_have_their_memory_and_keep_their_content():
-    kv = PagedKv(KvShape(31, 7, 80, torch.float32), blocks=64)  # of 4.4 MB
+    kv = PagedKv(CacheSpec(CacheLayout.full(31), 7, 80, torch.float32), num_pages=64)  # of 4.4 MB
     kv.tensor[3, 0] = 1
     before = psutil.Process().memory_info().rss
     kv.populate([*range(3, 23)])
@@ -43,7 +44,10 @@ def test_populated_pages_have_their_memory_and_keep_their_content():
     ("first", "count"), [(0, 1), (0, 96), (5, 10), (5, 27), (31, 70), (32, 33)]
 )
 def test_a_paged_write_lands_on_its_own_positions_only(first, count):
-    kv, table = PagedKv(KvShape(2, 3, 16, torch.bfloat16), blocks=5), [4, 0, 3, 1]
+    kv, table = (
+        PagedKv(CacheSpec(CacheLayout.full(2), 3, 16, torch.bfloat16), num_pages=5),
+        [4, 0, 3, 1],
+    )
     values, expected = torch.randn(2, 2, count, 16), torch.zeros_like(kv.tensor)
     kv.write(table, 1, 1, first, values)
     for at in range(first, first + count):

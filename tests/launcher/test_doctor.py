@@ -15,7 +15,8 @@ from engine.backends.cpu import _native
 from engine.backends.cpu.backend import NativeBackend
 from engine.devices.cards import Card
 from engine.devices.choice import Probe
-from engine.kv.shape import KvShape
+from engine.graph.cache_layout import CacheLayout
+from engine.kv.spec import CacheSpec
 from engine.loading import kernel_sets
 from engine.loading.gpu_budget import GpuMemory
 from engine.loading.opened_model import OpenedModel
@@ -173,7 +174,7 @@ def test_a_prompts_time_is_its_arithmetic_at_the_timed_rates(tmp_path, monkeypat
 
 
 def test_a_slow_link_decides_a_route():
-    shape = KvShape(32, 8, 128, torch.bfloat16)  # 1.07 GB for this prompt
+    shape = CacheSpec(CacheLayout.full(32), 8, 128, torch.bfloat16)  # 1.07 GB for this prompt
     rows = [row.text for row in first_token.routes(shape, 8192, on_cpu=4.0, on_gpu=0.5)]
     assert [text.split()[1] for text in rows] == ["500ms", "4.0s", "4.1s", "8.6s"]
     assert ["the link decides" in text for text in rows] == [False, False, False, True]

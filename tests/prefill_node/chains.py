@@ -87,7 +87,7 @@ class Nodes:
     async def check(self, call, prompt=PROMPT):
         """Asserts that the call's KV and the token after it are transformers'. Gives its commit."""
         engine, table = self._engines[0], list(range(16))
-        kv = PagedKv(engine.kv_shape, len(table))
+        kv = PagedKv(engine.cache_spec.without_windows(), len(table))
         receiver = Receiver(kv, table, range(len(prompt)))
         *chunks, last = await read_all(call)
         for message in chunks:

@@ -17,6 +17,7 @@ class LaunchContext(NamedTuple):
     kv: Tensor
     inputs: Inputs
     shape: Shape
+    table_columns: int
 
     def empty(self, *size: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(size, dtype=dtype, device=self.device.torch)

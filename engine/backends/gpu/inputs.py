@@ -47,14 +47,17 @@ class Shapes:
 class Inputs:
     """Each section is a slice of one int32 buffer, which has a twin in pinned host memory."""
 
-    def __init__(self, device: Device, capacity: Capacity, table_entries: int) -> None:
+    def __init__(
+        self, device: Device, capacity: Capacity, table_entries: int, columns: int
+    ) -> None:
+        """`columns` is the most that a block table may have."""
         self.capacity = capacity
         self.table_entries = table_entries
         rows, samples = capacity.rows, capacity.samples
         sizes = {
             "tokens": rows,
             "positions": rows,  # -1 in padding rows
-            "pages": rows,  # that each row's KV goes to
+            "pages": rows * columns,  # [row, column], that each row's KV goes to
             "sample_rows": samples,
             "temperatures": samples,
             "top_ps": samples,
@@ -102,10 +105,11 @@ def _sections(batch: Batch, page_tokens: int) -> dict[str, np.ndarray]:
     lengths = counts[sequences]
     tile_counts = np.minimum(lengths - places, TILE_TOKENS)
     tiles = np.stack([rows, tile_counts, positions, sequences * batch.tables.shape[1]], 1)
+    tables = batch.tables.reshape(len(counts), -1, batch.table_columns)
     return {
         "tokens": batch.tokens,
         "positions": positions,
-        "pages": batch.tables[sequences, positions // page_tokens],
+        "pages": tables[sequences, positions // page_tokens],
         "sample_rows": batch.sample_rows,
         "temperatures": batch.temperatures.view(np.int32),
         "top_ps": batch.top_ps.view(np.int32),

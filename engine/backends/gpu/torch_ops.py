@@ -70,7 +70,7 @@ def attention(
     _, _, kv_heads, _, page, dim = context.kv.shape
     out = torch.empty_like(queries)
     for first, (rows, positions, table) in zip(
-        context.batch.firsts, context.sequences(), strict=True
+        context.batch.firsts, context.sequences(layer), strict=True
     ):
         end = int(first) + len(positions)
         reach = window or end
@@ -82,7 +82,7 @@ def attention(
         size = max(1, _PIECE_FLOATS // (kv_heads * max(len(places), 2 * dim)))
         for start in range(max(0, int(first) + 1 - reach), end, size):
             past = torch.arange(start, min(start + size, end), device=out.device)
-            both = context.kv[table[past // page], layer, :, :, past % page].float()
+            both = context.units(layer)[table[past // page], :, :, past % page].float()
             keys, values = both.permute(2, 1, 0, 3)  # each [KV head, position, dim]
             unseen = (past > places) | (past <= places - reach)
             scores = (own @ keys.mT).masked_fill_(unseen, -torch.inf)

@@ -41,7 +41,9 @@ class GpuWorkspace:
         held_as = bound.dtype if bound.launches else torch.float32
         self._activations = Activations(program, bound.plan, capacity, device.torch, held_as)
         self._shapes = Shapes(capacity)
-        self._inputs = Inputs(device, capacity, capacity.sequences * _TABLE_PAGES)
+        self._most_columns = program.cache.num_columns
+        entries = capacity.sequences * _TABLE_PAGES
+        self._inputs = Inputs(device, capacity, entries, self._most_columns)
         self._sampled = torch.zeros(capacity.samples, dtype=torch.int32, device=device.torch)
         self._sampled_here = device.pinned(capacity.samples, torch.int32)
         # Of each row of logits before any edit. It is finite only if they all are.
@@ -109,16 +111,24 @@ class GpuWorkspace:
             raise ValueError("a token is outside the vocabulary")
         if batch.tables.min() < 0 or batch.tables.max() >= len(kv):
             raise ValueError("a table names a page outside the cache")
+        columns = self._columns_of(kv)
+        if batch.table_columns != columns or columns > self._most_columns:
+            raise ValueError("the KV cache does not fit the tables")
         ends = batch.firsts + batch.starts[1:] - batch.starts[:-1]
-        if batch.firsts.min() < 0 or ends.max() > batch.tables.shape[1] * kv.shape[-2]:
+        if batch.firsts.min() < 0 or ends.max() > batch.tables.shape[1] // columns * kv.shape[-2]:
             raise ValueError("a position is outside its table")
+
+    def _columns_of(self, kv: Tensor) -> int:
+        """Counts the pages over which the cache spreads a block's layers."""
+        return -(-self._bound.program.layers // kv.shape[1])
 
     def _send(self, batch: Batch | None, kv: Tensor) -> None:
         if not self._has_waited:
             self._wait()
         outgrown = batch is not None and batch.tables.size > self._inputs.table_entries
         if batch is not None and outgrown:
-            self._inputs = Inputs(self._device, self._capacity, 2 * batch.tables.size)
+            entries = 2 * batch.tables.size
+            self._inputs = Inputs(self._device, self._capacity, entries, self._most_columns)
         moved = outgrown or (kv.data_ptr(), kv.dtype) != (self._kv.data_ptr(), self._kv.dtype)
         if self._graphs and moved:  # they hold the addresses
             self._graphs, self._pool = {}, self._device.graph_pool()
@@ -187,7 +197,10 @@ class GpuWorkspace:
         self._sampled_here[:count].copy_(out, non_blocking=True)
 
     def _context(self) -> LaunchContext:
-        return LaunchContext(self._device, self._bound.dtype, self._kv, self._inputs, self._shape)
+        kv = self._kv
+        return LaunchContext(
+            self._device, self._bound.dtype, kv, self._inputs, self._shape, self._columns_of(kv)
+        )
 
     def _wait(self) -> None:
         self._device.synchronize()

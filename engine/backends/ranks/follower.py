@@ -12,13 +12,13 @@ from engine.backends.ranks.link import Link
 from engine.backends.ranks.rank import Rank, RankWorkspace
 from engine.graph.backend import Capacity
 from engine.graph.batch import Batch, Entry
-from engine.kv.shape import KvShape
+from engine.kv.spec import CacheSpec
 from engine.memory import Reservation
 
 _IDLE_MS = 20  # longer than most pauses between two steps
 
 
-def follow(rank: Rank, link: Link, kv_shape: KvShape, rest: Callable[[], None]) -> NoReturn:
+def follow(rank: Rank, link: Link, cache_spec: CacheSpec, rest: Callable[[], None]) -> NoReturn:
     """Ends in RankLostError. `rest` lends this rank's cores to other nodes."""
     caches: dict[int, Tensor] = {}
     workspaces: dict[int, RankWorkspace] = {}
@@ -34,8 +34,9 @@ def follow(rank: Rank, link: Link, kv_shape: KvShape, rest: Callable[[], None]) 
                 os.close(files[0])
             case "workspace", name, capacity:
                 workspaces[name] = RankWorkspace(rank, Capacity(*capacity))
-            case "load", name, cache, positions, sizes:
-                workspaces[name].load(_batch(data, sizes), kv_shape.view(caches[cache], positions))
+            case "load", name, cache, shape, table_columns, sizes:
+                kv = caches[cache].view(cache_spec.dtype).view(shape)
+                workspaces[name].load(_batch(data, sizes, table_columns), kv)
             case "run", name, *ranges:
                 workspaces[name].run(*(range(*ends) for ends in ranges))
                 link.send()
@@ -44,9 +45,9 @@ def follow(rank: Rank, link: Link, kv_shape: KvShape, rest: Callable[[], None]) 
                 workspaces.pop(name, None)
 
 
-def _batch(data: bytearray, sizes: list[int]) -> Batch:
+def _batch(data: bytearray, sizes: list[int], table_columns: int) -> Batch:
     """Rank 0's rows, with none to sample."""
-    batch = Batch([Entry([], 0, [])])
+    batch = Batch([Entry([], 0, [])], table_columns)
     arrays = np.split(np.frombuffer(data, np.int32), np.cumsum(sizes[:-1]))
     batch.tokens, batch.starts, batch.firsts, tables = arrays
     batch.tables = tables.reshape(len(batch.firsts), -1)

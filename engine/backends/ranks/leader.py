@@ -37,11 +37,12 @@ class LeaderWorkspace(RankWorkspace):
         when_freed(self, followers.tell, "free", id(self))
 
     def load(self, batch: Batch, kv: Tensor) -> None:
-        """`kv` was reserved through a SharedKvShape."""
+        """`kv` was reserved through a SharedCacheSpec."""
         super().load(batch, kv)  # first, since it refuses a bad batch
         arrays = (batch.tokens, batch.starts, batch.firsts, batch.tables)
         sizes, data = [each.size for each in arrays], np.concatenate(arrays, axis=None).tobytes()
-        self._followers.tell("load", id(self), name_of(kv), kv.shape[4], sizes, data=data)
+        cache = (name_of(kv), list(kv.shape))
+        self._followers.tell("load", id(self), *cache, batch.table_columns, sizes, data=data)
 
     def run(self, ops: range, rows: range, heads: range) -> None:
         if ops.start >= self._head:  # the logits are rank 0's alone

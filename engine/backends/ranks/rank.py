@@ -31,8 +31,7 @@ class RankWorkspace:
 
     def load(self, batch: Batch, kv: Tensor) -> None:
         """`kv` has every rank's heads."""
-        layers, heads = self._program.layers, self._program.kv_heads
-        self._own.load(batch, kv.view(len(kv), layers, heads, *kv.shape[3:]))
+        self._own.load(batch, kv.view(len(kv), -1, self._program.kv_heads, *kv.shape[3:]))
 
     def run(self, ops: range, rows: range, heads: range) -> None:
         start, stop = ops.start, min(ops.stop, len(self._program.instructions))

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from engine.backends.ranks.link import Followers
-from engine.kv.shape import KvShape
+from engine.kv.spec import CacheSpec
 from engine.memory import Reservation
 
 
 @dataclass(frozen=True)
-class SharedKvShape(KvShape):
+class SharedCacheSpec(CacheSpec):
     followers: Followers
 
     def reserve(self, size: int, *, huge_pages: bool) -> Reservation:
@@ -40,14 +40,14 @@ def when_freed(owner: object, call: Callable[..., None], *args: object) -> None:
 
 
 class _SharedMemory(Reservation):
-    def __init__(self, size: int, memfd: int, shape: SharedKvShape) -> None:
+    def __init__(self, size: int, memfd: int, spec: SharedCacheSpec) -> None:
         super().__init__(size, huge_pages=False, memfd=memfd)
         # The storage lasts as long as any view of it, which may be longer than this does.
-        when_freed(self.bytes.untyped_storage(), shape.followers.tell, "free", name_of(self.bytes))
-        self._layers = shape.layers
+        when_freed(self.bytes.untyped_storage(), spec.followers.tell, "free", name_of(self.bytes))
+        self._layers = spec.layout.page_layers
         self._touchers = [
             ThreadPoolExecutor(1, initializer=os.sched_setaffinity, initargs=(0, cpus))
-            for cpus in shape.followers.cpus
+            for cpus in spec.followers.cpus
         ]
 
     def populate(self, start: int, size: int) -> None:

@@ -101,8 +101,8 @@ class IpexBackend(Interpreter):
 
 def _pages(context: ForwardContext, layer: int) -> tuple[Tensor, Tensor, Tensor]:
     """Views of the keys and values as [page, head, position, dim], and each sequence's table."""
-    pages = context.kv[:, layer]
-    tables = torch.stack([table for _, _, table in context.sequences()])
+    pages = context.units(layer)
+    tables = torch.stack([table for _, _, table in context.sequences(layer)])
     if pages.shape[3] > _SLOT_PAGE:  # the static cache, of which a pass has one slot
         pages = pages[int(tables)].unflatten(2, (-1, _SLOT_PAGE)).movedim(2, 0)
         tables = torch.arange(len(pages))[None]

@@ -22,8 +22,13 @@ class ForwardContext:
     kv: Tensor
     rows: range
 
-    def sequences(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """For each sequence in `rows`: its rows of the operands, their positions, and its table."""
+    def units(self, layer: int) -> Tensor:
+        """Returns the view [unit, head, 2, position, dim] that the layer's tables index."""
+        return self.kv[:, layer % self.kv.shape[1]]
+
+    def sequences(self, layer: int = 0) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Yields each sequence's rows of the operands, their positions, and the layer's table."""
+        tables = self.batch.tables[:, layer // self.kv.shape[1] :: self.batch.table_columns]
         starts, device = self.batch.starts.tolist(), self.kv.device
         for s, first in enumerate(self.batch.firsts.tolist()):
             begin, end = max(starts[s], self.rows.start), min(starts[s + 1], self.rows.stop)
@@ -31,7 +36,7 @@ class ForwardContext:
                 yield (
                     slice(begin - self.rows.start, end - self.rows.start),
                     torch.arange(begin, end, device=device) + first - starts[s],
-                    torch.tensor(self.batch.tables[s], device=device),
+                    torch.tensor(tables[s], device=device),
                 )
 
 
@@ -122,8 +127,8 @@ def store_kv(context: ForwardContext, keys: Tensor, values: Tensor, layer: int) 
     both = torch.stack([x.reshape(-1, heads, dim) for x in (keys, values)], 2)
     largest = torch.finfo(context.kv.dtype).max
     both = both.clamp(-largest, largest).to(context.kv.dtype)
-    for rows, positions, table in context.sequences():
-        context.kv[table[positions // unit], layer, :, :, positions % unit] = both[rows]
+    for rows, positions, table in context.sequences(layer):
+        context.units(layer)[table[positions // unit], :, :, positions % unit] = both[rows]
 
 
 def attention(
@@ -135,11 +140,11 @@ def attention(
     """
     unit, dim = context.kv.shape[-2:]
     out = torch.empty_like(queries)
-    for rows, positions, table in context.sequences():
+    for rows, positions, table in context.sequences(layer):
         end = int(positions[-1]) + 1
         reach = window or end
         past = torch.arange(max(0, int(positions[0]) + 1 - reach), end, device=out.device)
-        both = context.kv[table[past // unit], layer, :, :, past % unit].float()
+        both = context.units(layer)[table[past // unit], :, :, past % unit].float()
         keys, values = both.permute(2, 1, 0, 3)[:, None]  # each [1, head, position, dim]
         heads = queries[rows].reshape(1, len(positions), -1, dim).transpose(1, 2)
         # An explicit mask, because is_causal is wrong after a cached prefix.

@@ -11,7 +11,7 @@ _TINY = 1e-30
 
 
 def quantize(kv: Tensor) -> tuple[Tensor, Tensor]:
-    """[head, 2, position, dim] as int8, and the float32 scales [head, 2, position + dim]."""
+    """Returns [head, 2, position, dim] as int8, and float32 scales [head, 2, position + dim]."""
     values = kv.float()
     channels = values.abs().amax(2).clamp_(min=_TINY)
     values = values / channels[:, :, None]

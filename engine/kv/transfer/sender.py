@@ -15,11 +15,12 @@ _CHUNK_BYTES = 1 << 20
 
 
 def layer_chunks(kv: Tensor, layer: int, first: int, *, as_int8: bool) -> Iterator[PrefillResponse]:
-    """`kv` is [head, 2, position, dim], from position `first` on."""
+    """Yields the messages for `kv`, which is [head, 2, position, dim] from position `first` on."""
     # Whole pages, which the receiver copies in one go.
     step = max(1, _CHUNK_BYTES // (kv[:, :, :1].nbytes * BLOCK_TOKENS)) * BLOCK_TOKENS
     for start in range(0, kv.shape[2], step):
-        box, scales = kv[:, :, start : start + step], b""
+        box = kv[:, :, start : start + step]
+        scales = b""
         if as_int8:
             box, multipliers = int8.quantize(box)
             scales = multipliers.numpy().tobytes()
@@ -27,7 +28,12 @@ def layer_chunks(kv: Tensor, layer: int, first: int, *, as_int8: bool) -> Iterat
         # Filled in place, since each constructor would copy the data again.
         response = PrefillResponse()
         chunk = response.chunk
-        chunk.layer, chunk.heads.end, chunk.dtype = layer, len(box), KV_DTYPES[str(box.dtype)]
-        chunk.positions.begin, chunk.positions.end = first + start, first + start + box.shape[2]
-        chunk.data, chunk.scales, chunk.checksum = data, scales, checksum(data, scales)
+        chunk.layer = layer
+        chunk.heads.end = len(box)
+        chunk.positions.begin = first + start
+        chunk.positions.end = first + start + box.shape[2]
+        chunk.dtype = KV_DTYPES[str(box.dtype)]
+        chunk.data = data
+        chunk.scales = scales
+        chunk.checksum = checksum(data, scales)
         yield response

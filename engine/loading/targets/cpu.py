@@ -12,7 +12,7 @@ from engine.graph.backend import Backend, Capacity, run_whole
 from engine.graph.batch import Batch, Entry, SamplingParams
 from engine.graph.program import Program
 from engine.kv.paged import PagedKv
-from engine.kv.shape import KvShape
+from engine.kv.spec import CacheSpec
 from engine.loading.host import Host
 from engine.loading.kernel_sets import CpuKernels
 from engine.loading.kv_budget import KvBudget
@@ -60,11 +60,11 @@ class CpuTarget:
         return weights.start_backend(self.host)
 
     def calibrate(self, backend: Backend) -> Speedometer:
-        return time_steps(backend, self.model.kv_shape, self.host.pool)
+        return time_steps(backend, self.model.cache_spec, self.host.pool)
 
     def plan_cache(self) -> CachePlan:
-        log_choices(self._kernels, str(self.host.cpus), self.model.kv_shape, self._budget)
-        return CachePlan(self.model.kv_shape, self._budget)
+        log_choices(self._kernels, str(self.host.cpus), self.model.cache_spec, self._budget)
+        return CachePlan(self.model.cache_spec, self._budget)
 
 
 class CpuWeights:
@@ -118,21 +118,21 @@ def choose_cpu_kernels(wanted: str, model: OpenedModel, host: Host) -> str:
     return choose_kernels(wanted, _native.builds(), model.program.head_dim, fault_of)
 
 
-def log_choices(kernels: str, cpus: str, kv_shape: KvShape, budget: KvBudget) -> None:
+def log_choices(kernels: str, cpus: str, cache_spec: CacheSpec, budget: KvBudget) -> None:
     log.info(
         "Kernels %s on CPUs %s. KV cache %s (%s tokens), max model length %s",
         kernels,
         cpus,
-        format_size(budget.tokens * kv_shape.token_bytes),
+        format_size(budget.tokens * cache_spec.full_token_bytes),
         f"{budget.tokens:,}",
         f"{budget.max_model_len:,}",
     )
 
 
-def time_steps(backend: Backend, kv_shape: KvShape, pool: _native.Pool) -> Speedometer:
+def time_steps(backend: Backend, cache_spec: CacheSpec, pool: _native.Pool) -> Speedometer:
     """Times two steps at their best: a node that looks slow gets no work to prove otherwise."""
     count = _CALIBRATION_TOKENS
-    cache = PagedKv(kv_shape, blocks=2)
+    cache = PagedKv(cache_spec.without_windows(), num_pages=2)
     workspace = backend.workspace(Capacity(count, count, sequences=1, samples=1))
 
     def core_seconds(entry: Entry, within: float) -> float:

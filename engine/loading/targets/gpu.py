@@ -12,7 +12,7 @@ from engine.devices.diagnosis import why_unusable
 from engine.graph.backend import Backend, Capacity, run_whole
 from engine.graph.batch import NO_TOKEN, Batch, Entry, SamplingParams
 from engine.kv.on_device import FP8, DeviceKv
-from engine.kv.shape import KvShape
+from engine.kv.spec import CacheSpec
 from engine.loading.gpu_budget import GpuMemory, plan_gpu_budget, staging_blocks
 from engine.loading.host import Host
 from engine.loading.kernel_sets import GpuKernels
@@ -47,7 +47,7 @@ class GpuTarget:
             settings, borrow_cpus=None, core_marks=None, claims_dir=None, pin_threads=False
         )
         self.host = Host(alone)
-        self._pool_shape = pool_shape(settings, self.model.kv_shape)
+        self._pool_spec = pool_spec(settings, self.model.cache_spec)
         self._memory = GpuMemory(*self._device.memory(), self._device.largest_tensor())
         self._weight_bytes = weight_bytes(
             self.model.program, self.model.precision, self.model.source
@@ -58,7 +58,7 @@ class GpuTarget:
 
     def load_weights(self) -> Backend:
         model, device = self.model, self._device
-        kernels = _choose_kernels(self._settings, device, model, self._pool_shape)
+        kernels = _choose_kernels(self._settings, device, model, self._pool_spec)
         eager = self._settings.enforce_eager
         graphs = device.graphs_by_default if eager is None else not eager
         log.info("Loading %s of weights onto %s", format_size(self._weight_bytes), device.name)
@@ -70,7 +70,7 @@ class GpuTarget:
 
     def calibrate(self, backend: Backend) -> Speedometer:
         count = min(_CALIBRATION_TOKENS, self._capacity.rows)
-        trial = _Trial(backend, self._device, self._pool_shape, count)
+        trial = _Trial(backend, self._device, self._pool_spec, count)
         one, many = (min(trial.seconds(tokens) for _ in range(3)) for tokens in (1, count))
         return Speedometer(first_guess(backend.program, backend.plan, one, many, count), lambda: 1)
 
@@ -80,7 +80,7 @@ class GpuTarget:
         weights = device.held_bytes()
         memory = self._memory._replace(free=device.memory()[0] + weights)
         budget = self._budget_beside(weights + backend.workspace_bytes(self._capacity), memory)
-        wire_bytes = self.model.kv_shape.token_bytes
+        wire_bytes = self.model.cache_spec.full_token_bytes
         staging = staging_blocks(
             self._settings, budget, wire_bytes, free_memory_bytes(), memory.largest_tensor
         )
@@ -90,21 +90,21 @@ class GpuTarget:
             backend.name,
             device.name,
             "with" if backend.graphs else "without",
-            format_size(budget.tokens * self._pool_shape.token_bytes),
+            format_size(budget.tokens * self._pool_spec.full_token_bytes),
             f"{budget.tokens:,}",
             f"{budget.max_model_len:,}",
             format_size(staging * BLOCK_TOKENS * wire_bytes),
             f"{staging * BLOCK_TOKENS:,}",
         )
-        gpu = OnGpu(device, self._pool_shape, staging, lambda: backend.progress, self._check_health)
-        return CachePlan(self.model.kv_shape, budget, gpu)
+        gpu = OnGpu(device, self._pool_spec, staging, lambda: backend.progress, self._check_health)
+        return CachePlan(self.model.cache_spec, budget, gpu)
 
     def _budget_beside(self, taken: int, memory: GpuMemory) -> KvBudget:
         limit = self.model.config.max_positions
-        return plan_gpu_budget(self._settings, limit, self._pool_shape.token_bytes, taken, memory)
+        return plan_gpu_budget(self._settings, limit, self._pool_spec, taken, memory)
 
     def _check_health(self) -> None:
-        _Trial(self._backend, self._device, self._pool_shape, BLOCK_TOKENS).seconds(BLOCK_TOKENS)
+        _Trial(self._backend, self._device, self._pool_spec, BLOCK_TOKENS).seconds(BLOCK_TOKENS)
 
 
 def open_device(settings: DeviceSettings) -> Device:
@@ -120,8 +120,8 @@ def open_device(settings: DeviceSettings) -> Device:
     return Device(kind)
 
 
-def pool_shape(settings: DeviceSettings, wire: KvShape) -> KvShape:
-    """Returns the shape of the cache on the card."""
+def pool_spec(settings: DeviceSettings, wire: CacheSpec) -> CacheSpec:
+    """Returns the spec of the cache on the card."""
     return dataclasses.replace(wire, dtype=FP8) if settings.kv_cache_dtype == "fp8" else wire
 
 
@@ -137,40 +137,40 @@ def in_a_type_of(device: Device, model: OpenedModel, asked: str) -> OpenedModel:
 
 
 def _choose_kernels(
-    settings: DeviceSettings, device: Device, model: OpenedModel, shape: KvShape
+    settings: DeviceSettings, device: Device, model: OpenedModel, spec: CacheSpec
 ) -> str:
     """Returns the fastest kernels that agree with the reference: triton or torch."""
     log.info("Compiling and checking the kernels")
     if settings.kernels != "torch":
-        if not (fault := _first_fault("triton", device, model, shape)):
+        if not (fault := _first_fault("triton", device, model, spec)):
             return "triton"
         if settings.kernels == "triton":
             raise SetupError(f"Cannot use --kernels triton. {fault}")
         log.warning("Trying slower PyTorch ops on the GPU. See `kvrelay doctor`. %s", fault)
-    if fault := _first_fault("torch", device, model, shape):
+    if fault := _first_fault("torch", device, model, spec):
         raise SetupError(
             f"PyTorch's ops are wrong on the {device.name}. {fault}. {_CHECK_THE_CARD}"
         )
     return "torch"
 
 
-def _first_fault(kernels: str, device: Device, model: OpenedModel, shape: KvShape) -> str | None:
+def _first_fault(kernels: str, device: Device, model: OpenedModel, spec: CacheSpec) -> str | None:
     """Checks the model's ops, and a product of the model's own size."""
     weight = model.program.calls("linear")[0].args["weight"]
     product = (weight.outputs, weight.inputs)
     kernel_set = GpuKernels(kernels, device)
     return first_fault(
-        kernel_set, model.program, model.source, model.precision, shape.dtype, product
+        kernel_set, model.program, model.source, model.precision, spec.dtype, product
     )
 
 
 class _Trial:
     """Runs plain prompts of up to `count` tokens, in a cache of its own."""
 
-    def __init__(self, backend: Backend, device: Device, shape: KvShape, count: int) -> None:
+    def __init__(self, backend: Backend, device: Device, spec: CacheSpec, count: int) -> None:
         self._backend = backend
         self._device = device
-        self._cache = DeviceKv(shape, -(-count // BLOCK_TOKENS), device)
+        self._cache = DeviceKv(spec.without_windows(), -(-count // BLOCK_TOKENS), device)
         self._workspace = backend.workspace(Capacity(count, count, sequences=1, samples=1))
 
     def seconds(self, tokens: int) -> float:
@@ -179,7 +179,7 @@ class _Trial:
         vocabulary = self._backend.program.output.width
         # Different tokens, since equal ones would all choose the same experts.
         prompt = [n % vocabulary for n in range(tokens)]
-        batch = Batch([Entry(prompt, 0, range(self._cache.blocks), SamplingParams())])
+        batch = Batch([Entry(prompt, 0, range(self._cache.num_pages), SamplingParams())])
         run_whole(self._backend, self._workspace, batch, self._cache.tensor)
         if NO_TOKEN in batch.sampled:
             raise SetupError(

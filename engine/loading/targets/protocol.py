@@ -3,7 +3,7 @@
 from typing import NamedTuple, Protocol
 
 from engine.graph.backend import Backend
-from engine.kv.shape import KvShape
+from engine.kv.spec import CacheSpec
 from engine.loading.host import Host
 from engine.loading.kv_budget import KvBudget
 from engine.loading.loaded_model import OnGpu
@@ -14,7 +14,7 @@ from engine.speed import Speedometer
 class CachePlan(NamedTuple):
     """The KV cache that a node is to allocate."""
 
-    shape: KvShape  # in host memory and on the wire
+    spec: CacheSpec  # in host memory and on the wire
     budget: KvBudget
     gpu: OnGpu | None = None
 

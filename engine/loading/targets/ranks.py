@@ -10,7 +10,7 @@ from engine.backends.ranks.group import Group
 from engine.backends.ranks.leader import LeaderBackend
 from engine.backends.ranks.link import Followers, Link
 from engine.backends.ranks.rank import Rank
-from engine.backends.ranks.shared_kv import SharedKvShape
+from engine.backends.ranks.shared_kv import SharedCacheSpec
 from engine.backends.ranks.split import split_program
 from engine.graph.backend import Backend
 from engine.loading.host import Host
@@ -38,7 +38,7 @@ class RanksTarget:
         self._kernels = choose_cpu_kernels(settings.kernels, self.model, self.host)
         ranks = settings.tensor_parallel_size
         self._shards = [_ShardWeights(self._kernels, self.model, r, ranks) for r in range(ranks)]
-        self._kv_shape = SharedKvShape(**vars(self.model.kv_shape), followers=followers)
+        self._cache_spec = SharedCacheSpec(**vars(self.model.cache_spec), followers=followers)
 
     def check_fit(self) -> None:
         packed_bytes = sum(shard.packed.bytes for shard in self._shards)
@@ -64,12 +64,12 @@ class RanksTarget:
         return LeaderBackend(Rank(backend, own.sums, group), followers)
 
     def calibrate(self, backend: Backend) -> Speedometer:
-        return time_steps(backend, self._kv_shape, self.host.pool)
+        return time_steps(backend, self._cache_spec, self.host.pool)
 
     def plan_cache(self) -> CachePlan:
         cpus = " | ".join(map(str, self._followers.cpus))
-        log_choices(self._kernels, cpus, self._kv_shape, self._budget)
-        return CachePlan(self._kv_shape, self._budget)
+        log_choices(self._kernels, cpus, self._cache_spec, self._budget)
+        return CachePlan(self._cache_spec, self._budget)
 
     def _claim_private_copies(self) -> None:
         """Sizes the KV cache again, for when each local node holds weights of its own."""
@@ -89,7 +89,7 @@ def run_follower(settings: EngineSettings, rank: int, link: Link, store: int) ->
     link.receive()  # Another rank may go on packing for longer than gloo would wait for it.
     group = Group(store, rank, settings.tensor_parallel_size)
     host.pool.pin_caller()  # after gloo's threads have started, or they would be tied here too
-    follow(Rank(backend, own.sums, group), link, model.kv_shape, host.pool.rest)
+    follow(Rank(backend, own.sums, group), link, model.cache_spec, host.pool.rest)
 
 
 class _ShardWeights(CpuWeights):

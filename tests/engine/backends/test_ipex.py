@@ -11,7 +11,8 @@ from engine.backends.reference.interpreter import Interpreter
 from engine.full_pass import full_pass
 from engine.graph.backend import Capacity, run_whole
 from engine.graph.batch import Batch, Entry, SamplingParams
-from engine.kv.shape import KvShape
+from engine.graph.cache_layout import CacheLayout
+from engine.kv.spec import CacheSpec
 from engine.kv.static import StaticKv
 from engine.models import record_model
 from engine.weights.formats.precision import DTYPES, Precision
@@ -73,7 +74,10 @@ def test_paged_steps_agree_with_the_reference(family, dtype):
 @pytest.mark.parametrize("family", ["biases", "window"])
 def test_a_full_pass_after_a_prefix_agrees_with_the_reference(family, dtype):
     def last_layer(backend):
-        kv, tokens = StaticKv(KvShape(2, 2, 32, DTYPES[dtype]), 2000, 3), [*range(200)] * 4
+        kv, tokens = (
+            StaticKv(CacheSpec(CacheLayout.full(2), 2, 32, DTYPES[dtype]), 2000, 3),
+            [*range(200)] * 4,
+        )
         for first, end in ((0, 45), (45, 800)):
             list(full_pass(backend, tokens[first:end], first, kv.tensor, 2, threads=1))
         return kv.read(2, 1, range(800)).float().movedim(2, 0).flatten(1)

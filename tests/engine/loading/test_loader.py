@@ -15,6 +15,7 @@ from engine.weights.formats.precision import round_to
 from kvrelay.internal.errors import SetupError
 from tests.engine.harness import BUILDS, randn
 from tests.support.checkpoints import save_tiny_llama
+from tests.support.kv import spec_of_size
 
 GIB = 2**30
 
@@ -103,7 +104,9 @@ def test_a_gpus_kernels_without_a_gpu_give_way_to_the_cpus(tiny_model, load, cap
 
 def budget(free, **settings):
     """For 4 GiB of weights, 128 KiB a token, and a context of 32,768."""
-    return plan_budget(EngineSettings(model="", **settings), 32_768, 2**17, 4 * GIB, free)
+    return plan_budget(
+        EngineSettings(model="", **settings), 32_768, spec_of_size(2**17), 4 * GIB, free
+    )
 
 
 def test_local_nodes_share_half_of_what_the_weights_leave():

@@ -11,7 +11,7 @@ from engine import full_pass
 from engine.graph.backend import Capacity, run_whole
 from engine.graph.batch import Batch, Entry, SamplingParams
 from engine.kv.paged import PagedKv
-from engine.kv.shape import KvShape
+from engine.kv.spec import CacheSpec
 from engine.kv.static import StaticKv
 from engine.kv.transfer.receiver import Receiver
 from engine.kv.transfer.sender import layer_chunks
@@ -34,14 +34,17 @@ STEPS = (1, 9, 1)  # of decode, in tokens
 def decoded_logits(backend, cached=(), shape=None):
     """Prefills the start of TOKENS, sends its KV into shuffled pages, and runs STEPS there."""
     program, split = backend.program, len(TOKENS) - sum(STEPS)
-    shape = shape or KvShape(program.layers, program.kv_heads, program.head_dim, torch.float32)
-    static, paged = StaticKv(shape, 512, 2), PagedKv(shape, 15)
+    shape = shape or CacheSpec.of(program, torch.float32)
+    columns = shape.layout.num_columns
+    static, paged = StaticKv(shape, 512, 2), PagedKv(shape, 15 * columns)
+    paged.tensor.fill_(torch.nan)  # so that a kernel that reads before a window is found out
     for first, stop in itertools.pairwise([0, *cached, split]):
         *_, end = full_pass.full_pass(backend, TOKENS[first:stop], first, static.tensor, 1, 1)
         assert end == (program.layers, 1)
 
-    table = random.Random(1).sample(range(15), 15)
-    receiver = Receiver(paged, table, range(split))
+    table = random.Random(1).sample(range(15 * columns), 15 * columns)
+    begins = [32 * group.kind.first_block(split) for group in shape.layout.groups]
+    receiver = Receiver(paged, table, range(split), begins)
     for layer, part in itertools.product(range(program.layers), (range(45), range(45, split))):
         for sent in layer_chunks(static.read(1, layer, part), layer, part.start, as_int8=False):
             receiver.write(PrefillResponse.FromString(sent.SerializeToString()).chunk)
@@ -50,7 +53,7 @@ def decoded_logits(backend, cached=(), shape=None):
     workspace, logits = backend.workspace(Capacity(max(STEPS), max(STEPS), 1, max(STEPS))), []
     for first, stop in itertools.pairwise(itertools.accumulate(STEPS, initial=split)):
         entry = Entry(TOKENS[first:stop], first, table, SamplingParams(), stop - first)
-        run_whole(backend, workspace, Batch([entry]), paged.tensor)
+        run_whole(backend, workspace, Batch([entry], columns), paged.tensor)
         logits.append(workspace.view(program.output)[: stop - first].clone())
     return torch.cat(logits)
 

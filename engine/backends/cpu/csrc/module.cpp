@@ -44,6 +44,7 @@ Batch batch_of(nb::handle batch) {
           "the batch's arrays differ in length");
   return {static_cast<long>(sequences),
           static_cast<long>(tables.shape(1)),
+          nb::cast<long>(batch.attr("table_columns")),
           static_cast<long>(samples),
           tokens.data(),
           starts.data(),

@@ -90,6 +90,12 @@ constexpr long padded_width(long width) {
   return (ceil_div(width, kPanelColumns) | 1) * kPanelColumns;
 }
 
+// Where one layer of one sequence lies: a column of its block table, and a layer of those units.
+struct LayerTable {
+  const int32_t* units;
+  long stride, layer;
+};
+
 // [unit, layer, head, 2, position, dim]. A unit is a page of the paged cache, or a whole slot of
 // the static one, so one kernel serves both.
 struct KvCache {
@@ -97,10 +103,10 @@ struct KvCache {
   Format format;
   long units, layers, heads, unit_positions, dim;
 
-  // The key at `position` of the sequence whose units are `table`.
   template <class T>
-  T* key(const int32_t* table, long layer, long head, long position) const {
-    const long plane = (table[position / unit_positions] * layers + layer) * heads + head;
+  T* key(const LayerTable& table, long head, long position) const {
+    const long unit = table.units[position / unit_positions * table.stride];
+    const long plane = (unit * layers + table.layer) * heads + head;
     return static_cast<T*>(data) + (plane * 2 * unit_positions + position % unit_positions) * dim;
   }
   long key_to_value() const { return unit_positions * dim; }
@@ -108,7 +114,7 @@ struct KvCache {
 
 // The rows of one step. batch.py describes the arrays.
 struct Batch {
-  long sequences, table_width, samples;
+  long sequences, table_width, table_columns, samples;
   const int32_t *tokens, *starts, *firsts, *tables, *sample_rows;
   const float *temperatures, *top_ps;
   const uint64_t* noise_keys;
@@ -120,6 +126,10 @@ struct Batch {
   }
   long position(long sequence, long row) const { return firsts[sequence] + row - starts[sequence]; }
   const int32_t* table(long sequence) const { return tables + sequence * table_width; }
+  // A unit may hold only some of the layers. cache_layout.py describes that.
+  LayerTable layer_table(long sequence, long layer, const KvCache& kv) const {
+    return {table(sequence) + layer / kv.layers, table_columns, layer % kv.layers};
+  }
 };
 
 }  // namespace kvrelay

@@ -1,4 +1,7 @@
-"""Attention over the paged cache. `kv` is one layer of it: [page, head, 2, position, dim]."""
+"""Attention over the paged cache. `kv` is one layer of it: [page, head, 2, position, dim].
+
+`pages` and `tables` have COLUMNS entries for each row or block, and point at the layer's column.
+"""
 
 import triton
 import triton.language as tl
@@ -12,11 +15,12 @@ def store_kv(
     kv: tl.tensor, page_stride: tl.tensor, keys: tl.tensor, keys_stride: tl.tensor,
     values: tl.tensor, values_stride: tl.tensor, positions: tl.tensor, pages: tl.tensor,
     width: tl.tensor,
-    LARGEST: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
+    LARGEST: tl.constexpr, COLUMNS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: row, columns. Padding rows have a negative position."""
     row, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    position, page = tl.load(positions + row), tl.load(pages + row).to(tl.int64)
+    position, page = tl.load(positions + row), tl.load(pages + row * COLUMNS).to(tl.int64)
     inside = (i < width) & (position >= 0)
     to = kv + page * page_stride + (i // DIM * 2 * PAGE + position % PAGE) * DIM + i % DIM
     key = tl.load(keys + row * keys_stride + i, inside, 0.0)
@@ -32,7 +36,7 @@ def attend(
     tables: tl.tensor, scale: tl.tensor,
     WINDOW: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE: tl.constexpr,
     DIM: tl.constexpr, DTYPE: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr,
-    BLOCK_KEYS: tl.constexpr, BLOCK_DIM: tl.constexpr,
+    COLUMNS: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: tile, KV head and part of its GROUP of query heads, split of the past.
 
@@ -66,7 +70,7 @@ def attend(
     total = tl.zeros([TOKENS * HEADS, BLOCK_DIM], tl.float32)
     for start in range(begin, end, BLOCK_KEYS):
         past = start + tl.arange(0, BLOCK_KEYS)
-        page = tl.load(table + past // PAGE, past < end, 0).to(tl.int64)
+        page = tl.load(table + past // PAGE * COLUMNS, past < end, 0).to(tl.int64)
         at = (page * page_stride + (kv_head * 2 * PAGE + past % PAGE) * DIM)[:, None] + d[None, :]
         written = (past < end)[:, None] & channels  # the rest of a page may hold NaN
         keys = tl.load(kv + at, written, 0.0).to(DTYPE)

@@ -16,18 +16,19 @@ _TRITON_TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.f
 
 
 def store_kv(context: LaunchContext, keys: Tensor, values: Tensor, layer: int) -> None:
-    places = (context.inputs["positions"], context.inputs["pages"])
-    operands = (*strided(context.kv[:, layer], keys, values), *places, keys.shape[1])
+    column, page_layer = divmod(layer, context.kv.shape[1])
+    places = (context.inputs["positions"], context.inputs["pages"][column:])
+    operands = (*strided(context.kv[:, page_layer], keys, values), *places, keys.shape[1])
     largest = torch.finfo(context.kv.dtype).max
-    over_columns(
-        context, attention_kernels.store_kv, keys, *operands, largest, *context.kv.shape[-2:]
-    )
+    sizes = (context.table_columns, *context.kv.shape[-2:])
+    over_columns(context, attention_kernels.store_kv, keys, *operands, largest, *sizes)
 
 
 def attention(
     context: LaunchContext, out: Tensor, queries: Tensor, layer: int, scale: float, window: int
 ) -> None:
-    _, _, kv_heads, _, page, dim = context.kv.shape
+    _, page_layers, kv_heads, _, page, dim = context.kv.shape
+    column, page_layer = divmod(layer, page_layers)
     rows, heads, block_dim = len(out), out.shape[1] // dim, max(power_of_2(dim), 16)
     group, inputs = heads // kv_heads, context.inputs
     # Enough programs to keep every core's loads in flight. Prompts have fewer for their rows.
@@ -41,11 +42,12 @@ def attention(
             attention_kernels.attend,
             (count, kv_heads * -(-group // together), splits),
             *shares,
-            *strided(queries, context.kv[:, layer]),
+            *strided(queries, context.kv[:, page_layer]),
             tiles,
-            inputs["tables"],
+            inputs["tables"][column:],
             scale * math.log2(math.e),
             *(window, kv_heads, group, page, dim, _TRITON_TYPES[context.dtype], tokens, together),
+            COLUMNS=context.table_columns,
             BLOCK_KEYS=min(max(fitting, 16), 64 if tokens == 1 else 32),
             BLOCK_DIM=block_dim,
             num_stages=2,

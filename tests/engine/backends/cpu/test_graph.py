@@ -45,6 +45,15 @@ def test_another_models_cache_is_refused(backend):
         workspace.load(Batch([Entry([1], 0, [0])]), kv)
 
 
+def test_a_table_of_several_columns_is_checked_in_all_of_them(backend):
+    workspace = backend.workspace(Capacity(1, 1, 1, 0))
+    kv = blank_kv(backend.program, 3)[:, :1].contiguous()
+    workspace.load(Batch([Entry([1], 0, [2, 0, 1])], table_columns=3), kv)
+    for table in ([2, 0, 3], [2, 0]):
+        with pytest.raises(ValueError, match="outside the KV cache"):
+            workspace.load(Batch([Entry([1], 0, table)], table_columns=3), kv)
+
+
 def test_a_misshapen_op_is_refused():
     ops = Ops(1, 1, 16)
     program = ops.finish(ops.linear(ops.input(8), Matrix((("w", 4),), 9)))

@@ -79,6 +79,25 @@ def logits_of(ours, workspace, entries, kv):
     return workspace.view(ours.program.output)[: len(batch.sample_rows)].cpu().clone()
 
 
+@both_paths
+def test_pages_that_hold_some_of_the_layers_give_what_whole_pages_give(kernels):
+    program = model("gemma3", num_hidden_layers=3, head_dim=16)
+    ours = backend(program, kernels=kernels, graphs=kernels == "triton" and KIND != "xpu")
+    whole = random_kv(program)
+    split = whole.flatten(0, 1)[:, None].clone()  # page 3n + i is layer i of page n
+    expected = logits_of(ours, ours.workspace(CAPACITY), STEPS[0], whole)
+    entries = [
+        each._replace(table=[3 * page + i for page in each.table for i in range(3)])
+        for each in STEPS[0]
+    ]
+    workspace = ours.workspace(CAPACITY)
+    run_whole(ours, workspace, Batch(entries, table_columns=3), split)
+    torch.testing.assert_close(workspace.view(program.output)[:3].cpu(), expected)
+    assert torch.equal(split[:, 0], whole.flatten(0, 1))
+    with pytest.raises(ValueError, match="does not fit"):
+        workspace.load(Batch(STEPS[0]), split)
+
+
 @with_graphs
 def test_after_a_warm_up_steps_only_replay_and_give_what_launches_give():
     program = model()

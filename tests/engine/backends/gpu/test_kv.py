@@ -6,11 +6,12 @@ from unittest import mock
 import pytest
 import torch
 
+from engine.graph.cache_layout import CacheLayout
 from engine.kv.on_device import FP8, DeviceKv, StagingKv
-from engine.kv.shape import KvShape
+from engine.kv.spec import CacheSpec
 from tests.engine.backends.gpu.harness import device
 
-SHAPE = KvShape(2, 3, 16, torch.bfloat16)
+SHAPE = CacheSpec(CacheLayout.full(2), 3, 16, torch.bfloat16)
 
 
 def pools(blocks, dtype=SHAPE.dtype):

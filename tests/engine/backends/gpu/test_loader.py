@@ -7,9 +7,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from engine.graph.cache_layout import CacheLayout
 from engine.graph.ops import HeadShape
 from engine.kv.on_device import FP8
-from engine.kv.shape import KvShape
+from engine.kv.spec import CacheSpec
 from engine.loading import self_check
 from engine.loading.kernel_sets import GpuKernels
 from engine.loading.opened_model import OpenedModel
@@ -48,7 +49,9 @@ def choose(monkeypatch):
             DeviceSettings(model="", kernels=kernels),
             SimpleNamespace(kind="xpu", name="Arc"),
         )
-        return gpu_target._choose_kernels(settings, card, model, KvShape(1, 1, 16, FP8))
+        return gpu_target._choose_kernels(
+            settings, card, model, CacheSpec(CacheLayout.full(1), 1, 16, FP8)
+        )
 
     return choose
 

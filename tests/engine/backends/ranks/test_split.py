@@ -105,7 +105,7 @@ def load_two(settings):
     settings = replace(settings, tensor_parallel_size=2)
     with followers_that(run, 2) as followers:
         engine = load_model(settings, followers)
-        return decoded_logits(engine.backend, shape=engine.kv_shape)
+        return decoded_logits(engine.backend, shape=engine.cache_spec)
 
 
 @pytest.fixture
@@ -145,7 +145,7 @@ def shared_kib():
 def test_shared_caches_take_memory_on_demand_and_give_it_back():
     gc.collect()
     with split_backend(llama(head_dim=64), RandomWeights(), precision=FLOAT32) as (_, shape):
-        paged = PagedKv(shape, blocks=8)
+        paged = PagedKv(shape, num_pages=8)
         tensor, page_kib = paged.tensor, paged.tensor[0].nbytes // 1024
         tensor[2] = 7
         paged.populate([2, 5])

@@ -14,9 +14,9 @@ from engine.backends.ranks.group import Group
 from engine.backends.ranks.leader import LeaderBackend
 from engine.backends.ranks.link import Followers, Link, RankLostError
 from engine.backends.ranks.rank import Rank
-from engine.backends.ranks.shared_kv import SharedKvShape
+from engine.backends.ranks.shared_kv import SharedCacheSpec
 from engine.backends.ranks.split import split_program
-from engine.kv.shape import KvShape
+from engine.kv.spec import CacheSpec
 from kvrelay.internal.host.cpus import CpuList
 from tests.engine.harness import BUILDS, FLOAT32, make_backend
 
@@ -59,8 +59,8 @@ def split_backend(program, source, ranks=2, precision=FLOAT32, build=BUILDS[0]):
         return Rank(backend, share.sums, Group(store, rank, ranks))
 
     def run(rank, link, store):
-        follow(load(rank, store), link, KvShape(*sizes), rest=lambda: None)
+        follow(load(rank, store), link, CacheSpec(*sizes), rest=lambda: None)
 
-    sizes = (program.layers, program.kv_heads, program.head_dim, torch.float32)
+    sizes = (program.cache, program.kv_heads, program.head_dim, torch.float32)
     with followers_that(run, ranks) as followers:
-        yield LeaderBackend(load(0, followers.store), followers), SharedKvShape(*sizes, followers)
+        yield LeaderBackend(load(0, followers.store), followers), SharedCacheSpec(*sizes, followers)

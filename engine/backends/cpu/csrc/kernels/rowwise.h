@@ -123,8 +123,9 @@ inline void store_kv(const KernelContext& context, Rows keys, Rows values, long 
     for_rows(context, keys.count, [&](long r) {
       const long row = context.first_row + r, sequence = context.batch.sequence_of(row);
       const long position = context.batch.position(sequence, row);
+      const LayerTable table = context.batch.layer_table(sequence, layer, kv);
       for (long head = 0; head < kv.heads; head++) {
-        T* key = kv.key<T>(context.batch.table(sequence), layer, head, position);
+        T* key = kv.key<T>(table, head, position);
         for (long d = 0; d < kv.dim; d += kLanes) {
           store(key + d, load(keys[r] + head * kv.dim + d));
           store(key + kv.key_to_value() + d, load(values[r] + head * kv.dim + d));

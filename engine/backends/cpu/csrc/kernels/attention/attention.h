@@ -24,8 +24,9 @@ inline void attention(const KernelContext& context, Rows out, Rows queries, long
         DecodeAttention<T>(context, sequences, part(out), part(queries), layer, scale, reach).run();
       } else {
         count = std::min<long>(end, batch.starts[sequence + 1]) - row;
-        prefill_attention<T>(context, {part(queries), part(out), batch.table(sequence),
-                                       batch.position(sequence, row), layer, scale, reach});
+        prefill_attention<T>(
+            context, {part(queries), part(out), batch.layer_table(sequence, layer, context.kv),
+                      batch.position(sequence, row), scale, reach});
       }
     }
   });

@@ -173,12 +173,12 @@ class DecodeAttention {
       std::fill_n((partials + member).output, kv_.dim + 2, 0.0f);
       (partials + member).maximum() = -kInfinity;
     }
-    const int32_t* table = step_.batch.table(sequences_.begin + row);
+    const LayerTable table = step_.batch.layer_table(sequences_.begin + row, layer_, kv_);
     const float* queries = queries_[row] + head * group_ * kv_.dim;
-    const T* keys = kv_.key<T>(table, layer_, head, begin);
+    const T* keys = kv_.key<T>(table, head, begin);
     for (long position = start; position < end; position += kRun) {
       const bool last = position + kRun >= length_of(row);
-      const T* next = last ? keys : kv_.key<T>(table, layer_, head, position + kRun);
+      const T* next = last ? keys : kv_.key<T>(table, head, position + kRun);
       const long count = std::min(end, position + kRun) - std::max(begin, position);
       const KvRun<T> run{keys, keys + kv_.key_to_value(), count, kv_.dim, next - keys};
       for_row_tiles<kHeadTile>(group_, [&](long member, auto heads) {

@@ -19,8 +19,8 @@ constexpr float kMaximumLag = 8;
 // Consecutive queries of one sequence.
 struct Queries {
   Rows in, out;
-  const int32_t* table;
-  long first_position, layer;
+  LayerTable table;
+  long first_position;
   float scale;
   long reach;  // the most positions that a query sees, its own included
 };
@@ -96,7 +96,7 @@ class QueryTile {
 
   void prefetch_kv(Range positions) const {
     for (long position = positions.begin; position < positions.end;) {
-      const T* key = kv_.key<T>(queries_.table, queries_.layer, head_, position);
+      const T* key = kv_.key<T>(queries_.table, head_, position);
       const long count = std::min(positions.end - position, kRun - position % kRun);
       for (long i = 0; i < count * dim_; i += sizeof(Line) / sizeof(T)) {
         prefetch_to_l2(key + i);
@@ -130,7 +130,7 @@ class QueryTile {
   // Fills keys_ and values_t_, in whole runs, with zeros at positions that are not `wanted`.
   void load_block(long first, Range wanted) {
     for (long run = 0; run < std::min(kBlockKeys, wanted.end - first); run += kRun) {
-      const T* keys = kv_.key<T>(queries_.table, queries_.layer, head_, first + run);
+      const T* keys = kv_.key<T>(queries_.table, head_, first + run);
       const T* values = keys + kv_.key_to_value();
       auto valid = [&](long i) { return wanted.contains(first + run + i); };
       for (long i = 0; i < kRun; i++) {
