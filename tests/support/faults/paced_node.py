@@ -6,11 +6,10 @@ The first argument is a file of the pause's seconds and its first piece. At "inf
 import itertools
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from kvrelay.internal.node.compute_thread import ComputeThread
+from kvrelay.internal.node.compute_thread import ComputeThread, Worker
 from launcher import cli
 
 
@@ -21,18 +20,20 @@ def main() -> None:
         seconds, from_piece = pace.read_text().split()
         return float(seconds) if piece >= int(from_piece) else 0
 
-    def create_paced(self: ComputeThread, step: Callable[[], bool], *rest: Any) -> None:
-        pieces = itertools.count(1)
+    def create_paced(self: ComputeThread, worker: Worker, *rest: Any) -> None:
+        pieces, step = itertools.count(1), worker.step
 
         def paced_step() -> bool:
             if not step():
                 return False
             piece, since = next(pieces), time.monotonic()
+            worker.publish()  # so that the status counts this piece during its pause
             while time.monotonic() - since < pause_after(piece):
                 time.sleep(0.002)
             return True
 
-        create(self, paced_step, *rest)
+        worker.step = paced_step  # type: ignore[method-assign]
+        create(self, worker, *rest)
 
     ComputeThread.__init__ = create_paced  # type: ignore[assignment,method-assign]
     cli.main()
