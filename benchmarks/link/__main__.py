@@ -7,34 +7,14 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 from benchmarks.lib import report
 from benchmarks.lib.bare_stream import bare_stream
 from benchmarks.lib.client import Answer, Server, kvrelay_node, kvrelay_router, random_prompt
+from benchmarks.link.namespaces import FAR, inside, limit_rate, namespaces
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
-
-FAR, NEAR = "10.99.0.1", "10.99.0.2"  # of the prefill node, and of everything else
-
-
-def run(line: str) -> None:
-    subprocess.run(line.split(), check=True)
-
-
-@contextmanager
-def namespaces() -> Iterator[tuple[str, str]]:
-    far, near = (f"kvrelay-{side}-{os.getpid()}" for side in ("far", "near"))
-    with ExitStack() as stack:
-        for name in (far, near):
-            run(f"ip netns add {name}")
-            stack.callback(run, f"ip netns delete {name}")
-        run(f"ip link add kv netns {far} type veth peer name kv netns {near}")
-        for name, address in ((far, FAR), (near, NEAR)):
-            run(f"ip -n {name} address add {address}/24 dev kv")
-            run(f"ip -n {name} link set kv up")
-            run(f"ip -n {name} link set lo up")
-        yield far, near
 
 
 @contextmanager
@@ -98,12 +78,12 @@ def main() -> None:
     if not args.far:
         folder = Checkpoint.find(args.model, weights=True).folder  # there is no network inside
         with namespaces() as (far, near):
-            inside = [sys.executable, "-m", "benchmarks.link", f"--model={folder}", f"--far={far}"]
-            subprocess.run(["ip", "netns", "exec", near, *inside], check=True)
+            again = [sys.executable, "-m", "benchmarks.link", f"--model={folder}", f"--far={far}"]
+            subprocess.run([*inside(near), *again], check=True)
         return
-    under = ["ip", "netns", "exec", args.far]
+    under = inside(args.far)
     rows = [report.show(full_speed(args.model, under))]
-    run(f"tc -n {args.far} qdisc add dev kv root tbf rate 100mbit burst 128kb latency 50ms")
+    limit_rate(args.far, megabits=100)
     for flags in ([f"--cpus={min(os.sched_getaffinity(0))}"], [], ["--kv-wire-dtype=int8"]):
         rows.append(report.show(slow_link(args.model, under, *flags)))
     report.save("link", rows)

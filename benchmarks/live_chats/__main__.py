@@ -5,12 +5,10 @@ import statistics
 from contextlib import ExitStack
 from pathlib import Path
 
-from matplotlib.figure import Figure
-from matplotlib.ticker import StrMethodFormatter
-
 from benchmarks.lib import report
 from benchmarks.lib.client import kvrelay_server, server
-from benchmarks.lib.stall import CHATS, LONG_PROMPT, Stall, measure_stall
+from benchmarks.lib.stall import CHATS, Stall, measure_stall
+from benchmarks.live_chats.picture import draw
 from launcher.placement.nodes import place_node
 from launcher.placement.topology import read_topology
 
@@ -22,33 +20,6 @@ def llama_command(program: str, gguf: str, batch: int) -> list[str]:
     options = {"-m": gguf, "-b": batch, "-np": slots, "-c": 8192 * slots, "-t": threads}
     options |= {"-fa": "on", "--cache-ram": 0, "--host": "127.0.0.1"}
     return [program, "--kv-unified", *(str(word) for option in options.items() for word in option)]
-
-
-def draw(stalls: dict[str, Stall], path: Path) -> None:
-    figure = Figure(figsize=(9, 4.2), layout="constrained")
-    axes = figure.subplots()
-    for name, stall in stalls.items():
-        gaps = [gap for gap in stall.gaps if gap.began > -2]
-        [dots] = axes.plot(
-            [gap.began + gap.seconds for gap in gaps],
-            [1e3 * gap.seconds for gap in gaps],
-            ".",
-            markersize=2.5,
-            label=f"{name}: first token after {stall.ttft:.0f} s",
-        )
-        axes.axvline(stall.ttft, color=dots.get_color(), linestyle="--", linewidth=1)
-    axes.axvline(0, color="gray", linewidth=1)
-    axes.set(
-        title=f"{CHATS} live chats while a prompt of {LONG_PROMPT:,} tokens is computed",
-        xlabel="Seconds since the long prompt arrived",
-        ylabel="Gap between a chat's tokens (ms)",
-        yscale="log",
-        ylim=(5, None),
-    )
-    axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
-    axes.grid(alpha=0.3)
-    figure.legend(loc="outside lower center", ncols=2, markerscale=4, frameon=False)
-    figure.savefig(path, dpi=110)
 
 
 def main() -> None:
