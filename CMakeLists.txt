@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.20)
 project(kvrelay LANGUAGES CXX)
 
 option(KVRELAY_TESTING "Add AddressSanitizer, and software models of AVX-512 and AMX" OFF)
+set(KVRELAY_TESTED_BUILDS "" CACHE STRING "With KVRELAY_TESTING, compile only these. Empty is all")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -32,6 +33,9 @@ endif()
 
 # Compiles the kernels once more. Arguments after `tiles` are compiler flags.
 function(add_kernels name lanes bf16 tiles)
+  if(KVRELAY_TESTING AND KVRELAY_TESTED_BUILDS AND NOT name IN_LIST KVRELAY_TESTED_BUILDS)
+    return()
+  endif()
   add_library(${name} OBJECT ${CSRC}/kernels/build.cpp)
   target_compile_definitions(${name} PRIVATE
     KVRELAY_BUILD=${name} KVRELAY_TABLE=${name}_kernels

@@ -1,35 +1,20 @@
-from concurrent.futures import ThreadPoolExecutor
+import os
 
 import grpc
 import pytest
 from hypothesis import settings
 
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
-from tests.engine.backends.cpu import sanitized_build
 from tests.support.checkpoints import SMOLLM2, save_tiny_llama
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
-def is_sanitized(item):
-    return "sanitized_library" in item.fixturenames
-
-
-def pytest_collection_modifyitems(items):
-    items.sort(key=is_sanitized)  # last, so that its build has had the whole run
-
-
-@pytest.fixture(scope="session", autouse=True)
-def sanitized_building(request):
-    with ThreadPoolExecutor(1) as pool:
-        wanted = any(map(is_sanitized, request.session.items))
-        yield pool.submit(sanitized_build.build) if wanted else None
-
-
-@pytest.fixture
-def sanitized_library(sanitized_building):
-    return sanitized_building.result()
+def pytest_configure():
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        # torch's threads spin while they wait for each other, on cores that other workers need.
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session", autouse=True)

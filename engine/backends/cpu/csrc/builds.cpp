@@ -12,6 +12,12 @@ namespace kvrelay {
 extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, avx512_vnni_kernels,
     avx512_bf16_kernels, amx_kernels, avx512_bf16_model_kernels, amx_model_kernels;
 
+#if defined(KVRELAY_TESTING)
+// A testing build may leave out the builds that its CPU cannot run.
+[[gnu::weak]] extern const Kernels avx2_kernels, avx512_kernels, avx512_vnni_kernels,
+    avx512_bf16_kernels, amx_kernels;
+#endif
+
 namespace {
 
 #if defined(__x86_64__)
