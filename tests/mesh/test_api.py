@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.mesh.test_mesh import TOKEN_BYTES, prompt_of
+from tests.mesh.tiny import TOKEN_BYTES, prompt_of
 from tests.support.checkpoints import load_oracle, oracle_logprobs
 from tests.support.faults.cluster import cluster
 from tests.support.waiting import wait_for

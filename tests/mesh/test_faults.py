@@ -8,7 +8,7 @@ import pytest
 
 from kvrelay.v1.node_pb2 import WatchRequest
 from kvrelay.v1.node_pb2_grpc import NodeStub
-from tests.mesh.test_mesh import TOKEN_BYTES
+from tests.mesh.tiny import TOKEN_BYTES
 from tests.support.faults.cluster import FAULTS, cluster
 from tests.support.faults.streams import Job, Stream, agree
 from tests.support.serve import STATUS_SECONDS, grpc_channel
@@ -81,7 +81,13 @@ def one_in_each_stage(mesh):
     return streams
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+def every_fault(*, quick):
+    """The quick tier does each fault to one kind of node, since most wait on a real timeout."""
+    cases = [f if f in quick else pytest.param(f, marks=pytest.mark.slow) for f in FAULTS]
+    return pytest.mark.parametrize("fault", cases)
+
+
+@every_fault(quick=("kill", "restart", "hang"))
 def test_no_stream_is_lost_with_the_only_decode_node(mesh, undisturbed, fault):
     streams, [decode] = one_in_each_stage(mesh), mesh.decodes
     decode.harm(fault)
@@ -94,7 +100,7 @@ def test_no_stream_is_lost_with_the_only_decode_node(mesh, undisturbed, fault):
         assert agree(stream.result(), undisturbed(stream.job))
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@every_fault(quick=("freeze", "cut"))
 def test_no_stream_is_lost_with_the_only_prefill_node(mesh, undisturbed, fault):
     streams, [prefill], [decode] = one_in_each_stage(mesh), mesh.prefills, mesh.decodes
     prefill.harm(fault)
@@ -178,6 +184,7 @@ def test_the_second_of_two_with_one_prefix_loses_nothing_when_the_first_leaves(m
     )
 
 
+@pytest.mark.slow
 def test_a_prefill_far_longer_than_any_timeout_is_left_alone(mesh, undisturbed):
     [prefill] = mesh.prefills
     prefill.set_pace(2)

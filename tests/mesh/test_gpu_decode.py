@@ -5,7 +5,6 @@ KVRELAY_TEST_DEVICE names a card, as `make test-gpu` does. Without one the CPU s
 
 import os
 import random
-from unittest import mock
 
 import pytest
 import tokenizers
@@ -42,7 +41,7 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module", params=WAYS)
 def mesh(request, model):
     variables = gpu_stand_in.environment() if DEVICE == "cpu" else {}
-    with mock.patch.dict(os.environ, variables), serve(model, *FLAGS, *WAYS[request.param]) as mesh:
+    with serve(model, *FLAGS, *WAYS[request.param], variables=variables) as mesh:
         yield mesh
 
 

@@ -37,6 +37,7 @@ def errors_of(answer, expected):
     return ids, (values - expected.gather(1, ids)).abs()
 
 
+@pytest.mark.slow
 def test_float32_equals_transformers_alone_and_batched(smollm2, prompts, oracle):
     with serve(smollm2, "--disaggregate=always", "--dtype=float32") as mesh:
         alone = [mesh.generate(prompt, max_tokens=NEW_TOKENS) for prompt in prompts]
@@ -56,6 +57,7 @@ def default_mesh():
         yield mesh
 
 
+@pytest.mark.slow
 def test_default_precision_is_no_worse_than_transformers_bfloat16(
     smollm2, default_mesh, prompts, oracle
 ):

@@ -16,6 +16,7 @@ from kvrelay.internal.host.cpus import CpuList
 from launcher.placement.nodes import choose_pool
 from launcher.placement.topology import read_topology
 from launcher.processes.ports import reserved_port
+from tests.mesh.tiny import TOKEN_BYTES
 from tests.support.metrics import Scrape
 from tests.support.paths import ROOT
 from tests.support.serve import START_SECONDS, launch
@@ -142,8 +143,7 @@ def test_nodes_count_the_same_kv_and_leave_vllms_names_to_the_router(mesh):
     def kv_bytes(role):
         return mesh.metrics(role).sum("kvrelay_kv_bytes_total", role=role)
 
-    token_bytes = 3 * 2 * 2 * 16 * 4
-    wait_for(lambda: kv_bytes("prefill") == kv_bytes("decode") == 99 * token_bytes)
+    wait_for(lambda: kv_bytes("prefill") == kv_bytes("decode") == 99 * TOKEN_BYTES)
     with_vllms = [r for r in ROLES if any(n.startswith("vllm:") for n in mesh.metrics(r).names)]
     assert with_vllms == ["router"]
     assert mesh.metrics("router").by("route", "kvrelay_routes_total") == {"remote": 1}

@@ -140,9 +140,12 @@ def connect(url: str, grpc_port: int) -> Iterator[Mesh]:
 
 
 @contextmanager
-def serve(model: str | Path, *flags: str) -> Iterator[Mesh]:
+def serve(
+    model: str | Path, *flags: str, variables: Mapping[str, str] | None = None
+) -> Iterator[Mesh]:
     """Runs `kvrelay serve` on free ports. Afterwards it must stop cleanly."""
-    with launch("serve", model, "--port=0", "--grpc-port=0", *flags) as process:
+    ports = "--port=0", "--grpc-port=0"
+    with launch("serve", model, *ports, *flags, variables=variables) as process:
         where = re.search(r"(http://\S+) \(gRPC on port (\d+)", read_banner(process))
         assert where
         with connect(where[1], int(where[2])) as mesh:
