@@ -6,6 +6,8 @@ ARGS =
 # The PyTorch build: auto, cpu, xpu or cuda.
 DEVICE = auto
 PYTHON = python3
+# Test processes. Every mesh that a test starts uses all cores, so more would only get in the way.
+JOBS = $(shell n=$$(nproc); echo $$((n < 4 ? n : 4)))
 
 VENV = .venv
 BIN = $(VENV)/bin
@@ -15,10 +17,13 @@ IPEX = .venv-ipex
 IPEX_INSTALL = $(IPEX)/bin/python -m pip install --quiet --constraint $(IPEX)/constraints.txt
 # Intel's Triton would overwrite NVIDIA's, so it has a folder of its own.
 TRITON_XPU = $(VENV)/triton-xpu
+# A file's tests stay together, so that its servers start once. Files go in the order of their
+# paths, which starts the longest ones early.
+PYTEST = $(BIN)/pytest --numprocesses=$(JOBS) --dist=loadfile --no-loadscope-reorder
 CSRC = engine/backends/cpu/csrc
 CXX_FILES = $(shell find $(CSRC) -name '*.cpp' -o -name '*.cc' -o -name '*.h')
 
-.PHONY: serve install test test-gpu report-gpu test-xpu-compile install-ipex test-ipex lint format stubs
+.PHONY: serve install test test-slow test-all test-gpu report-gpu test-xpu-compile install-ipex test-ipex lint format stubs
 .DEFAULT_GOAL = install
 
 install: $(VENV)/.kvrelay
@@ -26,8 +31,18 @@ install: $(VENV)/.kvrelay
 serve: install
 	@exec $(BIN)/kvrelay serve $(MODEL) $(ARGS)
 
-test: install $(VENV)/.dev-tools $(VENV)/.triton
-	$(BIN)/pytest $(ARGS)
+test test-slow test-all: install $(VENV)/.dev-tools $(VENV)/.triton
+
+# Every feature, once.
+test:
+	$(PYTEST) -m "not slow" $(ARGS)
+
+# The rest: the sanitiser, every fault on every kind of node, and the long runs of real models.
+test-slow:
+	$(PYTEST) -m slow $(ARGS)
+
+test-all:
+	$(PYTEST) $(ARGS)
 
 # Its whole output suits a bug report, so the tests run even if the doctor finds a problem.
 test-gpu: install $(VENV)/.dev-tools
