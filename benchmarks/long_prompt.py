@@ -1,5 +1,6 @@
 """A 32,768-token prompt: the prefill node's memory, and what the head-by-head order gives."""
 
+import argparse
 import statistics
 import tempfile
 import time
@@ -77,6 +78,7 @@ def head_order(folder: Path) -> dict[str, Any]:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     with tempfile.TemporaryDirectory() as name:
         write_dummy("long", Path(name))
         report.save("long_prompt", [report.show(each(Path(name))) for each in (memory, head_order)])

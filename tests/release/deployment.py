@@ -88,7 +88,7 @@ def deploy(python, folder):
     flags = ["--load-format=dummy", "--kv-cache-memory-bytes=16M", f"--claims-dir={folder}/claims"]
     flags += [f"--cache-dir={folder}/packed"]
     with ExitStack() as stack:
-        addresses = []
+        addresses, nodes = [], []
         for role, *more in [["prefill"], ["decode", '--speculative-config={"method": "ngram"}']]:
             port = stack.enter_context(reserved_port("127.0.0.1"))
             node = launch(
@@ -100,11 +100,13 @@ def deploy(python, folder):
                 program=program,
                 variables={"KVRELAY_DEVICE": "cpu"},
             )
-            stack.enter_context(node)
+            nodes.append(stack.enter_context(node))
             addresses.append([f"127.0.0.1:{port}"])
         routing = ["--load-format=dummy", "--disaggregate=always", "--node-metrics"]
         routing += ["--served-model-name=tiny"]
-        yield stack.enter_context(router(model, *addresses, *routing, program=program))
+        yield stack.enter_context(
+            router(model, *addresses, *routing, program=program, watched=nodes)
+        )
 
 
 def run_probe(python, mesh):

@@ -161,12 +161,17 @@ def router(
     decodes: Sequence[str],
     *flags: str,
     program: Sequence[str] = KVRELAY,
+    watched: Sequence["subprocess.Popen[str]"] = (),
 ) -> Iterator[Mesh]:
-    """Runs `kvrelay router` before the nodes at those addresses, and waits until all are ready."""
+    """Runs `kvrelay router` before the nodes at those addresses, and waits until all are ready.
+
+    The wait fails at once if the router or one of the `watched` processes ends.
+    """
     nodes = [f"--prefill={each}" for each in prefills] + [f"--decode={each}" for each in decodes]
 
     def ready() -> bool:
-        assert process.poll() is None, "The router ended before it was ready."
+        for each in (process, *watched):
+            assert each.poll() is None, f"It ended before the mesh was ready: {each.args!r}"
         try:
             return all(node["state"] == "ready" for node in mesh.nodes())
         except httpx.TransportError:

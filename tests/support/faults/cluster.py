@@ -92,7 +92,8 @@ def routed(
 ) -> Iterator[Cluster]:
     """Puts a router in front of the nodes. It sends every prompt to a prefill node."""
     addresses = [node.link.address for node in prefills], [node.link.address for node in decodes]
-    with router(model, *addresses, "--disaggregate=always", *flags) as mesh:
+    watched = [node.process for node in (*prefills, *decodes)]
+    with router(model, *addresses, "--disaggregate=always", *flags, watched=watched) as mesh:
         yield Cluster(prefills, decodes, mesh)
 
 
