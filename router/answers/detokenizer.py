@@ -18,12 +18,14 @@ class Detokenizer:
         tokenizer: Tokenizer,
         preceding: Sequence[int] = (),
         visible_special_ids: Container[int] = (),
+        *,
+        keep_first_space: bool = False,
     ) -> None:
         """`preceding` is the prompt, if the text continues it. Other special tokens are skipped."""
         self._visible_special_ids = visible_special_ids
         self._tokenizer = tokenizer
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        starts_the_text = tokenizer.special_ids.issuperset(preceding)
+        starts_the_text = not keep_first_space and tokenizer.special_ids.issuperset(preceding)
         self._drop_first_space = starts_the_text and tokenizer.drops_first_space
 
     def push(self, token_id: int) -> str:

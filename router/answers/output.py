@@ -32,7 +32,12 @@ class OutputProcessor:
         self._options = options
         preceding = request.prompt_token_ids if request.continues_prompt else ()
         visible_special_ids = markers if options.skip_special_tokens else tokenizer.special_ids
-        self._detokenizer = Detokenizer(tokenizer, preceding, visible_special_ids)
+        # A format holds for the text as the model wrote it, with any space at its start.
+        verbatim = bool(options.structured_outputs)
+        self._detokenizer = Detokenizer(
+            tokenizer, preceding, visible_special_ids, keep_first_space=verbatim
+        )
+        self._tokenizer = tokenizer
         self._stop_checker = StopChecker([stop for stop in options.stop if stop])
         self._hidden_token_ids = (
             frozenset() if options.include_stop_str_in_output else request.stop_token_ids
@@ -54,7 +59,9 @@ class OutputProcessor:
         return delta
 
     def _detokenize(self, tokens: Tokens) -> Delta:
+        """Returns the tokens' text up to any stop string. The parser keeps the reasoning."""
         checker = self._stop_checker
+        parser = self._parser
         options = self._options
         text = ""
         offsets = []
@@ -64,11 +71,19 @@ class OutputProcessor:
             offsets.append(self._num_characters)
             self._num_characters += len(piece)
             self.num_output_tokens += 1
-            text += checker.push(piece) if self.num_output_tokens > options.min_tokens else piece
+            answer = parser.take_thought(piece) if parser else piece
+            if self.num_output_tokens <= options.min_tokens:
+                text += answer
+            elif piece:
+                text += checker.push(answer)
+            else:
+                text += self._check_skipped(token_id)
             if checker.found:
                 break
         if tokens.finish_reason and not checker.found:
-            text += checker.push(self._detokenizer.flush()) + checker.flush()
+            piece = self._detokenizer.flush()
+            text += checker.push(parser.take_thought(piece, last=True) if parser else piece)
+            text += checker.flush()
 
         ids = tokens.token_ids[: len(offsets)]
         logprobs = tokens.logprobs[: len(offsets)]
@@ -82,14 +97,20 @@ class OutputProcessor:
             delta.stop = ids[-1]
         return delta
 
+    def _check_skipped(self, token_id: int) -> str:
+        """Lets a stop string match a special token that has no text. Returns the text set free."""
+        is_skipped = token_id in self._tokenizer.special_ids
+        is_thinking = self._parser is not None and self._parser.is_thinking
+        if not is_skipped or is_thinking or token_id in self._hidden_token_ids:
+            return ""
+        return self._stop_checker.push_unseen(self._tokenizer.spelling(token_id) or "")
+
     def _parse(self, parser: Parser, delta: Delta) -> None:
-        """Moves the reasoning and the tool calls out of the delta's text, into their own fields."""
-        parts = [parser.push(delta.text)]
-        if delta.finish_reason:
-            parts.append(parser.flush())
-        delta.reasoning = "".join(part.reasoning for part in parts)
-        delta.text = "".join(part.text for part in parts)
-        delta.calls = [call for part in parts for call in part.calls]
+        """Gives the delta its reasoning, and moves the tool calls out of its text."""
+        parsed = parser.push_answer(delta.text, last=bool(delta.finish_reason))
+        delta.reasoning = parsed.reasoning
+        delta.text = parsed.text
+        delta.calls = parsed.calls
         if delta.reasoning:
             self.reasoning_tokens = self.num_output_tokens
         for call in delta.calls:

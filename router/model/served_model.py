@@ -1,7 +1,7 @@
 """What a router knows of the model that it serves: everything but the weights."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.checkpoint.limits import text_model
@@ -9,7 +9,7 @@ from kvrelay.internal.checkpoint.weight_files import sample_digest
 from kvrelay.internal.grammar.compiler import Grammars
 from kvrelay.v1.common_pb2 import Fingerprint
 from router.errors import ContextExceeded, InvalidRequest, NotFound
-from router.model.dialect import Dialect
+from router.model.dialect import Dialect, read_back
 from router.model.sampling_defaults import sampling_defaults
 from router.model.template import ChatTemplate
 from router.model.tokenizer import Tokenizer
@@ -53,7 +53,8 @@ class Model:
         tool_template = None if settings.chat_template else ChatTemplate.load_for_tools(checkpoint)
         sources = "\n".join(each.source for each in (template, tool_template) if each)
         parsers = settings.tool_call_parser, settings.reasoning_parser
-        return cls(
+        dialect = Dialect.detect(sources, tokenizer, *parsers)
+        model = cls(
             names=settings.model_names,
             root=settings.model_root or settings.model,
             fingerprint=fingerprint,
@@ -61,13 +62,16 @@ class Model:
             template=template,
             tool_template=tool_template,
             template_defaults=json.loads(settings.default_chat_template_kwargs),
-            dialect=Dialect.detect(sources, tokenizer, *parsers),
+            dialect=dialect,
             grammars=grammars,
             sampling=sampling_defaults(checkpoint, settings),
             vocab_size=grammars.vocab_size,
             eos_token_ids=grammars.eos_token_ids,
             max_positions=text_model(checkpoint.config).context_limit,
         )
+        if template or tool_template:
+            dialect = read_back.checked(dialect, model.render, named=bool(parsers[0]))
+        return replace(model, dialect=dialect)
 
     @property
     def name(self) -> str:
@@ -102,7 +106,7 @@ class Model:
         if isinstance(prompt, list):
             self.check_token_ids(prompt, "prompt")
             return prompt
-        text = prompt if isinstance(prompt, str) else self._render(prompt)
+        text = prompt if isinstance(prompt, str) else self.render(self.dialect, prompt)
         if self.tokenizer.surely_exceeds(text, limit or _MAX_TOKENS):
             if limit:
                 raise ContextExceeded(limit, f"A prompt of {len(text)} characters has more.")
@@ -111,7 +115,8 @@ class Model:
             add_special_tokens = isinstance(prompt, str)  # a template writes its own BOS
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens) if text else []
 
-    def _render(self, chat: Chat) -> str:
+    def render(self, dialect: Dialect, chat: Chat) -> str:
+        """Returns the chat's prompt, with its past calls as that dialect has them."""
         template = self.tool_template if chat.tools and self.tool_template else self.template
         if template is None:
             raise InvalidRequest(
@@ -120,5 +125,5 @@ class Model:
                 param="messages",
             )
         variables = self.template_defaults | chat.template_variables()
-        variables["messages"] = self.dialect.history(variables["messages"])
+        variables["messages"] = dialect.history(variables["messages"])
         return template.render(variables, continue_final_message=chat.continue_final_message)

@@ -28,6 +28,7 @@ class Dialect:
         tokenizer: Tokenizer,
     ) -> None:
         self._template = template
+        self._tokenizer = tokenizer
         self.tool_format = tool_format
         self.reasoning = reasoning
         markers = tool_format.openers + tool_format.inner_markers
@@ -59,6 +60,9 @@ class Dialect:
             return cls(tool_format, None, template, tokenizer)
         reasoning = _choose(STYLES, template, reasoning_parser, "--reasoning-parser")
         return cls(tool_format, reasoning, template, tokenizer)
+
+    def with_format(self, tool_format: ToolFormat) -> "Dialect":
+        return Dialect(tool_format, self.reasoning, self._template, self._tokenizer)
 
     def parser(
         self, prompt_tail: str, tools: ToolUse | None, *, constrained: bool
@@ -98,6 +102,8 @@ class Dialect:
 
     def history(self, messages: list[Message]) -> list[Message]:
         """Returns the messages with their past calls in a form that the template renders."""
+        if as_turns := self.tool_format.as_turns:
+            return [turn for message in messages for turn in as_turns(message)]
         return [adapt(message, self.tool_format, self._template) for message in messages]
 
     def _reasoning_state(self, prompt_tail: str) -> ReasoningState:

@@ -46,6 +46,10 @@ class Reader:
         self._unclaimed.clear()
         return text
 
+    def rest(self) -> str:
+        """Reads all that has come, without waiting for more."""
+        return self._take(len(self._text))
+
     def peek(self) -> Reading[str]:
         """Returns the next character without reading it, or "" at the end."""
         while self._at == len(self._text) and not self._ended:

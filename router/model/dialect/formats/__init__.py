@@ -1,6 +1,15 @@
 """The tool-call formats, one a file."""
 
-from router.model.dialect.formats import granite, hermes, llama, mistral, qwen_coder
+from router.model.dialect.formats import (
+    glm4,
+    glm45,
+    granite,
+    hermes,
+    llama,
+    mistral,
+    qwen_coder,
+    tagged_list,
+)
 
 # Of those that fit, the first whose sign is in the template is taken, or else the last.
 FORMATS = (
@@ -8,6 +17,10 @@ FORMATS = (
     mistral.NAME_FIRST,
     mistral.LIST,
     granite.FORMAT,
+    glm45.FORMAT,
     hermes.FORMAT,
     llama.FORMAT,
+    glm4.FORMAT,
+    tagged_list.HUNYUAN,
+    tagged_list.NEMOTRON,
 )

@@ -7,6 +7,7 @@ from typing import Any
 from router.model.dialect.collector import Collector
 from router.model.dialect.lark import Lark
 from router.model.dialect.reader import Reader, Reading
+from router.requests.schema import Json
 from router.requests.tools import ToolUse
 
 
@@ -16,6 +17,7 @@ class ToolFormat:
     template_sign: str  # a chat template that holds this text has this format
     openers: tuple[str, ...]  # begin a call, anywhere in the answer
     bare: tuple[str, ...] = ()  # may begin a call without an opener, at the answer's start
+    bare_name: bool = False  # so may a tool's name
     inner_markers: tuple[str, ...] = ()  # the others that a tokenizer may have tokens for
     short_ids: bool = False  # the template takes only ids of nine letters and digits
     # Starts at an opener or a bare call. What it reads and does not claim is text.
@@ -24,3 +26,5 @@ class ToolFormat:
     grammar: Callable[[Lark, ToolUse], dict[str, str]]
     # Spells a past turn's calls, each a name and arguments, where the template cannot.
     write: Callable[[list[tuple[str, Any]]], str] | None = None
+    # Turns a message into those that the template takes, if it has roles of its own for tools.
+    as_turns: Callable[[Json], list[Json]] | None = None

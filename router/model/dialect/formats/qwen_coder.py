@@ -13,7 +13,6 @@ from router.model.dialect.formats.xml_values import Parameter
 from router.model.dialect.json_text import encode
 from router.model.dialect.lark import ANY_TEXT, GAP, Lark, literal, one_of
 from router.model.dialect.reader import Reader, Reading
-from router.model.dialect.schemas import OTHER_KEYS, arguments_schema, compilable, unenforceable
 from router.requests.tools import Tool, ToolUse
 
 _FUNCTION, _END_FUNCTION = "<function=", "</function>"
@@ -65,64 +64,27 @@ def _read_parameters(reader: Reader, collector: Collector, tool: Tool | None) ->
 def _read_value(reader: Reader, collector: Collector, parameter: Parameter) -> Reading[None]:
     if not (yield from reader.sees(*_VALUE_ENDS)):
         yield from reader.accept("\n")
-    if parameter.is_text:
-        collector.add_arguments('"')
-        if (
-            yield from reader.until(_VALUE_ENDS, lambda s: collector.add_arguments(encode(s)[1:-1]))
-        ):
-            collector.add_arguments('"')
-    else:
-        pieces: list[str] = []
-        yield from reader.until(_VALUE_ENDS, pieces.append)
-        collector.add_arguments(parameter.to_json("".join(pieces)))
+    yield from parameter.read(reader, _VALUE_ENDS, collector.add_arguments)
     yield from reader.accept(*_VALUE_ENDS[:2])
 
 
 def _grammar(lark: Lark, tools: ToolUse) -> dict[str, str]:
     no_tag = r"~/(?s:.*)(<\/parameter>|<parameter=|<\/function>)(?s:.*)/"
     value = lark.terminal(f"{ANY_TEXT} & {no_tag}")
-    text = lark.rule(f"{value} {literal(_VALUE_ENDS[0])}", lazy=True)
+    tags = xml_values.Tags(
+        before_key=literal(f"\n{_PARAMETER}"),
+        after_key=literal(">\n"),
+        after_value=literal(_VALUE_ENDS[0]),
+        text_and_end=lark.rule(f"{value} {literal(_VALUE_ENDS[0])}", lazy=True),
+    )
     functions = one_of(
-        f"{literal(tool.name + '>')} {_parameters_rule(lark, tool, text)}" for tool in tools.tools
+        f"{literal(tool.name + '>')} {xml_values.parameters_rule(lark, tool, tags)}"
+        for tool in tools.tools
     )
     rest = lark.rule(rf'{functions} "\n{_END_FUNCTION}" "\n" {lark.marker(CLOSE)}')
     call = rf'"\n{_FUNCTION}" {rest}'
     more = f"({GAP} {lark.marker(OPEN)} {call})*" if tools.parallel else ""
     return {OPEN: f"{call} {more}", _FUNCTION: f"{rest} {more}"}
-
-
-def _parameters_rule(lark: Lark, tool: Tool, text: str) -> str:
-    schema = xml_values.root(tool)
-    keys = xml_values.properties(tool)
-    if tool.strict:
-        arguments_schema(tool)  # refuses what it would in any other format
-        if not OTHER_KEYS.isdisjoint(schema) or not all(map(_NAME.fullmatch, keys)):
-            raise unenforceable(tool, "this model's format needs a plain list of properties.")
-    if schema and "properties" not in schema and not tool.strict:
-        return rf'("\n{_PARAMETER}" /[\w.-]+/ ">\n" {text})*'
-    required = schema.get("required")
-    required = (
-        [key for key in required if isinstance(key, str)] if isinstance(required, list) else []
-    )
-    rules = []
-    for key in filter(_NAME.fullmatch, dict.fromkeys([*keys, *required])):
-        head = literal(f"\n{_PARAMETER}{key}>\n")
-        rules.append(
-            f"({head} {_value_rule(lark, tool, key, text)}){'' if key in required else '?'}"
-        )
-    return " ".join(rules)
-
-
-def _value_rule(lark: Lark, tool: Tool, key: str, text: str) -> str:
-    parameter = Parameter.of(tool, key)
-    end = _VALUE_ENDS[0]
-    if parameter.raw and parameter.choices:
-        spellings = (each if isinstance(each, str) else encode(each) for each in parameter.choices)
-        return one_of(literal(spelling + end) for spelling in spellings)
-    if parameter.raw or not (parameter.types or tool.strict):
-        return text
-    schema = compilable(xml_values.standalone(tool, key), tool, fallback={})
-    return f"{lark.json(schema)} {literal(end)}"
 
 
 FORMAT = ToolFormat(

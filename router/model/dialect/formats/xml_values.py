@@ -1,11 +1,20 @@
 """In XML a value has no type of its own: `7` is a number or a string as its schema says."""
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from router.model.dialect.json_text import INVALID, decode, encode
-from router.model.dialect.schemas import JsonSchema
+from router.model.dialect.lark import Lark, literal, one_of
+from router.model.dialect.reader import Reader, Reading, Sink
+from router.model.dialect.schemas import (
+    OTHER_KEYS,
+    JsonSchema,
+    arguments_schema,
+    compilable,
+    unenforceable,
+)
 from router.requests.tools import Tool
 
 _TYPE_NAMES = {
@@ -19,6 +28,7 @@ _TYPE_NAMES = {
 }
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as the template writes them
 _STRING_LIMITS = frozenset({"pattern", "format", "minLength", "maxLength", "allOf", "not"})
+_KEY = re.compile(r"[^<>\n]*")  # what a tag can hold
 _MAX_PARTS = 64  # of one schema, whose references may form a circle
 
 
@@ -45,6 +55,17 @@ class Parameter:
     def is_text(self) -> bool:
         return self.raw and self.types == {"string"}
 
+    def read(self, reader: Reader, ends: tuple[str, ...], sink: Sink) -> Reading[None]:
+        """Passes a value on as JSON, up to one of `ends`. Only plain text streams."""
+        if self.is_text:
+            sink('"')
+            if (yield from reader.until(ends, lambda text: sink(encode(text)[1:-1]))):
+                sink('"')
+        else:
+            pieces: list[str] = []
+            yield from reader.until(ends, pieces.append)
+            sink(self.to_json("".join(pieces)))
+
     def to_json(self, text: str) -> str:
         """Converts a value. One of the wrong type stays a string, for the client to complain of."""
         source = _PYTHON_WORDS.get(text.strip(), text.strip())
@@ -56,6 +77,49 @@ class Parameter:
             return encode(text) if self.raw else source
         fits = kind in self.types or (kind == "integer" and "number" in self.types)
         return source if fits or "string" not in self.types else encode(text)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tags:
+    """How a format writes one parameter, as Lark expressions."""
+
+    before_key: str
+    after_key: str
+    after_value: str
+    text_and_end: str  # a value that is any text, with the tag after it
+
+
+def parameters_rule(lark: Lark, tool: Tool, tags: Tags) -> str:
+    """Returns the rule for all of a call's parameters."""
+    schema = root(tool)
+    keys = properties(tool)
+    if tool.strict:
+        arguments_schema(tool)  # refuses what it would in any other format
+        if not OTHER_KEYS.isdisjoint(schema) or not all(map(_KEY.fullmatch, keys)):
+            raise unenforceable(tool, "this model's format needs a plain list of properties.")
+    if schema and "properties" not in schema and not tool.strict:
+        return rf"({tags.before_key} /[\w.-]+/ {tags.after_key} {tags.text_and_end})*"
+    required = schema.get("required")
+    required = (
+        [key for key in required if isinstance(key, str)] if isinstance(required, list) else []
+    )
+    rules = []
+    for key in filter(_KEY.fullmatch, dict.fromkeys([*keys, *required])):
+        head = f"{tags.before_key} {literal(key)} {tags.after_key}"
+        value = _value_rule(lark, tool, key, tags)
+        rules.append(f"({head} {value}){'' if key in required else '?'}")
+    return " ".join(rules)
+
+
+def _value_rule(lark: Lark, tool: Tool, key: str, tags: Tags) -> str:
+    parameter = Parameter.of(tool, key)
+    if parameter.raw and parameter.choices:
+        spellings = (each if isinstance(each, str) else encode(each) for each in parameter.choices)
+        return f"{one_of(map(literal, spellings))} {tags.after_value}"
+    if parameter.raw or not (parameter.types or tool.strict):
+        return tags.text_and_end
+    schema = compilable(standalone(tool, key), tool, fallback={})
+    return f"{lark.json(schema)} {tags.after_value}"
 
 
 def root(tool: Tool) -> JsonSchema:

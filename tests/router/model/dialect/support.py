@@ -18,10 +18,15 @@ TEMPLATES = {
     "mistral_list": "[TOOL_CALLS]{{ message.tool_calls }}",
     "mistral": "[TOOL_CALLS]{{ message.tool_calls }}[ARGS]",
     "granite": "Respond with <|tool_call|> and a list. {{ message.content }}",
+    "glm4": '{{ message.get("metadata", "") }}<|observation|>',
+    "glm45": "<tool_call>{{ message.tool_calls }}<arg_key>",
+    "tagged_list": "<tool_calls>{{ message.tool_calls }}",
 }
 MARKERS = [
     *("<tool_call>", "</tool_call>", "<|tool_call|>", "<|python_tag|>", "<think>", "</think>"),
     *("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"),
+    *("<|assistant|>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    *("<tool_calls>", "</tool_calls>"),
 ]
 SPELLINGS = ["special", "added", "text"]  # what a tokenizer makes of the markers
 EOS = 256

@@ -13,6 +13,10 @@ XML = (
     "<function=weather>\n<parameter=city>\nOslo\n</parameter>\n"
     "<parameter=days>\n2\n</parameter>\n</function>"
 )
+PAIRS = (
+    "<arg_key>city</arg_key>\n<arg_value>Oslo</arg_value>\n"
+    "<arg_key>days</arg_key><arg_value>2</arg_value>"
+)
 BOTH = [("weather", {"city": "Oslo", "days": 2}), ("now", {})]
 MARKED = [
     ("hermes", f"<tool_call>\n{CALL}\n</tool_call>\n<tool_call>\n{NOW}\n</tool_call>"),
@@ -25,8 +29,15 @@ MARKED = [
     ("mistral", f"[TOOL_CALLS]weather[CALL_ID]abcdefghi[ARGS]{OSLO}[TOOL_CALLS]now{{}}"),
     ("granite", f"<|tool_call|>[{CALL}, {NOW}]"),
     ("granite", f"<tool_call>[\n  {CALL},\n  {NOW}\n]</tool_call>"),
+    ("glm4", f"<|assistant|>weather\n{OSLO}<|assistant|>now \n{{}}"),
+    ("glm45", f"<tool_call>weather\n{PAIRS}\n</tool_call>\n<tool_call>now</tool_call>"),
+    ("tagged_list", f"<tool_calls>[{CALL}, {NOW}]</tool_calls>"),
 ]
-BARE = [("llama", LLAMA_CALLS), ("granite", f"[{CALL}, {NOW}]")]
+BARE = [
+    ("llama", LLAMA_CALLS),
+    ("granite", f"[{CALL}, {NOW}]"),
+    ("glm4", f"weather\n{OSLO}<|assistant|>now\n{{}}"),
+]
 
 
 @pytest.mark.parametrize(("family", "output"), MARKED + BARE)
@@ -70,6 +81,9 @@ def test_arguments_stream_and_a_cut_leaves_them_open(family, output):
         ("llama", f"You could send {CALL}"),
         ("mistral", "[TOOL_CALLS] is followed by {braces}"),
         ("granite", " [1, 2] and [a link](b)"),
+        ("glm4", "weather is {fine}"),
+        ("glm4", 'Plan\n{"steps": 1}'),
+        ("glm45", "Write <tool_call> and a name, then </tool_call>."),
     ],
 )
 def test_what_only_looks_like_a_call_stays_text(family, output):

@@ -59,6 +59,7 @@ def walk(grammar, spelling, seed):
     """A random sentence. Now and then it heads for a marker, or free text would never end."""
     rng, matcher, tokens = random.Random(seed), LLMatcher(guide(spelling), grammar), []
     ends = ["</think>", "\n</parameter>", '"', "<tool_call>", "[TOOL_CALLS]", "<|python_tag|>"]
+    ends += ["<|assistant|>", "</arg_value>", "<tool_calls>"]
     while len(tokens) < 5000:
         step = backend(spelling).encode(rng.choice(ends)).ids
         if rng.random() < 0.5 or matcher.validate_tokens(step) < len(step):
@@ -129,6 +130,13 @@ def test_strict_tools_hold_when_the_model_chooses(family, spelling):
         ("llama", '{"name": "weather", "parameters": ARGS}'),
         ("mistral_list", '[TOOL_CALLS][{"name": "weather", "arguments": ARGS}]'),
         ("mistral", "[TOOL_CALLS]weather[ARGS]ARGS"),
+        ("glm4", "weather\nARGS"),
+        ("tagged_list", '<tool_calls>[{"name": "weather", "arguments": ARGS}]</tool_calls>'),
+        (
+            "glm45",
+            "<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>Oslo</arg_value>\n"
+            "<arg_key>days</arg_key><arg_value>2</arg_value>\n</tool_call>",
+        ),
         ("granite", '<|tool_call|>[{"name": "weather", "arguments": ARGS}]'),
         (
             "qwen_coder",
