@@ -30,7 +30,8 @@ def full_pass(
 
     It owns its activations, so it can rest at any yield.
     """
-    count, program = len(tokens), backend.program
+    count = len(tokens)
+    program = backend.program
     workspace = backend.workspace(
         Capacity(count, min(count, _piece_rows(threads)), sequences=1, samples=0)
     )
@@ -50,8 +51,10 @@ def full_pass(
 def _pieces(
     stage: Stage, rows: int, keys: int, heads: int, threads: int
 ) -> list[tuple[range, range]]:
+    """Cuts a stage into short pieces of work, each of which is some rows and some KV heads."""
     if stage.kind is StageKind.ROWS:
         return [(tile, range(heads)) for tile in _cut(rows, _piece_rows(threads))]
+    # The most rows of one head that a piece takes.
     most = max(64, _PAIRS_PER_THREAD // keys // 64 * 64) * threads
     if rows <= most:
         return [(range(rows), some) for some in _cut(heads, most // rows)]

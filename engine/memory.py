@@ -15,7 +15,10 @@ _libc = ctypes.CDLL(None)  # mmap's own madvise holds the GIL
 
 
 class Reservation:
-    """Huge pages suit memory that fills densely. In a sparse one, each touch would cost 2 MB."""
+    """A range of address space, as a tensor of bytes.
+
+    Huge pages suit one that fills densely. In a sparse one, each touch would cost 2 MB.
+    """
 
     def __init__(self, size: int, *, huge_pages: bool, memfd: int = -1) -> None:
         """All who map one `memfd`, which has this size, share its memory."""

@@ -11,9 +11,9 @@ from engine.graph.plan import Plan, StageKind
 from engine.graph.program import Program
 from kvrelay.internal.scheduling.cost import Cost
 
-# Variances of the logarithms of a Cost's three terms. Most of the doubt is common to them, since a
+# Variances of the logarithms of a Cost's three terms. Most of it is common to them, since a
 # busy or throttled machine slows everything alike.
-_FIRST_DOUBT = 0.3**2 + np.diag([1.0, 0.15, 0.4]) ** 2
+_FIRST_COVARIANCE = 0.3**2 + np.diag([1.0, 0.15, 0.4]) ** 2
 _DRIFT_PER_SECOND = 0.03**2 + np.diag([0.01, 0.004, 0.004]) ** 2
 # Of one timing: a share of it, and the seconds by which the system may have held it up.
 _NOISE_SHARE, _NOISE_SECONDS = 0.08, 0.01
@@ -35,7 +35,10 @@ def flops(program: Program, plan: Plan) -> Cost:
 
 
 def first_guess(program: Program, plan: Plan, one: float, many: float, count: int) -> Cost:
-    """From the core-seconds of a step of one token, and of `count` different tokens."""
+    """Estimates a prompt's cost from two timed steps.
+
+    `one` is the core-seconds of a step of one token, and `many` of `count` different tokens.
+    """
     few, most = (_weights_read(program, plan, tokens) for tokens in (1, count))
     fixed = min(one * most / few, many / 2)  # mostly the reading of the weights
     per_flop = (many - fixed) / count / (2 * few)
@@ -57,8 +60,9 @@ def _prompt_costs(program: Program, plan: Plan) -> list[OpCost]:
 
 
 class Speedometer:
-    """A Kalman filter over the logarithms of the terms, which so stay positive.
+    """Tracks the three terms of a prompt's Cost.
 
+    It is a Kalman filter over their logarithms, which keeps them positive.
     It counts core-seconds, because lent cores come and go.
     """
 
@@ -68,30 +72,32 @@ class Speedometer:
         self._cores = cores
         self._clock = clock
         self._calibrated = guess.linear
-        self._doubt = _FIRST_DOUBT
+        self._covariance = _FIRST_COVARIANCE
         self._latest = guess, clock()  # one attribute, since other threads read it
 
     def cost(self) -> Cost:
-        """In seconds, on the cores that the node has now."""
-        terms, scale = self._latest[0], self._recovery() / self._cores()
+        """Returns the estimate in seconds, on the cores that the node has now."""
+        terms, _ = self._latest
+        scale = self._recovery() / self._cores()
         return Cost(terms.fixed * scale, terms.linear * scale, terms.squared * scale)
 
     def observe(self, spans: Sequence[tuple[int, int]], core_seconds: float) -> None:
-        """Notes that these [begin, end) of positions, computed together, took so long."""
-        recovery, seconds = self._recovery(), core_seconds / self._cores()
+        """Updates the estimate with one timing. `spans` are the [begin, end) of its positions."""
+        recovery = self._recovery()
+        seconds = core_seconds / self._cores()
         terms = np.array(self._latest[0]) * recovery
         parts = terms * [1, sum(b - a for a, b in spans), sum(b * b - a * a for a, b in spans)]
         shares = parts / parts.sum()
-        doubt = self._doubt + _DRIFT_PER_SECOND * seconds + math.log(recovery) ** 2
+        covariance = self._covariance + _DRIFT_PER_SECOND * seconds + math.log(recovery) ** 2
         noise = _NOISE_SHARE**2 + (_NOISE_SECONDS / seconds) ** 2
-        gain = doubt @ shares / (shares @ doubt @ shares + noise)
+        gain = covariance @ shares / (shares @ covariance @ shares + noise)
         # Bounded, so that a process that was suspended does not look slow for long.
-        surprise = np.clip(math.log(core_seconds / parts.sum()), -1, 1)
-        self._doubt = doubt - np.outer(gain, shares @ doubt)
-        self._latest = Cost(*(terms * np.exp(gain * surprise)).tolist()), self._clock()
+        innovation = np.clip(math.log(core_seconds / parts.sum()), -1, 1)
+        self._covariance = covariance - np.outer(gain, shares @ covariance)
+        self._latest = Cost(*(terms * np.exp(gain * innovation)).tolist()), self._clock()
 
     def _recovery(self) -> float:
-        """The factor, at most 1, by which the time since the last timing has cut a slowdown."""
+        """Returns the factor, at most 1, by which a slowdown has faded since the last timing."""
         terms, at = self._latest
         faded = 1 - math.exp((at - self._clock()) / _FADE_SECONDS)
         return math.pow(min(1, self._calibrated / terms.linear), faded)

@@ -32,7 +32,7 @@ class Choice(NamedTuple):
 
 
 def probe_apart(kind: GpuKind, cpu_threads: int = 0) -> Probe:
-    """With `cpu_threads`, it also times the card, and so many threads of the CPU."""
+    """Tries a kind of GPU in a child. With `cpu_threads`, it also times it against the CPU."""
     command = [sys.executable, "-P", "-m", "engine.devices.probe", kind, str(cpu_threads)]
     try:
         child = subprocess.run(command, capture_output=True, text=True, timeout=_PROBE_SECONDS)
@@ -65,7 +65,8 @@ def _choose(
     if settings.device == "cpu":
         return Choice("cpu")
     if settings.device != "auto":
-        if (found := probe(settings.device)).problem:
+        found = probe(settings.device)
+        if found.problem:
             raise unusable(settings.device, found.problem)
         return Choice(settings.device, found)
     if settings.kernels not in ("auto", *GPU_KERNELS):
@@ -74,7 +75,8 @@ def _choose(
     # An integrated GPU has the CPU's memory bandwidth, so it decodes no faster.
     by_kind = {card.kind: card for card in cards() if not card.integrated}
     for kind, card in sorted(by_kind.items()):
-        if not (found := probe(kind)).problem:
+        found = probe(kind)
+        if not found.problem:
             return Choice(kind, found)
         log.warning("The %s is not used: %s --device cpu silences this.", card, found.problem)
     return Choice("cpu")

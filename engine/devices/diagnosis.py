@@ -25,7 +25,7 @@ _PASS_INTO_CONTAINER = {
 
 
 def why_unusable(kind: GpuKind, root: Path = Path("/")) -> str | None:
-    """None if a kernel has just run on it."""
+    """Runs a kernel on a kind of GPU. Returns what went wrong and its remedy, or None."""
     cards = [card for card in find_cards(root) if card.kind == kind]
     if not getattr(torch.version, kind, None):
         absent = "" if cards else f" {_no_card(kind)}"

@@ -26,10 +26,15 @@ def probe(kind: str, cpu_threads: int) -> Probe:
 
 
 def matmul_flops(device: str, dtype: torch.dtype) -> float:
-    """A second. Devices differ by thousands of times, so the product grows until it takes long."""
+    """Measures a device's flops a second.
+
+    Devices differ by thousands of times, so the product grows until it takes long enough to time.
+    """
     size = 256
-    while (seconds := _product_seconds(device, dtype, size)) < _LONG_SECONDS and size < 8192:
+    seconds = _product_seconds(device, dtype, size)
+    while seconds < _LONG_SECONDS and size < 8192:
         size *= 2
+        seconds = _product_seconds(device, dtype, size)
     return size**3 / seconds
 
 

@@ -29,21 +29,25 @@ class Capacity(NamedTuple):
 class Workspace(Protocol):
     """The activations of one batch at a time."""
 
-    def load(self, batch: Batch, kv: Tensor) -> None: ...
+    def load(self, batch: Batch, kv: Tensor) -> None:
+        """Sets the batch and the KV cache that the next runs work on."""
 
     def run(self, ops: range, rows: range, heads: range) -> None:
         """Runs some instructions over some rows. Attention need cover only the KV heads `heads`."""
 
     def view(self, value: Value) -> Tensor:
-        """The whole of a value's buffer, [capacity, width]."""
+        """Returns the whole of a value's buffer, [capacity, width]."""
 
 
 class Backend(Protocol):
-    name: str
+    """A program with its weights loaded."""
+
+    name: str  # of its kernels, as --kernels gives it
     program: Program
     plan: Plan
 
-    def workspace(self, capacity: Capacity) -> Workspace: ...
+    def workspace(self, capacity: Capacity) -> Workspace:
+        """Allocates the activations for batches up to `capacity`."""
 
 
 def run_whole(backend: Backend, workspace: Workspace, batch: Batch, kv: Tensor) -> None:

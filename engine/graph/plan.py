@@ -91,7 +91,7 @@ def _cut(program: Program) -> list[Stage]:
 
 
 def _needs(program: Program, stages: list[Stage]) -> tuple[dict[int, Buffer], dict[int, int]]:
-    """For each value's id, the buffer that it needs and the last instruction that reads it."""
+    """Returns, by each value's id, the buffer that it needs and its last reader's index."""
     needs = {value.id: Buffer(value.width, Extent.BATCH) for value in program.inputs}
     last_reads = {
         value.id: index

@@ -14,13 +14,14 @@ def claim_budget(
     weight_bytes: int,
     shared_as: str | None,
 ) -> KvBudget:
-    """A cache is touched on demand, so the system's count of free memory does not show it.
+    """Plans a KV cache beside the other nodes' claims, and records this node's.
 
-    Weights that are shared under one name count once.
+    A cache is touched on demand, so the system's count of free memory does not show it. Weights
+    that are shared under one name count once.
     """
     copy = shared_as or claims.name
     with claims.deciding() as others:
-        # Now, part of what the others have claimed is no longer free, and would count twice.
+        # What is free at this moment lacks part of the others' claims, which would count twice.
         free = others[0]["host_free_bytes"] if others else host_free_bytes()
         copies = {c["weights"]: c["weight_bytes"] for c in others if c["weights"] != copy}
         budget = plan(HostMemory(free - sum(copies.values()), sum(c["kv_bytes"] for c in others)))

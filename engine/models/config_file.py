@@ -33,7 +33,7 @@ _NEUTRAL: dict[str, Any] = {
 
 
 class ConfigFile:
-    """A default stands in for a setting that is absent or null."""
+    """A config's settings. In each reader, `default` serves for one that is absent or null."""
 
     def __init__(
         self,
@@ -42,11 +42,12 @@ class ConfigFile:
         how_to_unset: str = "set it to null with --hf-overrides",
     ) -> None:
         self._values = dict(values)
-        self._name, self._how_to_unset = name, how_to_unset
+        self._name = name
+        self._how_to_unset = how_to_unset
         self._read: set[str] = set()
 
     def defaults(self, **values: Any) -> None:
-        """A family's own. They fill only what is absent, since null can mean "none"."""
+        """Sets a family's defaults. They fill only what is absent, since null can mean none."""
         self._values = values | self._values
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -85,11 +86,12 @@ class ConfigFile:
         return value
 
     def expect(self, key: str, *allowed: Any) -> None:
-        """For a setting that is implemented at these values only."""
+        """Refuses a setting unless it is absent or has one of the `allowed` values."""
         if self.get(key, allowed[0]) not in allowed:
             self.refuse(key)
 
     def refuse_unread(self, **more_neutral: Any) -> None:
+        """Refuses any setting that would change the maths, and that the family has not read."""
         for key, neutral in (_NEUTRAL | more_neutral).items():
             if key not in self._read:
                 self.expect(key, neutral)

@@ -107,8 +107,9 @@ def _llama3(rope: ConfigFile, base: _Unscaled) -> tuple[Tensor, float]:
 
 
 def _yarn(rope: ConfigFile, base: _Unscaled) -> tuple[Tensor, float]:
-    """Like llama3, with a ramp over the channels' numbers. It also sharpens attention."""
-    pairs, factor = len(base.frequencies), rope.number("factor", base.positions / base.original)
+    """Slows channels as llama3 does, on a ramp over their numbers, and sharpens attention."""
+    pairs = len(base.frequencies)
+    factor = rope.number("factor", base.positions / base.original)
 
     def pair_that_turns(times: float) -> float:
         return pairs * math.log(base.original / (2 * math.pi * times), base.theta)
@@ -132,7 +133,7 @@ def _yarn(rope: ConfigFile, base: _Unscaled) -> tuple[Tensor, float]:
 
 
 def _longrope(rope: ConfigFile, base: _Unscaled) -> tuple[Tensor, float]:
-    """Each pair has a factor for short contexts and one for long ones.
+    """Slows each pair by its own factor, which is one for short contexts or one for long.
 
     The context limit picks between them, not a sequence's length: cached keys cannot be turned
     again, and every node must agree.

@@ -37,15 +37,20 @@ class DiskCache:
     def get(
         self, description: str, size: int, build: Callable[[], Iterable[memoryview]]
     ) -> memoryview | None:
-        """The `size` bytes that `build` yields, mapped. None if they cannot be cached."""
+        """Maps the entry that `description` names, and first writes it if it is missing or bad.
+
+        `build` yields its `size` bytes. Returns None if they cannot be cached.
+        """
         key = xxhash.xxh3_128_digest(f"{FORMAT_VERSION} {description}".encode())
         path = self._folder / f"{key.hex()}{_SUFFIX}"
         try:
-            if content := _map(path, key, size):
+            content = _map(path, key, size)
+            if content:
                 return content
             with self._lock():
                 # Another node may have built it while we waited.
-                if not (content := _map(path, key, size)):
+                content = _map(path, key, size)
+                if not content:
                     self._make_room(path, size + _TRAILER.size)
                     _write(path, key, build())
                     content = _map(path, key, size)
@@ -65,7 +70,10 @@ class DiskCache:
             os.close(descriptor)
 
     def _make_room(self, path: Path, size: int) -> None:
-        """Deletes only files of ours. A node that has one mapped keeps its copy."""
+        """Deletes the least recently used entries, until `size` more bytes fit.
+
+        It deletes only files of ours. A node that has one mapped keeps its copy.
+        """
         if size > self._max_bytes:
             raise OSError(f"{size:,} bytes are more than --cache-max-bytes")
         for stale in (path, *self._folder.glob(f"*{_UNFINISHED}")):
@@ -81,6 +89,7 @@ class DiskCache:
 
 
 def _map(path: Path, key: bytes, size: int) -> memoryview | None:
+    """Maps an entry and marks it as used. Returns None if it is absent or does not check out."""
     if not path.is_file() or path.stat().st_size != size + _TRAILER.size:
         return None
     with path.open("rb") as file:
@@ -98,7 +107,8 @@ def _map(path: Path, key: bytes, size: int) -> memoryview | None:
 
 def _write(path: Path, key: bytes, pieces: Iterable[memoryview]) -> None:
     # Plain writes, because a full disk kills a process that writes through a mapping.
-    unfinished, checksum = path.with_suffix(_UNFINISHED), xxhash.xxh3_64()
+    unfinished = path.with_suffix(_UNFINISHED)
+    checksum = xxhash.xxh3_64()
     try:
         with unfinished.open("wb") as file:
             for piece in pieces:

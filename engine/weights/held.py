@@ -23,7 +23,10 @@ _PIECE_WEIGHTS = 1 << 19  # converted at once, which keeps the temporaries in a 
 
 
 def held_formats(program: Program, source: Source, precision: Precision) -> dict[Matrix, str]:
-    """Parts that are fused share the widest of their formats, and so do the experts of one op."""
+    """Chooses the format that each of a program's matrices is held in.
+
+    Parts that are fused share the widest of their formats, and so do the experts of one op.
+    """
     formats = {}
     for matrix in program.matrices:
         parts = _open_parts(source, matrix)
@@ -41,19 +44,22 @@ def held_formats(program: Program, source: Source, precision: Precision) -> dict
 def read_held(
     source: Source, matrix: Matrix, format: str, device: torch.device | str = "cpu"
 ) -> Held:
-    """Floats are [outputs, inputs]. It goes to the device a piece at a time."""
-    reader, whole = MatrixReader(source, matrix, format), list[Tensor]()
+    """Reads a matrix onto a device, a piece at a time. Floats are [outputs, inputs]."""
+    reader = MatrixReader(source, matrix, format)
+    whole: list[Tensor] = []  # a tensor for each field of the format
     for rows in reader.pieces():
         fields = _fields(reader.read(torch.arange(rows.start, rows.stop)))
-        whole = whole or [f.new_empty(matrix.outputs, *f.shape[1:], device=device) for f in fields]
+        if not whole:
+            whole = [f.new_empty(matrix.outputs, *f.shape[1:], device=device) for f in fields]
         for target, field in zip(whole, fields, strict=True):
             target[rows.start : rows.stop] = field
     return _held(whole, format)
 
 
 def read_rounded(source: Source, matrix: Matrix, format: str) -> Tensor:
-    """The float32 values that the matrix has once it is held in `format`."""
-    reader, whole = MatrixReader(source, matrix, format), torch.empty(matrix.outputs, matrix.inputs)
+    """Returns the float32 values that the matrix has once it is held in `format`."""
+    reader = MatrixReader(source, matrix, format)
+    whole = torch.empty(matrix.outputs, matrix.inputs)
     for rows in reader.pieces():
         held = reader.read(torch.arange(rows.start, rows.stop))
         whole[rows.start : rows.stop] = as_floats(held, matrix.inputs)
@@ -64,22 +70,30 @@ class MatrixReader:
     """Converts some rows at a time, so that no matrix is ever whole in a wider form."""
 
     def __init__(self, source: Source, matrix: Matrix, format: str) -> None:
-        self.matrix, self.format = matrix, format
+        self.matrix = matrix
+        self.format = format
         self._parts = _open_parts(source, matrix)
 
     def pieces(self, multiple: int = 1) -> Iterator[range]:
+        """Cuts the outputs into runs that are worth converting at once."""
         outputs = self.matrix.outputs
         step = max(1, _PIECE_WEIGHTS // self.matrix.inputs // multiple) * multiple
         return (range(start, min(start + step, outputs)) for start in range(0, outputs, step))
 
     def read(self, rows: Tensor) -> Held:
-        """`rows` ascend, within one piece. Any beyond the last output are padding, and are zero."""
-        start, blocks = 0, []
+        """Converts some rows, which ascend and lie within one piece.
+
+        Any beyond the last output are padding, and are zero.
+        """
+        blocks = []
+        start = 0
         for part, (_, size) in zip(self._parts, self.matrix.parts, strict=True):
-            if len(own := rows[(rows >= start) & (rows < start + size)]):
+            own = rows[(rows >= start) & (rows < start + size)]
+            if len(own):
                 blocks.append(_fields(part.read(own - start, self.format)))
             start += size
-        if padding := int((rows >= start).sum()):
+        padding = int((rows >= start).sum())
+        if padding:
             blocks.append(_fields(hold(torch.zeros(padding, self.matrix.inputs), self.format)))
         fields = (
             blocks[0] if len(blocks) == 1 else [torch.cat(f) for f in zip(*blocks, strict=True)]
@@ -102,11 +116,14 @@ def _held(fields: list[Tensor], format: str) -> Held:
 
 
 def _can_rotate(matrix: Matrix, parts: list[Stored]) -> bool:
-    """A checkpoint's own codes are kept, and embeddings are read a row at a time."""
+    """Whether a matrix may be held as rotated int8.
+
+    A checkpoint's own codes must be kept, and embeddings are read a row at a time.
+    """
     from_floats = all(part.format is None for part in parts)
     return from_floats and not matrix.sensitive and matrix.inputs % ROTATED_GROUP == 0
 
 
 def _bits(format: str) -> int:
-    """Plain int8 counts as wider than rotated, since any matrix can take it."""
+    """Ranks formats by width. Plain int8 is above rotated, since any matrix can take it."""
     return 7 if format == ROTATED_INT8 else CODE_BITS.get(format, 16)

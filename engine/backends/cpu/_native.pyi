@@ -41,15 +41,28 @@ class Weight:
     ) -> None: ...
 
 class Pool:
+    """The compute threads: one for each CPU of its own, and one for each that it may borrow."""
+
     def __init__(
         self, own: Sequence[int], borrowable: Sequence[int], marks: NDArray[np.uint8], pin: bool
     ) -> None: ...
-    def pin_caller(self) -> None: ...
-    def assign(self, own: Sequence[int], /) -> None: ...
-    def pinned(self) -> list[int]: ...
-    def progress(self) -> int: ...
-    def rest(self) -> None: ...
-    def width(self) -> int: ...
+    def pin_caller(self) -> None:
+        """Ties the calling thread, which computes too, to one of the pool's own CPUs."""
+
+    def assign(self, own: Sequence[int], /) -> None:
+        """Changes which of its CPUs are its own. It may borrow the others."""
+
+    def pinned(self) -> list[int]:
+        """Returns its own CPUs, or none if it is not pinned."""
+
+    def progress(self) -> int:
+        """Returns a count that rises while kernels run."""
+
+    def rest(self) -> None:
+        """Lends its own CPUs to other pools, until it next computes."""
+
+    def width(self) -> int:
+        """Returns how many threads would compute now, on its own and on borrowed CPUs."""
 
 class Graph:
     """Ops are appended in order. Each that is not row-wise has a method of its own name, which

@@ -23,12 +23,12 @@ log = logging.getLogger(__name__)
 
 
 def precision_on(build: str, precision: Precision) -> Precision:
-    """Only builds with matrix tiles take rotated int8."""
+    """Adapts a precision to a kernel build. Only builds with matrix tiles take rotated int8."""
     return replace(precision, rotated=build.startswith("amx"))
 
 
 class PackedModel:
-    """The layout follows from the program alone, so no index is stored."""
+    """A program's packed matrices. Their places follow from the program, so no index is kept."""
 
     def __init__(self, program: Program, source: Source, precision: Precision) -> None:
         self.source = source
@@ -42,19 +42,24 @@ class PackedModel:
         return self._memory[self._places[matrix]]
 
     def copy_name(self, weights: str, cpu: int) -> str:
-        """Each NUMA node gets a file of its own, whose pages lie where they were first touched."""
+        """Names the copy of these weights that serves a CPU.
+
+        Each NUMA node gets a file of its own, whose pages lie where they were first touched.
+        """
         numa = [path.name for path in Path(f"/sys/devices/system/cpu/cpu{cpu}").glob("node*")]
         # The same tensors mean other weights under another scheme.
         layout = xxhash.xxh3_128_hexdigest(f"{self.source.scheme} {self.formats}".encode())
         return f"weights {weights} {layout} {numa}"
 
     def load_cached(self, cache: DiskCache, digest: str, cpu: int) -> bool:
+        """Maps the weights from the cache, packing them there if need be. False if it cannot."""
         content = cache.get(self.copy_name(digest, cpu), self.bytes, self._pieces)
         if content is not None:
             self._memory: NDArray[np.uint8] = np.frombuffer(content, np.uint8)
         return content is not None
 
     def load_private(self) -> None:
+        """Packs the weights into memory of this process alone."""
         self._memory = Reservation(self.bytes, huge_pages=True).bytes.numpy()
         start = 0
         for piece in self._pieces():

@@ -59,7 +59,8 @@ def _pack_floats(weight: Tensor) -> Tensor:
 
 def _pack_codes(weight: Quantized, format: str) -> Tensor:
     codes, scales, offsets = weight
-    panels, groups = len(codes) // _PANEL, codes.shape[1]
+    panels = len(codes) // _PANEL
+    groups = codes.shape[1]
     header = torch.cat([scales, offsets], -1).view(panels, _PANEL, groups, 2).permute(0, 2, 3, 1)
     quads = codes.view(panels, _PANEL, groups, -1, 4).permute(0, 2, 3, 1, 4)
     if format == "int4":

@@ -14,7 +14,10 @@ _MAX_CPUS = 8192  # Linux's own limit
 def start_pool(
     cpus: Sequence[int], borrowable: Sequence[int] = (), marks: str | None = None, pin: bool = True
 ) -> _native.Pool:
-    """`marks` is a file that the nodes of a host share, to lend each other their idle CPUs."""
+    """Starts a pool that computes on `cpus`, and on `borrowable` while their owners idle.
+
+    `marks` is a file that the nodes of a host share, in which each marks the CPUs that it is using.
+    """
     size = _MAX_CPUS * _native.MARK_BYTES
     if marks is None:
         memory = mmap.mmap(-1, size)

@@ -13,8 +13,11 @@ _MULTIPLY = ("linear", "experts")
 
 
 class Activations:
-    """They are float32. But one that is only multiplied by matrices would be rounded to `dtype`
-    first, so it is written in that type, into the start of its buffer."""
+    """A float32 buffer for each of a plan's.
+
+    A value that is only multiplied by matrices would be rounded to `dtype` first. So it is written
+    in that type, into the start of its buffer.
+    """
 
     def __init__(
         self,
@@ -24,7 +27,8 @@ class Activations:
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
-        self._plan, self._dtype = plan, dtype
+        self._plan = plan
+        self._dtype = dtype
         self._narrow = _only_multiplied(program)
         self._sampled = [buffer.extent is Extent.SAMPLES for buffer in plan.buffers]
         self._buffers = [
@@ -39,6 +43,7 @@ class Activations:
         return buffer[:, value.column : value.column + value.width]
 
     def within(self, value: Value, shape: Shape) -> Tensor:
+        """Returns the rows of a value that a batch of `shape` uses."""
         sampled = self._sampled[self._plan.buffer_of(value)]
         return self.whole(value)[: shape.samples if sampled else shape.rows]
 

@@ -29,7 +29,7 @@ class GpuBackend:
         kernels: str = "triton",
         graphs: bool = False,
     ) -> None:
-        """`kernels` is "triton" or "torch". Only the first has graphs."""
+        """Uploads the weights. `kernels` is "triton" or "torch", and only Triton has graphs."""
         self.name = kernels
         self.program = program
         self.plan = Plan(program)
@@ -66,7 +66,7 @@ class GpuBackend:
 
 
 def workspace_bytes(program: Program, capacity: Capacity, kernels: str = "triton") -> int:
-    """An estimate from above."""
+    """Estimates, from above, the memory that a workspace takes on the card."""
     buffers = sum(
         buffer.width * (capacity.samples if buffer.extent is Extent.SAMPLES else capacity.rows)
         for buffer in Plan(program).buffers
@@ -90,7 +90,7 @@ def _launches(program: Program) -> dict[str, Callable[..., None]]:
 
 
 def _temporary_width(instruction: Instruction) -> int:
-    """How many floats an op may need for each row, beside its operands."""
+    """Returns how many floats an op may need for each row, beside its operands."""
     args = instruction.args
     match instruction.op:
         case "experts":

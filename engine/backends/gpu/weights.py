@@ -25,6 +25,7 @@ class Weight(NamedTuple):
     inputs: int
 
     def floats(self, rows: Tensor | slice) -> Tensor:
+        """Returns some rows, dequantised if they are codes."""
         if self.scaling is None:
             return self.data[rows]
         shifts = torch.arange(0, 32, self.bits, dtype=torch.int32, device=self.data.device)
@@ -62,10 +63,12 @@ def upload_weights(
         return read_held(source, matrix, formats[matrix], device.torch)
 
     def upload_matrix(matrix: Matrix) -> Weight | LibraryInt4:
-        held, format = read(matrix), formats[matrix]
+        held = read(matrix)
+        format = formats[matrix]
         if device.has_int4_matmul and format == "int4" and matrix not in tables:
             assert isinstance(held, Quantized)
-            if library := _for_library(held, matrix, DTYPES[precision.dtype], device):
+            library = _for_library(held, matrix, DTYPES[precision.dtype], device)
+            if library:
                 return library
         return _lay_out(held, matrix, format)
 
@@ -101,7 +104,7 @@ def _lay_out(held: Held, matrix: Matrix, format: str) -> Weight:
 def _for_library(
     held: Quantized, matrix: Matrix, dtype: torch.dtype, device: Device
 ) -> LibraryInt4 | None:
-    """None if the matrix has an odd size, or zero is not one of its levels."""
+    """Lays int4 out for the vendor. None if the size is odd, or zero is not a level."""
     if matrix.inputs % 128 or matrix.outputs % 16:
         return None
     scales, offsets = held.scales[..., 0].T.float(), held.offsets[..., 0].T.float()

@@ -22,7 +22,7 @@ class Cut(NamedTuple):
 
     @property
     def name(self) -> str:
-        """The weight cache names its files after these, so each share gets its own."""
+        """The name that a shard's program gives it. So each shard has its own cache file."""
         ranges = (f"{each.start}:{each.stop}" for each in (self.outputs, self.inputs))
         return f"{self.tensor}[{', '.join(ranges)}]"
 

@@ -18,18 +18,20 @@ _EXCHANGED_BYTES = 1 << 19
 class Group:
     def __init__(self, store: int, rank: int, ranks: int) -> None:
         """Waits for the others. `store` is an open file, since a TCP store would be a server."""
-        self.rank, self.ranks = rank, ranks
+        self.rank = rank
+        self.ranks = ranks
         self._dense = torch.empty(0)  # rows without their padding. A new one would fault each time.
         # Not init_process_group, which is global and listens wherever the host's name points.
         gloo: Any = distributed.ProcessGroupGloo
         with _threads_that_wait_their_turn():
             options = gloo._Options()
-            options._devices, options._threads = [gloo.create_device(hostname="127.0.0.1")], 1
+            options._devices = [gloo.create_device(hostname="127.0.0.1")]
+            options._threads = 1
             addresses = FileStore(f"/proc/self/fd/{store}", -1)
             self._gloo = gloo(addresses, rank, ranks, options)
 
     def sum(self, part: Tensor) -> None:
-        """In place. Every rank gets the same bits, so they all choose the same experts."""
+        """All-reduces in place. Every rank gets the same bits, so all choose the same experts."""
         if part.numel() > len(self._dense):
             self._dense = torch.empty(part.numel())
         dense = self._dense[: part.numel()].view_as(part).copy_(part)

@@ -46,9 +46,9 @@ class Link:
     def receive(self) -> Message:
         try:
             first, files, _, _ = socket.recv_fds(self._socket, _SIZES.size, maxfds=1)
-            text, data = map(
-                self._read, _SIZES.unpack(first + self._read(_SIZES.size - len(first)))
-            )
+            text_size, data_size = _SIZES.unpack(first + self._read(_SIZES.size - len(first)))
+            text = self._read(text_size)
+            data = self._read(data_size)
         except OSError as error:
             raise RankLostError from error
         return Message(json.loads(text), data, files)
@@ -57,9 +57,11 @@ class Link:
         return self._socket.fileno()
 
     def _read(self, size: int) -> bytearray:
-        rest = memoryview(content := bytearray(size))
+        content = bytearray(size)
+        rest = memoryview(content)
         while rest:
-            if not (count := self._socket.recv_into(rest)):
+            count = self._socket.recv_into(rest)
+            if not count:
                 raise RankLostError
             rest = rest[count:]
         return content
@@ -75,6 +77,7 @@ class Followers:
     on_lost: Callable[[], NoReturn]
 
     def tell(self, *words: Any, data: bytes = b"", files: Sequence[int] = ()) -> None:
+        """Sends one message to every follower."""
         try:
             for link in self.links:
                 link.send(*words, data=data, files=files)
@@ -82,6 +85,7 @@ class Followers:
             self.on_lost()
 
     def answers(self) -> list[list[Any]]:
+        """Waits for one message from every follower, and returns their words."""
         try:
             return [link.receive().words for link in self.links]
         except RankLostError:

@@ -74,8 +74,11 @@ def check_fit(program: Program, ranks: int) -> None:
 
 
 class _Splitter:
+    """Finds the values that ranks divide, and rewrites instructions for one rank."""
+
     def __init__(self, program: Program, rank: int, ranks: int) -> None:
-        self._rank, self._ranks = rank, ranks
+        self._rank = rank
+        self._ranks = ranks
         self.cuts: dict[str, Cut] = {}
         self.sums: list[int] = []
         # The columns that this rank keeps of each value that is split.

@@ -24,13 +24,20 @@ class Precision:
     rotated: bool = False  # whether the kernels take int8 in the form of rotation.py
 
     def format_of(self, matrix: Matrix, stored: str | None = None) -> str:
-        """`stored` suits a quantised checkpoint's weight. Quantisation at load never widens it."""
+        """Returns the format to hold a matrix in.
+
+        `stored` is the format that suits a quantised checkpoint's weight. Quantisation at load
+        never widens that.
+        """
         asked = "int8" if self.quantization and matrix.sensitive else self.quantization
         formats = [] if matrix.exact else [format for format in (asked, stored) if format]
         return min(formats, key=CODE_BITS.__getitem__, default=self.dtype)
 
     def variants(self, formats: Iterable[str]) -> list[Self]:
-        """One for each kind of kernel that they need. A checkpoint can need more than the flags."""
+        """Returns a precision for each kind of kernel that `formats` need.
+
+        A quantised checkpoint can need more kinds than the flags ask for.
+        """
         plain = ("int8" if format == ROTATED_INT8 else format for format in formats)
         codes = dict.fromkeys(format if format in CODE_BITS else None for format in plain)
         return [replace(self, quantization=each) for each in codes]
@@ -48,11 +55,16 @@ Held = Tensor | Quantized | Rotated
 
 
 def quantize(weight: Tensor, bits: int) -> Quantized:
-    """Zero is always one of the levels. The inputs with the largest values tend to meet weights
-    near zero, so rounding those away from it costs more than a lower mean error gains."""
+    """Rounds [outputs, inputs] to codes, with a scale and an offset for each GROUP inputs.
+
+    Zero is always one of the levels. The inputs with the largest values tend to meet weights near
+    zero, so rounding those away from it costs more than a lower mean error gains.
+    """
     padded = functional.pad(weight.float(), (0, -weight.shape[1] % GROUP))
-    groups, top = padded.reshape(len(weight), -1, GROUP), 2**bits - 1
-    low, high = groups.amin(-1, True).clamp(max=0), groups.amax(-1, True).clamp(min=0)
+    groups = padded.reshape(len(weight), -1, GROUP)
+    top = 2**bits - 1  # the highest code
+    low = groups.amin(-1, True).clamp(max=0)
+    high = groups.amax(-1, True).clamp(min=0)
     scales = ((high - low) / top).clamp(min=_SMALLEST_SCALE)
     zeros = (-low / scales).round()
 
@@ -67,12 +79,14 @@ def quantize(weight: Tensor, bits: int) -> Quantized:
 
 
 def hold(weight: Tensor, format: str) -> Held:
+    """Converts floats of [outputs, inputs] to a format."""
     if format == ROTATED_INT8:
         return quantize_rotated(weight)
     return weight.to(DTYPES[format]) if format in DTYPES else quantize(weight, CODE_BITS[format])
 
 
 def as_floats(held: Held, inputs: int) -> Tensor:
+    """Dequantises to float32 [outputs, inputs]."""
     if isinstance(held, Tensor):
         return held.float()
     if isinstance(held, Rotated):
@@ -81,5 +95,5 @@ def as_floats(held: Held, inputs: int) -> Tensor:
 
 
 def round_to(weight: Tensor, format: str) -> Tensor:
-    """The float32 values that `weight` has once it is held in `format`."""
+    """Returns the float32 values that `weight` has once it is held in `format`."""
     return as_floats(hold(weight, format), weight.shape[1])

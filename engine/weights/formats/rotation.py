@@ -27,6 +27,7 @@ class Rotated(NamedTuple):
 
 
 def quantize_rotated(weight: Tensor) -> Rotated:
+    """Rotates each group of [outputs, inputs], and rounds it to symmetric int8."""
     groups = rotate(weight.float().reshape(len(weight), -1, ROTATED_GROUP))
     scales = groups.abs().amax(-1, True).clamp(min=1e-30) / 127
     return Rotated((groups / scales).round_().to(torch.int8), scales)
@@ -41,7 +42,7 @@ def rotate(groups: Tensor) -> Tensor:
 
 @functools.cache
 def _hadamard(size: int) -> Tensor:
-    """Sylvester's, scaled to keep lengths."""
+    """Returns Sylvester's Hadamard matrix, scaled to keep lengths."""
     if size == 1:
         return torch.ones(1, 1)
     return torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), _hadamard(size // 2)) / math.sqrt(2)

@@ -19,7 +19,8 @@ class Stored(Protocol):
     def format(self) -> str | None:
         """The quantised format that suits it. None for plain floats."""
 
-    def read(self, rows: Tensor, format: str) -> Held: ...
+    def read(self, rows: Tensor, format: str) -> Held:
+        """Converts some outputs, which ascend, to `format`."""
 
 
 @dataclass
@@ -52,7 +53,10 @@ class Codes:
         return f"int{self.bits}" if self._fits else "int8"
 
     def read(self, rows: Tensor, format: str) -> Held:
-        codes, scales, zeros = self.codes(rows), self.scales(rows).float(), self.zeros(rows).float()
+        """Keeps the checkpoint's codes if `format` can hold them, and else rounds them again."""
+        codes = self.codes(rows)
+        scales = self.scales(rows).float()
+        zeros = self.zeros(rows).float()
         if not self._fits or self.bits > CODE_BITS.get(format, 0):
             scales, zeros = (each.index_select(1, self.groups) for each in (scales, zeros))
             return hold(scales * (codes - zeros), format)

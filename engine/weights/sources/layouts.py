@@ -30,7 +30,7 @@ _AWQ_PLACES = torch.tensor([0, 4, 1, 5, 2, 6, 3, 7])  # the nibble of each of a 
 def open_weight(
     files: TensorFiles, scheme: Scheme | None, name: str, shape: tuple[int, int]
 ) -> Stored:
-    """Checks the tensors' shapes, and reads nothing but the inputs' groups."""
+    """Opens a weight in any layout. It checks shapes, and reads only the inputs' groups."""
     if scheme:
         module = _Module(files, scheme, name.removesuffix("weight"), *shape)
         if scheme.method == "awq" and module.has("qweight"):
@@ -58,11 +58,16 @@ def _looks_quantized(files: TensorFiles, name: str) -> bool:
 
 
 class _Module:
+    """The tensors of one quantised linear. It has a method that opens each layout."""
+
     def __init__(
         self, files: TensorFiles, scheme: Scheme, prefix: str, outputs: int, inputs: int
     ) -> None:
-        self._files, self._scheme, self._prefix = files, scheme, prefix
-        self._outputs, self._inputs = outputs, inputs
+        self._files = files
+        self._scheme = scheme
+        self._prefix = prefix
+        self._outputs = outputs
+        self._inputs = inputs
 
     def has(self, key: str) -> bool:
         return self._prefix + key in self._files
@@ -72,14 +77,16 @@ class _Module:
             whole = cache(words.read)
             return lambda rows: _picked(whole().T, rows // 8, 4 * _AWQ_PLACES[rows % 8], 4)
 
-        words, scales = _count(self._outputs, 8), self._scales_by_group()
+        words = _count(self._outputs, 8)
+        scales = self._scales_by_group()
         codes = self._expect("qweight", self._inputs, words)
         zeros = self._expect("qzeros", scales.shape[0], words)
         groups = self._groups("g_idx", scales, scales.shape[0])
         return Codes(4, by_output(codes), _columns(scales), by_output(zeros), groups)
 
     def gptq(self) -> Stored:
-        bits, scales = self._bits("qweight", 0), self._scales_by_group()
+        bits = self._bits("qweight", 0)
+        scales = self._scales_by_group()
         per_word = 32 // bits
         words = _columns(self._expect("qweight", _count(self._inputs, per_word), self._outputs))
         zero_words = self._expect("qzeros", scales.shape[0], _count(self._outputs, per_word))
@@ -121,10 +128,8 @@ class _Module:
         # Despite its name, weight_scale_inv multiplies too.
         key = "weight_scale_inv" if self.has("weight_scale_inv") else "weight_scale"
         blocks = self._block_scales(key)
-        scales, groups = (
-            self._by_block(blocks),
-            self._groups("weight_g_idx", blocks, blocks.shape[1]),
-        )
+        scales = self._by_block(blocks)
+        groups = self._groups("weight_g_idx", blocks, blocks.shape[1])
 
         def floats(rows: Tensor) -> Tensor:
             return values.rows(rows).float() * scales(rows).float().index_select(1, groups)
@@ -137,7 +142,7 @@ class _Module:
         return self._files.expect(self._prefix + key, shape, dtypes)
 
     def _bits(self, key: str, axis: int) -> int:
-        """One checkpoint may mix widths."""
+        """Infers the codes' width from a tensor's shape, since one checkpoint may mix widths."""
         words = self._files[self._prefix + key].shape[axis : axis + 1]
         return 8 if words == (_count(self._inputs, 4),) else 4
 
@@ -146,7 +151,7 @@ class _Module:
         return self._expect("scales", *count, self._outputs, dtypes=FLOATS)
 
     def _block_scales(self, key: str) -> FileTensor:
-        """As [blocks of outputs, groups of inputs]."""
+        """Returns the scales as [blocks of outputs, groups of inputs]."""
         scales = self._files[self._prefix + key]
         if len(scales.shape) > 2 or scales.dtype not in FLOATS:
             raise mismatch(scales, "a matrix of floats")
@@ -157,7 +162,9 @@ class _Module:
         return lambda rows: blocks.rows(rows // height)
 
     def _zero_points(self, scales: FileTensor, bits: int) -> Rows:
-        key, middle, (blocks, groups) = "weight_zero_point", 1 << bits - 1, scales.shape
+        key = "weight_zero_point"
+        middle = 1 << (bits - 1)
+        blocks, groups = scales.shape
         if self._scheme.symmetric and not self.has(key):
             return lambda rows: torch.full((len(rows), groups), middle)
         zeros = self._files[self._prefix + key]
@@ -170,6 +177,7 @@ class _Module:
         return lambda rows: signed(rows).int() + middle
 
     def _groups(self, key: str, scales: FileTensor, count: int) -> Tensor:
+        """Returns each input's group: as the tensor `key` lists them, or else in order."""
         if self.has(key) or (self._scheme.reordered and count > 1):
             listed = self._expect(key, self._inputs, dtypes=(torch.int32, torch.int64))
             groups = listed.read().long()
@@ -183,7 +191,7 @@ class _Module:
 
 
 def _span(length: int, count: int, sizes: tuple[int, ...], scales: FileTensor) -> int:
-    """The size that cuts `length` into `count` runs, of which the last may be short."""
+    """Returns the size that cuts `length` into `count` runs, of which the last may be short."""
     fitting = [size for size in (length, *sizes) if _count(length, size) == count]
     if not fitting:
         raise mismatch(scales, f"a scale for every {' or '.join(map(str, (*sizes, length)))}")
@@ -195,7 +203,7 @@ def _count(length: int, size: int) -> int:
 
 
 def _columns(tensor: FileTensor) -> Rows:
-    """An output's values lie all over the tensor, so it is read whole, once."""
+    """Serves columns as rows. They lie all over the tensor, so it is read whole, once."""
     whole = cache(tensor.read)
     return lambda rows: whole().index_select(1, rows).T.contiguous()
 

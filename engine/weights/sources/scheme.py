@@ -33,7 +33,7 @@ class Scheme:
 
 
 def parse_scheme(config: dict[str, Any]) -> Scheme | None:
-    """Of a whole config.json."""
+    """Reads the scheme from a whole config.json. Returns None if it is not quantised."""
     options = config.get("quantization_config")
     if options is None:
         return None
@@ -55,7 +55,10 @@ def parse_scheme(config: dict[str, Any]) -> Scheme | None:
 
 
 def quantization_at_load(asked: str | None, scheme: Scheme | None) -> str | None:
-    """What --quantization comes to. vLLM's names of methods only say what the checkpoint is."""
+    """Resolves --quantization to int8, int4 or None.
+
+    vLLM's names of methods only say what the checkpoint is, so they are just checked against it.
+    """
     if asked is None or asked in CODE_BITS:
         return asked
     method = asked.removesuffix("_marlin")
@@ -111,7 +114,10 @@ def _compressed_tensors(options: Options) -> Scheme:
     groups = [_given(group) for group in options.get("config_groups", {}).values()]
     if groups:
         _choice(name, options, "format", *layouts, "mixed-precision")
-    widths, heights, symmetric, reordered = [], [], not groups, bool(groups)
+    widths = []
+    heights = []
+    symmetric = not groups
+    reordered = bool(groups)
     for group in groups:
         _choice(name, group, "format", *layouts)
         _refuse(name, group, "output_activations")
@@ -143,12 +149,12 @@ def _given(options: Options) -> Options:
 
 
 def _sizes(sizes: Iterable[Any]) -> tuple[int, ...]:
-    """-1 and null both mean a whole row."""
+    """Returns the distinct sizes in order, without -1 and null, which mean a whole row."""
     return tuple(sorted({size for size in sizes if type(size) is int and size > 0}))
 
 
 def _choice(name: str, options: Options, key: str, *supported: Any) -> Any:
-    """The first that is supported is the default."""
+    """Returns an option, or refuses it if it is not in `supported`. The first is the default."""
     value = options.get(key, supported[0])
     value = value.lower() if isinstance(value, str) else value
     if value not in supported:

@@ -21,16 +21,16 @@ class Source(Protocol):
     scheme: Scheme | None
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        """A whole tensor of floats."""
+        """Reads a whole tensor of floats."""
 
     def open(self, name: str, shape: tuple[int, int], index: int | None = None) -> Stored:
-        """A weight, or one slice of a stack of them. Cheap until it is read."""
+        """Opens a weight, or one slice of a stack of them. That is cheap until it is read."""
 
     def digest(self) -> str:
-        """Names the content, however it is split into files."""
+        """Returns a hash of the content, which is the same however it is split into files."""
 
     def stamp(self) -> str:
-        """Changes whenever the content may have. Unlike the digest, it costs no reading."""
+        """Returns text that changes whenever the content may have. It reads no weights."""
 
 
 def read_vector(source: Source, vector: Vector) -> Tensor:
@@ -76,7 +76,7 @@ class Safetensors:
 
 
 class RandomWeights:
-    """The same on every node, and scaled so that activations stay near 1."""
+    """Dummy weights, which are the same on every node, and keep activations near 1."""
 
     scheme: Scheme | None = None
 

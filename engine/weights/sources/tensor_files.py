@@ -49,7 +49,8 @@ class FileTensor(NamedTuple):
 
     def sliced(self, start: int, stop: int) -> "FileTensor":
         stride = self.size // self.shape[0]
-        shape, size = (stop - start, *self.shape[1:]), (stop - start) * stride
+        shape = (stop - start, *self.shape[1:])
+        size = (stop - start) * stride
         return self._replace(shape=shape, start=self.start + start * stride, size=size)
 
     def reshaped(self, *shape: int) -> "FileTensor":
@@ -117,7 +118,7 @@ def mismatch(tensor: FileTensor, implied: str) -> SetupError:
 
 
 def _published_name(name: str) -> str:
-    """Some releases of transformers save a multimodal model under their own modules' names."""
+    """Undoes the names under which some releases of transformers save a multimodal model."""
     if name.startswith("lm_head."):
         return f"language_model.{name}"
     return name.replace("model.language_model.", "language_model.model.", 1)

@@ -50,8 +50,10 @@ def route(context: LaunchContext, out: Tensor, logits: Tensor, count: int, norma
 def experts(
     context: LaunchContext, out: Tensor, x: Tensor, routes: Tensor, gate_up: Weight, down: Weight
 ) -> None:
-    """Every temporary has a row for each pair of a row and one of its experts."""
-    rows, chosen, positions = len(x), routes.shape[1] // 2, context.inputs["positions"]
+    """Runs each row's experts. A temporary has a row for each pair of a row and an expert."""
+    rows = len(x)
+    chosen = routes.shape[1] // 2  # experts for each row
+    positions = context.inputs["positions"]
     lists = None
     if rows > _MATVEC_ROWS or not (gate_up.bits and down.bits):
         count = len(down.data) // down.outputs
@@ -77,12 +79,12 @@ def experts(
 
 
 def _held(weight: Weight) -> tuple[Tensor, Tensor | None, int]:
-    """The last is 2 ** bits as a float32's bits."""
+    """Returns a weight as kernels take it. The last item is the float32 2 ** bits, as bits."""
     return weight.data, weight.scaling, (127 + weight.bits) << 23
 
 
 def _as_operand(context: LaunchContext, x: Tensor) -> Tensor:
-    """Most were written in this form to begin with."""
+    """Returns `x` contiguous and in the type of products. Most values are written so."""
     if x.dtype == context.dtype and x.is_contiguous():
         return x
     copy = context.empty(*x.shape, dtype=context.dtype)
@@ -132,7 +134,10 @@ def _matvec(
     residual: Tensor | None = None,
     routes: Tensor | None = None,
 ) -> None:
-    """A program has 16 KiB of codes in flight: 8 loads of 16 bytes for each of 128 threads."""
+    """Multiplies a few rows by codes.
+
+    A program has 16 KiB of codes in flight: 8 loads of 16 bytes for each of 128 threads.
+    """
     groups = min(power_of_2(-(-weight.inputs // GROUP)), 512 // weight.bits)
     block_n = min(4096 // (groups * weight.bits), 64)
     context.device.launch(

@@ -9,8 +9,10 @@ from engine.backends.gpu.launches.grids import over_columns, power_of_2, strided
 
 
 def rms_norm(context: LaunchContext, out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
-    run, block = len(weight), power_of_2(len(weight))
-    grid, warps = (len(x), x.shape[1] // run), min(max(block // 512, 1), 8)
+    run = len(weight)
+    block = power_of_2(run)
+    grid = (len(x), x.shape[1] // run)
+    warps = min(max(block // 512, 1), 8)
     operands = (*strided(out, x), weight, float(eps))
     context.device.launch(rowwise.rms_norm, grid, *operands, run, block, num_warps=warps)
 
