@@ -1,7 +1,9 @@
 """What a node's process has of its machine, whatever model it loads: threads and memory."""
 
+import contextlib
 import os
 import time
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -29,6 +31,16 @@ class Host:
         self._computes_in_torch = False
         self._free_bytes = settings.free_memory_bytes or free_memory_bytes()
         self._claims = Claims(settings.claims_dir, "memory") if settings.claims_dir else None
+
+    @contextlib.contextmanager
+    def one_torch_thread(self) -> Iterator[None]:
+        """Keeps torch to one thread while it takes turns with the pool, since both would spin."""
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)
 
     def compute_in_pool(self) -> None:
         """Leaves the CPUs to the pool, with which torch's own threads must not compete."""

@@ -115,7 +115,8 @@ def choose_cpu_kernels(wanted: str, model: OpenedModel, host: Host) -> str:
         kernels = CpuKernels(build, host.pool)
         return first_fault(kernels, model.program, model.source, model.precision)
 
-    return choose_kernels(wanted, _native.builds(), model.program.head_dim, fault_of)
+    with host.one_torch_thread():
+        return choose_kernels(wanted, _native.builds(), model.program.head_dim, fault_of)
 
 
 def log_choices(kernels: str, cpus: str, cache_spec: CacheSpec, budget: KvBudget) -> None:
