@@ -1,6 +1,7 @@
 """The errors that a client is told about, each with its status on both fronts."""
 
 import math
+from typing import Any
 
 import grpc
 
@@ -16,6 +17,14 @@ class ApiError(Exception):
         self.param = param
         self.code = code
         self.headers: dict[str, str] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Lets a helper process return it. The default would call a subclass's own `__init__`."""
+        return _blank, (type(self), *self.args), self.__dict__
+
+
+def _blank(kind: type[ApiError], message: str) -> ApiError:
+    return kind.__new__(kind, message)
 
 
 class Internal(ApiError):
@@ -45,6 +54,14 @@ class TooSlow(InvalidRequest):
 
 class TooLarge(InvalidRequest):
     http_status = 413
+
+    def __init__(self, limit: int) -> None:
+        message = f"The body is larger than this server's limit of {limit} bytes."
+        super().__init__(message, code="body_too_large")
+
+
+class UnsupportedEncoding(InvalidRequest):
+    http_status = 415
 
 
 class ContextExceeded(InvalidRequest):

@@ -2,6 +2,9 @@
 
 import asyncio
 import logging
+import os
+import signal
+import sys
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -20,8 +23,13 @@ from router.mesh.nodes.registry import Registry
 from router.model.served_model import Model
 from router.service import Service
 from router.settings import RouterSettings
+from router.work.helpers import ForkServer
+from router.work.workers import Workers
 
 logger = logging.getLogger(__name__)
+
+# How long a busy thread may keep the GIL from the event loop, which needs it often for each token.
+_GIL_SECONDS = 0.001
 
 
 @dataclass(frozen=True)
@@ -36,27 +44,47 @@ def run(settings: RouterSettings) -> None:
     _check_addresses(settings)
     if not (settings.api_key or sockets.is_loopback(settings.host)):
         logger.warning("There is no --api-key, so anyone who reaches this router can use it")
-    uvloop.run(_serve_until_signal(settings, Model.load(settings)))
+    # Each call has one text, so the library's threads add nothing, and they do not survive a fork.
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    model = Model.load(settings)
+    fork_server = ForkServer(model)
+    sys.setswitchinterval(_GIL_SECONDS)
+    uvloop.run(_serve_until_signal(settings, model, fork_server))
 
 
-async def _serve_until_signal(settings: RouterSettings, model: Model) -> None:
+async def _serve_until_signal(
+    settings: RouterSettings, model: Model, fork_server: ForkServer
+) -> None:
     signals = StopSignals()
-    async with serving(settings, model) as running:
+    loop = asyncio.get_running_loop()
+    lost_helpers = asyncio.Event()
+
+    def drain_for_restart() -> None:
+        loop.remove_reader(fork_server.socket.fileno())
+        lost_helpers.set()
+        signal.raise_signal(signal.SIGTERM)
+
+    loop.add_reader(fork_server.socket.fileno(), drain_for_restart)
+    async with serving(settings, model, fork_server) as running:
         logger.info("Listening at %s, gRPC at %s", running.url, running.grpc_address)
         await signals.wait()
         service = running.service
         service.registry.begin_drain()
         await signals.let_finish(lambda: service.admission.open_requests, settings.drain_timeout)
     await let_tasks_unwind()
+    if lost_helpers.is_set():
+        sys.exit("The router has stopped, because the process that forks its helpers was killed.")
 
 
 @asynccontextmanager
-async def serving(settings: RouterSettings, model: Model) -> AsyncIterator[Running]:
+async def serving(
+    settings: RouterSettings, model: Model, fork_server: ForkServer | None = None
+) -> AsyncIterator[Running]:
     """Runs a router's HTTP and gRPC fronts for the length of the block."""
     tls = settings.public_tls()
     async with AsyncExitStack() as stack:
         registry = Registry(model.fingerprint, settings)
-        service = Service(model, registry, settings)
+        service = Service(model, registry, settings, Workers(model, fork_server))
         try:
             grpc_address = await stack.enter_async_context(_serve_grpc(service, settings, tls))
             app = create_app(service, settings.allowed_origins)

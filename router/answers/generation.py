@@ -11,7 +11,7 @@ from router.answers.output import OutputProcessor
 from router.errors import InvalidRequest
 from router.mesh.dispatch.dispatch import Dispatch
 from router.model.tokenizer import Tokenizer
-from router.requests.admission import Admission
+from router.requests.admission import Ticket
 from router.requests.request import ValidRequest
 from router.telemetry.report import Report
 
@@ -44,16 +44,14 @@ class Choice:
 class Generation:
     """All of a request's choices. No node hears of them until they are read."""
 
-    def __init__(
-        self, choices: Sequence[Choice], tokenizer: Tokenizer, admission: Admission
-    ) -> None:
+    def __init__(self, choices: Sequence[Choice], tokenizer: Tokenizer, ticket: Ticket) -> None:
         """`choices` has the `n` choices of the first prompt, then those of the next."""
         self.choices = choices
         self.arrival = choices[0].request.arrival
         self.options = choices[0].request.options
         self._leaders = choices[:: self.options.n]
         self._tokenizer = tokenizer
-        self._admission = admission
+        self._ticket = ticket
         self.prompt_tokens = sum(len(each.request.prompt_token_ids) for each in self._leaders)
 
     @property
@@ -124,6 +122,7 @@ class Generation:
                         for follower in range(index + 1, index + n):
                             self.choices[follower].dispatch.follow(choice.dispatch)
                             start(follower, echo)
+                            await asyncio.sleep(0)  # each hashes and sends the whole prompt
                     first.echo = echo
                     await queue.put(first)
                     async for delta in deltas:
@@ -131,7 +130,7 @@ class Generation:
             except Exception as error:
                 await queue.put(error)
 
-        with self._admission.admit_more(len(self.choices) - 1):
+        with self._ticket.admit_more(len(self.choices) - 1):
             for leader in range(0, len(self.choices), n):
                 start(leader, None)
             unfinished = len(self.choices)

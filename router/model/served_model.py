@@ -1,6 +1,7 @@
 """What a router knows of the model that it serves: everything but the weights."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
@@ -10,6 +11,7 @@ from kvrelay.internal.grammar.compiler import Grammars
 from kvrelay.v1.common_pb2 import Fingerprint
 from router.errors import ContextExceeded, InvalidRequest, NotFound
 from router.model.dialect import Dialect, read_back
+from router.model.long_text import decode_in_slices
 from router.model.sampling_defaults import sampling_defaults
 from router.model.template import ChatTemplate
 from router.model.tokenizer import Tokenizer
@@ -87,7 +89,7 @@ class Model:
                 code="model_not_found",
             )
 
-    def check_token_ids(self, token_ids: list[int], param: str) -> None:
+    def check_token_ids(self, token_ids: Sequence[int], param: str) -> None:
         for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
             if not 0 <= token_id < self.vocab_size:
                 raise InvalidRequest(
@@ -114,6 +116,11 @@ class Model:
         if add_special_tokens is None:
             add_special_tokens = isinstance(prompt, str)  # a template writes its own BOS
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens) if text else []
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """Returns the text of a client's tokens. It is slow for many, and safe in any thread."""
+        self.check_token_ids(token_ids, "tokens")
+        return decode_in_slices(token_ids, self.tokenizer.decode)
 
     def render(self, dialect: Dialect, chat: Chat) -> str:
         """Returns the chat's prompt, with its past calls as that dialect has them."""

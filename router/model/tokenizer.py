@@ -9,6 +9,7 @@ import tokenizers
 
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.errors import SetupError
+from router.model.long_text import encode_in_slices
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SLICE = 1 << 19  # characters
@@ -66,6 +67,16 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """Returns the text's token ids. It releases the GIL."""
+        if len(text) <= _SLICE:
+            return self._encode_whole(text, add_special_tokens)
+        token_ids = encode_in_slices(text, self._encode_whole, self.decode)
+        if not add_special_tokens:
+            return token_ids
+        framed = self._encode_whole("a", add_special_tokens=True)
+        start = framed.index(self._anchor[0])
+        return framed[:start] + token_ids + framed[start + len(self._anchor) :]
+
+    def _encode_whole(self, text: str, add_special_tokens: bool = False) -> list[int]:
         if _LIBRARY_COMPILES:
             encoding = self._backend.encode(text, add_special_tokens=add_special_tokens)
         else:

@@ -1,79 +1,232 @@
-"""Bounds the requests that a router has open, and so its memory."""
+"""The one budget of a router: its open requests, and the bytes of their bodies and replies.
+
+One key may use all of it. When it is spent, a new request takes the room of one whose client has
+stalled, or else of one whose key holds more than the newcomer's would. Otherwise it is refused.
+"""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
+from enum import Enum
+from itertools import takewhile
 
-from router.errors import Overloaded, TooLarge
+from router.errors import ApiError, Overloaded, TooLarge, TooSlow
+from router.requests.request import Arrival
 from router.settings import RouterSettings
 
-# All open requests together may be as large as so many of the largest.
+# A client has stalled if it takes longer than this to send, or to read, so many bytes.
+STALL_SECONDS = 2.0
+PIECE_BYTES = 64 << 10
+
+# All bytes together may be as many as in so many of the largest bodies, and one key's replies in so
+# many. A reply can be a hundred times the size of its request.
 _LARGEST_BODIES = 32
-_LARGE_BYTES = 1 << 20
-_PAUSE_SECONDS = 0.05
+_LARGEST_BODIES_IN_REPLIES = 8
+
+
+class Resource(Enum):
+    PLACES = "requests"  # one for each choice
+    BYTES = "large requests"  # of bodies and of replies
+    REPLY_BYTES = "unread replies"
+
+
+@dataclass
+class _Account:
+    """What one key holds."""
+
+    held: Counter[Resource] = field(default_factory=Counter)
+    tickets: dict["Ticket", None] = field(default_factory=dict)  # oldest first
 
 
 class Admission:
     def __init__(self, settings: RouterSettings) -> None:
-        self.open_requests = 0
-        self._open_bytes = 0
-        self._max_requests = settings.max_concurrent_requests
-        self._max_body_bytes = settings.max_body_bytes
-        self._large_body_lock = asyncio.Lock()
+        self.max_body_bytes = settings.max_body_bytes
+        self.max_reply_bytes = _LARGEST_BODIES_IN_REPLIES * settings.max_body_bytes
+        self.waiting_for_client: dict[Ticket, float] = {}  # since when, oldest first
+        self._limits = {
+            Resource.PLACES: settings.max_concurrent_requests,
+            Resource.BYTES: _LARGEST_BODIES * settings.max_body_bytes,
+        }
+        self._held: Counter[Resource] = Counter()
+        self._accounts: dict[str, _Account] = {}
+
+    @property
+    def open_requests(self) -> int:
+        return self._held[Resource.PLACES]
 
     def check_size(self, size: int) -> None:
-        if size > self._max_body_bytes:
-            raise TooLarge(
-                f"The body is larger than this server's limit of {self._max_body_bytes} bytes.",
-                code="body_too_large",
-            )
+        if size > self.max_body_bytes:
+            raise TooLarge(self.max_body_bytes)
 
     @contextmanager
-    def admit(self) -> Iterator[Callable[[int], None]]:
-        """Holds a request's place for the block. Yields a function that counts its bytes."""
-        size = 0
-
-        def count(more: int) -> None:
-            nonlocal size
-            self.check_size(size + more)
-            if self._open_bytes + more > _LARGEST_BODIES * self._max_body_bytes:
-                raise _full("too many large requests")
-            size += more
-            self._open_bytes += more
-
-        if self.open_requests >= self._max_requests:
-            raise _full(f"its limit of {self._max_requests} requests")
-        self.open_requests += 1
+    def admit(self, arrival: Arrival) -> Iterator["Ticket"]:
+        """Holds a request's place for the block."""
+        ticket = Ticket(self, arrival)
+        self._accounts.setdefault(ticket.key, _Account()).tickets[ticket] = None
         try:
-            yield count
+            self.take(ticket, Resource.PLACES, 1)
+            yield ticket
         finally:
-            self.open_requests -= 1
-            self._open_bytes -= size
+            self._close(ticket)
+
+    def take(self, ticket: "Ticket", resource: Resource, amount: int) -> None:
+        """Gives the ticket so much more, or raises Overloaded."""
+        if not self.make_room(ticket, resource, amount):
+            limit = self._limits[resource]
+            what = f"its limit of {limit}" if resource is Resource.PLACES else "too many"
+            raise _full(f"The router has {what} {resource.value} open.")
+        self.count(ticket, resource, amount)
+
+    def count(self, ticket: "Ticket", resource: Resource, amount: int) -> None:
+        """Adds to what the ticket holds, whatever the limit. An evicted one holds nothing."""
+        if not ticket.eviction:
+            ticket.held[resource] += amount
+            self._accounts[ticket.key].held[resource] += amount
+            self._held[resource] += amount
+
+    def make_room(self, ticket: "Ticket", resource: Resource, amount: int) -> bool:
+        """Evicts others until so much more fits. Returns False if too few of them may be."""
+        if ticket.eviction:
+            raise ticket.eviction
+        account = self._accounts[ticket.key]
+        # Replies are limited for each key, and the rest for the router.
+        own_only = resource is Resource.REPLY_BYTES
+        held = account.held if own_only else self._held
+        limit = self.max_reply_bytes if own_only else self._limits[resource]
+        while held[resource] + amount > limit:
+            stalled = [
+                each
+                for each in self._stalled()
+                if each is not ticket and (each.key == ticket.key or not own_only)
+            ]
+            if victim := _largest(stalled, resource):
+                message = "The router is full, and this client was too slow to send or to read."
+                self._evict(victim, TooSlow(message))
+                continue
+            richest = max(self._accounts.values(), key=lambda each: each.held[resource])
+            if own_only or richest.held[resource] <= account.held[resource] + amount:
+                return False
+            victim = _largest(list(reversed(richest.tickets)), resource)
+            if victim is None:
+                return False
+            self._evict(victim, _full("The router is full, and this key held the most of it."))
+        return True
+
+    def _stalled(self) -> Iterator["Ticket"]:
+        waiting = self.waiting_for_client
+        before = time.monotonic() - STALL_SECONDS
+        return takewhile(lambda ticket: waiting[ticket] < before, waiting)
+
+    def _evict(self, ticket: "Ticket", error: ApiError) -> None:
+        self._close(ticket)
+        ticket.interrupt(error)
+
+    def _close(self, ticket: "Ticket") -> None:
+        self.waiting_for_client.pop(ticket, None)
+        if ticket.eviction:
+            return
+        account = self._accounts[ticket.key]
+        self._held.subtract(ticket.held)
+        account.held.subtract(ticket.held)
+        ticket.held.clear()
+        del account.tickets[ticket]
+        if not account.tickets:
+            del self._accounts[ticket.key]
+
+
+class Ticket:
+    """One request's share of the budget, from its first byte to its answer's last."""
+
+    def __init__(self, admission: Admission, arrival: Arrival) -> None:
+        self.arrival = arrival
+        self.key = arrival.api_key
+        self.held: Counter[Resource] = Counter()
+        self.eviction: ApiError | None = None
+        self._admission = admission
+        self._body_bytes = 0
+        self._interrupter: asyncio.Timeout | None = None
+
+    @property
+    def is_evictable(self) -> bool:
+        return self._interrupter is not None
+
+    @asynccontextmanager
+    async def evictable(self) -> AsyncIterator[None]:
+        """Lets others take this request's room during the block, which then raises an ApiError."""
+        if self.eviction:  # just as an earlier block ended
+            raise self.eviction
+        try:
+            async with asyncio.timeout(None) as self._interrupter:
+                yield
+        except TimeoutError:
+            if not self.eviction:
+                raise
+            raise self.eviction from None
+        finally:
+            self._interrupter = None
+            self.end_wait()
+
+    def interrupt(self, error: ApiError) -> None:
+        assert self._interrupter
+        self.eviction = error
+        self._interrupter.reschedule(0)
+
+    def begin_wait(self) -> None:
+        """Notes that the request waits for its client to send, or to read, the next piece."""
+        self.end_wait()
+        self._admission.waiting_for_client[self] = time.monotonic()
+
+    def end_wait(self) -> None:
+        self._admission.waiting_for_client.pop(self, None)
+
+    def add_body_bytes(self, size: int) -> None:
+        """Counts more of the body. It stays counted, for what is kept of it once it is parsed."""
+        self._body_bytes += size
+        self._admission.check_size(self._body_bytes)
+        self._admission.take(self, Resource.BYTES, size)
 
     @contextmanager
     def admit_more(self, choices: int) -> Iterator[None]:
         """Holds places for a request's further choices, each as much work as another request."""
-        if self.open_requests + choices > self._max_requests:
-            raise _full(f"too much of its limit of {self._max_requests} requests")
-        self.open_requests += choices
+        self._admission.take(self, Resource.PLACES, choices)
         try:
             yield
         finally:
-            self.open_requests -= choices
+            self._admission.count(self, Resource.PLACES, -choices)
 
-    @asynccontextmanager
-    async def parsing_turn(self, size: int) -> AsyncIterator[None]:
-        """Lets large requests be parsed one by one, with a pause before each.
+    def check_reply(self, size: int) -> None:
+        """Raises Overloaded if a reply that is cheap to ask for again finds no room.
 
-        Parsing holds the GIL, and the pause lets open streams move.
+        A key's only reply may have any size.
         """
-        if size < _LARGE_BYTES:
+        admission = self._admission
+        counted = min(size, admission.max_reply_bytes)
+        for resource in (Resource.REPLY_BYTES, Resource.BYTES):
+            if size > PIECE_BYTES and not admission.make_room(self, resource, counted):
+                raise _full(f"The router has too many {resource.value} open.")
+
+    @contextmanager
+    def holding_reply(self, size: int) -> Iterator[None]:
+        """Counts a reply while it is sent. It may overdraw the budget, since its work is done."""
+        resources = (Resource.REPLY_BYTES, Resource.BYTES)
+        for resource in resources:
+            self._admission.make_room(self, resource, size)
+            self._admission.count(self, resource, size)
+        try:
             yield
-            return
-        async with self._large_body_lock:
-            await asyncio.sleep(_PAUSE_SECONDS)
-            yield
+        finally:
+            for resource in resources:
+                self._admission.count(self, resource, -size)
 
 
-def _full(what: str) -> Overloaded:
-    return Overloaded(f"The router has {what} open.", code="queue_full", retry_seconds=1)
+def _largest(tickets: list[Ticket], resource: Resource) -> Ticket | None:
+    """Returns the first of the tickets that hold the most, among those that can be evicted."""
+    holders = (each for each in tickets if each.is_evictable and each.held[resource])
+    return max(holders, key=lambda each: each.held[resource], default=None)
+
+
+def _full(message: str) -> Overloaded:
+    return Overloaded(message, code="queue_full", retry_seconds=1)

@@ -5,12 +5,17 @@ import logging
 import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from typing import Any
 
+import httptools
 import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from kvrelay.internal.net import sockets
+
+# ASGI cannot drop a connection whose client reads nothing. This extension's "abort" function does.
+ABORT_EXTENSION = "kvrelay.abort"
 
 _MAX_HEAD_BYTES = 64 << 10
 # At shutdown, how long a client that has stopped reading gets to take its error event.
@@ -61,9 +66,17 @@ class _Server(uvicorn.Server):
 
 
 class _Protocol(HttpToolsProtocol):
-    """Limits the size of headers. uvicorn keeps any amount, before a key has been asked for."""
+    """Limits the size of headers, and passes over an offer to change the protocol.
+
+    uvicorn keeps any amount of headers, before a key has been asked for. And it loses the body of a
+    request with `Upgrade: h2c`, which Java's client and `curl --http2` send.
+    """
 
     _head_bytes = 0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.parser = _Parser(self)  # type: ignore[assignment]
 
     def data_received(self, data: bytes) -> None:
         self._head_bytes += len(data)
@@ -73,8 +86,48 @@ class _Protocol(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._head_bytes = 0
-        super().on_headers_complete()
+        if not self.offers_upgrade():
+            self.scope["extensions"] = {ABORT_EXTENSION: {"abort": self.transport.abort}}
+            super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
         super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if not self.offers_upgrade():
+            super().on_message_complete()
+
+    def offers_upgrade(self) -> bool:
+        return self.parser.should_upgrade() and self.parser.get_method() != b"CONNECT"
+
+    def head_without_upgrade(self) -> bytes:
+        version = self.parser.get_http_version().encode()
+        lines = [b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, version)]
+        lines += [b"%s: %s" % field for field in self.headers if field[0] != b"upgrade"]
+        return b"\r\n".join([*lines, b"", b""])
+
+
+class _Parser:
+    """httptools' parser stops after a head with an offer. This one reads it again without."""
+
+    def __init__(self, protocol: _Protocol) -> None:
+        self._protocol = protocol
+        self._restart()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._parser, name)
+
+    def feed_data(self, data: bytes) -> None:
+        while True:
+            try:
+                return self._parser.feed_data(data)
+            except httptools.HttpParserUpgrade as upgrade:
+                if not self._protocol.offers_upgrade():
+                    raise
+                data = self._protocol.head_without_upgrade() + data[upgrade.args[0] :]
+                self._restart()
+
+    def _restart(self) -> None:
+        self._parser = httptools.HttpRequestParser(self._protocol)
+        self._parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn does

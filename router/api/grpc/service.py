@@ -1,104 +1,160 @@
-"""The calls of kvrelay.v1.Inference."""
+"""The calls of kvrelay.v1.Inference.
 
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+They take and give bytes. The generated servicer would parse each message on the event loop, before
+it has been counted, and would buffer a reply where nothing counts it.
+"""
+
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import aclosing
+from functools import partial
 from typing import Any, TypeAlias
 
 import grpc
-from google.protobuf.message import Message
 
 from kvrelay.internal.net import rpc
 from kvrelay.v1 import inference_pb2 as pb
-from kvrelay.v1 import inference_pb2_grpc
 from router.answers.generation import Generation
 from router.api.grpc.messages import read_options, read_prompt, response, usage
+from router.api.grpc.wire import parse
 from router.errors import ApiError
-from router.requests.request import Arrival
+from router.model.served_model import Model
+from router.requests.admission import PIECE_BYTES, Ticket
+from router.requests.options import Options
+from router.requests.request import Arrival, Prompt
 from router.service import Service
 from router.telemetry.report import as_api_error, report_refusal
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
-_Request = pb.GenerateRequest | pb.ChatRequest
+_RequestType = type[pb.GenerateRequest] | type[pb.ChatRequest]
 
 
-class InferenceService(inference_pb2_grpc.InferenceServicer):
+class _Call:
+    """One admitted call."""
+
+    def __init__(self, service: Service, ticket: Ticket, raw: bytes, context: Context) -> None:
+        self.generation: Generation | None = None  # once the request has been accepted
+        self._service = service
+        self._ticket = ticket
+        self._raw = raw
+        self._context = context
+
+    async def stream(self, request_type: _RequestType) -> None:
+        async with self._ticket.evictable():
+            generation = await self._accept(request_type)
+            started = False
+            async with aclosing(generation.deltas()) as deltas:
+                async for delta in deltas:
+                    if not started:
+                        await self._context.send_initial_metadata(tuple(generation.headers.items()))
+                        started = True
+                    await self._write(response(delta, generation).SerializeToString())
+
+    async def whole(self, request_type: _RequestType) -> None:
+        def write() -> bytes:
+            choices = [response(answer, generation) for answer in answers]
+            return pb.Completion(choices=choices, usage=usage(generation)).SerializeToString()
+
+        async with self._ticket.evictable():
+            generation = await self._accept(request_type)
+            answers = await generation.answers()
+            if generation.options.top_logprobs is None:
+                reply = write()
+            else:
+                reply = await self._service.workers.replies.run(self._ticket.key, write)
+        answers.clear()  # the client may take long to read
+        await self._context.send_initial_metadata(tuple(generation.headers.items()))
+        await self._write(reply)
+
+    async def compute(self, write: Callable[[bytes, Model], bytes]) -> None:
+        async with self._ticket.evictable():
+            job = partial(write, self._raw)
+            reply = await self._service.compute(self._ticket, len(self._raw), job)
+        # Evicting it would free nothing: grpcio keeps a message until the client reads or leaves.
+        await self._write(reply)
+
+    async def _accept(self, request_type: _RequestType) -> Generation:
+        read = partial(_read, request_type, self._raw)
+        self.generation = await self._service.accept(self._ticket, len(self._raw), read)
+        return self.generation
+
+    async def _write(self, message: bytes) -> None:
+        self._ticket.begin_wait()
+        if len(message) <= PIECE_BYTES:
+            await self._context.write(message)
+        else:
+            with self._ticket.holding_reply(len(message)):
+                await self._context.write(message)
+        self._ticket.end_wait()
+
+
+class InferenceService:
     def __init__(self, service: Service) -> None:
         self._service = service
 
     def add_to(self, server: grpc.aio.Server) -> None:
-        inference_pb2_grpc.add_InferenceServicer_to_server(self, server)
+        calls: dict[str, Callable[[_Call], Awaitable[None]]] = {
+            "Generate": lambda call: call.stream(pb.GenerateRequest),
+            "Chat": lambda call: call.stream(pb.ChatRequest),
+            "GenerateWhole": lambda call: call.whole(pb.GenerateRequest),
+            "ChatWhole": lambda call: call.whole(pb.ChatRequest),
+            "Tokenize": lambda call: call.compute(_tokenize),
+            "Detokenize": lambda call: call.compute(_detokenize),
+        }
+        # On the wire, a single reply is a stream of one.
+        handlers: dict[str, Any] = {
+            name: grpc.unary_stream_rpc_method_handler(partial(self._serve, answer))
+            for name, answer in calls.items()
+        }
+        handlers["ListModels"] = grpc.unary_unary_rpc_method_handler(self._list_models)
+        generic = grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)
+        server.add_generic_rpc_handlers([generic])
 
-    async def Generate(self, request: _Request, context: Context) -> None:  # type: ignore[override]
-        async with self._admitted(request, context) as arrival:
-            generation = await self._accept(arrival, request)
-            await rpc.write_all(context, _responses(generation, context))
-
-    async def GenerateWhole(self, request: _Request, context: Context) -> pb.Completion:
-        async with self._admitted(request, context) as arrival:
-            generation = await self._accept(arrival, request)
-            choices = [response(answer, generation) for answer in await generation.answers()]
-            await context.send_initial_metadata(tuple(generation.headers.items()))
-            return pb.Completion(choices=choices, usage=usage(generation))
-
-    Chat = Generate  # type: ignore[assignment]
-    ChatWhole = GenerateWhole
-
-    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenIds:
-        special = request.add_special_tokens if request.HasField("add_special_tokens") else None
-        async with self._admitted(request, context) as arrival, self._reading(arrival, request):
-            ids = await self._service.tokenize(request.model, read_prompt(request), special)
-            return pb.TokenIds(ids=ids)
-
-    async def Detokenize(
-        self, request: pb.DetokenizeRequest, context: Context
-    ) -> pb.DetokenizeResponse:
-        async with self._admitted(request, context) as arrival, self._reading(arrival, request):
-            text = await self._service.detokenize(request.model, list(request.token_ids))
-            return pb.DetokenizeResponse(text=text)
-
-    async def ListModels(
-        self, request: pb.ListModelsRequest, context: Context
-    ) -> pb.ListModelsResponse:
+    async def _list_models(self, raw: bytes, context: Context) -> bytes:
         model = self._service.model
         limit = self._service.context_limit() or 0
-        return pb.ListModelsResponse(
-            models=[pb.ServedModel(id=n, root=model.root, max_model_len=limit) for n in model.names]
-        )
+        models = [pb.ServedModel(id=n, root=model.root, max_model_len=limit) for n in model.names]
+        return pb.ListModelsResponse(models=models).SerializeToString()
 
-    async def _accept(self, arrival: Arrival, request: _Request) -> Generation:
-        async with self._reading(arrival, request):
-            options = read_options(request)
-            return await self._service.accept(arrival, [read_prompt(request)], options)
-
-    @asynccontextmanager
-    async def _admitted(self, request: Message, context: Context) -> AsyncIterator[Arrival]:
+    async def _serve(
+        self, answer: Callable[[_Call], Awaitable[None]], raw: bytes, context: Context
+    ) -> None:
         """Holds the call's place among the open requests, and gives an error its status."""
         arrival = Arrival.with_headers(rpc.headers(context))
-        admitted = False
+        call = None
         try:
-            with self._service.admit() as count:
-                count(request.ByteSize())
-                admitted = True
-                yield arrival
+            with self._service.admit(arrival) as ticket:
+                ticket.add_body_bytes(len(raw))
+                call = _Call(self._service, ticket, raw, context)
+                await answer(call)
+        except grpc.aio.InternalError:  # how a write that was blocked learns of a cancellation
+            return
         except Exception as cause:  # grpcio would answer UNKNOWN, with the exception's text
             error = as_api_error(arrival, cause)
-            if not admitted:
+            if not (call and call.generation):  # otherwise its choices report themselves
                 report_refusal(self._service.metrics, arrival, error)
             headers = arrival.headers | error.headers
             await context.abort(error.grpc_status, _details(error), tuple(headers.items()))
 
-    @asynccontextmanager
-    async def _reading(self, arrival: Arrival, request: Message) -> AsyncIterator[None]:
-        """Waits for the call's turn to be parsed, and reports a refusal from inside the block."""
-        try:
-            async with self._service.admission.parsing_turn(request.ByteSize()):
-                yield
-        except Exception as cause:
-            error = as_api_error(arrival, cause)
-            report_refusal(self._service.metrics, arrival, error)
-            raise error from None
+
+def _read(request_type: _RequestType, raw: bytes) -> tuple[Options, Sequence[Prompt]]:
+    request: Any = parse(request_type, raw)
+    return read_options(request), [read_prompt(request)]
+
+
+def _tokenize(raw: bytes, model: Model) -> bytes:
+    request = parse(pb.TokenizeRequest, raw)
+    special = request.add_special_tokens if request.HasField("add_special_tokens") else None
+    prompt = read_prompt(request)
+    model.check_name(request.model)
+    return pb.TokenIds(ids=model.encode(prompt, None, special)).SerializeToString()
+
+
+def _detokenize(raw: bytes, model: Model) -> bytes:
+    request = parse(pb.DetokenizeRequest, raw)
+    model.check_name(request.model)
+    return pb.DetokenizeResponse(text=model.decode(request.token_ids)).SerializeToString()
 
 
 def _details(error: ApiError) -> str:
@@ -107,15 +163,3 @@ def _details(error: ApiError) -> str:
     It travels percent-encoded in a trailer. Past 8 KiB, clients report only that it is too large.
     """
     return str(error).encode()[:2000].decode(errors="ignore")
-
-
-async def _responses(
-    generation: Generation, context: Context
-) -> AsyncGenerator[pb.GenerateResponse, None]:
-    started = False
-    async with aclosing(generation.deltas()) as deltas:
-        async for delta in deltas:
-            if not started:
-                await context.send_initial_metadata(tuple(generation.headers.items()))
-                started = True
-            yield response(delta, generation)

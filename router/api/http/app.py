@@ -14,6 +14,7 @@ from router.api.http import openapi
 from router.api.http.error_reply import ErrorReply
 from router.api.http.guard import Guard
 from router.api.http.mesh_json import mesh_json
+from router.api.http.missing_routes import explain_missing
 from router.api.http.text_routes import BODIES, text_routes
 from router.errors import ApiError, InvalidRequest
 from router.requests.schema import Json
@@ -50,7 +51,11 @@ def create_app(service: Service, allowed_origins: Sequence[str]) -> FastAPI:
 
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:
-        refusal = InvalidRequest(f"{error.detail}: {request.method} {request.scope['path']}")
+        path = request.scope["path"]
+        message = f"{error.detail}: {request.method} {path}"
+        if error.status_code == 404:
+            message += f". {explain_missing(path, [*BODIES, '/v1/models'])}"
+        refusal = InvalidRequest(message)
         refusal.http_status = error.status_code
         return ErrorReply(refusal, error.headers)
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from pydantic_core import to_json
 
@@ -14,6 +14,8 @@ from router.model.served_model import Model
 from router.requests.schema import Json
 
 B = TypeVar("B", bound=Body)
+
+_ITEMS_PER_CALL = 512
 
 
 class ReplyFormat(ABC, Generic[B]):
@@ -41,13 +43,26 @@ class ReplyFormat(ABC, Generic[B]):
         """Returns the events that end a stream which has begun, and then failed."""
 
 
-def encode(content: Json) -> bytes:
+def encode(content: Any) -> bytes:
     """Writes JSON in ASCII, since some clients split lines at U+2028 and U+0085 too.
 
     NaN and infinity become null. JSON has neither, though a model's arguments or a client's own
     tools may hold one.
     """
     return to_json(content, ensure_ascii=True, inf_nan_mode="null")
+
+
+def encode_long(content: Any) -> bytes:
+    """Returns the same as `encode`, from many short calls, since each call holds the GIL."""
+    if isinstance(content, dict):
+        fields = (encode(name) + b":" + encode_long(value) for name, value in content.items())
+        return b"{%s}" % b",".join(fields)
+    if not isinstance(content, list):
+        return encode(content)
+    if content and isinstance(content[0], dict) and "index" in content[0]:  # the choices
+        return b"[%s]" % b",".join(map(encode_long, content))
+    starts = range(0, len(content), _ITEMS_PER_CALL)
+    return b"[%s]" % b",".join(encode(content[at : at + _ITEMS_PER_CALL])[1:-1] for at in starts)
 
 
 def event(content: Json) -> str:

@@ -1,19 +1,15 @@
 """What every HTTP request passes before its route: the API key, and limits on size and count."""
 
-import asyncio
-from collections.abc import Callable
-
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from router.api.http.error_reply import ErrorReply
-from router.errors import ApiError, TooSlow, Unauthorized
+from router.errors import ApiError, Unauthorized
 from router.requests.request import Arrival
 from router.service import Service
 from router.telemetry.report import report_refusal
 
 _OPEN_PATHS = ("/health", "/live", "/metrics", "/docs", "/openapi.json")
-BODY_PAUSE_SECONDS = 60.0  # a body that never ends would keep its place for ever
 
 
 class Guard:
@@ -40,23 +36,6 @@ class Guard:
             return
         # int() refuses thousands of digits, even zeros.
         service.admission.check_size(int(headers.get("content-length", "").lstrip("0") or 0))
-        with service.admit() as count:
-            await self._app(scope, _counted(receive, count), send)
-
-
-def _counted(receive: Receive, count: Callable[[int], None]) -> Receive:
-    """Wraps `receive`, so that it counts the body's bytes, and refuses a body that stalls."""
-    more = True
-
-    async def receive_counted() -> Message:
-        nonlocal more
-        try:
-            async with asyncio.timeout(BODY_PAUSE_SECONDS if more else None):
-                message = await receive()
-        except TimeoutError:
-            raise TooSlow(f"No part of the body came for {BODY_PAUSE_SECONDS:g} s.") from None
-        count(len(message.get("body", b"")))
-        more = message.get("more_body", False)
-        return message
-
-    return receive_counted
+        with service.admit(Arrival.with_headers(headers)) as ticket:
+            scope["state"]["ticket"] = ticket
+            await self._app(scope, receive, send)

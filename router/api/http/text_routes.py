@@ -1,70 +1,111 @@
 """The routes that take a body: those that generate, and those that count tokens."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
 
+from router.api.http import tokens
 from router.api.http.bodies import Body, ChatBody, CompletionBody
 from router.api.http.completions import ChatFormat, CompletionFormat
+from router.api.http.connection import Connection
 from router.api.http.error_reply import ErrorReply
 from router.api.http.format import ReplyFormat
 from router.api.http.messages.body import MessagesBody
 from router.api.http.messages.format import MessagesFormat
-from router.api.http.replies import Reply, StreamedReply
+from router.api.http.replies import send_stream, send_whole
 from router.api.http.responses.body import ResponsesBody
 from router.api.http.responses.format import ResponsesFormat
-from router.api.http.tokens import DetokenizeBody, TokenizeBody, TokenizeChat, TokenizeText
-from router.errors import InvalidRequest
-from router.requests.json_body import read_json
-from router.requests.request import Arrival
+from router.requests.request import Prompt
 from router.requests.schema import Schema
 from router.service import Service
 from router.telemetry.report import as_api_error, report_refusal
 
-Handler = Callable[[Service, Arrival, bytes], Awaitable[Response]]
+
+class Exchange(Response):
+    """Does all of a request's work while it is being sent, and stops if the client leaves.
+
+    Starlette's responses send their headers first, and only the streaming one sees a disconnect.
+    """
+
+    def __init__(self, service: Service, handler: "Handler") -> None:
+        super().__init__()
+        self.service = service
+        self.raw = b""
+        self.format: ReplyFormat[Any] | None = None  # once the request has been accepted
+        self._handler = handler
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.connection = Connection(Request(scope, receive), send)
+        self.ticket = self.connection.ticket
+        self._asgi = (scope, receive, send)
+        try:
+            async with self.ticket.evictable():
+                self.raw = await self.connection.read_body(self.service.admission.max_body_bytes)
+        except ClientDisconnect:
+            return
+        except Exception as error:
+            await self._fail(error)
+            return
+        await self.connection.until_disconnect(self._answer())
+
+    def take_body(self) -> bytes:
+        """Returns the body and lets go of it, so that it is freed once it has been parsed."""
+        raw = self.raw
+        self.raw = b""
+        return raw
+
+    async def _answer(self) -> None:
+        try:
+            async with self.ticket.evictable():
+                await self._handler(self)
+        except Exception as error:
+            await self._fail(error)
+
+    async def _fail(self, cause: Exception) -> None:
+        arrival = self.ticket.arrival
+        error = as_api_error(arrival, cause)
+        if not self.format:  # otherwise its choices report themselves
+            report_refusal(self.service.metrics, arrival, error)
+        if not self.connection.has_started:
+            headers = self.format.generation.headers if self.format else arrival.headers
+            await ErrorReply(error, headers)(*self._asgi)
+        elif self.format and self.format.body.stream and not self.connection.open_writes:
+            await self.connection.write(self.format.error_event(error).encode(), last=True)
+        else:
+            self.connection.abort()
+
+
+Handler = Callable[[Exchange], Awaitable[None]]
+
+
+def _read(body_type: type[Body], raw: bytes) -> tuple[Body, Sequence[Prompt]]:
+    body = body_type.read(raw)
+    return body, body.to_prompts()
 
 
 async def _generate(
-    body_type: type[Body],
-    format_type: type[ReplyFormat[Any]],
-    service: Service,
-    arrival: Arrival,
-    raw: bytes,
-) -> Response:
-    body = body_type.read(raw)
-    generation = await service.accept(arrival, body.to_prompts(), body)
-    reply_format = format_type(service.model, generation, body)
-    return StreamedReply(reply_format) if body.stream else Reply(reply_format)
+    body_type: type[Body], format_type: type[ReplyFormat[Any]], exchange: Exchange
+) -> None:
+    service = exchange.service
+    size = len(exchange.raw)
+    generation = await service.accept(
+        exchange.ticket, size, partial(_read, body_type, exchange.take_body())
+    )
+    exchange.format = format_type(service.model, generation, generation.options)
+    send = send_stream if exchange.format.body.stream else send_whole
+    await send(exchange.connection, exchange.format, service.workers.replies)
 
 
-async def _count_tokens(service: Service, arrival: Arrival, raw: bytes) -> Response:
-    body = MessagesBody.read(raw)
-    token_ids = await service.tokenize(body.model, body.to_prompts()[0])
-    return JSONResponse({"input_tokens": len(token_ids)}, headers=arrival.headers)
-
-
-async def _tokenize(service: Service, arrival: Arrival, raw: bytes) -> Response:
-    body, prompt = TokenizeBody.read(raw)
-    token_ids = await service.tokenize(body.model, prompt, body.add_special_tokens)
-    spellings = map(service.model.tokenizer.spelling, token_ids)
-    reply = {
-        "count": len(token_ids),
-        "max_model_len": service.context_limit(),
-        "tokens": token_ids,
-        "token_strs": await asyncio.to_thread(list, spellings) if body.return_token_strs else None,
-    }
-    return JSONResponse(reply, headers=arrival.headers)
-
-
-async def _detokenize(service: Service, arrival: Arrival, raw: bytes) -> Response:
-    body = DetokenizeBody.parse(read_json(raw))
-    text = await service.detokenize(body.model, body.tokens)
-    return JSONResponse({"prompt": text}, headers=arrival.headers)
+async def _compute(write: Callable[..., bytes], exchange: Exchange) -> None:
+    service = exchange.service
+    size = len(exchange.raw)
+    job = partial(write, raw=exchange.take_body(), context_limit=service.context_limit())
+    reply = await service.compute(exchange.ticket, size, job)
+    await exchange.connection.send_json(reply, exchange.ticket.arrival.headers)
 
 
 _ROUTES: dict[str, tuple[Handler, Sequence[type[Schema]]]] = {
@@ -72,9 +113,9 @@ _ROUTES: dict[str, tuple[Handler, Sequence[type[Schema]]]] = {
     "/v1/completions": (partial(_generate, CompletionBody, CompletionFormat), [CompletionBody]),
     "/v1/responses": (partial(_generate, ResponsesBody, ResponsesFormat), [ResponsesBody]),
     "/v1/messages": (partial(_generate, MessagesBody, MessagesFormat), [MessagesBody]),
-    "/v1/messages/count_tokens": (_count_tokens, [MessagesBody]),
-    "/tokenize": (_tokenize, [TokenizeText, TokenizeChat]),
-    "/detokenize": (_detokenize, [DetokenizeBody]),
+    "/v1/messages/count_tokens": (partial(_compute, tokens.count_tokens), [MessagesBody]),
+    "/tokenize": (partial(_compute, tokens.tokenize), [tokens.TokenizeText, tokens.TokenizeChat]),
+    "/detokenize": (partial(_compute, tokens.detokenize), [tokens.DetokenizeBody]),
 }
 BODIES = {path: bodies for path, (_, bodies) in _ROUTES.items()}
 
@@ -87,18 +128,8 @@ def text_routes(service: Service) -> APIRouter:
     return routes
 
 
-def _endpoint(service: Service, handler: Handler) -> Callable[[Request], Awaitable[Response]]:
-    async def endpoint(request: Request) -> Response:
-        arrival = Arrival.with_headers(request.headers)
-        try:
-            raw = await request.body()
-            async with service.admission.parsing_turn(len(raw)):
-                return await handler(service, arrival, raw)
-        except ClientDisconnect:
-            return ErrorReply(InvalidRequest("The body was cut short."))
-        except Exception as cause:
-            error = as_api_error(arrival, cause)
-            report_refusal(service.metrics, arrival, error)
-            return ErrorReply(error, arrival.headers)
+def _endpoint(service: Service, handler: Handler) -> Callable[[], Awaitable[Response]]:
+    async def endpoint() -> Response:
+        return Exchange(service, handler)
 
     return endpoint

@@ -1,5 +1,9 @@
-"""The request bodies of vLLM's /tokenize and /detokenize."""
+"""The routes that need no node: vLLM's /tokenize and /detokenize, and Anthropic's count."""
 
+from pydantic_core import to_json
+
+from router.api.http.messages.body import MessagesBody
+from router.model.served_model import Model
 from router.requests.chat import Chat
 from router.requests.json_body import read_json
 from router.requests.options import TokenId
@@ -33,3 +37,30 @@ class TokenizeChat(TokenizeBody, Chat):
 class DetokenizeBody(Schema):
     model: str = ""
     tokens: FailFastList[TokenId]
+
+
+def count_tokens(model: Model, *, raw: bytes, context_limit: int | None) -> bytes:
+    body = MessagesBody.read(raw)
+    prompt = body.to_prompts()[0]
+    model.check_name(body.model)
+    return to_json({"input_tokens": len(model.encode(prompt))})
+
+
+def tokenize(model: Model, *, raw: bytes, context_limit: int | None) -> bytes:
+    body, prompt = TokenizeBody.read(raw)
+    model.check_name(body.model)
+    token_ids = model.encode(prompt, None, body.add_special_tokens)
+    spellings = map(model.tokenizer.spelling, token_ids)
+    reply = {
+        "count": len(token_ids),
+        "max_model_len": context_limit,
+        "tokens": token_ids,
+        "token_strs": list(spellings) if body.return_token_strs else None,
+    }
+    return to_json(reply)
+
+
+def detokenize(model: Model, *, raw: bytes, context_limit: int | None) -> bytes:
+    body = DetokenizeBody.parse(read_json(raw))
+    model.check_name(body.model)
+    return to_json({"prompt": model.decode(body.tokens)})

@@ -8,7 +8,7 @@ import grpc
 import pytest
 
 from kvrelay.internal.net.rpc import open_channel
-from router.api.http import guard
+from router.api.http import connection
 from router.requests.chat import MAX_MESSAGES
 from router.requests.json_body import MAX_COMMAS, MAX_CONTAINERS, MAX_DEPTH
 from tests.router.api.test_grpc import generate
@@ -91,7 +91,7 @@ async def test_a_large_body_is_refused_however_it_is_sent(rig, send_raw):
 
 
 async def test_endless_headers_and_a_stalled_body_are_cut_off(rig, node, send_raw, monkeypatch):
-    monkeypatch.setattr(guard, "BODY_PAUSE_SECONDS", 0.05)
+    monkeypatch.setattr(connection, "BODY_PAUSE_SECONDS", 0.05)
     assert b" 400 " in await (await send_raw(HEAD + b"x: " + b"a" * 70_000)).readline()
     assert b" 408 " in await (await send_raw(HEAD + b"content-length: 9\r\n\r\n{")).readline()
 

@@ -68,7 +68,7 @@ async def test_a_grpc_refusal_arrives_whatever_the_size(rig):
 
 
 @pytest.mark.parametrize(
-    "broken", ["router.service.validate", "router.answers.output.OutputProcessor.push"]
+    "broken", ["router.model.preparation.validate", "router.answers.output.OutputProcessor.push"]
 )
 async def test_an_unforeseen_error_has_each_fronts_shape_and_not_its_text(
     rig, node, monkeypatch, caplog, broken

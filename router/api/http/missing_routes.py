@@ -1,0 +1,37 @@
+"""Says why a path is not served, where the reason can be told."""
+
+import re
+from collections.abc import Collection
+
+# Routes of OpenAI, Anthropic, vLLM and Ollama, by how they begin after any /v1.
+_UNSERVED = {
+    "embeddings?|pooling|classify|score|rerank|moderations": (
+        "This mesh only generates text. It has no model that embeds, scores or classifies."
+    ),
+    "audio|images|videos|realtime": "This mesh only generates text, and takes no audio or images.",
+    "files|uploads|batches|messages/batches|vector_stores|fine_tuning": (
+        "This mesh stores no files or jobs. Send each request on its own."
+    ),
+    "assistants|threads|conversations|responses/.+|chat/completions/.+": (
+        "This mesh stores no responses or conversations. Send the whole history in each request."
+    ),
+    "(un)?load_lora_adapter": "This mesh serves no LoRA adapters. Merge one into the weights.",
+    "api/(chat|generate|tags|show|embed|embeddings|version)": (
+        "That is Ollama's API. Use an OpenAI client, with a base URL that ends in /v1."
+    ),
+}
+
+
+def explain_missing(path: str, served: Collection[str]) -> str:
+    """Returns a sentence or two for the 404 of a path."""
+    bare = re.sub(r"^(/+v\d+(?=/))*/+", "", path).rstrip("/")
+    if f"/v1/{bare}" in served:
+        if path.startswith("/v1/v1/"):
+            return f"The route is /v1/{bare}. This client adds /v1, so take it off the base URL."
+        return f"The route is /v1/{bare}. The client's base URL should end in /v1."
+    if f"/{bare}" in served:
+        return f"The route is /{bare}, without /v1."
+    for routes, reason in _UNSERVED.items():
+        if re.match(f"({routes})(/|$)", bare):
+            return reason
+    return "/docs lists the routes."

@@ -1,0 +1,56 @@
+"""All that is done to a request before it is routed. It runs in a thread, or in a helper."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from router.errors import InvalidRequest
+from router.model.preprocessing import checked_grammar, validate
+from router.model.served_model import Model
+from router.requests.chat import Chat
+from router.requests.options import Options
+from router.requests.request import Arrival, Prompt, ValidRequest
+from router.requests.schema import Schema
+
+S = TypeVar("S", bound=Schema)
+
+# Parses a front's raw request. It must pickle, as a `partial` of a module's function does.
+Reader = Callable[[], tuple[Options, Sequence[Prompt]]]
+
+# The fields of any body that hold its prompt. As objects, they take many times the body's size.
+_PROMPT_FIELDS = {"prompt", "messages", "input", "system", "documents"}
+
+
+@dataclass(frozen=True)
+class Prepared:
+    requests: list[ValidRequest]  # each prompt's first choice
+    chat: Chat | None  # without its messages. A chat is always the only prompt
+    lacks_grammar: bool
+
+
+def prepare(
+    model: Model, *, read: Reader, arrival: Arrival, limit: int, max_choices: int, whole: bool
+) -> Prepared:
+    """Parses, checks and tokenises a request. If `whole`, it compiles the grammar too."""
+    options, prompts = read()
+    model.check_name(options.model)
+    if len(prompts) * options.n > max_choices:
+        raise InvalidRequest(f"Prompts times n must be at most {max_choices}.", param="n")
+    kept = _without_prompt(options)
+    requests = [validate(model, arrival, each, kept, limit) for each in prompts]
+    chat = _without_prompt(prompts[0]) if isinstance(prompts[0], Chat) else None
+    tools = chat.tool_use() if chat else None
+    constrained = bool(options.structured_outputs or (tools and tools.enforced))
+    prepared = Prepared(requests, chat, lacks_grammar=constrained)
+    return with_grammar(model, prepared) if constrained and whole else prepared
+
+
+def with_grammar(model: Model, prepared: Prepared) -> Prepared:
+    grammar = checked_grammar(model, prepared.chat or "", prepared.requests[0])
+    requests = [replace(request, grammar=grammar) for request in prepared.requests]
+    return Prepared(requests, prepared.chat, lacks_grammar=False)
+
+
+def _without_prompt(body: S) -> S:
+    names = _PROMPT_FIELDS & type(body).model_fields.keys()
+    return body.model_copy(update={name: [] for name in names})

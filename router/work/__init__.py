@@ -1,0 +1,1 @@
+"""Runs the work of reading requests away from the event loop, which the streams need."""
