@@ -32,9 +32,14 @@ class ServerCommand(TyperCommand):
         if any(word.partition("=")[0] in ("-h", "--help") for word in args):
             return super().parse_args(ctx, ["--help"])
         try:
-            typed, defaults = _gather(args)
+            return self._parse_settings(ctx, args)
         except BadSetting as error:
-            ctx.fail(str(error))
+            raise ctx.fail(str(error)) from None
+        except RecursionError:  # from reading or writing JSON
+            raise ctx.fail("A value is nested too deeply.") from None
+
+    def _parse_settings(self, ctx: Any, args: list[str]) -> list[str]:
+        typed, defaults = _gather(args)
         checker = SettingChecker(ctx, _NAMES, defaults | typed)
         accepted = checker.accept_all(defaults)
         ctx.default_map = {name: value for name, value in accepted.items() if value is not None}

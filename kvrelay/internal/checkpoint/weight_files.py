@@ -15,7 +15,7 @@ from kvrelay.internal.errors import SetupError
 
 _SAMPLE_BYTES = 4096
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-_DAMAGE = (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError)
+_DAMAGE = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
 class Entry(NamedTuple):
@@ -73,7 +73,7 @@ def sample_digest(checkpoint: Checkpoint) -> str:
     try:
         for path in checkpoint.weight_paths():
             samples |= _samples(path)
-    except (*_DAMAGE, SetupError):
+    except (*_DAMAGE, OSError, SetupError):
         return ""  # a node says what is wrong when it loads them
     digest = hashlib.sha256()
     for name, sample in sorted(samples.items()):
