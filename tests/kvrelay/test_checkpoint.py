@@ -6,7 +6,7 @@ import time
 
 import numpy as np
 import pytest
-from huggingface_hub import close_session, constants
+from huggingface_hub import HfApi, close_session, constants
 from safetensors.numpy import save
 
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
@@ -195,3 +195,28 @@ def test_without_a_network_only_a_cached_model_starts(hub, monkeypatch):
     assert start("org/cached") == paths
     with pytest.raises(SetupError, match=r"HF_HUB_OFFLINE is set. Unset it"):
         start("org/new")
+
+
+@pytest.mark.parametrize("fault", ["silent", 200, 403, 500, "proxy"])
+def test_a_cached_model_starts_whatever_is_wrong_with_the_hub(hub, monkeypatch, caplog, fault):
+    hub.repos |= {"org/cached": SMALL | sharded("a", "b"), "org/new": WHOLE}
+    paths = start("org/cached")
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.2)
+    hub.fault = 403 if fault == "proxy" else fault
+    if fault == "proxy":
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url.replace("http", "https"))
+        monkeypatch.setenv("https_proxy", hub.url)
+        monkeypatch.setenv("no_proxy", "")
+        close_session()
+    assert start("org/cached") == paths
+    assert "Using the cached org/cached, since the Hub failed" in caplog.text
+    with pytest.raises(SetupError, match=r"Cannot download org/new.*network, or give a folder"):
+        start("org/new")
+    close_session()
+
+
+def test_a_cached_model_that_is_up_to_date_costs_only_the_bounded_look_up(hub, monkeypatch):
+    hub.repos["org/model"] = WHOLE
+    paths = start("org/model")
+    monkeypatch.setattr(HfApi, "repo_info", lambda *_, **__: pytest.fail("It has no timeout"))
+    assert start("org/model") == paths

@@ -19,15 +19,22 @@ class MockHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.repos, self.url = {}, f"http://127.0.0.1:{self.server_port}"
+        self.fault = None  # a status for every reply, or "silent"
+        self._stopped = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def stop(self):
+        self._stopped.set()
         self.shutdown()
         self.server_close()
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
+        if self.server.fault == "silent":
+            return self.server._stopped.wait()
+        if self.server.fault:
+            return self._reply(self.server.fault)
         path = unquote(urlsplit(self.path).path)
         match = _API.fullmatch(path) or _FILE.fullmatch(path)
         if not match or match[1] not in self.server.repos:
@@ -50,7 +57,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(403 if authorization else 401, error="GatedRepo")
         return self._reply(200, files[name[0]])
 
-    do_HEAD = do_GET
+    do_HEAD = do_CONNECT = do_GET  # with a fault, it can play a proxy
 
     def _reply(self, status, content=b"", error=None):
         self.send_response(status)

@@ -1,28 +1,72 @@
 """Downloads a model's files from Hugging Face, or finds them in its cache."""
 
 import errno
+import logging
+from fnmatch import fnmatchcase
 from pathlib import Path
 
-from huggingface_hub import HfApi, constants, errors, get_token, snapshot_download
+from huggingface_hub import HfApi, ModelInfo, constants, errors, get_token, snapshot_download
 
 from kvrelay.internal.errors import SetupError
 
+log = logging.getLogger(__name__)
+
 
 def download(model: str, revision: str | None, patterns: list[str]) -> Path:
-    """Returns the snapshot, which is named for its commit. A cached one needs no network."""
+    """Returns the snapshot, which is named for its commit. A cached one needs no network.
+
+    The library's own look-up has no timeout, so it is only used when there is something to fetch.
+    """
+    cached = _cached(model, revision, patterns)
     try:
+        info = _look_up(model, revision)
+        if cached and _is_up_to_date(cached, info, patterns):
+            return cached
         return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
     except Exception as error:  # its HTTP library, and so its errors, differ by release
-        raise SetupError(_explain(model, revision, error)) from error
+        if not cached or isinstance(error, errors.RevisionNotFoundError):
+            raise SetupError(_explain(model, revision, error)) from error
+        if not constants.HF_HUB_OFFLINE:
+            log.warning("Using the cached %s, since the Hub failed: %s", model, _reason(error))
+        return cached
 
 
 def list_files(model: str, revision: str | None) -> list[str]:
     """Lists a repository's files, to explain a failure. It is empty if the Hub does not say."""
     try:
-        files = HfApi().model_info(model, revision=revision, timeout=10).siblings
+        files = _look_up(model, revision).siblings
     except Exception:
         return []
     return [file.rfilename for file in files or ()]
+
+
+def _look_up(model: str, revision: str | None) -> ModelInfo:
+    return HfApi().model_info(model, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+
+
+def _cached(model: str, revision: str | None, patterns: list[str]) -> Path | None:
+    """Returns the cached snapshot, or None if it lacks what is asked for."""
+    try:
+        folder = Path(
+            snapshot_download(
+                model, revision=revision, allow_patterns=patterns, local_files_only=True
+            )
+        )
+    except (OSError, ValueError):
+        return None
+    # Not every release of the library checks that it has the files.
+    return folder if any(any(folder.glob(pattern)) for pattern in patterns) else None
+
+
+def _is_up_to_date(cached: Path, info: ModelInfo, patterns: list[str]) -> bool:
+    names = [file.rfilename for file in info.siblings or ()]
+    wanted = [name for name in names if any(fnmatchcase(name, each) for each in patterns)]
+    return cached.name == info.sha and all((cached / name).exists() for name in wanted)
+
+
+def _reason(error: Exception) -> str:
+    cause = error.__cause__ or error
+    return str(cause).strip().partition("\n")[0].rstrip(".") or type(cause).__name__
 
 
 def _explain(model: str, revision: str | None, error: Exception) -> str:
@@ -46,8 +90,7 @@ def _explain(model: str, revision: str | None, error: Exception) -> str:
             f"{model} is not all in Hugging Face's cache, and HF_HUB_OFFLINE is set. "
             "Unset it, or give a folder."
         )
-    reason = str(cause).strip().partition("\n")[0].rstrip(".") or type(cause).__name__
     return (
-        f"Cannot download {model} from {constants.ENDPOINT}: {reason}. "
+        f"Cannot download {model} from {constants.ENDPOINT}: {_reason(error)}. "
         "Check the name and the network, or give a folder."
     )
