@@ -48,7 +48,7 @@ def test_those_who_decide_at_once_each_see_all_before_them(tmp_path):
 
 
 @pytest.mark.parametrize("content", ["", "[1]", json.dumps({"format_version": 2, "count": 1})])
-def test_a_held_file_in_another_format_is_left_alone(tmp_path, content):
+def test_a_held_file_in_another_format_is_left_alone_and_no_one_claims_beside_it(tmp_path, content):
     claims = Claims(tmp_path, "things")
     with claims.deciding():
         claims.hold({"count": 1})
@@ -56,6 +56,12 @@ def test_a_held_file_in_another_format_is_left_alone(tmp_path, content):
     path.write_text(content)
     assert counts(tmp_path) == []
     assert path.exists()
+    newcomer = Claims(tmp_path, "things")
+    with pytest.raises(SetupError, match=r"version (2|unknown), .* Stop that"), newcomer.deciding():
+        pass
+    claims.release()
+    with newcomer.deciding() as others:
+        assert others == []
 
 
 def test_a_folder_that_cannot_be_used_is_named(tmp_path):

@@ -15,7 +15,8 @@ from typing import IO, Any
 
 from kvrelay.internal.errors import SetupError
 
-FORMAT_VERSION = 1  # a claim of another is not counted
+# New keys need no new version. A node does not start beside a claim that it cannot count.
+FORMAT_VERSION = 1
 
 Claim = dict[str, Any]
 
@@ -30,17 +31,23 @@ class Claims:
 
     def live(self) -> dict[str, Claim]:
         """Returns the live claims by name, oldest first. Removes those whose process has ended."""
-        found = {path.stem: _read_if_held(path) for path in sorted(self._folder.glob("*.json"))}
-        return {name: claim for name, claim in found.items() if claim}
+        return {name: claim for name, claim in self._all().items() if _is_understood(claim)}
 
     @contextmanager
     def deciding(self) -> Iterator[list[Claim]]:
-        """Yields the others' claims. No one else decides until the block ends."""
+        """Yields the others' claims. No one else decides until the block ends.
+
+        Raises SetupError if one has another format. To skip it would overcommit the host.
+        """
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             with (self._folder / "lock").open("a") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                yield [claim for name, claim in self.live().items() if name != self.name]
+                others = {name: claim for name, claim in self._all().items() if name != self.name}
+                for name, claim in others.items():
+                    if not _is_understood(claim):
+                        raise _another_format(self._folder / f"{name}.json", claim)
+                yield list(others.values())
         except OSError as error:
             raise SetupError(
                 f"--claims-dir: cannot use {self._folder}: {error.strerror}."
@@ -63,15 +70,33 @@ class Claims:
         if self._held:
             self._held.close()
 
+    def _all(self) -> dict[str, Claim]:
+        found = {path.stem: _read_if_held(path) for path in sorted(self._folder.glob("*.json"))}
+        return {name: claim for name, claim in found.items() if claim is not None}
+
+
+def _is_understood(claim: Claim) -> bool:
+    return claim.get("format_version") == FORMAT_VERSION
+
+
+def _another_format(path: Path, claim: Claim) -> SetupError:
+    return SetupError(
+        f"--claims-dir: a running node holds {path} in format version "
+        f"{claim.get('format_version', 'unknown')}, and this kvrelay reads version "
+        f"{FORMAT_VERSION}. Stop that node, or run its release here too."
+    )
+
 
 def _read_if_held(path: Path) -> Claim | None:
+    """Returns None if no process holds the file, and an empty claim if it is no JSON object."""
     try:
         with path.open() as file:
             if _is_locked(file):
-                claim = dict(json.load(file))
-                return claim if claim.get("format_version") == FORMAT_VERSION else None
+                return dict(json.load(file))
             path.unlink()
-    except (OSError, ValueError, TypeError):  # another reader has removed it, or it is no claim
+    except (ValueError, TypeError):
+        return {}
+    except OSError:  # another reader has removed it
         pass
     return None
 

@@ -13,6 +13,7 @@ from engine.backends.cpu.threads import start_pool
 from engine.graph.backend import Capacity, run_whole
 from engine.graph.batch import Batch, Entry, SamplingParams
 from engine.models import record_model
+from kvrelay.internal.errors import SetupError
 from tests.engine.harness import BUILDS, blank_kv, make_backend
 from tests.support.checkpoints import TINY
 from tests.support.waiting import wait_for
@@ -57,6 +58,20 @@ def test_a_node_that_is_given_other_cores_marks_those_and_computes_the_same(mark
     assert b.pool.width() == 2
     b.step()
     assert a.pool.width() == 1
+
+
+def test_marks_without_a_version_are_obeyed_and_those_of_another_are_refused(tmp_path):
+    path = tmp_path / "core-marks"
+    held_for_an_hour = (int(1000 * (time.monotonic() + 3600)) << 24 | 1).to_bytes(8, "little")
+    path.write_bytes(held_for_an_hour.ljust(8192 * 64, b"\0"))  # as release 0.1.0 holds CPU 0
+    assert start_pool([1], [0, 2], str(path), pin=False).width() == 2
+    assert path.read_bytes()[:12] == held_for_an_hour + b"\1\0\0\0"
+
+    later = bytes(8) + b"\2\0\0\0"
+    path.write_bytes(later)
+    with pytest.raises(SetupError, match=r"format version 2, .* reads version 1"):
+        start_pool([1], [0], str(path), pin=False)
+    assert path.read_bytes() == later
 
 
 def test_a_killed_node_strands_no_core(marks):
