@@ -2,7 +2,6 @@
 
 import logging
 import os
-import resource
 import signal
 import sys
 from typing import Annotated
@@ -11,6 +10,7 @@ import typer
 
 import kvrelay
 from kvrelay.internal.errors import SetupError
+from kvrelay.internal.host import open_files
 from launcher.arguments.flags import as_command
 from launcher.arguments.server_command import ServerCommand
 from launcher.clients import commands
@@ -65,9 +65,7 @@ def main() -> None:
     # exception would have to wait for the threads of a download.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: os._exit(0))
-    # A request is a connection, and the usual soft limit of 1024 is below what may wait.
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    open_files.raise_limit()
     try:
         app(prog_name="kvrelay")
     except SetupError as error:

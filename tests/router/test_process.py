@@ -1,8 +1,11 @@
 import asyncio
 import json
 import re
+import resource
 import signal
+import socket
 import sys
+from contextlib import ExitStack
 
 import grpc
 import httpx
@@ -93,6 +96,24 @@ async def test_a_router_serves_without_torch_and_drains_until_a_further_sigint(r
 
     rest, _ = await process.communicate()
     assert (process.returncode, rest.decode()) == (0, "loaded: []\n")
+
+
+@pytest.mark.parametrize("front", [1, 2], ids=["http", "grpc"])
+async def test_a_router_says_when_it_is_out_of_files_and_serves_again_afterwards(process, front):
+    async def read_until(pattern):
+        while not (found := re.search(pattern, line := (await process.stdout.readline()).decode())):
+            assert line
+        return found
+
+    ports = await read_until(r"at http\S+:(\d+), gRPC at \S+:(\d+)")
+    resource.prlimit(process.pid, resource.RLIMIT_NOFILE, (64, 64))
+    with ExitStack() as connections:
+        for _ in range(64):
+            connections.enter_context(socket.create_connection(("127.0.0.1", int(ports[front]))))
+        await asyncio.wait_for(read_until("at its limit of 64 open files.*ulimit -n"), 20)
+    async with httpx.AsyncClient(trust_env=False, verify=False) as http:
+        await asyncio.sleep(0.5)  # for it to close its ends
+        assert (await http.get(f"http://127.0.0.1:{ports[1]}/live")).status_code == 200
 
 
 @pytest.mark.parametrize(

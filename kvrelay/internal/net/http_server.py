@@ -12,6 +12,7 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from kvrelay.internal.host import open_files
 from kvrelay.internal.net import sockets
 
 # ASGI cannot drop a connection whose client reads nothing. This extension's "abort" function does.
@@ -77,6 +78,7 @@ class _Protocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.parser = _Parser(self)  # type: ignore[assignment]
+        open_files.warn_if_at_limit()  # a burst may be over before the next regular look
 
     def data_received(self, data: bytes) -> None:
         self._head_bytes += len(data)

@@ -1,5 +1,6 @@
 """Channels and servers, with the options that the mesh depends on."""
 
+import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from kvrelay.internal.host import open_files
 from kvrelay.internal.net.keys import AcceptedKeys
 from kvrelay.internal.net.sockets import join_address, listen
 from kvrelay.internal.net.tls import Tls
@@ -154,7 +156,9 @@ async def run_server(
     running = Server(join_address(host, port), health_service, tuple(services))
     await running.set_serving(False)
     await server.start()
+    watching = asyncio.create_task(open_files.watch())
     try:
         yield running
     finally:
+        watching.cancel()
         await server.stop(_FLUSH_SECONDS)
