@@ -93,7 +93,9 @@ def run_rank(settings: RankSettings) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     from engine.loading.targets.ranks import run_follower
+    from launcher.processes.cache_watch import exit_when_weights_change
 
+    exit_when_weights_change()
     with contextlib.suppress(RankLostError):
         link = Link(socket.socket(fileno=settings.link))
         run_follower(settings, settings.rank, link, settings.store)

@@ -13,7 +13,7 @@ from engine.graph.program import Matrix
 from engine.loading.loader import load_model
 from engine.settings import EngineSettings
 from engine.weights import disk_cache
-from engine.weights.disk_cache import DiskCache
+from engine.weights.disk_cache import DiskCache, changed_files
 from engine.weights.formats.stored import Floats
 from engine.weights.held import MatrixReader
 from engine.weights.sources.tensor_files import FileTensor
@@ -55,9 +55,29 @@ def test_a_bad_file_is_built_again(tmp_path, damage):
     build = Builder()
     get(tmp_path, build)
     (path,) = tmp_path.iterdir()
+    path.chmod(0o644)
     path.write_bytes(damage(path.read_bytes()))
     assert get(tmp_path, build) == CONTENT
     assert build.calls == 2
+
+
+def test_a_write_to_a_mapped_file_is_noticed_and_its_use_or_removal_is_not(tmp_path):
+    build = Builder()
+    held = [get(tmp_path, build, "removed")]
+    next(tmp_path.iterdir()).unlink()
+    held.append(get(tmp_path, build))
+    (path,) = tmp_path.iterdir()
+    assert not path.stat().st_mode & 0o222
+    time.sleep(0.02)
+    assert get(tmp_path, build) == CONTENT  # as by a second node
+    assert not [each for each in changed_files() if each.parent == tmp_path]
+
+    path.chmod(0o644)
+    with path.open("r+b") as file:
+        file.write(b"x")
+    assert path in changed_files()
+    held.clear()
+    assert path not in changed_files()
 
 
 def test_the_cap_drops_the_least_recently_used_and_nothing_else(tmp_path):
@@ -89,7 +109,7 @@ def test_a_change_to_packing_comes_with_a_new_format_version():
     source = SimpleNamespace(open=lambda *_: Floats(weight.__getitem__))
     readers = [MatrixReader(source, Matrix((("w", 70),), 45), format) for format in formats]
     packed = b"".join(piece for reader in readers for piece in pack(reader))
-    assert (disk_cache.FORMAT_VERSION, xxhash.xxh3_64_hexdigest(packed)) == (1, "ddce8b76a11784b5")
+    assert (disk_cache.FORMAT_VERSION, xxhash.xxh3_64_hexdigest(packed)) == (2, "ddce8b76a11784b5")
 
 
 def load(model, cache):
