@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from kvrelay.internal.host import awake
 from kvrelay.internal.node.compute_thread import ComputeThread
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, Keys
 from kvrelay.v1.prefill_pb2 import Commit, PrefillRequest
@@ -107,7 +108,7 @@ class Call:
         self._submit(partial(self._scheduler.remove, self._job))
         if self._report.layers < self._num_layers:
             expire = partial(self._scheduler.expire, self._job)
-            asyncio.get_running_loop().call_later(PAUSE_SECONDS, self._submit, expire)
+            awake.Timer(PAUSE_SECONDS, partial(self._submit, expire))
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while True:

@@ -34,7 +34,7 @@ class Service:
         self.workers = workers
         self.model = model
         self.registry = registry
-        self.admission = Admission(settings)
+        self.admission = Admission(settings, registry.clock)
         self.metrics = Metrics(model.name, registry, of_nodes=settings.node_metrics)
         self.keys = AcceptedKeys(settings.api_key, "The API key is missing or wrong.")
         self._settings = settings

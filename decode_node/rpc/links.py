@@ -6,6 +6,7 @@ import logging
 
 import grpc
 
+from kvrelay.internal.host import awake
 from kvrelay.internal.net.membership import Membership
 from kvrelay.v1.node_pb2 import WatchRequest
 from kvrelay.v1.node_pb2_grpc import NodeStub
@@ -34,7 +35,7 @@ class FailedLinks:
 
     async def _probe(self, address: str) -> None:
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_FORGET_SECONDS):
+            async with awake.timeout(_FORGET_SECONDS):
                 while not await self._answers(address):
                     pass
             log.info("The prefill node %s answers again", address)

@@ -1,15 +1,17 @@
 """Child processes: started, restarted with backoff, and stopped in order."""
 
 import logging
+import math
 import os
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import NoReturn, Self
+from typing import Self
 
 from kvrelay.internal.errors import SetupError
+from kvrelay.internal.host import awake
 from kvrelay.internal.settings import CommonSettings
 from launcher.arguments.flags import as_arguments, as_variables
 from launcher.processes.orphans import PARENT_VARIABLE
@@ -44,12 +46,15 @@ class _Child:
             ending = describe_end(status)
             log.warning("The %s %s. Starting it again in %g s", self.name, ending, self._pause)
         elif now >= self._restart_at:
-            self._started_at = now
-            self._restart_at = None
-            try:
-                self.process = self._spawn()
-            except OSError as error:  # the old process stays, so this counts as another end
-                log.warning("The %s cannot be started: %s", self.name, error.strerror)
+            self.start_again()
+
+    def start_again(self) -> None:
+        self._started_at = time.monotonic()
+        self._restart_at = None
+        try:
+            self.process = self._spawn()
+        except OSError as error:  # the old process stays, so this counts as another end
+            log.warning("The %s cannot be started: %s", self.name, error.strerror)
 
 
 class _Stop(Exception):
@@ -81,9 +86,7 @@ class Children:
         self._ask_to_stop(signal.SIGTERM, self._stop_seconds, urgency=1)
         if self._urgency > 1:  # open streams are still told why they end
             self._ask_to_stop(signal.SIGINT, _EXIT_SECONDS, urgency=2)
-        for child in self._children:
-            child.process.kill()
-            child.process.wait()
+        self._kill()
         return kind is _Stop
 
     def start(
@@ -115,11 +118,26 @@ class Children:
                 ending = describe_end(status)
                 raise SetupError(f"The {child.name} {ending}, so the rest were stopped.")
 
-    def keep_running(self) -> NoReturn:
-        while True:
+    def keep_running(self, seconds: float = math.inf) -> None:
+        """Restarts each child that ends, for so long."""
+        clock = awake.Clock()
+        while clock.now() < seconds:
             self._pause()
             for child in self._children:
                 child.keep_running()
+
+    def restart_all(self) -> None:
+        """Stops every child, and then starts them all again."""
+        self._ask_to_stop(signal.SIGTERM, self._stop_seconds, urgency=0)
+        self._pause()
+        self._kill()
+        for child in self._children:
+            child.start_again()
+
+    def _kill(self) -> None:
+        for child in self._children:
+            child.process.kill()
+            child.process.wait()
 
     def _receive(self, number: int, _: object) -> None:
         if number == signal.SIGINT or not self._urgency:
@@ -135,10 +153,10 @@ class Children:
 
         The last to start is the first to stop, so none sees what it depends on go away.
         """
-        deadline = time.monotonic() + seconds
+        clock = awake.Clock()
         for child in reversed(self._children):
             child.process.send_signal(number)
-            while child.process.poll() is None and time.monotonic() < deadline:
+            while child.process.poll() is None and clock.now() < seconds:
                 if self._urgency > urgency:
                     return
                 time.sleep(_POLL_SECONDS / 10)

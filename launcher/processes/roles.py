@@ -76,9 +76,13 @@ def _prepare_node(role: str, settings: PrefillSettings | DecodeSettings) -> None
 
 
 def _serve(node: Node, port: int, claim: CoreClaim | None) -> None:
+    from engine.backends.cpu._native import set_hang_timer
+    from launcher.processes.cache_watch import exit_when_weights_change
+
+    exit_when_weights_change()
     if claim:
         claim.follow(node.compute.move_to)
-    run_until_signalled(node, node.settings.host, port)
+    run_until_signalled(node, node.settings.host, port, set_hang_timer)
 
 
 def _take_cores(role: str, settings: S) -> tuple[S, CoreClaim | None]:

@@ -5,7 +5,6 @@ stalled, or else of one whose key holds more than the newcomer's would. Otherwis
 """
 
 import asyncio
-import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -13,6 +12,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from itertools import takewhile
 
+from kvrelay.internal.host import awake
 from router.errors import ApiError, Overloaded, TooLarge, TooSlow
 from router.requests.request import Arrival
 from router.settings import RouterSettings
@@ -42,7 +42,8 @@ class _Account:
 
 
 class Admission:
-    def __init__(self, settings: RouterSettings) -> None:
+    def __init__(self, settings: RouterSettings, clock: awake.Clock) -> None:
+        self.clock = clock
         self.max_body_bytes = settings.max_body_bytes
         self.max_reply_bytes = _LARGEST_BODIES_IN_REPLIES * settings.max_body_bytes
         self.waiting_for_client: dict[Ticket, float] = {}  # since when, oldest first
@@ -117,7 +118,7 @@ class Admission:
 
     def _stalled(self) -> Iterator["Ticket"]:
         waiting = self.waiting_for_client
-        before = time.monotonic() - STALL_SECONDS
+        before = self.clock.now() - STALL_SECONDS
         return takewhile(lambda ticket: waiting[ticket] < before, waiting)
 
     def _evict(self, ticket: "Ticket", error: ApiError) -> None:
@@ -177,7 +178,7 @@ class Ticket:
     def begin_wait(self) -> None:
         """Notes that the request waits for its client to send, or to read, the next piece."""
         self.end_wait()
-        self._admission.waiting_for_client[self] = time.monotonic()
+        self._admission.waiting_for_client[self] = self._admission.clock.now()
 
     def end_wait(self) -> None:
         self._admission.waiting_for_client.pop(self, None)

@@ -4,6 +4,7 @@ import functools
 import math
 import time
 
+import psutil
 import pytest
 
 from kvrelay.v1.node_pb2 import WatchRequest
@@ -114,6 +115,24 @@ def test_no_stream_is_lost_with_the_only_prefill_node(mesh, undisturbed, fault):
         assert f"prefill node {prefill.kv_link.address} has failed" in decode.log.read_text()
     mend(mesh)
     assert all(map(agree, answers, map(undisturbed, JOBS)))
+
+
+@pytest.mark.slow
+def test_no_stream_is_lost_when_every_process_is_paused_past_every_deadline(mesh, undisturbed):
+    streams = one_in_each_stage(mesh)
+    nodes = [node.process for node in (*mesh.prefills, *mesh.decodes)]
+    port = f"--port={mesh.router.url.rpartition(':')[2]}"
+    [router] = [child for child in psutil.Process().children() if port in child.cmdline()]
+    everyone = [router, *(psutil.Process(node.pid) for node in nodes)]
+    for process in everyone:
+        process.suspend()
+    time.sleep(31)
+    for process in everyone:
+        process.resume()
+    mend(mesh)
+    for stream in streams:
+        assert agree(stream.result(), undisturbed(stream.job))
+    assert [node.poll() for node in nodes] == [None, None]
 
 
 def test_clients_that_leave_in_any_stage_hold_nothing(mesh):

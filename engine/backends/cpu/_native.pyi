@@ -13,6 +13,9 @@ MARK_BYTES: int
 def builds() -> list[str]:
     """The kernel builds that this CPU can run, fastest first."""
 
+def set_hang_timer(seconds: float, /) -> None:
+    """Raises SIGUSR1 and exits with 1, unless it is called again within so much running time."""
+
 class Format(Enum):
     float32 = 0
     bfloat16 = 1

@@ -9,6 +9,8 @@ import logging
 import signal
 from collections.abc import Callable
 
+from kvrelay.internal.host import awake
+
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.02
@@ -39,7 +41,7 @@ class StopSignals:
 
 async def wait_until(condition: Callable[[], bool], seconds: float) -> None:
     with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
+        async with awake.timeout(seconds):
             while not condition():  # noqa: ASYNC110 (only at shutdown, and nothing announces it)
                 await asyncio.sleep(_POLL_SECONDS)
 

@@ -3,8 +3,10 @@
 import asyncio
 import faulthandler
 import logging
+import signal
 import socket
 import sys
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 
 import uvloop
@@ -20,11 +22,14 @@ _FATAL_SECONDS = 15
 # For the streams that are moved to tell their routers so.
 _HANDOVER_SECONDS = 1
 
+# Raises SIGUSR1 and exits with 1, unless it is called again within so many seconds of running.
+HangTimer = Callable[[float], None]
 
-def run_until_signalled(node: Node, host: str, port: int) -> None:
+
+def run_until_signalled(node: Node, host: str, port: int, set_hang_timer: HangTimer) -> None:
     async def main() -> None:
         signals = StopSignals()
-        alive = asyncio.create_task(_die_if_hung(node))
+        alive = asyncio.create_task(_die_if_hung(node, set_hang_timer))
         async with node.serving(host, port) as address, _http(node, address):
             log.info("Ready on %s", address)
             await signals.wait()
@@ -49,12 +54,13 @@ def _http(node: Node, address: str) -> AbstractAsyncContextManager[object]:
     return serve_node_http(node, name, port)
 
 
-async def _die_if_hung(node: Node) -> None:
+async def _die_if_hung(node: Node, set_hang_timer: HangTimer) -> None:
     """Keeps putting off a timer that ends the process, unless the node is stuck.
 
-    The timer is a thread in C, so it also fires if the GIL is never released.
+    The timer is a native thread, so it also fires if the GIL is never released.
     """
+    faulthandler.register(signal.SIGUSR1)
     while True:
         if not node.watchdog.stuck:
-            faulthandler.dump_traceback_later(_FATAL_SECONDS, exit=True)
+            set_hang_timer(_FATAL_SECONDS)
         await asyncio.sleep(1)

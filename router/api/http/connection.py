@@ -9,6 +9,7 @@ from typing import Any
 from starlette.requests import Request
 from starlette.types import Send
 
+from kvrelay.internal.host import awake
 from kvrelay.internal.net.http_server import ABORT_EXTENSION
 from router.errors import InvalidRequest, TooLarge, TooSlow, UnsupportedEncoding
 from router.requests.admission import PIECE_BYTES, Ticket
@@ -100,7 +101,7 @@ class Connection:
         async with aclosing(self._request.stream()) as stream:
             while True:
                 try:
-                    async with asyncio.timeout(BODY_PAUSE_SECONDS):
+                    async with awake.timeout(BODY_PAUSE_SECONDS):
                         chunk = await anext(stream)
                 except TimeoutError:
                     message = f"No part of the body came for {BODY_PAUSE_SECONDS:g} s."

@@ -11,6 +11,7 @@ from typing import Literal
 import grpc
 from opentelemetry.trace import Span
 
+from kvrelay.internal.host import awake
 from kvrelay.internal.net.membership import Membership
 from kvrelay.internal.telemetry import traces
 from kvrelay.v1 import node_pb2
@@ -41,6 +42,7 @@ class Node:
         role: Role,
         expected: Expectation,
         membership: Membership,
+        clock: awake.Clock,
         on_change: Callable[[], None],
     ) -> None:
         self.address = address
@@ -54,13 +56,14 @@ class Node:
         self.boot_id = ""
         self.weights = ""
         self.max_model_len = 0
-        self.last_up = -math.inf
+        self.last_up = -math.inf  # by `clock`
 
         self._state: State = "down"
         self._quiet_seconds = 0.0
         self._logged: tuple[State, str | None] | None = None
         self._expected = expected
         self._metadata = membership.metadata
+        self._clock = clock
         self._on_change = on_change
         self._channel = membership.open_channel(address)
         self._decode = DecodeStub(self._channel)
@@ -133,9 +136,8 @@ class Node:
             return
         if self.role == "decode":
             self._expected.adopt_weights(self.address, status)
-        now = time.monotonic()
         failed_before = set(self.failed_links)
-        self.ledger.update(status, now)
+        self.ledger.update(status, time.monotonic())
         self.boot_id = status.identity.boot_id
         self.weights = status.identity.fingerprint.weights
         self.max_model_len = status.max_model_len
@@ -146,7 +148,7 @@ class Node:
             self._give_up("stuck: it has work, and its compute threads get nowhere")
             return
         if self.listed:
-            self.last_up = now
+            self.last_up = self._clock.now()
         self._set_state("ready" if status.state == node_pb2.NODE_STATE_READY else "draining")
 
     def _give_up(self, reason: str) -> None:

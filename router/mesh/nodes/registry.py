@@ -3,9 +3,9 @@
 import asyncio
 import itertools
 import logging
-import time
 from collections.abc import AsyncIterator, Iterable, Iterator
 
+from kvrelay.internal.host import awake
 from kvrelay.internal.net.membership import Membership
 from kvrelay.v1.common_pb2 import Fingerprint
 from router.errors import ShuttingDown, Unavailable
@@ -28,6 +28,8 @@ class Registry:
         self._expected = Expectation(own)
         self._membership = Membership.of(settings)
         self._resume_seconds = settings.resume_timeout
+        self.clock = awake.Clock()  # a router that was paused has not waited for its nodes
+        self._ticking = asyncio.create_task(self.clock.run())
         self._departed: dict[int, float] = {}  # when a decode node of each size was last up
         self._changed = asyncio.Event()
         self._closed = False
@@ -66,7 +68,7 @@ class Registry:
 
         It is 0 if there is no such node.
         """
-        since = time.monotonic() - self._resume_seconds
+        since = self.clock.now() - self._resume_seconds
         present = [
             node.max_model_len
             for node in self
@@ -105,6 +107,7 @@ class Registry:
         """Ends the open streams with an error."""
         self._closed = True
         self.begin_drain()
+        self._ticking.cancel()
         for resolver in self._resolvers:
             resolver.cancel()
         await asyncio.gather(*(node.close() for node in self))
@@ -149,7 +152,7 @@ class Registry:
         for address in sorted(addresses):
             if (role, address) not in self._nodes:
                 self._nodes[role, address] = Node(
-                    address, role, self._expected, self._membership, self._changed.set
+                    address, role, self._expected, self._membership, self.clock, self._changed.set
                 )
         listed = {
             (listed_role, address)

@@ -167,3 +167,17 @@ async def test_a_later_release_of_the_same_major_version_is_served(rig):
     assert text_of(await rig.complete()) == ANSWER
     assert node.calls[0].request.expected == node.status.identity
     await rig.sees(node, release="7.3.0")
+
+
+async def test_a_stream_waits_for_its_node_however_long_the_router_was_paused(rig):
+    node = await rig.add("decode")
+    node.scripts = [hangs()]
+    await rig.start(resume_timeout=2.5)
+    reply = asyncio.create_task(rig.complete())
+    await until(lambda: node.calls)
+    get_stuck(node)
+    await rig.sees(node, state="down")
+    time.sleep(2.6)  # noqa: ASYNC251
+    await asyncio.sleep(0.3)
+    node.status.state = NODE_STATE_READY
+    assert text_of(await reply) == ANSWER

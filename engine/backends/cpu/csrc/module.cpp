@@ -7,6 +7,7 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include "hang_timer.h"
 #include "workspace.h"
 
 namespace nb = nanobind;
@@ -210,6 +211,7 @@ NB_MODULE(_native, m) {
     for (const auto& build : kvrelay::supported_builds()) names.push_back(build.name);
     return names;
   });
+  m.def("set_hang_timer", &kvrelay::set_hang_timer);
   kvrelay::bind_operands(m);
   kvrelay::bind_pool(m);
   kvrelay::bind_graph(m);
