@@ -7,7 +7,7 @@ import shlex
 import ssl
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.net.sockets import join_address
@@ -23,6 +23,20 @@ _EXAMPLES: dict[str, dict[str, Any]] = {
 }
 
 
+class NodeState(NamedTuple):
+    role: str
+    address: str
+    ready: bool
+    reason: str  # why it is down
+
+    @property
+    def refusal(self) -> str | None:
+        """Says why the router refuses this node, if it does."""
+        if not self.reason.startswith("refused"):
+            return None
+        return f"The {self.role} node {self.address} is {self.reason}"
+
+
 @dataclass(frozen=True)
 class RouterClient:
     settings: RouterSettings
@@ -31,13 +45,16 @@ class RouterClient:
     def url(self) -> str:
         return f"{'https' if self.settings.ssl_certfile else 'http'}://{self._address}"
 
-    def ready_nodes(self) -> set[str]:
-        """Returns the ready nodes' addresses. There are none while the router is starting."""
+    def nodes(self) -> list[NodeState]:
+        """Returns how the router sees its nodes. There are none while it is starting."""
         try:
             _, mesh = self._call("GET", "/mesh", timeout=_MESH_TIMEOUT_SECONDS)
         except _FAILURES:
-            return set()
-        return {node["address"] for node in mesh.get("nodes", ()) if node["state"] == "ready"}
+            return []
+        return [
+            NodeState(node["role"], node["address"], node["state"] == "ready", node["reason"] or "")
+            for node in mesh.get("nodes", ())
+        ]
 
     def warm_up(self) -> str:
         """Sends a real request, and returns a curl command that streams the same."""

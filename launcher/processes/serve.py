@@ -7,7 +7,7 @@ import secrets
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from decode_node.settings import DecodeSettings
 from engine.devices.choice import Probe
@@ -33,6 +33,7 @@ from router.settings import RouterSettings
 log = logging.getLogger(__name__)
 
 _LOOPBACK = "127.0.0.1"
+_LOOK_SECONDS = 2  # between looks for a node that the router refuses
 
 
 def run(settings: ServeSettings) -> None:
@@ -58,8 +59,7 @@ def run(settings: ServeSettings) -> None:
             settings = _start_nodes(settings, topology, probe, children, resources)
             router = settings.for_role(RouterSettings, node_metrics=True)
             children.start("router", "router", router)
-            _announce_when_ready(router, children)
-            children.keep_running()
+            _supervise(RouterClient(router), children)
 
 
 def _check_router(settings: ServeSettings) -> None:
@@ -151,10 +151,39 @@ def _start_nodes(
     )
 
 
-def _announce_when_ready(router: RouterSettings, children: Children) -> None:
-    client = RouterClient(router)
-    while not client.ready_nodes() >= {*router.prefill, *router.decode}:
+def _supervise(client: RouterClient, children: Children) -> NoReturn:
+    """Keeps the mesh serving, until this process is told to stop.
+
+    A child that restarts reads the model's files anew. If they have changed, it and the router
+    disagree for good. When that leaves no decode node, only a restart of them all helps.
+    """
+    _wait_until_ready(client, children)
+    _announce(client, children)
+    while True:
+        children.keep_running(_LOOK_SECONDS)
+        decodes = [node for node in client.nodes() if node.role == "decode"]
+        if decodes and all(node.refusal for node in decodes):
+            log.warning("%s. Starting every process again", decodes[0].refusal)
+            children.restart_all()
+            _wait_until_ready(client, children)
+            log.info("Serving again")
+
+
+def _wait_until_ready(client: RouterClient, children: Children) -> None:
+    """Raises SetupError if a child ends or is refused."""
+    wanted = {*client.settings.prefill, *client.settings.decode}
+    while True:
+        nodes = client.nodes()
+        if wanted <= {node.address for node in nodes if node.ready}:
+            return
+        for node in nodes:
+            if node.refusal:
+                raise SetupError(f"{node.refusal}. Did the model's files change during the start?")
         children.watch()
+
+
+def _announce(client: RouterClient, children: Children) -> None:
+    router = client.settings
     log.info("Warming up")
     thread = ThreadPoolExecutor(1)  # so that this one can still be told to stop
     warming = thread.submit(client.warm_up)

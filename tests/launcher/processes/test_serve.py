@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import resource
 import shutil
 import signal
 import socket
@@ -96,7 +97,10 @@ class TestRunningMesh:
         # Either variable would stop the children from starting, if it reached them.
         variables = {"KVRELAY_HOST": "no-such-address:", "KVRELAY_LOCAL_NODES": "0"}
         flags = ["--host=127.0.0.1", "--prefill-nodes=1", "--decode-nodes=1"]
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1000, limits[1]))  # for it to inherit
         with launch_serve("my model's", *flags, cwd=folder, **variables) as process:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
             yield process
 
     @pytest.fixture(scope="class", autouse=True)
@@ -115,6 +119,11 @@ class TestRunningMesh:
         nodes = httpx.get(f"{url_in(banner)}/mesh", trust_env=False).json()["nodes"]
         states = sorted((node["role"], node["state"]) for node in nodes)
         assert states == [("decode", "ready"), ("prefill", "ready")]
+
+    def test_every_child_may_open_as_many_files_as_the_system_allows(self, process):
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        for child in children_of(process, 3).values():
+            assert child.rlimit(resource.RLIMIT_NOFILE) == (hard, hard)
 
     def test_only_nodes_load_torch(self, process):
         processes = children_of(process, 3) | {"serve": psutil.Process(process.pid)}
@@ -178,6 +187,30 @@ def test_a_guarded_mesh_restarts_its_children_and_keeps_its_secrets(tiny_model, 
     assert f"prefill node on port {port} ended on signal 9" in visible
     assert "exited with status 0. Starting it again" in visible
     assert not any(secret in visible for secret in (token, "sesame"))
+
+
+def test_serve_outlasts_a_change_to_its_weight_cache_and_to_its_model(tiny_model, tmp_path):
+    """The write ends the decode node, and the router refuses the next one for its config."""
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    cache = tmp_path / "cache"
+    with launch_serve(model, "--prefill-nodes=0", f"--cache-dir={cache}") as process:
+        banner = read_banner(process)
+        config = json.loads((model / "config.json").read_text())
+        (model / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.001}))
+        weights = max(cache.iterdir(), key=lambda path: path.stat().st_size)
+        weights.chmod(0o644)
+        with weights.open("r+b") as file:
+            file.write(b"garbage" * 100)
+
+        log = ""
+        while "Serving again" not in log:
+            line = process.stderr.readline()
+            assert line, log
+            log += line
+        assert try_curl_line(banner)
+    assert f"{weights} was written to" in log
+    assert re.search(r"is refused: its config digest .* Starting every process again", log)
+    assert not weights.read_bytes().startswith(b"garbage")
 
 
 def test_serve_runs_from_vllms_file_and_key(tiny_model, tmp_path):
