@@ -1,6 +1,5 @@
 """`kvrelay serve` with a burst that is mostly cancelled, and at ten times the rate it bears."""
 
-import argparse
 import statistics
 import time
 import urllib.error
@@ -69,15 +68,6 @@ def flood(server: Server, seconds: int) -> dict[str, Any]:
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=report.SMOLLM2)
-    parser.add_argument("--seconds", type=int, default=120)
-    args = parser.parse_args()
-    with kvrelay_server(args.model, *FLAGS) as server:
-        rows = [report.show(cancelled_burst(server)), report.show(flood(server, args.seconds))]
-    report.save("overload", rows)
-
-
-if __name__ == "__main__":
-    main()
+def measure(model: str, seconds: int) -> list[dict[str, Any]]:
+    with kvrelay_server(model, *FLAGS) as server:
+        return [report.show(cancelled_burst(server)), report.show(flood(server, seconds))]

@@ -1,0 +1,1 @@
+"""What too much work, or one greedy client, does to the others."""
