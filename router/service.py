@@ -71,7 +71,7 @@ class Service:
             arrival=ticket.arrival,
             limit=limit or 0,
             max_choices=min(MAX_CHOICES, self._settings.max_concurrent_requests),
-            whole=size >= HELPER_BYTES,
+            large=size >= HELPER_BYTES,
         )
         prepared = await self.workers.run(ticket.key, size, job)
         if prepared.lacks_grammar:

@@ -1,5 +1,6 @@
 """All that is done to a request before it is routed. It runs in a thread, or in a helper."""
 
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -29,20 +30,22 @@ class Prepared:
 
 
 def prepare(
-    model: Model, *, read: Reader, arrival: Arrival, limit: int, max_choices: int, whole: bool
+    model: Model, *, read: Reader, arrival: Arrival, limit: int, max_choices: int, large: bool
 ) -> Prepared:
-    """Parses, checks and tokenises a request. If `whole`, it compiles the grammar too."""
+    """Parses, checks and tokenises a request. A `large` one has its grammar compiled here too."""
     options, prompts = read()
     model.check_name(options.model)
     if len(prompts) * options.n > max_choices:
         raise InvalidRequest(f"Prompts times n must be at most {max_choices}.", param="n")
     kept = _without_prompt(options)
     requests = [validate(model, arrival, each, kept, limit) for each in prompts]
+    if large:  # a list takes ten times the memory, for as long as the request is open
+        requests = [replace(r, prompt_token_ids=array("I", r.prompt_token_ids)) for r in requests]
     chat = _without_prompt(prompts[0]) if isinstance(prompts[0], Chat) else None
     tools = chat.tool_use() if chat else None
     constrained = bool(options.structured_outputs or (tools and tools.enforced))
     prepared = Prepared(requests, chat, lacks_grammar=constrained)
-    return with_grammar(model, prepared) if constrained and whole else prepared
+    return with_grammar(model, prepared) if constrained and large else prepared
 
 
 def with_grammar(model: Model, prepared: Prepared) -> Prepared:

@@ -1,3 +1,4 @@
+import asyncio
 import dataclasses
 import json
 from contextlib import AsyncExitStack
@@ -16,6 +17,7 @@ from tests.support.scripted import ScriptedNode, until
 ANSWER = " One, two, 🦩 three."
 EOS = 2
 HELLO = [{"role": "user", "content": "Hello"}]
+HEAD = b"POST /v1/completions HTTP/1.1\r\nhost: x\r\n"
 
 
 @pytest.fixture(scope="session")
@@ -40,6 +42,20 @@ async def node(rig):
     node = await rig.add("decode")
     await rig.start()
     return node
+
+
+@pytest.fixture
+async def send_raw(rig):
+    async def send(data):
+        reader, writer = await asyncio.open_connection("127.0.0.1", rig.http.base_url.port)
+        writers.append(writer)
+        writer.write(data)
+        return reader
+
+    writers = []
+    yield send
+    for writer in writers:
+        writer.close()
 
 
 class Rig:

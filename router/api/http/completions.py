@@ -80,7 +80,7 @@ class _ChoicesFormat(ReplyFormat[Body]):
             choice["token_ids"] = list(delta.token_ids)
             if delta.index not in self._started_choices:
                 request = self.generation.choices[delta.index].request
-                choice["prompt_token_ids"] = request.prompt_token_ids
+                choice["prompt_token_ids"] = list(request.prompt_token_ids)
         self._started_choices.add(delta.index)
         return choice
 

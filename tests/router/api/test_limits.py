@@ -12,24 +12,8 @@ from router.api.http import connection
 from router.requests.chat import MAX_MESSAGES
 from router.requests.json_body import MAX_COMMAS, MAX_CONTAINERS, MAX_DEPTH
 from tests.router.api.test_grpc import generate
-from tests.router.conftest import ANSWER, HELLO, refusal, text_of
+from tests.router.conftest import ANSWER, HEAD, HELLO, refusal, text_of
 from tests.support.scripted import hangs, until
-
-HEAD = b"POST /v1/completions HTTP/1.1\r\nhost: x\r\n"
-
-
-@pytest.fixture
-async def send_raw(rig):
-    async def send(data):
-        reader, writer = await asyncio.open_connection("127.0.0.1", rig.http.base_url.port)
-        writers.append(writer)
-        writer.write(data)
-        return reader
-
-    writers = []
-    yield send
-    for writer in writers:
-        writer.close()
 
 
 def nested(depth):
