@@ -26,6 +26,16 @@ every_format = pytest.mark.parametrize("format", PRECISIONS)
 every_build = pytest.mark.parametrize("build", BUILDS)
 
 
+def slow_but(values, quick):
+    """Returns `values` as parameters, of which only those in `quick` run in the quick tier."""
+    assert all(each in values for each in quick)
+    return [pytest.param(each, marks=() if each in quick else pytest.mark.slow) for each in values]
+
+
+# For costly tests. The self-check's tests put every op through every build in the quick tier.
+fastest_build_first = pytest.mark.parametrize("build", slow_but(BUILDS, BUILDS[:1]))
+
+
 def one_op(record, *widths, kv_heads=1, head_dim=16):
     ops = Ops(layers=2, kv_heads=kv_heads, head_dim=head_dim)
     return ops.finish(record(ops, *map(ops.input, widths)))

@@ -23,7 +23,7 @@ from engine.weights.sources.source import Safetensors
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.v1.prefill_pb2 import PrefillResponse
 from tests.engine.families import CASES
-from tests.engine.harness import BUILDS, make_backend
+from tests.engine.harness import BUILDS, make_backend, slow_but
 from tests.engine.weights.quantized import edit_tensors
 from tests.support.checkpoints import load_oracle, save_tiny, save_tiny_llama
 
@@ -85,7 +85,7 @@ def test_every_architecture_has_a_case():
     assert {model_type for model_type, _ in CASES.values()} == set(ARCHITECTURES)
 
 
-@pytest.mark.parametrize("build", ["reference", *BUILDS])
+@pytest.mark.parametrize("build", slow_but(["reference", *BUILDS], ["reference", BUILDS[0]]))
 @pytest.mark.parametrize("name", CASES)
 def test_logits_equal_transformers(case, monkeypatch, name, build):
     monkeypatch.setattr(full_pass, "_PAIRS_PER_THREAD", 50_000)  # so that attention is cut up

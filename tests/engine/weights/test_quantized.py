@@ -19,9 +19,10 @@ from engine.weights.held import held_formats, read_held, read_rounded
 from engine.weights.sources.source import Safetensors
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.errors import SetupError
-from tests.engine.harness import BUILDS, FLOAT32, make_backend
+from tests.engine.harness import BUILDS, FLOAT32, make_backend, slow_but
 from tests.engine.models.test_models import STEPS, TOKENS, decoded_logits
 from tests.engine.weights.quantized import CASES, edit_config, edit_tensors
+from tests.support.checkpoints import save_tiny_llama
 
 GATE = "model.layers.0.mlp.gate_proj"
 
@@ -93,7 +94,11 @@ def test_kept_codes_and_scales_are_the_checkpoints_own(made):
     assert torch.equal(scales[:, 3], tensors[f"{GATE}.weight_scale"].half())
 
 
-@pytest.mark.parametrize("name", CASES)
+# One of each layout. The test above has the values of every case.
+QUICK = ["awq", "gptq-4-desc-act", "w8a8", "mixed", "fp8-experts"]
+
+
+@pytest.mark.parametrize("name", slow_but(CASES, QUICK))
 def test_logits_follow_transformers_on_the_librarys_weights(made, name):
     folder, oracle = made(name)
     expected = oracle(torch.tensor([TOKENS])).logits[0, -sum(STEPS) :]
@@ -146,15 +151,16 @@ def test_the_cache_tells_schemes_over_the_same_tensors_apart(copy, load):
     assert error(decoded_logits(wrong.backend), decoded_logits(right.backend)) > 0.05
 
 
-def test_vllms_names_check_the_checkpoints_kind(made, load, tiny_model, caplog):
+def test_vllms_names_check_the_checkpoints_kind(made, load, tmp_path, caplog):
+    plain = save_tiny_llama(tmp_path / "plain", vocab_size=64)
     caplog.set_level("INFO")
     load(made("awq")[0], quantization="awq_marlin")
     assert "Loading float32 and int4 weights" in caplog.text
     with pytest.raises(SetupError, match=r"is gptq, but the checkpoint is awq. Leave the flag out"):
         load(made("awq")[0], quantization="gptq")
     with pytest.raises(SetupError, match="is awq, but the checkpoint is not quantised"):
-        load(tiny_model, quantization="awq")
-    load(tiny_model, quantization="fp8")
+        load(plain, quantization="awq")
+    load(plain, quantization="fp8")
     assert "Loading int8 weights" in caplog.text
 
 

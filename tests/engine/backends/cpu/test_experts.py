@@ -19,6 +19,7 @@ from tests.engine.harness import (
     ROTATED,
     every_build,
     every_format,
+    fastest_build_first,
     has_bf16_products,
     make_backend,
     one_op,
@@ -62,7 +63,7 @@ def test_nan_logits_route_to_distinct_experts(build):
         assert len(set(numbers) & set(range(6))) == 4
 
 
-@every_build
+@fastest_build_first
 @every_format
 @settings(max_examples=6)
 @given(

@@ -23,6 +23,7 @@ from tests.engine.harness import (
     blank_kv,
     every_build,
     every_format,
+    fastest_build_first,
     has_bf16_products,
     one_op,
     randn,
@@ -32,7 +33,7 @@ from tests.engine.harness import (
 every_dtype = pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
 
 
-@every_build
+@fastest_build_first
 @every_format
 @settings(max_examples=25)
 @given(
@@ -181,7 +182,7 @@ def test_store_kv_rounds_as_torch_does(build, dtype):
     assert_close(*caches, rtol=0, atol=0, equal_nan=True)
 
 
-@every_build
+@fastest_build_first
 @every_dtype
 @settings(max_examples=20)
 @given(

@@ -23,6 +23,7 @@ from tests.engine.backends.gpu.harness import (
     on_a_card,
 )
 from tests.engine.families import CASES
+from tests.engine.harness import slow_but
 from tests.support.checkpoints import TINY
 
 SMALL = TINY | {"vocab_size": 100, "num_hidden_layers": 1, "intermediate_size": 48}
@@ -51,7 +52,7 @@ def random_kv(program):
 FEW = ["qwen3_moe_unnormalised", "gemma3_text", "granitemoe", "glm4"]
 
 
-@pytest.mark.parametrize("name", FEW if KIND == "cpu" else CASES)
+@pytest.mark.parametrize("name", slow_but(FEW, FEW[:2]) if KIND == "cpu" else CASES)
 def test_families_agree_with_the_reference(name):
     program = model(name, num_hidden_layers=3 if KIND != "cpu" else 1 + (name in FEW[:2]))
     steps = STEPS[:1] if KIND == "cpu" else STEPS

@@ -28,6 +28,7 @@ from tests.engine.backends.gpu.harness import (
     on_a_card,
     record,
 )
+from tests.engine.harness import slow_but
 from tests.support.gpu_stand_in.device import device_of
 
 EXACT = TOLERANCES["float32"]
@@ -150,7 +151,7 @@ def mixture(ops, count=3):
     return ops.experts(ops.input(40), ops.route(ops.input(count), 2, False), gate_up, down)
 
 
-@every_format
+@pytest.mark.parametrize("precision", slow_but(PRECISIONS, [FLOAT32, PRECISIONS[-1]]), ids=str)
 def test_experts(precision):
     assert error(record(mixture), rows(1, 2, 3), precision) < TOLERANCES[precision.dtype]
 

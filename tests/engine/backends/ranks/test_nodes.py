@@ -101,8 +101,8 @@ def ending(node, status):
     wait_for(gone, 10)
 
 
-@pytest.mark.parametrize("kind", ["dense", "experts"])
-@pytest.mark.parametrize("sizes", [(2, 1), (1, 2)])
+@pytest.mark.parametrize("kind", ["dense", pytest.param("experts", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("sizes", [pytest.param((2, 1), marks=pytest.mark.slow), (1, 2)])
 def test_the_two_sides_may_differ_and_agree_with_single_ranks(started, kind, sizes):
     mixed, single = started(kind).routed(*sizes), started(kind).routed(1, 1)
     streams = [Stream(mixed.stub, job) for job in (GREEDY, SEEDED)]
@@ -139,7 +139,9 @@ def test_a_grammar_and_the_prompts_logprobs_work_across_ranks(started):
         assert ours and agree(ours, theirs)
 
 
-@pytest.mark.parametrize(("kind", "mlps"), [("dense", 1), ("experts", 4)])
+@pytest.mark.parametrize(
+    ("kind", "mlps"), [("dense", 1), pytest.param("experts", 4, marks=pytest.mark.slow)]
+)
 def test_each_rank_holds_only_its_share_of_the_split_weights(started, kind, mlps):
     def weights(pid):
         [path] = {m.path for m in psutil.Process(pid).memory_maps() if m.path.endswith(".kvrelay")}
@@ -189,6 +191,7 @@ def served_by(stream):
     return dict(stream.call.initial_metadata())["x-kvrelay-decode"]
 
 
+@pytest.mark.slow
 def test_a_frozen_rank_ends_its_node_and_the_prompt_is_computed_elsewhere(started):
     nodes = started("experts")
     mesh, expected = nodes.routed(2, 1), Stream(nodes.routed(1, 1).stub, GREEDY).result()
@@ -204,6 +207,7 @@ def test_no_rank_outlives_a_killed_node(started):
         node.process.kill()
 
 
+@pytest.mark.slow
 def test_a_node_drains_when_all_its_processes_are_signalled(started):
     nodes = started("experts")
     node, mesh = nodes.decode(2), nodes.routed(1, 2)
@@ -218,6 +222,7 @@ def test_a_node_drains_when_all_its_processes_are_signalled(started):
     assert "error" not in node.log.read_text()
 
 
+@pytest.mark.slow
 def test_serve_splits_both_kinds_of_node(tiny_model, started):
     with serve(tiny_model, "-tp", "2", "--disaggregate=always", *FLAGS) as mesh:
         answer = Stream(mesh.stub, GREEDY).result()

@@ -25,7 +25,7 @@ from engine.weights.sources.source import RandomWeights
 from kvrelay.internal.errors import SetupError
 from tests.engine.backends.ranks.threads import CPUS, followers_that, split_backend
 from tests.engine.families import CASES
-from tests.engine.harness import BUILDS, FLOAT32, make_backend
+from tests.engine.harness import BUILDS, FLOAT32, make_backend, slow_but
 from tests.engine.models.test_models import assert_same, decoded_logits, oracle_logits
 from tests.engine.weights import quantized
 from tests.engine.weights.test_quantized import error, opened
@@ -42,7 +42,11 @@ def split_logits(*args, cached=(), **options):
         return decoded_logits(backend, cached, shape)
 
 
-@pytest.mark.parametrize("name", CASES)
+# Between them they have biases, fused tensors, norms of heads, windows and both kinds of experts.
+QUICK = ["llama_tied_with_biases", "phi3", "gemma3", "qwen3_moe", "granitemoe"]
+
+
+@pytest.mark.parametrize("name", slow_but(CASES, QUICK))
 def test_two_ranks_equal_transformers_in_every_family(name, tmp_path):
     model_type, config = CASES[name]
     folder = save_tiny(tmp_path, model_type, vocab_size=301, **config)
