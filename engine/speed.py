@@ -16,7 +16,8 @@ from kvrelay.internal.scheduling.cost import Cost
 _FIRST_COVARIANCE = 0.3**2 + np.diag([1.0, 0.15, 0.4]) ** 2
 _DRIFT_PER_SECOND = 0.03**2 + np.diag([0.01, 0.004, 0.004]) ** 2
 # Of one timing: a share of it, and the seconds by which the system may have held it up.
-_NOISE_SHARE, _NOISE_SECONDS = 0.08, 0.01
+_NOISE_SHARE = 0.08
+_NOISE_SECONDS = 0.01
 # A node that looks slow gets no work to prove otherwise, so while it idles a slowdown fades.
 _FADE_SECONDS = 120
 

@@ -15,7 +15,8 @@ _LONG_SECONDS = 0.01
 
 def probe(kind: str, cpu_threads: int) -> Probe:
     assert kind in ("cuda", "xpu")
-    if problem := why_unusable("cuda" if kind == "cuda" else "xpu"):
+    problem = why_unusable("cuda" if kind == "cuda" else "xpu")
+    if problem:
         return Probe(problem)
     count = torch.get_device_module(kind).device_count()
     if not cpu_threads:

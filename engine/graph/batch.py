@@ -60,7 +60,10 @@ class Batch:
         for table, entry in zip(self.tables, entries, strict=True):
             table[: len(entry.table)] = entry.table
 
-        rows, temperatures, top_ps, keys = [], [], [], []
+        rows = []
+        temperatures = []
+        top_ps = []
+        keys = []
         for entry, end in zip(entries, starts[1:], strict=True):
             if sampling := entry.sampling:
                 for back in reversed(range(entry.logit_rows)):

@@ -100,7 +100,8 @@ def _attention_cost(instruction: Instruction) -> OpCost:
 
 
 # The widths of the sample cases. int8 weights can be rotated only if they have _WIDE inputs.
-_WIDTH, _WIDE = 128, 256
+_WIDTH = 128
+_WIDE = 256
 
 
 def _matrix(name: str, outputs: int, inputs: int) -> Matrix:

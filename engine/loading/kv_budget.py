@@ -12,7 +12,8 @@ from kvrelay.internal.units import format_size
 DEFAULT_SHARE = 0.5
 # Nodes that claim memory cannot know how many will follow. Each takes a part of what is left of a
 # larger share: 27%, 18%, 12% and so on.
-_CLAIMABLE_SHARE, _CLAIMED_PART = 0.8, 1 / 3
+_CLAIMABLE_SHARE = 0.8
+_CLAIMED_PART = 1 / 3
 
 
 class HostMemory(NamedTuple):
@@ -40,14 +41,16 @@ def plan_budget(
             f"The weights take {format_size(weight_bytes)}, but {format_size(free_bytes)} of "
             "memory is free. Try --quantization int8 or int4."
         )
-    default, takers = left * DEFAULT_SHARE / settings.local_nodes, "the weights"
+    default = left * DEFAULT_SHARE / settings.local_nodes
+    takers = "the weights"
     if host:
         shared = host.free_bytes - weight_bytes
         unclaimed = shared * _CLAIMABLE_SHARE - host.claimed_bytes
         one_sequence = sequence_bytes(settings, spec, settings.max_model_len or BLOCK_TOKENS)
         one_sequence += BLOCK_TOKENS * token_bytes
         default = min(default, unclaimed, max(unclaimed * _CLAIMED_PART, one_sequence))
-        left, takers = max(min(left, shared - host.claimed_bytes), 0), "the weights and other nodes"
+        left = max(min(left, shared - host.claimed_bytes), 0)
+        takers = "the weights and other nodes"
     allowed = settings.kv_cache_memory_bytes or max(int(default), 0)
     if allowed * settings.local_nodes > left:
         raise SetupError(

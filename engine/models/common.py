@@ -11,7 +11,8 @@ from engine.models.decoder import EMBEDDINGS, LM_HEAD, Decoder
 from engine.models.rope import make_rope, rope_parameters
 from kvrelay.internal.errors import SetupError
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL = "full_attention"
+SLIDING = "sliding_attention"
 
 
 def layer_count(file: ConfigFile) -> int:

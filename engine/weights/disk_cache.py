@@ -29,7 +29,8 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 2
 _TRAILER = struct.Struct("<8sI16sQ")
 _MAGIC = b"kvrelay\0"
-_SUFFIX, _UNFINISHED = ".kvrelay", ".kvrelay-unfinished"
+_SUFFIX = ".kvrelay"
+_UNFINISHED = ".kvrelay-unfinished"
 
 
 def default_folder() -> Path:

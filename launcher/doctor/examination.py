@@ -29,12 +29,14 @@ from launcher.doctor.software import describe_software
 from launcher.placement.nodes import MeshPlacement, place_beside_gpu, place_mesh, place_node
 from launcher.placement.topology import Topology, read_topology
 
-_USUAL_CONTEXT, _USUAL_HEAD_DIM = 4096, 128
+_USUAL_CONTEXT = 4096
+_USUAL_HEAD_DIM = 128
 
 
 def examine(settings: DoctorSettings) -> bool:
     """Prints the report. False if it names a problem."""
-    report, topology = Report(), read_topology()
+    report = Report()
+    topology = read_topology()
     report.section("Software", describe_software(metadata.distributions()))
     report.section(
         "Host", [*host.describe_system(), *host.describe_cpu(topology, _native.builds())]
@@ -73,8 +75,10 @@ def _settle_device(settings: DoctorSettings, report: Report) -> DoctorSettings:
 def _kernel_sets(
     settings: DoctorSettings, topology: Topology
 ) -> tuple[CpuKernels, GpuKernels | None]:
-    builds, wanted = _native.builds(), settings.kernels
-    if wanted not in (known := ("auto", *builds, *GPU_KERNELS)):
+    builds = _native.builds()
+    wanted = settings.kernels
+    known = ("auto", *builds, *GPU_KERNELS)
+    if wanted not in known:
         raise SetupError(f"--kernels {wanted} cannot be checked. These can: {', '.join(known)}.")
     torch.set_num_threads(1)  # torch's own threads must not compete with the pool
     node = place_node(topology, settings.cpus)

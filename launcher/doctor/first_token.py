@@ -24,7 +24,8 @@ from router.mesh.routing.estimate import HANDOVER_SECONDS
 # Bytes a second. The first is what a decode node assumes of a link that it has not measured.
 _LINKS = {"on one host, or over 10 GbE": 1e9, "over 2.5 GbE": 2.5e9 / 8, "over 1 GbE": 1e9 / 8}
 # The most rows, hidden size and past positions of a sample. A GPU needs more to be kept busy.
-_CPU_SAMPLE, _GPU_SAMPLE = (384, 2048, 4096), (2048, 4096, 8192)
+_CPU_SAMPLE = (384, 2048, 4096)
+_GPU_SAMPLE = (2048, 4096, 8192)
 _TIMED_SECONDS = 0.5
 
 
@@ -35,7 +36,8 @@ def prefill_seconds(kernels: KernelSet, model: OpenedModel, context: int) -> flo
         model.precision.dtype, model.precision.quantization or saved_format(model)
     )
     rows, width, past = _CPU_SAMPLE if kernels.memory.type == "cpu" else _GPU_SAMPLE
-    rows, width = min(rows, context), min(width, decoder.hidden_size)
+    rows = min(rows, context)
+    width = min(width, decoder.hidden_size)
     first = min(past, (context - rows) // 2)  # an average row has half of the prompt before it
 
     mlp, attention = (Ops(1, heads.kv_heads, heads.head_dim) for _ in range(2))
@@ -67,12 +69,14 @@ def routes(spec: CacheSpec, context: int, on_cpu: float, on_gpu: float | None) -
 def _flops_a_second(
     kernels: KernelSet, program: Program, precision: Precision, first: int, rows: int
 ) -> float:
-    backend, pages = kernels.load(program, precision), (first + rows) // BLOCK_TOKENS + 1
+    backend = kernels.load(program, precision)
+    pages = (first + rows) // BLOCK_TOKENS + 1
     workspace = backend.workspace(Capacity(rows, rows, sequences=1, samples=1))
     workspace.view(program.inputs[0]).normal_()
     shape = (pages, 1, program.kv_heads, 2, BLOCK_TOKENS, program.head_dim)
     kv = torch.randn(shape, dtype=DTYPES[precision.dtype], device=kernels.memory)
-    batch, times = Batch([Entry([0] * rows, first, range(pages))]), list[float]()
+    batch = Batch([Entry([0] * rows, first, range(pages))])
+    times = list[float]()
     while len(times) < 3 or sum(times[1:]) < _TIMED_SECONDS:  # the first may compile
         started = time.perf_counter()
         run_whole(backend, workspace, batch, kv)

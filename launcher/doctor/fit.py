@@ -59,9 +59,11 @@ def saved_format(model: OpenedModel) -> str | None:
 def _rows(
     model: OpenedModel, context: int, plan: Callable[[int], KvBudget], *, on_gpu: bool = False
 ) -> Iterator[Row]:
-    dtype, saved = model.precision.dtype, saved_format(model)
+    dtype = model.precision.dtype
+    saved = saved_format(model)
     for quantization in (None, "int8", "int4"):
-        precision, weights = Precision(dtype, quantization), 0
+        precision = Precision(dtype, quantization)
+        weights = 0
         for matrix in model.program.matrices:
             stored = None if matrix.sensitive else saved
             weights += packed_bytes(matrix, precision.format_of(matrix, stored))

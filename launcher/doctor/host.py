@@ -39,7 +39,8 @@ def describe_system() -> Iterator[Row]:
 def describe_cpu(topology: Topology, builds: list[str], root: Path = Path("/")) -> Iterator[Row]:
     facts = dict(re.findall(r"^(.+?)\s*: (.*)$", (root / "proc/cpuinfo").read_text(), re.MULTILINE))
     flags = (facts.get("flags") or facts.get("Features", "")).split()
-    cores, numa_nodes = {c.core for c in topology.cpus}, {c.numa_node for c in topology.cpus}
+    cores = {c.core for c in topology.cpus}
+    numa_nodes = {c.numa_node for c in topology.cpus}
     yield Row("CPU", facts.get("model name", "unnamed"))
     yield Row("Features", " ".join(name for name in _FEATURES if name in flags) or "none of note")
     yield Row(

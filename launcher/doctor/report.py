@@ -7,7 +7,8 @@ from typing import Literal, NamedTuple
 
 from launcher.terminal import printable
 
-_LABEL_WIDTH, _LINE_WIDTH = 22, 100
+_LABEL_WIDTH = 22
+_LINE_WIDTH = 100
 
 
 class Row(NamedTuple):

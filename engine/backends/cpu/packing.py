@@ -25,7 +25,8 @@ from engine.weights.formats.precision import GROUP, Held, Quantized
 from engine.weights.formats.rotation import ROTATED_GROUP, ROTATED_INT8, Rotated
 from engine.weights.held import MatrixReader
 
-_PANEL, _STRIP = 16, 32
+_PANEL = 16
+_STRIP = 32
 _LINES_PER_GROUP = {"float32": 32, "bfloat16": 16, "float16": 16, "int8": 9, "int4": 5}
 
 

@@ -10,7 +10,7 @@ from engine.backends.gpu.inputs import Inputs, Shape
 
 
 class LaunchContext(NamedTuple):
-    """It holds nothing that differs between two batches of a shape, since a graph would keep it."""
+    """Holds only what is equal for all batches of a shape, since a graph would keep it."""
 
     device: Device
     dtype: torch.dtype  # of the operands of products

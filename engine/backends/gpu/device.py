@@ -108,9 +108,11 @@ class Device:
     def capture(self, work: Callable[[], None], pool: GraphPool) -> Callable[[], None]:
         """Records `work`, which has run before, without running it. The result replays it."""
         if self.kind == "xpu":
-            graph, options = self._api.XPUGraph(), {}
+            graph = self._api.XPUGraph()
+            options = {}
         else:
-            graph, options = self._api.CUDAGraph(), {"capture_error_mode": "thread_local"}
+            graph = self._api.CUDAGraph()
+            options = {"capture_error_mode": "thread_local"}
         collecting = gc.isenabled()
         gc.disable()  # freeing an old graph would spoil the capture
         try:

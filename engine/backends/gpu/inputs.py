@@ -37,7 +37,7 @@ class Shapes:
         return Shape(padded, min(room, _FEW_SAMPLES) if few else room, has_prompts)
 
     def all(self) -> list[Shape]:
-        """The largest first."""
+        """Returns every shape that a batch can have, the largest first."""
         sequences = self._capacity.sequences
         shapes = {self.of(min(rows, sequences), 0, False) for rows in self._rows}
         shapes |= {self.of(rows, n, True) for rows in self._rows[1:] for n in (0, rows)}
@@ -53,7 +53,8 @@ class Inputs:
         """`columns` is the most that a block table may have."""
         self.capacity = capacity
         self.table_entries = table_entries
-        rows, samples = capacity.rows, capacity.samples
+        rows = capacity.rows
+        samples = capacity.samples
         sizes = {
             "tokens": rows,
             "positions": rows,  # -1 in padding rows
@@ -67,7 +68,8 @@ class Inputs:
             "prompt_tiles": 4 * self.most_prompt_tiles(rows),
             "tables": table_entries,  # last, so that only what is used of it is copied
         }
-        self._slices, end = {}, 0
+        self._slices = {}
+        end = 0
         for name, size in sizes.items():
             self._slices[name] = slice(end, end + size)
             end += -(-size // 4) * 4  # Triton compiles anew for a pointer that is not aligned
@@ -86,7 +88,7 @@ class Inputs:
         return rows // TILE_TOKENS + min(self.capacity.sequences, rows // 2)
 
     def send(self, batch: Batch | None, page_tokens: int) -> None:
-        """With no batch, every row is padding. The copy before must have ended."""
+        """Queues a batch's copy, or all padding if None. The copy before must have ended."""
         used = self._slices["tables"].start
         self._array[:used] = 0
         self._host["positions"][:] = -1
@@ -98,7 +100,8 @@ class Inputs:
 
 
 def _sections(batch: Batch, page_tokens: int) -> dict[str, np.ndarray]:
-    counts, rows = np.diff(batch.starts), np.arange(len(batch))
+    counts = np.diff(batch.starts)
+    rows = np.arange(len(batch))
     sequences = np.repeat(np.arange(len(counts)), counts)
     places = rows - batch.starts[sequences]  # of each row in its sequence's share
     positions = batch.firsts[sequences] + places

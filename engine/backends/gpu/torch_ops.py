@@ -66,7 +66,7 @@ def experts(
 def attention(
     context: reference.ForwardContext, queries: Tensor, layer: int, scale: float, window: int
 ) -> Tensor:
-    """Over a piece of the past at a time. All of a long prompt's scores would not fit a card."""
+    """Attends to a piece of the past at a time, since all the scores may not fit a card."""
     _, _, kv_heads, _, page, dim = context.kv.shape
     out = torch.empty_like(queries)
     for first, (rows, positions, table) in zip(
@@ -76,8 +76,10 @@ def attention(
         reach = window or end
         # [KV head, row and query head of its group, dim]
         own = torch.unflatten(queries[rows] * scale, 1, (kv_heads, -1, dim)).movedim(1, 0)
-        own, places = own.flatten(1, 2), positions.repeat_interleave(own.shape[2])[:, None]
-        total, mass = torch.zeros_like(own), torch.zeros_like(own[..., :1])
+        places = positions.repeat_interleave(own.shape[2])[:, None]
+        own = own.flatten(1, 2)
+        total = torch.zeros_like(own)
+        mass = torch.zeros_like(own[..., :1])
         peak = mass - 1e30  # finite, so that a query that has seen nothing yet makes no NaN
         size = max(1, _PIECE_FLOATS // (kv_heads * max(len(places), 2 * dim)))
         for start in range(max(0, int(first) + 1 - reach), end, size):
@@ -87,8 +89,11 @@ def attention(
             unseen = (past > places) | (past <= places - reach)
             scores = (own @ keys.mT).masked_fill_(unseen, -torch.inf)
             higher = torch.maximum(peak, scores.amax(2, keepdim=True))
-            odds, fade, peak = scores.sub_(higher).exp_(), (peak - higher).exp(), higher
-            total, mass = total * fade + odds @ values, mass * fade + odds.sum(2, keepdim=True)
+            odds = scores.sub_(higher).exp_()
+            fade = (peak - higher).exp()
+            peak = higher
+            total = total * fade + odds @ values
+            mass = mass * fade + odds.sum(2, keepdim=True)
         mixed = (total / mass).reshape(kv_heads, len(positions), -1)
         out[rows] = mixed.movedim(0, 1).flatten(1)
     return out
@@ -109,7 +114,7 @@ def sample(context: LaunchContext, logits: Tensor) -> Tensor:
 
 
 def _noise(keys: Tensor, count: int) -> Tensor:
-    """The reference's hash, in int64 because torch has little arithmetic for uint32."""
+    """Computes the reference's noise, in int64 since torch has little arithmetic for uint32."""
     mask = 0xFFFFFFFF
     low, high = (keys.long() & mask).split(1, 1)
     bits = torch.arange(count, device=keys.device) + low & mask
@@ -123,7 +128,8 @@ def _noise(keys: Tensor, count: int) -> Tensor:
 
 
 def _multiply(context: LaunchContext, x: Tensor, weight: Weight, expert: int = 0) -> Tensor:
-    x, first = x.to(context.dtype), expert * weight.outputs
+    x = x.to(context.dtype)
+    first = expert * weight.outputs
     size = max(1, _PIECE_WEIGHTS // weight.inputs) if weight.bits else weight.outputs
     pieces = []
     for start in range(0, weight.outputs, size):

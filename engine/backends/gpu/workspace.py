@@ -35,8 +35,11 @@ class GpuWorkspace:
     def __init__(
         self, bound: Bound, capacity: Capacity, on_progress: Callable[[], None], *, graphs: bool
     ) -> None:
-        program, device = bound.program, bound.device
-        self._bound, self._device, self._capacity = bound, device, capacity
+        program = bound.program
+        device = bound.device
+        self._bound = bound
+        self._device = device
+        self._capacity = capacity
         self._on_progress = on_progress
         held_as = bound.dtype if bound.launches else torch.float32
         self._activations = Activations(program, bound.plan, capacity, device.torch, held_as)
@@ -67,8 +70,9 @@ class GpuWorkspace:
         self._shape = self._shapes.of(*exact) if self._bound.launches else exact
 
     def run(self, ops: range, rows: range, heads: range) -> None:
-        """Returns at once, unless `ops` includes the program's last."""
-        program, count = self._bound.program, len(self._batch.sample_rows)
+        """Queues some ops. It waits for the card only if they include the program's last."""
+        program = self._bound.program
+        count = len(self._batch.sample_rows)
         if rows != range(len(self._batch)) or heads != range(program.kv_heads):
             raise ValueError("a GPU runs all rows and heads of a batch at once")
         self._has_waited = False
@@ -83,7 +87,8 @@ class GpuWorkspace:
             drawn = count if len(body) < len(ops) else 0
             self._sample(drawn)
             self._wait()
-            tokens, sums = self._sampled_here.numpy()[:drawn], self._sums_here.numpy()[:drawn]
+            tokens = self._sampled_here.numpy()[:drawn]
+            sums = self._sums_here.numpy()[:drawn]
             self._batch.sampled[:drawn] = np.where(np.isfinite(sums), tokens, NO_TOKEN)
 
     def view(self, value: Value) -> Tensor:
@@ -102,7 +107,7 @@ class GpuWorkspace:
         self._wait()
 
     def _check(self, batch: Batch, kv: Tensor) -> None:
-        """A kernel that strays does not fail alone: it takes the card from the whole process."""
+        """Refuses a bad batch, since a kernel that strays takes the card from the whole process."""
         most = self._capacity
         sizes = (len(batch), len(batch.firsts), len(batch.sample_rows))
         if sizes[0] > most.rows or sizes[1] > most.sequences or sizes[2] > most.samples:
@@ -123,6 +128,7 @@ class GpuWorkspace:
         return -(-self._bound.program.layers // kv.shape[1])
 
     def _send(self, batch: Batch | None, kv: Tensor) -> None:
+        """Copies a batch to the card, and drops the graphs if their addresses have moved."""
         if not self._has_waited:
             self._wait()
         outgrown = batch is not None and batch.tables.size > self._inputs.table_entries
@@ -131,11 +137,14 @@ class GpuWorkspace:
             self._inputs = Inputs(self._device, self._capacity, entries, self._most_columns)
         moved = outgrown or (kv.data_ptr(), kv.dtype) != (self._kv.data_ptr(), self._kv.dtype)
         if self._graphs and moved:  # they hold the addresses
-            self._graphs, self._pool = {}, self._device.graph_pool()
-        self._kv, self._has_waited = kv, False
+            self._graphs = {}
+            self._pool = self._device.graph_pool()
+        self._kv = kv
+        self._has_waited = False
         self._inputs.send(batch, kv.shape[-2])
 
     def _run_body(self) -> None:
+        """Runs all but sampling. With graphs, a shape's first run also captures its graph."""
         if replay := self._graphs.get(self._shape):
             replay()
             return
@@ -145,7 +154,8 @@ class GpuWorkspace:
             self._graphs[self._shape] = graph
 
     def _launch(self, ops: range) -> None:
-        instructions, launches = self._bound.program.instructions, self._bound.launches
+        instructions = self._bound.program.instructions
+        launches = self._bound.launches
         context = self._context()
         for index in ops:
             instruction = instructions[index]

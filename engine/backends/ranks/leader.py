@@ -17,7 +17,8 @@ class LeaderBackend:
 
     def __init__(self, rank: Rank, followers: Followers) -> None:
         own = rank.backend
-        self.name, self.plan = own.name, own.plan
+        self.name = own.name
+        self.plan = own.plan
         self.program = replace(own.program, layers=own.program.layers // rank.group.ranks)
         self._rank = rank
         self._followers = followers
@@ -40,7 +41,8 @@ class LeaderWorkspace(RankWorkspace):
         """`kv` was reserved through a SharedCacheSpec."""
         super().load(batch, kv)  # first, since it refuses a bad batch
         arrays = (batch.tokens, batch.starts, batch.firsts, batch.tables)
-        sizes, data = [each.size for each in arrays], np.concatenate(arrays, axis=None).tobytes()
+        sizes = [each.size for each in arrays]
+        data = np.concatenate(arrays, axis=None).tobytes()
         cache = (name_of(kv), list(kv.shape))
         self._followers.tell("load", id(self), *cache, batch.table_columns, sizes, data=data)
 

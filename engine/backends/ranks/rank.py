@@ -21,7 +21,8 @@ class Rank:
 class RankWorkspace:
     def __init__(self, rank: Rank, capacity: Capacity) -> None:
         self._group = rank.group
-        self._program, plan = rank.backend.program, rank.backend.plan
+        self._program = rank.backend.program
+        plan = rank.backend.plan
         self._own = rank.backend.workspace(capacity)
         self._parts = {
             index: (self._own.view(out), plan.extent_of(out))

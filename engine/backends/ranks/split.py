@@ -94,14 +94,17 @@ class _Splitter:
         """Notes the values that an instruction divides. Later instructions come first."""
         match spec_of(instruction).sharding:
             case Sharding.HEADS:
-                values, unit = [*instruction.reads, instruction.out], head_dim
+                values = [*instruction.reads, instruction.out]
+                unit = head_dim
             case Sharding.CHANNELS:
-                values, unit = [*instruction.reads, instruction.out], GROUP
+                values = [*instruction.reads, instruction.out]
+                unit = GROUP
             case Sharding.FOLLOWS_HEADS if instruction.out in self._kept:
                 vectors = (arg for arg in instruction.args.values() if isinstance(arg, Vector))
                 if any(vector.size != head_dim for vector in vectors):
                     return  # it spans several heads
-                values, unit = [instruction.args["x"]], head_dim
+                values = [instruction.args["x"]]
+                unit = head_dim
             case _:
                 return
         self._divided.add(index)

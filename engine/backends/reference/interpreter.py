@@ -62,7 +62,8 @@ class InterpreterWorkspace:
         self._buffers = [torch.empty(rows[b.extent], b.width) for b in backend.plan.buffers]
 
     def load(self, batch: Batch, kv: Tensor) -> None:
-        self._batch, self._kv = batch, kv
+        self._batch = batch
+        self._kv = kv
 
     def run(self, ops: range, rows: range, heads: range) -> None:
         context = reference.ForwardContext(self._batch, self._kv, rows)

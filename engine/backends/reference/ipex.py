@@ -22,7 +22,7 @@ _SLOT_PAGE = 256
 
 
 def check_installed(precision: Precision) -> None:
-    """Before the import, which beside another torch fails with a traceback of its own."""
+    """Refuses what IPEX cannot run. Its import, beside another torch, would crash."""
     try:
         installed = metadata.version(_PACKAGE)
     except metadata.PackageNotFoundError:
@@ -68,7 +68,8 @@ class IpexBackend(Interpreter):
         residual: Tensor | None,
     ) -> Tensor:
         x = x.to(self._dtype).contiguous()
-        packed, handle = weight.get_weight(), weight.get_data_handle()
+        packed = weight.get_weight()
+        handle = weight.get_data_handle()
         out: Tensor = torch.ops.torch_ipex.ipex_linear(x, packed, None, handle, None).float()
         for term in (bias, residual):
             out = out if term is None else out.add_(term)
@@ -79,7 +80,9 @@ class IpexBackend(Interpreter):
     ) -> Tensor:
         keys, values, tables = _pages(context, layer)
         heads = queries.unflatten(1, (-1, keys.shape[-1])).to(self._dtype).contiguous()
-        out, starts, lengths = torch.empty_like(heads), [0], []
+        out = torch.empty_like(heads)
+        starts = [0]
+        lengths = []
         for rows, positions, _ in context.sequences():
             starts.append(rows.stop)
             lengths.append(int(positions[-1]) + 1)

@@ -29,7 +29,8 @@ class ForwardContext:
     def sequences(self, layer: int = 0) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Yields each sequence's rows of the operands, their positions, and the layer's table."""
         tables = self.batch.tables[:, layer // self.kv.shape[1] :: self.batch.table_columns]
-        starts, device = self.batch.starts.tolist(), self.kv.device
+        starts = self.batch.starts.tolist()
+        device = self.kv.device
         for s, first in enumerate(self.batch.firsts.tolist()):
             begin, end = max(starts[s], self.rows.start), min(starts[s + 1], self.rows.stop)
             if begin < end:
@@ -45,7 +46,7 @@ def embed(context: ForwardContext, table: Tensor) -> Tensor:
 
 
 def rms_norm(context: ForwardContext, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Over each run of the weight's length: a whole row, or each head."""
+    """Normalises each run of the weight's length: a whole row, or each head."""
     runs = torch.unflatten(x, 1, (-1, len(weight)))
     return (runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + eps) * weight).flatten(1)
 
@@ -70,7 +71,7 @@ def gelu_mul(context: ForwardContext, gate: Tensor, up: Tensor) -> Tensor:
 
 
 def route(context: ForwardContext, logits: Tensor, count: int, normalize: bool) -> Tensor:
-    """The numbers of each row's `count` likeliest experts, best first, and then their weights.
+    """Returns each row's `count` likeliest experts, best first, and then their weights.
 
     Of experts that tie, the lower number comes first.
     """
@@ -88,7 +89,7 @@ def experts(
     gate_up: Sequence[Tensor],
     down: Sequence[Tensor],
 ) -> Tensor:
-    """The weighted sum of each row's experts. The first half of a `gate_up` is the gate."""
+    """Sums each row's experts by their weights. The first half of a `gate_up` is the gate."""
     chosen, weights = routes.chunk(2, -1)
     out = x.new_zeros(len(x), len(down[0]))
     for expert in torch.unique(chosen.long()).tolist():
@@ -101,7 +102,7 @@ def experts(
 
 
 def rope_angles(context: ForwardContext, frequencies: Tensor, magnitude: float) -> Tensor:
-    """Each position's cosines, then its sines, all times `magnitude`."""
+    """Returns each position's cosines, then its sines, all times `magnitude`."""
     angles = (
         torch.cat([positions for _, positions, _ in context.sequences()])[:, None] * frequencies
     )
@@ -113,7 +114,8 @@ def rope(context: ForwardContext, x: Tensor, angles: Tensor, interleaved: bool) 
 
     Angle i turns channels i and i + n / 2, or if `interleaved`, 2i and 2i + 1.
     """
-    n, cos, sin = angles.shape[1], *angles[:, None].chunk(2, -1)
+    n = angles.shape[1]
+    cos, sin = angles[:, None].chunk(2, -1)
     heads = torch.unflatten(x, 1, (-1, context.kv.shape[-1]))
     a, b = (slice(0, n, 2), slice(1, n, 2)) if interleaved else (slice(n // 2), slice(n // 2, n))
     out = heads.clone()
@@ -177,7 +179,7 @@ def sample(context: ForwardContext, logits: Tensor) -> None:
 
 
 def _gumbel_noise(key: int, count: int) -> Tensor:
-    """A hash of the key and the token id, so it is the same on every device."""
+    """Makes noise from a hash of the key and the token id, so it is the same on every device."""
     bits = np.arange(count, dtype=np.uint32) + np.uint32(key & 0xFFFFFFFF)
     for salt in (0, key >> 32):  # two rounds of MurmurHash3's finaliser
         bits ^= np.uint32(salt)

@@ -57,7 +57,8 @@ class GpuTarget:
         self._budget_beside(self._weight_bytes, self._memory)
 
     def load_weights(self) -> Backend:
-        model, device = self.model, self._device
+        model = self.model
+        device = self._device
         kernels = _choose_kernels(self._settings, device, model, self._pool_spec)
         eager = self._settings.enforce_eager
         graphs = device.graphs_by_default if eager is None else not eager
@@ -75,7 +76,8 @@ class GpuTarget:
         return Speedometer(first_guess(backend.program, backend.plan, one, many, count), lambda: 1)
 
     def plan_cache(self) -> CachePlan:
-        backend, device = self._backend, self._device
+        backend = self._backend
+        device = self._device
         # Measured again, for the weights' true size, and since others may have taken memory.
         weights = device.held_bytes()
         memory = self._memory._replace(free=device.memory()[0] + weights)
@@ -115,7 +117,8 @@ def open_device(settings: DeviceSettings) -> Device:
         raise SetupError(
             f"--kernels {settings.kernels} cannot run on a GPU. These can: auto, triton, torch."
         )
-    if problem := why_unusable(kind):
+    problem = why_unusable(kind)
+    if problem:
         raise unusable(kind, problem)
     return Device(kind)
 
@@ -142,12 +145,14 @@ def _choose_kernels(
     """Returns the fastest kernels that agree with the reference: triton or torch."""
     log.info("Compiling and checking the kernels")
     if settings.kernels != "torch":
-        if not (fault := _first_fault("triton", device, model, spec)):
+        fault = _first_fault("triton", device, model, spec)
+        if not fault:
             return "triton"
         if settings.kernels == "triton":
             raise SetupError(f"Cannot use --kernels triton. {fault}")
         log.warning("Trying slower PyTorch ops on the GPU. See `kvrelay doctor`. %s", fault)
-    if fault := _first_fault("torch", device, model, spec):
+    fault = _first_fault("torch", device, model, spec)
+    if fault:
         raise SetupError(
             f"PyTorch's ops are wrong on the {device.name}. {fault}. {_CHECK_THE_CARD}"
         )

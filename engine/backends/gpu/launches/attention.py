@@ -29,8 +29,11 @@ def attention(
 ) -> None:
     _, page_layers, kv_heads, _, page, dim = context.kv.shape
     column, page_layer = divmod(layer, page_layers)
-    rows, heads, block_dim = len(out), out.shape[1] // dim, max(power_of_2(dim), 16)
-    group, inputs = heads // kv_heads, context.inputs
+    rows = len(out)
+    heads = out.shape[1] // dim
+    block_dim = max(power_of_2(dim), 16)
+    group = heads // kv_heads
+    inputs = context.inputs
     # Enough programs to keep every core's loads in flight. Prompts have fewer for their rows.
     wanted = context.device.cores * (32 if context.shape.has_prompts else 8)
     splits = min(power_of_2(-(-wanted // (rows * kv_heads))), _MOST_SPLITS)
