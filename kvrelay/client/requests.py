@@ -40,6 +40,7 @@ class Options(TypedDict, total=False):
     priority: int
     cache_salt: str
     json_schema: Json
+    strict: bool
     json_object: bool
     regex: str
     choice: Sequence[str]

@@ -8,11 +8,23 @@ import llguidance
 from pydantic import Field, field_validator, model_validator
 
 from kvrelay.internal.grammar.compiler import MAX_GRAMMAR_BYTES, GrammarError
+from kvrelay.internal.grammar.json_schema import prepared
 from router.requests.json_body import read_json
 from router.requests.schema import FailFastList, Json, Schema
 
 # Bounded, since a weak model that may pad for ever sometimes does.
 _WHITESPACE = r"[ \t\n]{1,40}"
+_SCHEMA_KEYWORDS = {
+    "type",
+    "properties",
+    "items",
+    "enum",
+    "const",
+    "$ref",
+    "anyOf",
+    "oneOf",
+    "allOf",
+}
 _LARK_START = re.compile(r"^[ \t]*[?!]start\s*:", re.MULTILINE)  # llguidance takes these for GBNF
 
 
@@ -20,6 +32,7 @@ class StructuredOutputs(Schema):
     """As vLLM spells it. At most one format may be set."""
 
     json_schema: Json | None = Field(default=None, validation_alias="json")
+    strict: bool = False  # a keyword of the schema that cannot be enforced is an error
     json_object: bool = False
     regex: str | None = None
     choice: FailFastList[str] | None = Field(default=None, min_length=1)
@@ -44,7 +57,10 @@ class StructuredOutputs(Schema):
         return bool(self._count())
 
     def to_grammar(self) -> str | None:
-        """Returns the grammar in llguidance's format, not yet compiled. None if none is set."""
+        """Returns the grammar in llguidance's format, or None if none is set.
+
+        It is not yet compiled, but loosening a schema blocks.
+        """
         try:
             if self.json_object or self.json_schema is not None:
                 return self._json_grammar()
@@ -70,7 +86,8 @@ class StructuredOutputs(Schema):
         spacing: Json = {"whitespace_pattern": self.whitespace_pattern}
         if self.disable_any_whitespace:
             spacing = {"whitespace_flexible": False}
-        return json.dumps({"grammars": [{"json_schema": {"x-guidance": spacing} | schema}]})
+        schema = prepared(schema, spacing, strict=self.strict)
+        return json.dumps({"grammars": [{"json_schema": schema}]})
 
     def _count(self) -> int:
         formats = (self.json_schema, self.regex, self.choice, self.grammar)
@@ -79,13 +96,27 @@ class StructuredOutputs(Schema):
 
 class NamedSchema(Schema):
     json_schema: Json = Field({"type": "object"}, validation_alias="schema")
+    strict: bool = False
 
 
 class ResponseFormat(Schema):
-    """As OpenAI spells it."""
+    """As OpenAI spells it, or with the schema where llama.cpp and others take it."""
 
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: NamedSchema | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _find_schema(cls, fields: Any) -> Any:
+        match fields:
+            case {"json_schema": dict(inner)}:
+                if inner.get("schema") is None and not _SCHEMA_KEYWORDS.isdisjoint(inner):
+                    return fields | {
+                        "json_schema": {"schema": inner, "strict": inner.get("strict")}
+                    }
+            case {"schema": schema} | {"value": schema} if schema is not None:
+                return fields | {"json_schema": {"schema": schema, "strict": fields.get("strict")}}
+        return fields
 
     @model_validator(mode="after")
     def _has_its_schema(self) -> Self:
@@ -95,6 +126,7 @@ class ResponseFormat(Schema):
 
     def as_fields(self) -> Json:
         """Returns the same format as fields of StructuredOutputs."""
-        if self.type == "json_schema" and self.json_schema:
-            return {"json": self.json_schema.json_schema}
+        is_plain_text = self.type == "text" and "type" in self.model_fields_set
+        if self.json_schema and not is_plain_text:
+            return {"json": self.json_schema.json_schema, "strict": self.json_schema.strict}
         return {"json_object": True} if self.type == "json_object" else {}

@@ -8,10 +8,10 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.checkpoint.limits import text_model
+from kvrelay.internal.checkpoint.tokenizer_spec import tokenizer_spec
 from kvrelay.internal.grammar import trial as grammar_trial
 
 MAX_GRAMMAR_BYTES = 256 * 1024
-_TRIED_ABOVE_BYTES = 4 * 1024  # a smaller one cannot nest deeply enough to overflow a stack
 # llguidance's own limits bound the rest: 500,000 symbols, and some 20 ms of lexing for a token.
 _LIMITS = LLParserLimits(verbose_errors=False)
 _REASON_CHARACTERS = 500
@@ -37,9 +37,9 @@ class Grammars:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         # Padding or truncation, left from training, would alter the text that a grammar forces.
-        spec = checkpoint.read_json("tokenizer.json")
+        spec = tokenizer_spec(checkpoint)
         spec.update(padding=None, truncation=None)
-        added = {token["content"]: token["id"] for token in spec.get("added_tokens") or []}
+        added = {token["content"]: token["id"] for token in spec["added_tokens"]}
         tokenizer_size = max(len(spec["model"]["vocab"]), max(added.values(), default=-1) + 1)
         # A model's vocabulary is often padded past its tokenizer's, and now and then falls short.
         self.vocab_size = text_model(checkpoint.config).vocab_size or tokenizer_size
@@ -66,7 +66,7 @@ class Grammars:
         data = grammar.encode(errors="replace")
         if len(data) > MAX_GRAMMAR_BYTES:
             raise GrammarError(f"It has {len(data)} bytes, and the limit is {MAX_GRAMMAR_BYTES}.")
-        if len(data) > _TRIED_ABOVE_BYTES and not grammar_trial.survives(data):
+        if len(data) > grammar_trial.HARMLESS_BYTES and not grammar_trial.survives(data):
             seconds = grammar_trial.CPU_SECONDS
             raise GrammarError(f"It nests too deeply, or takes more than {seconds} s to compile.")
         if not self._added.isdisjoint(_TAG.findall(grammar.replace("\\", ""))):

@@ -9,10 +9,12 @@ import resource
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 
 from llguidance import LLMatcher, LLTokenizer
 
 CPU_SECONDS = 5
+HARMLESS_BYTES = 4 * 1024  # a smaller grammar cannot nest deeply enough to overflow a stack
 _STACK_BYTES = 1 << 20  # less than any thread that will compile the grammar again
 
 
@@ -33,8 +35,13 @@ def _try(grammar: str) -> None:
     LLMatcher(LLTokenizer("byte"), grammar, log_level=0).compute_bitmask()
 
 
-if __name__ == "__main__":
+def run_confined(work: Callable[[], object]) -> None:
+    """Runs a child process's work, within the limits of time and stack."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
     threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=_try, args=[sys.stdin.buffer.read().decode()]).start()
+    threading.Thread(target=work).start()
+
+
+if __name__ == "__main__":
+    run_confined(lambda: _try(sys.stdin.buffer.read().decode()))

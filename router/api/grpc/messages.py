@@ -34,7 +34,10 @@ def read_options(request: pb.GenerateRequest | pb.ChatRequest) -> Options:
     }
     if name := options.WhichOneof("format"):
         value = list(options.choice.texts) if name == "choice" else fields[name]
-        fields["structured_outputs"] = {name.removesuffix("_schema"): value}
+        fields["structured_outputs"] = {
+            name.removesuffix("_schema"): value,
+            "strict": options.strict,
+        }
     return Options.parse(fields)
 
 

@@ -1,22 +1,14 @@
 """Makes a tool's JSON schema into one that llguidance compiles."""
 
-import json
-from typing import Any
-
-from llguidance import LLMatcher
-
-from kvrelay.internal.grammar import trial as grammar_trial
-from kvrelay.internal.grammar.compiler import MAX_GRAMMAR_BYTES
+from kvrelay.internal.grammar.json_schema import is_safe_to_compile, prepared
+from kvrelay.internal.grammar.loosening import JsonSchema, compile_error
 from router.errors import InvalidRequest
 from router.requests.tools import Tool
-
-JsonSchema = dict[str, Any]
 
 # Keywords by which an object may have keys that its `properties` do not list.
 OTHER_KEYS = frozenset({"patternProperties", "allOf", "anyOf", "oneOf", "$ref"})
 # No free whitespace, which a weak model can loop in. The separators are regexes.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-_HARMLESS_BYTES = 4 * 1024  # too few for a chain of references that overflows llguidance's stack
 
 
 def arguments_schema(tool: Tool) -> JsonSchema:
@@ -30,13 +22,16 @@ def arguments_schema(tool: Tool) -> JsonSchema:
 
 
 def compilable(schema: JsonSchema, tool: Tool, *, fallback: JsonSchema) -> JsonSchema:
-    """Returns the schema if it compiles. If not, a strict tool is refused, and others fall back."""
+    """Returns the schema, loosened unless the tool is strict.
+
+    If even that does not compile, a strict tool is refused, and others fall back.
+    """
     schema, error = _try_to_compile(schema, tool)
     if not error:
         return schema
     if tool.strict:
         raise unenforceable(tool, error)
-    return _with_options(fallback, tool)
+    return prepared(fallback, _LAYOUT, strict=False)
 
 
 def unenforceable(tool: Tool, reason: str) -> InvalidRequest:
@@ -47,43 +42,9 @@ def unenforceable(tool: Tool, reason: str) -> InvalidRequest:
 
 
 def _try_to_compile(schema: JsonSchema, tool: Tool) -> tuple[JsonSchema, str]:
-    """Returns the schema to use, and why it does not compile, which is "" if it does.
-
-    A tool that is not strict is tried without its patterns too: one lookahead should not cost it
-    all its checks.
-    """
-    schema = _with_options(schema, tool)
-    error = _compile_error(schema, tool)
-    if error and not tool.strict and (plainer := _without("pattern", schema)) != schema:
-        return plainer, _compile_error(plainer, tool)
-    return schema, error
-
-
-def _with_options(schema: JsonSchema, tool: Tool) -> JsonSchema:
-    leniency = {"lenient": not tool.strict, "coerce_one_of": not tool.strict}
-    # Descriptions are most of an agent's schemas, and would count against a grammar's size.
-    return {**_without("description", schema), "x-guidance": _LAYOUT | leniency}
-
-
-def _without(keyword: str, part: Any, levels: int = 16) -> Any:
-    """Removes a keyword whose value is a string, which tells it from a property of that name."""
-    if levels and isinstance(part, list):
-        return [_without(keyword, each, levels - 1) for each in part]
-    if levels and isinstance(part, dict):
-        return {
-            key: value if key in ("const", "enum") else _without(keyword, value, levels - 1)
-            for key, value in part.items()
-            if not (key == keyword and isinstance(value, str))
-        }
-    return part
-
-
-def _compile_error(schema: JsonSchema, tool: Tool) -> str:
-    grammar = json.dumps({"grammars": [{"json_schema": schema}]})
+    """Returns the schema to use, and why it does not compile, which is "" if it does."""
+    schema = prepared(schema, _LAYOUT, strict=tool.strict)
     # Refused even if not strict, or each of a request's tools could use up a trial's time.
-    if len(grammar) > MAX_GRAMMAR_BYTES or (
-        len(grammar) > _HARMLESS_BYTES and not grammar_trial.survives(grammar.encode())
-    ):
+    if not is_safe_to_compile(schema):
         raise unenforceable(tool, "its schema is too large, or nests too deeply.")
-    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
-    return messages[0] if failed else ""
+    return schema, compile_error(schema)

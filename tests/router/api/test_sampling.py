@@ -209,7 +209,7 @@ async def test_a_format_that_does_not_compile_is_refused_before_any_node_hears(r
         ({"guided_json": {"type": "string", "pattern": "("}}, "does not compile"),
         ({"guided_json": {"$ref": "#/nowhere"}}, "does not compile"),
         ({"guided_json": "{"}, "not valid JSON"),
-        ({"guided_json": {"description": "x" * 300_000}}, "limit"),
+        ({"guided_json": {"const": "x" * 300_000}}, "limit"),
         ({"guided_regex": "["}, "does not compile"),
         ({"guided_grammar": "start: missing"}, "does not compile"),
         ({"guided_choice": []}, "choice"),

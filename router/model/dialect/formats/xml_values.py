@@ -5,12 +5,12 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from kvrelay.internal.grammar.loosening import JsonSchema
 from router.model.dialect.json_text import INVALID, decode, encode
 from router.model.dialect.lark import Lark, literal, one_of
 from router.model.dialect.reader import Reader, Reading, Sink
 from router.model.dialect.schemas import (
     OTHER_KEYS,
-    JsonSchema,
     arguments_schema,
     compilable,
     unenforceable,

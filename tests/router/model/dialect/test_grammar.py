@@ -192,7 +192,7 @@ def test_only_a_strict_schema_has_to_compile(family, schema):
     assert refusal.value.param == "tools"
 
 
-def test_a_pattern_that_does_not_compile_costs_only_the_patterns():
+def test_a_pattern_that_does_not_compile_costs_only_itself():
     properties = {"pattern": {"enum": ["C"]}, "mail": {"type": "string", "pattern": "^(?!a)"}}
     tool = Tool("f", {"properties": properties, "required": ["pattern"]}, strict=False)
     grammar = dialect("mistral").grammar("</think>", None, ToolUse((tool,), True, False))
