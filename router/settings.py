@@ -76,6 +76,9 @@ class RouterSettings(CommonSettings):
     default_chat_template_kwargs: str = flag(
         "{}", "Variables for the chat template, as JSON. A request's own win.", parse=parse_json
     )
+    trust_special_tokens: bool = flag(
+        False, "Let a special token that is spelt out in a user's or a tool's text be that token."
+    )
     tool_call_parser: str | None = flag(
         None, "How the model writes tool calls, such as hermes. Default: as its template shows."
     )

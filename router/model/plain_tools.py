@@ -17,6 +17,20 @@ Write each call as:
 
 
 def spell_out_tools(messages: list[Json], tools: list[Json] | None) -> list[Json]:
+    plain = spell_out_results(spell_out_calls(messages))
+    if tools:
+        # Into whichever message is first, since not every template takes a system message.
+        lines = (json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        offer = _OFFER.format(tools="\n".join(lines))
+        plain[0] = plain[0] | {"content": f"{offer}\n\n{plain[0]['content']}"}
+    return plain
+
+
+def spell_out_calls(messages: list[Json]) -> list[Json]:
+    return list(map(_with_calls_in_content, messages))
+
+
+def spell_out_results(messages: list[Json]) -> list[Json]:
     plain: list[Json] = []
     for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:
@@ -24,12 +38,7 @@ def spell_out_tools(messages: list[Json], tools: list[Json] | None) -> list[Json
             results = (f"<tool_response>\n{each['content']}\n</tool_response>" for each in run)
             plain.append({"role": "user", "content": "\n".join(results)})
         else:
-            plain += map(_with_calls_in_content, run)
-    if tools:
-        # Into whichever message is first, since not every template takes a system message.
-        lines = (json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        offer = _OFFER.format(tools="\n".join(lines))
-        plain[0] = plain[0] | {"content": f"{offer}\n\n{plain[0]['content']}"}
+            plain += run
     return plain
 
 

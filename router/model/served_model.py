@@ -10,6 +10,7 @@ from kvrelay.internal.checkpoint.weight_files import sample_digest
 from kvrelay.internal.grammar.compiler import Grammars
 from kvrelay.v1.common_pb2 import Fingerprint
 from router.errors import ContextExceeded, InvalidRequest, NotFound
+from router.model.control_tokens import SEAM, ControlTokens
 from router.model.dialect import Dialect, read_back
 from router.model.long_text import decode_in_slices
 from router.model.sampling_defaults import sampling_defaults
@@ -35,6 +36,7 @@ class Model:
     tool_template: ChatTemplate | None  # takes the other's place in a chat with tools
     template_defaults: Json
     dialect: Dialect
+    control_tokens: ControlTokens | None  # None if any text may spell one
     grammars: Grammars
     sampling: SamplingOptions
     vocab_size: int
@@ -63,6 +65,7 @@ class Model:
             tokenizer=tokenizer,
             template=template,
             tool_template=tool_template,
+            control_tokens=None,
             template_defaults=json.loads(settings.default_chat_template_kwargs),
             dialect=dialect,
             grammars=grammars,
@@ -73,12 +76,33 @@ class Model:
         )
         if template or tool_template:
             dialect = read_back.checked(dialect, model.render, named=bool(parsers[0]))
-        return replace(model, dialect=dialect)
+        model = replace(model, dialect=dialect)
+        if settings.trust_special_tokens:
+            return model
+        return replace(model, control_tokens=model.find_control_tokens())
 
     @property
     def name(self) -> str:
         """The name that replies and metrics carry."""
         return self.names[0]
+
+    def find_control_tokens(self) -> ControlTokens:
+        """Returns the special tokens, and any other that the template frames a turn with.
+
+        DeepSeek's token for the user's turn, for one, is not marked as special.
+        """
+        tokenizer = self.tokenizer
+        markers = self.dialect.markers
+        templates = [each for each in (self.template, self.tool_template) if each]
+        framing = "".join(each.sample() for each in templates)
+        spellings = [
+            text
+            for token_id, text in tokenizer.added_tokens.items()
+            if token_id in tokenizer.special_ids
+            or (text in framing and text not in markers and not text.isspace())
+        ]
+        spellings += [text for text in markers if any(t.cuts_text_at(text) for t in templates)]
+        return ControlTokens(spellings, markers)
 
     def check_name(self, name: str) -> None:
         if name and name not in self.names:
@@ -108,14 +132,21 @@ class Model:
         if isinstance(prompt, list):
             self.check_token_ids(prompt, "prompt")
             return prompt
-        text = prompt if isinstance(prompt, str) else self.render(self.dialect, prompt)
-        if self.tokenizer.surely_exceeds(text, limit or _MAX_TOKENS):
+        is_text = isinstance(prompt, str)
+        pieces = (
+            [prompt] if isinstance(prompt, str) else self.render(self.dialect, prompt).split(SEAM)
+        )
+        text = "".join(pieces)
+        most = limit or _MAX_TOKENS
+        if len(pieces) > most or self.tokenizer.surely_exceeds(text, most):
             if limit:
                 raise ContextExceeded(limit, f"A prompt of {len(text)} characters has more.")
             raise InvalidRequest(f"The prompt has more than {_MAX_TOKENS} tokens.")
         if add_special_tokens is None:
-            add_special_tokens = isinstance(prompt, str)  # a template writes its own BOS
-        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens) if text else []
+            add_special_tokens = is_text  # a template writes its own BOS
+        if not text:
+            return []
+        return self.tokenizer.encode_pieces(pieces, add_special_tokens=add_special_tokens)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """Returns the text of a client's tokens. It is slow for many, and safe in any thread."""
@@ -123,7 +154,10 @@ class Model:
         return decode_in_slices(token_ids, self.tokenizer.decode)
 
     def render(self, dialect: Dialect, chat: Chat) -> str:
-        """Returns the chat's prompt, with its past calls as that dialect has them."""
+        """Returns the chat's prompt, with its past calls as that dialect has them.
+
+        It has a SEAM inside each control token that must stay text.
+        """
         template = self.tool_template if chat.tools and self.tool_template else self.template
         if template is None:
             raise InvalidRequest(
@@ -132,5 +166,11 @@ class Model:
                 param="messages",
             )
         variables = self.template_defaults | chat.template_variables()
+        continues = chat.continue_final_message
+        if self.control_tokens:
+            variables = self.control_tokens.as_text(variables, continue_final_message=continues)
         variables["messages"] = dialect.history(variables["messages"])
-        return template.render(variables, continue_final_message=chat.continue_final_message)
+        prompt = template.render(variables, continue_final_message=continues)
+        if variables.get("enable_thinking") is False and variables["add_generation_prompt"]:
+            return dialect.without_thought(prompt)
+        return prompt

@@ -2,6 +2,7 @@
 
 import json
 import uuid
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -18,8 +19,9 @@ from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.checkpoint.model_files import refuse_lfs_pointer
 from kvrelay.internal.errors import SetupError
 from router.errors import InvalidRequest
-from router.model.fitting import plainer_forms, with_one_system, without_system
-from router.model.plain_tools import spell_out_tools
+from router.model import fitting
+from router.model.contents import Content, MarkedChat
+from router.model.fitting import Step
 from router.requests.schema import Json
 
 
@@ -60,52 +62,118 @@ class ChatTemplate:
         return None if source is None else cls(source, special_tokens(checkpoint))
 
     def render(self, variables: Json, *, continue_final_message: bool = False) -> str:
-        """Returns the prompt's text. `variables` has at least `messages` and `tools`."""
-        messages = variables["messages"]
-        if self._lacks_system:
-            messages = without_system(messages)
-        elif self._lacks_late_system:
-            messages = with_one_system(messages)
-        if not self._takes_tools:
-            messages = spell_out_tools(messages, variables["tools"])
-        if continue_final_message:
-            return self._render_unfinished(variables, messages)
-        return self._run(variables | {"messages": messages})
+        """Returns the prompt's text. `variables` has at least `messages` and `tools`.
 
-    def _render_unfinished(self, variables: Json, messages: list[Json]) -> str:
+        Every text of the chat is in it, or else the chat is refused.
+        """
+        if self._lacks_system:
+            variables = variables | {"messages": fitting.without_system(variables["messages"])}
+        elif self._lacks_late_system:
+            variables = variables | {"messages": fitting.with_one_system(variables["messages"])}
+        if not self._takes_tools:
+            variables = fitting.with_plain_tools(variables)
+        if continue_final_message:
+            return self._render_unfinished(variables)
+        return self._run(variables, self._fit(variables))
+
+    def sample(self) -> str:
+        """Returns the prompt of a plain chat, which shows the tokens that frame a turn."""
+        roles = ("system", "user", "assistant", "user")
+        messages = [{"role": role, "content": "a"} for role in roles]
+        with suppress(InvalidRequest):
+            return self.render({"messages": messages, "tools": None, "add_generation_prompt": True})
+        return ""
+
+    def cuts_text_at(self, marker: str) -> bool:
+        """Whether a user's message loses its text before this marker, as in GLM-Z1's template."""
+        return self._keeps("user") and not self._keeps("user", ending=f"{marker}a")
+
+    def _render_unfinished(self, variables: Json) -> str:
         """Renders the chat up to the end of its final message's content."""
         # The text is cut at a mark, since a template may trim the message or repeat its words.
         mark = uuid.uuid4().hex
-        *earlier, last = messages
-        marked = [*earlier, last | {"content": last["content"] + mark}]
-        text, found, _ = self._run(variables | {"messages": marked}).partition(mark)
+        *earlier, last = variables["messages"]
+        marked = variables | {"messages": [*earlier, last | {"content": last["content"] + mark}]}
+        steps = self._fit(marked)
+        text, found, _ = self._run(marked, steps).partition(mark)
         if not found:
             raise InvalidRequest(
                 "The chat template leaves out the final message, so it cannot be continued.",
                 param="continue_final_message",
             )
-        whole = self._run(variables | {"messages": messages})
-        return text if whole.startswith(text) else text.rstrip()
+        with suppress(InvalidRequest):  # the template may refuse a final message that is empty
+            if not self._run(variables, steps).startswith(text):
+                return text.rstrip()
+        return text
 
-    def _run(self, variables: Json) -> str:
+    def _fit(self, variables: Json) -> list[Step]:
+        """Returns the steps after which the template takes the chat, and keeps all of its text.
+
+        For most chats there are none, which costs one rendering. The worst cost about a hundred.
+        """
+        chat = MarkedChat(variables)
+        steps, prompt = self._simplify(chat.variables, fitting.PLAINER_STEPS + fitting.LAST_STEPS)
+        missing = chat.missing_from(prompt)
+        for kind, mend in fitting.MENDING_STEPS:
+            if kind not in missing:
+                continue
+            with suppress(InvalidRequest):
+                mended = _reshaped(chat.variables, [*steps, mend])
+                more, prompt = self._simplify(mended, fitting.PLAINER_STEPS)
+                still_missing = chat.missing_from(prompt)
+                if still_missing < missing:
+                    steps += [mend, *more]
+                    missing = still_missing
+        if Content.DOCUMENT in missing:
+            raise InvalidRequest(
+                "The chat template leaves out documents, or their text. Put it in a message.",
+                param="documents",
+                code="unsupported_parameter",
+            )
+        if missing:
+            what = min(kind.value for kind in missing)
+            raise InvalidRequest(f"The chat template would leave out {what}.", param="messages")
+        return steps
+
+    def _simplify(self, variables: Json, steps: Sequence[Step]) -> tuple[list[Step], str]:
+        """Takes steps until the template accepts the chat. Returns those taken, and the prompt."""
         try:
-            return self._template.render(variables)
+            return [], self._run(variables)
+        except InvalidRequest:
+            taken = []
+            for step in steps:
+                plainer = step(variables)
+                if plainer != variables:
+                    variables = plainer
+                    taken.append(step)
+                    with suppress(InvalidRequest):
+                        return taken, self._run(variables)
+            raise
+
+    def _run(self, variables: Json, steps: Sequence[Step] = ()) -> str:
+        reshaped = _reshaped(variables, steps)
+        try:
+            return self._template.render(reshaped)
         except Exception as error:  # a template is a program, and odd messages break it in any way
-            for plainer in plainer_forms(variables):
-                with suppress(Exception):
-                    return self._template.render(plainer)
             raise InvalidRequest(
                 f"The chat template cannot render these messages: {error}", param="messages"
             ) from error
 
-    def _keeps(self, *roles: str) -> bool:
+    def _keeps(self, *roles: str, ending: str = "") -> bool:
         """Whether every message of a chat with these roles reaches the prompt."""
-        messages = [{"role": role, "content": uuid.uuid4().hex} for role in roles]
+        marks = {uuid.uuid4().hex: role for role in roles}
+        messages = [{"role": role, "content": mark + ending} for mark, role in marks.items()]
         try:
             text = self._template.render(messages=messages, add_generation_prompt=True)
         except Exception:
             return False
-        return all(message["content"] in text for message in messages)
+        return all(mark in text for mark in marks)
+
+
+def _reshaped(variables: Json, steps: Sequence[Step]) -> Json:
+    for step in steps:
+        variables = step(variables)
+    return variables
 
 
 def special_tokens(checkpoint: Checkpoint) -> dict[str, str]:

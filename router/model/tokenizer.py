@@ -2,12 +2,14 @@
 
 import functools
 import itertools
+import json
 import re
 from typing import Any
 
 import tokenizers
 
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.tokenizer_spec import tokenizer_spec
 from kvrelay.internal.errors import SetupError
 from router.model.long_text import encode_in_slices
 
@@ -49,6 +51,7 @@ class Tokenizer:
         self.size: int = backend.get_vocab_size()
         self._longest_token = max(map(len, backend.get_vocab()))  # in characters
         added = backend.added_tokens if _LIBRARY_COMPILES else backend.get_added_tokens_decoder()
+        self.added_tokens: dict[int, str] = {id_: token.content for id_, token in added.items()}
         self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
         # Decoders treat a text's first token specially, so a token is decoded behind this anchor.
         self._anchor = self.encode("a", add_special_tokens=False)
@@ -61,7 +64,7 @@ class Tokenizer:
     def load(cls, checkpoint: Checkpoint) -> "Tokenizer":
         path = checkpoint.folder / "tokenizer.json"
         try:
-            return cls(tokenizers.Tokenizer.from_file(str(path)))
+            return cls(tokenizers.Tokenizer.from_str(json.dumps(tokenizer_spec(checkpoint))))
         except Exception as error:  # the library raises nothing narrower
             raise SetupError(f"Cannot read {path}: {error}") from error
 
@@ -84,6 +87,16 @@ class Tokenizer:
             batch = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
             encoding = batch[0]
         token_ids: list[int] = encoding.ids
+        return token_ids
+
+    def encode_pieces(self, pieces: list[str], *, add_special_tokens: bool) -> list[int]:
+        """Returns the token ids of a text in pieces. No token spans two of them."""
+        token_ids = self.encode(pieces[0], add_special_tokens=add_special_tokens)
+        # Behind a line break, a later piece does not get the space that begins a text.
+        lead = "\n" if self.drops_first_space else ""
+        lead_length = len(self.encode(lead, add_special_tokens=False))
+        for piece in pieces[1:]:
+            token_ids += self.encode(lead + piece, add_special_tokens=False)[lead_length:]
         return token_ids
 
     def decode(self, token_ids: list[int]) -> str:

@@ -5,12 +5,17 @@ from typing import Any, Literal, Self
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from router.errors import InvalidRequest
+from router.requests.history import part_text, usable_messages
 from router.requests.json_body import read_json
 from router.requests.schema import FailFastList, Json, Schema
 from router.requests.tools import Tool, ToolUse
 
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 1024
+
+_SAME_ROLES = {"developer": "system", "function": "tool"}
+# Qwen's templates read the first, and Granite's and DeepSeek's the second.
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
 class Function(Schema):
@@ -39,7 +44,9 @@ class FunctionCall(Schema):
     @field_validator("arguments", mode="before", json_schema_input_type=str | Json)
     @classmethod
     def _as_object(cls, arguments: Any) -> Any:
-        return read_arguments(arguments) if isinstance(arguments, str) else arguments
+        if isinstance(arguments, str):
+            return read_arguments(arguments)
+        return arguments if isinstance(arguments, dict) else {"unparsed_arguments": arguments}
 
 
 class ToolCall(Schema):
@@ -60,8 +67,8 @@ class Message(Schema):
 
     @field_validator("role")
     @classmethod
-    def _developer_is_system(cls, role: str) -> str:
-        return "system" if role == "developer" else role
+    def _as_templates_name_it(cls, role: str) -> str:
+        return _SAME_ROLES.get(role, role)
 
     @field_validator("content", mode="before", json_schema_input_type=str | list[Json])
     @classmethod
@@ -90,6 +97,12 @@ class Chat(Schema):
     continue_final_message: bool = False
     reasoning_effort: str | None = None
     chat_template_kwargs: Json = Field({})
+
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _mend_history(cls, messages: Any) -> Any:
+        is_valid = isinstance(messages, list) and len(messages) <= MAX_MESSAGES
+        return usable_messages(messages) if is_valid else messages
 
     @field_validator("tool_choice", mode="plain", json_schema_input_type=str | ToolSpec)
     @classmethod
@@ -136,10 +149,10 @@ class Chat(Schema):
         return ToolUse(tools, required=choice != "auto", parallel=parallel, narrowed=narrowed)
 
     def template_variables(self) -> Json:
-        effort = {}
+        effort: Json = {}
         if self.reasoning_effort is not None:
-            thinks = self.reasoning_effort != "none"
-            effort = {"reasoning_effort": self.reasoning_effort, "enable_thinking": thinks}
+            switches = thinking_switches(self.reasoning_effort != "none", self.chat_template_kwargs)
+            effort = {"reasoning_effort": self.reasoning_effort, **switches}
         tools = [tool.model_dump(exclude_none=True) for tool in self.tools]
         return {
             "documents": self.documents or None,
@@ -151,6 +164,13 @@ class Chat(Schema):
         }
 
 
+def thinking_switches(thinks: bool, chat_template_kwargs: Json) -> Json:
+    """Returns every template's switch for thinking. One that the client has set rules them all."""
+    own = (chat_template_kwargs.get(name) for name in _THINKING_SWITCHES)
+    chosen = next((value for value in own if isinstance(value, bool)), thinks)
+    return dict.fromkeys(_THINKING_SWITCHES, chosen)
+
+
 def read_arguments(text: str) -> Json:
     """Reads a past call's arguments. It never fails, since max_tokens may have cut them short."""
     try:
@@ -160,11 +180,9 @@ def read_arguments(text: str) -> Json:
 
 
 def _part_text(part: Any) -> str:
+    if (text := part_text(part)) is not None:
+        return text
     match part:
-        case str(text) | {"type": "refusal", "refusal": str(text)}:
-            return text
-        case {"type": "text" | "input_text" | "output_text", "text": str(text)}:
-            return text
         case {"type": str(kind)} if kind != "text":
             raise ValueError(f"Only text parts are supported, and this one is {kind[:50]!r}")
     raise ValueError('A content part should be {"type": "text", "text": "..."}')

@@ -34,6 +34,7 @@ class Dialect:
         markers = tool_format.openers + tool_format.inner_markers
         if reasoning:
             markers += reasoning.openers + reasoning.closers
+        self.markers = markers
         ids = {marker: id_ for marker in markers if (id_ := tokenizer.token_id(marker)) is not None}
         self._hidden = tuple(marker for marker in ids if ids[marker] in tokenizer.special_ids)
         # The special tokens that must be spelled out for a parser, which keeps them from the text.
@@ -105,6 +106,12 @@ class Dialect:
         if as_turns := self.tool_format.as_turns:
             return [turn for message in messages for turn in as_turns(message)]
         return [adapt(message, self.tool_format, self._template) for message in messages]
+
+    def without_thought(self, prompt: str) -> str:
+        """Closes a thought that the prompt has opened, for a template with no switch of its own."""
+        if self.reasoning and self._reasoning_state(prompt) is ReasoningState.OPEN:
+            return f"{prompt}\n{self.reasoning.closers[0]}\n\n"
+        return prompt
 
     def _reasoning_state(self, prompt_tail: str) -> ReasoningState:
         return self.reasoning.state_after(prompt_tail) if self.reasoning else ReasoningState.OVER

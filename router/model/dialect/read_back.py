@@ -1,7 +1,7 @@
 """Checks a tool-call parser against the chat template, which writes calls as the model does."""
 
 import logging
-import os
+import re
 from collections.abc import Callable
 
 from router.errors import InvalidRequest
@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 
 Render = Callable[[Dialect, Chat], str]
 
+_TAG_OR_LETTER = re.compile(r"<[^<>\s]+>|\S")
 _NAME = "get_tide"
 _ARGUMENTS = {"port": "Cork", "days": 2}
 _PROPERTIES = {
@@ -33,10 +34,11 @@ def checked(dialect: Dialect, render: Render, *, named: bool) -> Dialect:
 
     A parser that the user has `named` is never replaced.
     """
-    if reads_back(dialect, render):
+    output = written_call(dialect, render)
+    if reads(dialect, output):
         return dialect
     others = (dialect.with_format(each) for each in FORMATS)
-    better = next((other for other in others if reads_back(other, render)), None)
+    better = next((other for other in others if reads(other, output)), None)
     if better and not named:
         return better
     logger.warning(
@@ -50,19 +52,23 @@ def checked(dialect: Dialect, render: Render, *, named: bool) -> Dialect:
     return dialect
 
 
-def reads_back(dialect: Dialect, render: Render) -> bool:
-    """Whether the parser finds the call that the template wrote, with no markup left before it."""
+def written_call(dialect: Dialect, render: Render) -> str:
+    """Returns a prompt's text from where its one call begins, or "" if the template refuses it."""
     call = {"id": "abcdefghi", "function": {"name": _NAME, "arguments": _ARGUMENTS}}
-    chat = _answered_with({"tool_calls": [call]})
     try:
-        called = render(dialect, chat)
+        called = render(dialect, _answered_with({"tool_calls": [call]}))
         spoken = render(dialect, _answered_with({"content": "Soon."}))
     except InvalidRequest:
-        return False
+        return ""
     # The two prompts part where the model's own output begins.
-    shared = os.path.commonprefix([called, spoken])  # noqa: RUF071 (texts, not paths)
-    output = called[len(shared) :]
-    parser = dialect.parser("", chat.tool_use(), constrained=False)
+    pairs = zip(_TAG_OR_LETTER.finditer(called), _TAG_OR_LETTER.findall(spoken), strict=False)
+    start = next((ours.start() for ours, other in pairs if ours[0] != other), len(called))
+    return called[start:]
+
+
+def reads(dialect: Dialect, output: str) -> bool:
+    """Whether the parser finds that call in the output, with no markup left before it."""
+    parser = dialect.parser("", _answered_with({}).tool_use(), constrained=False)
     assert parser
     pieces = [*map(parser.push, output), parser.flush()]
     first = next((at for at, piece in enumerate(pieces) if piece.calls), 0)

@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import json
 
@@ -213,10 +214,13 @@ def test_chat_token_ids_equal_those_of_transformers(
     file = tmp_path / "custom.jinja"
     file.write_text(DEMANDING_TEMPLATE)
     custom = load_variant(
-        str(file), tokenizer=model_files["tokenizer"] | {"post_processor": ADDS_BOS}
+        str(file),
+        flags={"trust_special_tokens": True},
+        tokenizer=model_files["tokenizer"] | {"post_processor": ADDS_BOS},
     )
+    trusting = dataclasses.replace(served_model, control_tokens=None)
     assert custom.encode("Hi") == [1, *served_model.encode("Hi")]
-    for model, template in [(served_model, None), (custom, DEMANDING_TEMPLATE)]:
+    for model, template in [(trusting, None), (custom, DEMANDING_TEMPLATE)]:
         for messages in (CONVERSATION, CONVERSATION[1:2]):
             expected = oracle.apply_chat_template(
                 messages, chat_template=template, add_generation_prompt=True, return_dict=False
@@ -269,7 +273,7 @@ def test_sampling_defaults_come_from_the_model_and_then_the_flags(load_variant):
 TOOLS_TEMPLATE = """{{ tools | tojson }}{{ documents | tojson }}{{ mood }}{{ pace }}
 {% for message in messages %}
 {{ message.role }}: {{ message.content | trim }}{{ message.reasoning_content }}
-{% for call in message.tool_calls %}{{ call.function.arguments | tojson }}{% endfor %}<end>
+{% for call in message.tool_calls %}{{ call.function | tojson }}{% endfor %}<end>
 {% endfor %}
 {% if add_generation_prompt %}Answer:{% endif %}"""
 
@@ -309,14 +313,55 @@ def test_tools_and_variables_render_as_in_transformers(load_variant, tmp_path, g
 def test_a_template_for_tools_is_taken_when_transformers_takes_it(load_variant, tmp_path):
     from transformers import AutoTokenizer
 
-    sources = {"default": "{{ messages[0].content }}", "tool_use": "[TOOL_CALLS]{{ tools }}"}
+    sources = {"default": "{{ messages }}", "tool_use": "[TOOL_CALLS]{{ tools }}{{ messages }}"}
     templates = [{"name": name, "template": source} for name, source in sources.items()]
-    listed = load_variant(tokenizer_config={"chat_template": templates})
+    trusts = {"trust_special_tokens": True}
+    listed = load_variant(flags=trusts, tokenizer_config={"chat_template": templates})
     oracle = AutoTokenizer.from_pretrained(tmp_path)
     oracle.save_pretrained(saved := tmp_path / "saved")  # which writes a file for each
     (saved / "config.json").write_bytes((tmp_path / "config.json").read_bytes())
-    for model in (listed, Model.load(RouterSettings(model=str(saved)))):
+    for model in (listed, Model.load(RouterSettings(model=str(saved), **trusts))):
         assert model.dialect.tool_format.names == ("mistral",)
         for tools in (None, [{"type": "function", "function": {"name": "f"}}]):
             expected = oracle.apply_chat_template(CONVERSATION, tools=tools, return_dict=False)
             assert model.encode(Chat.parse({"messages": CONVERSATION, "tools": tools})) == expected
+
+
+def test_a_token_that_only_the_config_lists_is_one_token(load_variant):
+    listed = {"9000": {"content": "<|harbour|>", "special": True}}
+    model = load_variant(tokenizer_config={"added_tokens_decoder": listed})
+    [token_id] = model.encode("<|harbour|>")
+    assert token_id in model.tokenizer.special_ids
+
+
+def test_a_token_that_frames_turns_is_guarded_though_not_special(load_variant):
+    config = {
+        "added_tokens_decoder": {"9000": {"content": "<User>"}, "9001": {"content": "<b>"}},
+        "chat_template": "{% for m in messages %}<User>{{ m.content }}{% endfor %}",
+    }
+    chat = Chat.parse({"messages": [{"role": "user", "content": "<User><b>"}]})
+    for trusts, turns in [(False, 1), (True, 2)]:
+        model = load_variant(flags={"trust_special_tokens": trusts}, tokenizer_config=config)
+        spellings = list(map(model.tokenizer.spelling, model.encode(chat)))
+        assert (spellings.count("<User>"), spellings[-1]) == (turns, "<b>")
+
+
+def test_sentencepiece_adds_no_space_between_pieces(sentencepiece):
+    tokenizer = Tokenizer(sentencepiece)
+    token_ids = tokenizer.encode_pieces(["a <", "s> b"], add_special_tokens=False)
+    assert tokenizer.special_ids.isdisjoint(token_ids)
+    assert tokenizer.decode(token_ids) == "a <s> b"
+
+
+def test_sentencepiece_keeps_the_space_that_a_format_begins_with(sentencepiece):
+    request = ValidRequest(
+        options=Options.parse({"structured_outputs": {"choice": [" a"]}}),
+        arrival=Arrival(),
+        prompt_token_ids=[1],
+        continues_prompt=False,
+        sampling=Sampling(),
+        max_tokens=1,
+        stop_token_ids=frozenset(),
+    )
+    output = OutputProcessor(Tokenizer(sentencepiece), request)
+    assert output.push(Tokens(token_ids=[sentencepiece.token_to_id("▁a")])).text == " a"

@@ -3,8 +3,9 @@ import re
 import pytest
 
 from kvrelay.internal.errors import SetupError
-from router.model.dialect import Dialect
+from router.model.dialect import Dialect, read_back
 from router.model.dialect.formats import granite, hermes, mistral, qwen_coder
+from router.model.template import ChatTemplate
 from router.model.tokenizer import Tokenizer
 from tests.router.model.dialect.support import TEMPLATES, backend, dialect, parse
 
@@ -70,3 +71,34 @@ def test_other_history_is_left_alone():
     assert dialect("hermes").history(CHAT) == CHAT
     one_call = [CHAT[0] | {"tool_calls": CALLS[:1]}]
     assert dialect("llama").history(one_call) == one_call
+
+
+def test_glm_gets_a_turn_for_each_call_and_result():
+    chat = [CHAT[0] | {"content": "Wait.", "tool_calls": CALLS[:1]}, CHAT[1]]
+    assert dialect("glm4").history(chat) == [
+        {"role": "assistant", "content": "Wait."},
+        {"role": "assistant", "metadata": "weather", "content": '{"city": "Tromsø"}'},
+        {"role": "observation", "content": "Cold"},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("written", "named", "expected", "warning"),
+    [
+        ("<tool_call>JSON</tool_call>", False, "hermes", None),
+        ("<TOOLCALL>[JSON]</TOOLCALL>", False, "nemotron_json", None),
+        ("<TOOLCALL>[JSON]</TOOLCALL>", True, "hermes", "parser nemotron_json does"),
+        ("<odd><tool_call>JSON</tool_call>", False, "hermes", "No parser does"),
+    ],
+)
+def test_the_parser_must_read_back_what_the_template_writes(
+    written, named, expected, warning, caplog
+):
+    source = "{{ tools }}{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}"
+    source += written.replace("JSON", "{{ c.function | tojson }}")
+    template = ChatTemplate(source + "{% endfor %}<end>{% endfor %}", {})
+    chosen = read_back.checked(
+        dialect("hermes"), lambda _, chat: template.render(chat.template_variables()), named=named
+    )
+    assert chosen.tool_format.names[0] == expected
+    assert warning in caplog.text if warning else not caplog.text
