@@ -7,7 +7,7 @@ from pydantic import AliasChoices, Field, field_validator, model_validator
 
 from router.api.http import unsupported
 from router.errors import InvalidRequest
-from router.requests.chat import Chat
+from router.requests.chat import Chat, thinking_switches
 from router.requests.json_body import read_json
 from router.requests.options import LogprobCount, Options, TokenLimit
 from router.requests.request import Prompt
@@ -23,7 +23,7 @@ class StreamOptions(Schema):
 
 
 class Body(Options):
-    """What any endpoint that generates takes, with OpenAI's and vLLM's spellings of formats."""
+    """What any endpoint that generates takes, with several servers' spellings of formats."""
 
     unsupported_fields: ClassVar[unsupported.NeutralValues]
 
@@ -37,6 +37,10 @@ class Body(Options):
     guided_choice: FailFastList[str] | None = None
     guided_grammar: str | None = None
     guided_whitespace_pattern: str | None = None
+    # As llama.cpp and SGLang spell them.
+    json_schema: Json | str | None = None
+    grammar: str | None = Field(None, validation_alias=AliasChoices("grammar", "ebnf"))
+    regex: str | None = None
 
     @classmethod
     def read(cls, raw: bytes) -> Self:
@@ -57,9 +61,12 @@ class Body(Options):
         """Gathers every spelling of a format into `structured_outputs`, and refuses a clash."""
         names = ("json", "regex", "choice", "grammar", "whitespace_pattern")
         guided = {name: getattr(self, f"guided_{name}") for name in names}
+        # llama.cpp's clients send an empty one for none.
+        bare = {"json": self.json_schema, "grammar": self.grammar, "regex": self.regex}
+        bare = {name: value for name, value in bare.items() if value}
         fields: Json = {}
         formats = (self.response_format.as_fields(), self.answer_format().as_fields())
-        for spelling in (structured, guided, *formats):
+        for spelling in (structured, guided, bare, *formats):
             for name, value in spelling.items():
                 if value in (None, False):
                     continue
@@ -79,6 +86,26 @@ class ChatBody(Body, Chat):
         None, validation_alias=AliasChoices("max_completion_tokens", "max_tokens")
     )
     logprobs: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _find_thinking_switch(cls, fields: Any) -> Any:
+        """Takes the switch as OpenRouter, DeepSeek and Qwen's own API spell it."""
+        match fields:
+            case {"reasoning_effort": str()}:
+                return fields
+            case {"reasoning": {"effort": str(effort)}}:
+                return fields | {"reasoning_effort": effort}
+            case {"enable_thinking": bool(thinks)} | {"reasoning": {"enabled": bool(thinks)}}:
+                pass
+            case {"thinking": {"type": str(kind)}}:
+                thinks = kind != "disabled"
+            case _:
+                return fields
+        own = fields.get("chat_template_kwargs") or {}
+        if not isinstance(own, dict):
+            return fields
+        return fields | {"chat_template_kwargs": thinking_switches(thinks, own) | own}
 
     @model_validator(mode="after")
     def _resolve_logprobs(self) -> Self:

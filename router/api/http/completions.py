@@ -122,7 +122,7 @@ class ChatFormat(_ChoicesFormat):
         return reply
 
     def _whole_fields(self, answer: Delta) -> Json:
-        message = {"role": "assistant", "content": None, **_message_fields(answer)}
+        message = {"role": "assistant", "content": None, "refusal": None, **_message_fields(answer)}
         for call in message.get("tool_calls", ()):
             del call["index"]
         return {"message": message}
@@ -137,7 +137,7 @@ class ChatFormat(_ChoicesFormat):
             {**self._entry(at.chosen), "top_logprobs": [self._entry(entry) for entry in at.top]}
             for at in delta.logprobs
         ]
-        return {"content": content}
+        return {"content": content, "refusal": None}
 
     def _entry(self, entry: Logprob) -> Json:
         data = list(self.model.tokenizer.token_bytes(entry.token_id))

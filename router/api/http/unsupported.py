@@ -15,9 +15,12 @@ _SHARED: NeutralValues = {
     "allowed_token_ids": [],
     "bad_words": [[]],
     "best_of": [1],
+    "format": ["", "text"],
+    "grammar_lazy": [False],
     "kv_transfer_params": [{}],
     "logits_processors": [[]],
     "logprob_token_ids": [],
+    "nvext": [{}],
     "prompt_logprobs": [],
     "repetition_detection": [{}],
     "structural_tag": [],
@@ -33,13 +36,21 @@ CHAT: NeutralValues = _SHARED | {
     "functions": [[]],
     "include_reasoning": [True],
     "modalities": [["text"]],
+    "output_format": [],
+    "system": [""],
     "web_search_options": [],
 }
 COMPLETION: NeutralValues = _SHARED | {
+    "documents": [[]],
     "prompt_embeds": [],
     "suffix": [""],
 }
-_ONE_ANSWER: NeutralValues = _SHARED | {"echo": [False], "n": [1], "top_logprobs": [0]}
+_ONE_ANSWER: NeutralValues = _SHARED | {
+    "documents": [[]],
+    "echo": [False],
+    "n": [1],
+    "top_logprobs": [0],
+}
 RESPONSES: NeutralValues = _ONE_ANSWER | {
     "background": [False],
     "conversation": [],
@@ -60,3 +71,12 @@ def refuse_unsupported(fields: dict[str, Any], unsupported: NeutralValues) -> No
                 param=name,
                 code="unsupported_parameter",
             )
+
+
+def hosted_tool(name: object) -> InvalidRequest:
+    """Returns the refusal of a request that requires a tool which its provider would run."""
+    return InvalidRequest(
+        f"tool_choice requires {str(name)[:50]}, a hosted tool, which this server does not run.",
+        param="tool_choice",
+        code="unsupported_parameter",
+    )

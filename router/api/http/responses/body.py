@@ -1,5 +1,6 @@
 """A request of the Responses API, as a chat."""
 
+import json
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -8,23 +9,33 @@ from pydantic import Field, field_validator
 
 from router.api.http import unsupported
 from router.api.http.bodies import Body
-from router.api.http.responses.tools import ClientTool, client_tools, flat_name
+from router.api.http.responses.tools import (
+    ClientTool,
+    client_tools,
+    flat_name,
+    refuse_required_hosted_tool,
+)
 from router.errors import InvalidRequest
 from router.model.fitting import join_runs
 from router.requests.chat import Chat
+from router.requests.history import newest_turn, note_for
 from router.requests.options import TokenLimit
 from router.requests.request import Prompt
 from router.requests.schema import FailFastList, Json, Schema
 from router.requests.structured import ResponseFormat
 
+# One of these that lacks a field is the client's mistake, wherever it stands.
+_KNOWN_ITEMS = (
+    "message",
+    "function_call",
+    "function_call_output",
+    "custom_tool_call",
+    "custom_tool_call_output",
+)
+
 
 class Text(Schema):
     format: ResponseFormat = ResponseFormat()
-
-    @field_validator("format", mode="before", json_schema_input_type=Json)
-    @classmethod
-    def _nest(cls, format: Any) -> Any:
-        return format | {"json_schema": format} if isinstance(format, dict) else format
 
 
 class Reasoning(Schema):
@@ -59,11 +70,12 @@ class ResponsesBody(Body):
         tools: list[object] = [*self.tools]
         for item in self.input:
             match item:
-                case {"type": "additional_tools", "tools": list(more)}:
+                case {"type": "additional_tools" | "tool_search_output", "tools": list(more)}:
                     tools += more
         return {tool.name: tool for tool in client_tools(tools)}
 
     def to_prompts(self) -> Sequence[Prompt]:
+        refuse_required_hosted_tool(self.tools, self.tool_choice)
         fields = {
             # One turn of the assistant is several items, and templates want one system message.
             "messages": join_runs(list(self._messages()), "assistant", "system"),
@@ -78,10 +90,11 @@ class ResponsesBody(Body):
     def _messages(self) -> Iterator[Json]:
         if self.instructions:
             yield {"role": "system", "content": self.instructions}
+        newest = newest_turn(self.input)
         for index, item in enumerate(self.input):
             try:
-                if item.get("type") != "additional_tools":
-                    yield _message(item)
+                if message := _message(item, is_newest=index == newest):
+                    yield message
             except ValueError as error:
                 raise InvalidRequest(f"input.{index}: {error}.", param=f"input.{index}") from error
 
@@ -96,10 +109,12 @@ def _tool_choice(choice: str | Json) -> str | Json:
     return choice
 
 
-def _message(item: Json) -> Json:
+def _message(item: Json, *, is_newest: bool) -> Json | None:
+    """Returns an item as a chat message, or None if it has nothing for the model to read."""
     match {"type": "message"} | {name: value for name, value in item.items() if value is not None}:
         case {"type": "message", "role": str(role), "content": content}:
-            return {"role": "system" if role == "developer" else role, "content": _text(content)}
+            text = _text(content, refuses=is_newest and role == "user")
+            return {"role": "system" if role == "developer" else role, "content": text}
         case {"type": "reasoning"}:
             thoughts = item.get("content") or item.get("summary") or ""
             return {"role": "assistant", "reasoning": _text(thoughts)}
@@ -113,10 +128,32 @@ def _message(item: Json) -> Json:
             "output": output,
         }:
             return {"role": "tool", "tool_call_id": call_id, "content": _text(output)}
+        case {"type": "compaction"}:  # only its provider can decrypt it
+            return {"role": "user", "content": "[Left out: the earlier part of this chat.]"}
+        case {"type": str(kind)} if kind not in _KNOWN_ITEMS:
+            if not is_newest or kind.endswith(("_call", "_output", "_tools")):
+                return _foreign_message(item, kind)
     raise ValueError(
         "An item should be a whole message, reasoning, or a tool's call or output, "
         f"and this one is {str(item.get('type', 'message'))[:50]!r}"
     )
+
+
+def _foreign_message(item: Json, kind: str) -> Json | None:
+    """Keeps what the model can use of another provider's item, such as a shell call."""
+    match item:
+        case {"call_id": str()} if kind.endswith("_call"):
+            arguments = item.get("action") or item.get("operation") or item.get("arguments")
+            return _call(item | {"name": kind.removesuffix("_call")}, arguments)
+        case {"call_id": str(call_id)} if kind.endswith("_output"):
+            return {
+                "role": "tool",
+                "tool_call_id": call_id,
+                "content": _text(item.get("output") or ""),
+            }
+        case {"content": str() | list() as content} | {"output": str() | list() as content}:
+            return {"role": "user", "content": _text(content)}
+    return None
 
 
 def _call(item: Json, arguments: object) -> Json:
@@ -124,12 +161,17 @@ def _call(item: Json, arguments: object) -> Json:
     return {"role": "assistant", "tool_calls": [{"id": item["call_id"], "function": function}]}
 
 
-def _text(content: Any) -> str:
+def _text(content: Any, *, refuses: bool = False) -> str:
+    """Returns the content's text. Any other part becomes a note, unless it `refuses` those."""
     match content:
         case str(text) | {"text": str(text)} | {"refusal": str(text)}:
             return text
         case list(parts):
-            return "\n".join(map(_text, parts))
+            return "\n".join(_text(part, refuses=refuses) for part in parts)
+        case {"type": str(kind)} if not refuses:
+            return note_for(kind)
+        case dict() if not refuses:  # such as a shell's stdout and exit code
+            return json.dumps(content, ensure_ascii=False)
         case {"type": str(kind)}:
             raise ValueError(f"Only text parts are supported, and this one is {kind[:50]!r}")
     raise ValueError("Content should be a string or a list of text parts")

@@ -115,6 +115,7 @@ class ResponsesFormat(BlockFormat[ResponsesBody]):
 
     def _response(self, status: str) -> Json:
         body = self.body
+        sampling = self.generation.choices[0].request.sampling
         return {
             "id": f"resp_{self.generation.arrival.id}",
             "object": "response",
@@ -122,18 +123,27 @@ class ResponsesFormat(BlockFormat[ResponsesBody]):
             "model": self.model.name,
             "status": status,
             "error": None,
+            "incomplete_details": None,
             "output": [self._item(block) for block in self.blocks],
             "instructions": body.instructions,
             "max_output_tokens": body.max_tokens,
             "metadata": body.metadata,
             "parallel_tool_calls": body.parallel_tool_calls,
+            # Rounded, since the nodes' float32 makes 0.699999988 of 0.7.
+            "temperature": round(sampling.temperature, 6),
+            "top_p": round(sampling.top_p, 6),
             "tool_choice": body.tool_choice,
-            "tools": body.tools,
+            "tools": list(map(_echoed, body.tools)),
             "store": False,
         }
+
+
+def _echoed(tool: Json) -> Json:
+    """Returns a request's tool with the fields that a reply must have, and a request need not."""
+    return {"parameters": None, "strict": False} | tool if tool.get("type") == "function" else tool
 
 
 def _part(block: Block) -> Json:
     if block.kind == "reasoning":
         return {"type": "reasoning_text", "text": block.content}
-    return {"type": "output_text", "text": block.content, "annotations": []}
+    return {"type": "output_text", "text": block.content, "annotations": [], "logprobs": []}

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
+from router.api.http.unsupported import hosted_tool
 from router.errors import InvalidRequest
 from router.requests.chat import read_arguments
 from router.requests.schema import Json
 
+_CLIENT_TYPES = ("function", "custom", "namespace")
 _ONE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
@@ -57,6 +60,24 @@ def client_tools(tools: Iterable[object], namespace: str | None = None) -> Itera
                 yield ClientTool(tool, namespace or tool.get("namespace"))
             case {"type": "namespace", "name": str(name), "tools": list(members)}:
                 yield from client_tools(members, name)
+
+
+def refuse_required_hosted_tool(tools: list[Json], choice: str | Json) -> None:
+    """Refuses a request that needs a hosted tool. One that only offers it passes."""
+    among: list[Any] = tools
+    match choice:
+        case {"type": "allowed_tools", "mode": "required", "tools": list(allowed)}:
+            among = allowed
+        case {"type": str(kind)} if kind not in (*_CLIENT_TYPES, "allowed_tools"):
+            raise hosted_tool(kind)
+        case _ if choice != "required":
+            return
+    kinds = [tool.get("type") for tool in among if isinstance(tool, dict)]
+    # No client offers a search of its own files idly, so a function's call is no substitute.
+    if "file_search" in kinds:
+        raise hosted_tool("file_search")
+    if kinds and not any(kind in _CLIENT_TYPES for kind in kinds):
+        raise hosted_tool(kinds[0])
 
 
 def flat_name(named: Json) -> str:
