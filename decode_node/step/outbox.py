@@ -61,14 +61,17 @@ class Outbox:
 
     def _open_message(self, stream: Stream) -> Tokens:
         """Begins a message for the stream's newest token. The prompt's logprobs lead the first."""
-        messages = [Tokens(index=len(stream.tokens) - stream.prompt_length - 1)]
         if stream.prompt_logprobs:
-            messages = stream.prompt_logprobs.messages
+            *leading, response = (DecodeResponse(tokens=m) for m in stream.prompt_logprobs.messages)
+            self._events += [(stream.mailbox, each) for each in leading]
             stream.prompt_logprobs = None
-        responses = [DecodeResponse(tokens=each) for each in messages]
-        self._events += [(stream.mailbox, each) for each in responses]
-        self._open[stream] = responses[-1].tokens
-        return self._open[stream]
+        else:
+            response = DecodeResponse()
+            response.tokens.index = len(stream.tokens) - stream.prompt_length - 1
+        self._events.append((stream.mailbox, response))
+        message = response.tokens
+        self._open[stream] = message
+        return message
 
 
 def _deliver(events: list[tuple[Mailbox, Event]]) -> None:

@@ -31,6 +31,7 @@ class Pages(NamedTuple):
 
 
 def allocate_pages(engine: LoadedModel, config: SchedulerConfig) -> Pages:
+    """Allocates the KV cache that the budget allows, and on a GPU the host pages beside it."""
     spec = engine.cache_spec
     layout = spec.layout
     # Half-empty pages can make a short sequence a little larger than the budget has reckoned.

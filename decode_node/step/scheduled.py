@@ -19,6 +19,7 @@ class ScheduledStream:
     num_scored: int  # rows of logits that are for the prompt's logprobs
     edits: Sequence[LogitsEdit | None]  # one for each row that is sampled
     first_row: int
+    num_rows: int
 
     @classmethod
     def of(
@@ -33,11 +34,7 @@ class ScheduledStream:
             edits = stream.processor.edits(draft) if stream.processor else [None] * (1 + len(draft))
             draft = draft[: len(edits) - 1]
         num_scored = num_tokens - bool(edits) if stream.prompt_logprobs else 0
-        return cls(stream, num_tokens, draft, num_scored, edits, first_row)
-
-    @property
-    def num_rows(self) -> int:
-        return self.num_scored + len(self.edits)
+        return cls(stream, num_tokens, draft, num_scored, edits, first_row, num_scored + len(edits))
 
     @property
     def edited(self) -> bool:

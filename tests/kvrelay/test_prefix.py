@@ -1,8 +1,12 @@
 import hashlib
 import struct
 
+from hypothesis import given
+from hypothesis import strategies as st
+
 from kvrelay.internal.scheduling.prefix_cache import CachedKeys
 from kvrelay.internal.scheduling.prefix_keys import block_keys
+from kvrelay.internal.scheduling.windows import Windows
 
 
 def test_keys_are_as_the_proto_says():
@@ -22,3 +26,15 @@ def test_a_watcher_hears_only_what_differs_from_its_last_look():
         news = changes()
         assert (news.added, news.removed) == ([b"c"], [b"a"])
         assert not changes().ListFields()
+
+
+@given(st.integers(1, 130), st.integers(0, 9), st.sets(st.integers(0, 8)), st.booleans())
+def test_the_usable_prefix_is_the_longest_whose_window_is_cached(size, held, windows, hybrid):
+    def resumes_after(blocks):
+        seen = range(max(32 * blocks - max(size - 1, 1), 0), 32 * blocks)
+        return {at // 32 for at in seen} <= windows and (blocks <= held or not hybrid)
+
+    keys = block_keys(range(9 * 32), b"")
+    cached_windows = {keys[index] for index in windows}
+    usable = Windows(size, 0.5 if hybrid else 1).usable_blocks(keys, keys[:held], cached_windows)
+    assert usable == max(filter(resumes_after, range(10)))
