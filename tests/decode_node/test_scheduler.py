@@ -2,7 +2,6 @@ import copy
 import itertools
 
 import pytest
-from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
@@ -16,6 +15,7 @@ from kvrelay.internal.scheduling.cost import Cost
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS as BLOCK
 from kvrelay.internal.scheduling.prefix_keys import block_keys
 from tests.support.prompts import related_prompts
+from tests.support.state_machines import run_machine, short_and_long
 
 BLOCKS, MAX_SEQS, MAX_TOKENS = 12, 4, 50
 CONFIG = SchedulerConfig(MAX_SEQS, 99, MAX_TOKENS)
@@ -198,12 +198,10 @@ class WindowTraffic(Traffic):
     layout, size = ALL_WINDOWS, 7
 
 
-TestTraffic = Traffic.TestCase
-TestHybridTraffic = HybridTraffic.TestCase
-TestWindowTraffic = WindowTraffic.TestCase
-TestTraffic.settings = settings(max_examples=60, stateful_step_count=40)
-TestHybridTraffic.settings = settings(max_examples=40, stateful_step_count=40)
-TestWindowTraffic.settings = settings(max_examples=20, stateful_step_count=40)
+@short_and_long
+@pytest.mark.parametrize("traffic", [Traffic, HybridTraffic, WindowTraffic])
+def test_no_traffic_loses_a_page_or_reads_a_wrong_one(traffic, examples):
+    run_machine(traffic, examples)
 
 
 @pytest.mark.parametrize("priority", [0, -1])

@@ -1,4 +1,4 @@
-from hypothesis import settings
+import pytest
 from hypothesis.stateful import invariant, rule
 
 from decode_node.scheduling.scheduler import Scheduler
@@ -17,6 +17,7 @@ from tests.decode_node.test_scheduler import (
     pages_of,
     status_of,
 )
+from tests.support.state_machines import run_machine, short_and_long
 
 
 class PageByPage:
@@ -87,10 +88,10 @@ class StagedHybridTraffic(StagedTraffic):
     layout, size, host_size = HYBRID, 22, 10
 
 
-TestStagedTraffic = StagedTraffic.TestCase
-TestStagedHybridTraffic = StagedHybridTraffic.TestCase
-TestStagedHybridTraffic.settings = settings(max_examples=30, stateful_step_count=40)
-TestStagedTraffic.settings = settings(max_examples=60, stateful_step_count=40)
+@short_and_long
+@pytest.mark.parametrize("traffic", [StagedTraffic, StagedHybridTraffic])
+def test_no_traffic_loses_a_page_or_reads_a_wrong_one(traffic, examples):
+    run_machine(traffic, examples)
 
 
 def test_a_transfer_takes_pages_at_its_commit_and_the_batch_runs_beside_its_upload():

@@ -21,6 +21,7 @@ def model(tmp_path_factory):
     return add_tokenizer(save_tiny(folder, "gemma3_text", **shape))
 
 
+@pytest.mark.slow
 def test_35_percent_of_the_kv_gives_transformers_logprobs_cold_cached_and_after_a_kill(
     model, tmp_path
 ):

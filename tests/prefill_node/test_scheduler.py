@@ -1,4 +1,3 @@
-from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
@@ -8,6 +7,7 @@ from prefill_node.load import describe, take_snapshot
 from prefill_node.scheduler import Job, Scheduler
 from prefill_node.slots import SlotPool
 from tests.support.prompts import related_prompts
+from tests.support.state_machines import run_machine, short_and_long
 
 COST = Cost(0, 0.01, 0)
 
@@ -186,8 +186,9 @@ class Traffic(RuleBasedStateMachine):
             assert not changes().added
 
 
-TestTraffic = Traffic.TestCase
-TestTraffic.settings = settings(max_examples=100, stateful_step_count=40)
+@short_and_long
+def test_no_traffic_loses_room_or_sends_wrong_kv(examples):
+    run_machine(Traffic, examples)
 
 
 def test_a_link_takes_room_out_of_turn_from_a_prompt_that_waits_for_a_chain():
