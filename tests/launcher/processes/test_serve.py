@@ -189,6 +189,7 @@ def test_a_guarded_mesh_restarts_its_children_and_keeps_its_secrets(tiny_model, 
     assert not any(secret in visible for secret in (token, "sesame"))
 
 
+@pytest.mark.slow
 def test_serve_outlasts_a_change_to_its_weight_cache_and_to_its_model(tiny_model, tmp_path):
     """The write ends the decode node, and the router refuses the next one for its config."""
     model = shutil.copytree(tiny_model, tmp_path / "model")
