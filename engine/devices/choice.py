@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 from engine.devices.cards import Card, GpuKind, find_cards
 from engine.settings import GPU_KERNELS, DeviceSettings
 from kvrelay.internal.errors import SetupError
+from kvrelay.internal.host import awake
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ def probe_apart(kind: GpuKind, cpu_threads: int = 0) -> Probe:
     """Tries a kind of GPU in a child. With `cpu_threads`, it also times it against the CPU."""
     command = [sys.executable, "-P", "-m", "engine.devices.probe", kind, str(cpu_threads)]
     try:
-        child = subprocess.run(command, capture_output=True, text=True, timeout=_PROBE_SECONDS)
+        child = awake.run_process(command, _PROBE_SECONDS)
     except subprocess.TimeoutExpired:
         return Probe(f"it gave no answer in {_PROBE_SECONDS} s. Check its driver.")
     if child.returncode:

@@ -39,6 +39,13 @@ async def test_a_drain_keeps_its_time_through_a_pause():
     await draining
 
 
+def test_a_child_is_killed_at_its_timeout_and_else_gives_all_its_output():
+    child = awake.run_process(["sh", "-c", "echo a; sleep 0.4; echo b; echo c >&2; exit 3"], 60)
+    assert (child.returncode, child.stdout, child.stderr) == (3, "a\nb\n", "c\n")
+    with pytest.raises(subprocess.TimeoutExpired):
+        awake.run_process(["sleep", "600"], 0.1)
+
+
 HANGS_WITH_THE_GIL = """
 import asyncio, ctypes, types
 from engine.backends.cpu._native import set_hang_timer

@@ -6,6 +6,7 @@ deadline on that clock would end work that was never given its time.
 
 import asyncio
 import contextlib
+import subprocess
 import time
 from collections.abc import AsyncIterator, Callable
 
@@ -65,3 +66,18 @@ async def timeout(seconds: float | None) -> AsyncIterator[None]:
         finally:
             if timer:
                 timer.cancel()
+
+
+def run_process(command: list[str], seconds: float) -> subprocess.CompletedProcess[str]:
+    """Like `subprocess.run` with captured text and a timeout, in running time."""
+    clock = Clock()
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True) as process:
+        try:
+            while clock.now() < seconds:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    stdout, stderr = process.communicate(timeout=TICK_SECONDS)
+                    return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
+        finally:
+            process.kill()
+    raise subprocess.TimeoutExpired(command, seconds)
