@@ -63,6 +63,8 @@ class SettingChecker:
             value = list(setting.values)
         else:
             value = setting.single()
+            if field == "model" and not value.strip():  # as from a shell's unset variable
+                raise setting.error("needs a value.")
         try:
             self._parameters[field].process_value(self._context, value)
         except typer.BadParameter as error:

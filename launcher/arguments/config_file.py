@@ -18,6 +18,7 @@ VERSION = 1
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # libyaml takes a tab after a colon
 _TAG = "tag:yaml.org,2002:"
+_MAX_NODES = 100_000  # in one value. A few lines of aliases can stand for billions.
 
 
 def read(path: str, names: FlagNames) -> list[RawSetting]:
@@ -39,6 +40,8 @@ def read(path: str, names: FlagNames) -> list[RawSetting]:
         if not spelling[1] or spelling[2].strip():
             raise BadSetting(f"{_location(path, key)}expected a name, a colon and a space.")
         try:
+            if _count_nodes(node, {}) > _MAX_NODES:
+                raise BadSetting(f"{_location(path, key)}{spelling[1]} is too large.")
             values = _values(node, path)
         except RecursionError:
             raise BadSetting(f"{_location(path, key)}{spelling[1]} contains itself.") from None
@@ -64,6 +67,8 @@ def _compose(path: str) -> yaml.Node | None:
         root: yaml.Node | None = yaml.compose(content, _LOADER)  # it knows UTF-16 and BOMs
     except OSError as error:
         raise BadSetting(f"Cannot read the config file {path!r}: {error.strerror}.") from None
+    except RuntimeError:  # from ~name
+        raise BadSetting(f"Cannot read the config file {path!r}: there is no such user.") from None
     except yaml.reader.ReaderError as error:
         line = content[: error.position].count(b"\n") + 1
         raise BadSetting(f"{path}, line {line}: this is not text. Save it as UTF-8.") from None
@@ -96,6 +101,16 @@ def _check_version(node: yaml.Node, location: str) -> None:
         )
 
 
+def _count_nodes(node: yaml.Node, counted: dict[yaml.Node, int]) -> int:
+    """Returns a value's size with its aliases written out, without writing them out."""
+    if node not in counted:
+        children = node.value if isinstance(node, yaml.SequenceNode) else []
+        if isinstance(node, yaml.MappingNode):
+            children = [value for _, value in node.value]
+        counted[node] = 1 + sum(_count_nodes(child, counted) for child in children)
+    return counted[node]
+
+
 def _values(node: yaml.Node, path: str) -> tuple[str, ...]:
     """Returns the words that would follow the flag on a command line."""
     if not node.tag.startswith(_TAG):
@@ -104,6 +119,8 @@ def _values(node: yaml.Node, path: str) -> tuple[str, ...]:
         return tuple(value for item in node.value for value in _values(item, path))
     if isinstance(node, yaml.MappingNode):
         return (json.dumps(_as_json(node, path)),)
+    if "\0" in node.value:  # no argument of a child could carry it
+        raise BadSetting(f"{_location(path, node)}a value cannot hold the character \\0.")
     return () if node.tag == _TAG + "null" else (node.value.strip(),)
 
 

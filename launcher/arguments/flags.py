@@ -74,7 +74,7 @@ def as_command(
 
 def as_arguments(settings: CommonSettings) -> list[str]:
     """Returns the arguments that give these settings, with `as_variables` and no other variable."""
-    arguments = [settings.model]
+    arguments = []
     for field in dataclasses.fields(settings):
         value = getattr(settings, field.name)
         if field.name == "model" or value == field.default or is_secret(field):
@@ -84,7 +84,9 @@ def as_arguments(settings: CommonSettings) -> list[str]:
         else:
             items = value if field.type == REPEATED else [value]
             arguments += [f"{flag_name(field.name)}={item}" for item in items]
-    return arguments
+    if settings.model.startswith("-"):  # it would pass for a flag
+        return [*arguments, "--", settings.model]
+    return [settings.model, *arguments]
 
 
 def as_variables(settings: CommonSettings) -> dict[str, str]:

@@ -29,7 +29,8 @@ class ServerCommand(TyperCommand):
     """A command that runs a server. Its contexts are typed Any: typer keeps their class private."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        if any(word.partition("=")[0] in ("-h", "--help") for word in args):
+        flags = args[: args.index("--")] if "--" in args else args
+        if any(word.partition("=")[0] in ("-h", "--help") for word in flags):
             return super().parse_args(ctx, ["--help"])
         try:
             return self._parse_settings(ctx, args)

@@ -35,6 +35,13 @@ SEEDS = [
     b"\fversion: 1\nmodel: m\nport: 8000\nserved-model-name: [a, b]\nrevision:\n",
     b"m\fhf-overrides:\n  a: &x {b: [1e6, null, yes]}\n  c: *x\nno-enable-prefix-caching: on\n",
     b"m\fhf-overrides:\n  ? [a]\n  : b\n",
+    b'm\frevision: "a\\0b"\n',
+    b"--model=-x",
+    b"--model=-h",
+    b"--model= ",
+    b"m\fa: [&0 [x]"
+    + b"".join(b", &%d [%s]" % (n + 1, b"*%d, " % n * 9) for n in range(12))
+    + b"]",
 ]
 WORDS = [
     *(f"\n{flag_name(field.name)}\n" for field in dataclasses.fields(ServeSettings)),

@@ -98,7 +98,9 @@ async def test_a_router_serves_without_torch_and_drains_until_a_further_sigint(r
     assert (process.returncode, rest.decode()) == (0, "loaded: []\n")
 
 
-@pytest.mark.parametrize("front", [1, pytest.param(2, marks=pytest.mark.slow)], ids=["http", "grpc"])
+@pytest.mark.parametrize(
+    "front", [1, pytest.param(2, marks=pytest.mark.slow)], ids=["http", "grpc"]
+)
 async def test_a_router_says_when_it_is_out_of_files_and_serves_again_afterwards(process, front):
     async def read_until(pattern):
         while not (found := re.search(pattern, line := (await process.stdout.readline()).decode())):

@@ -160,3 +160,7 @@ def test_the_example_in_the_docs_works(save):
     page = (ROOT / "docs/settings.md").read_text()
     example = re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1]
     assert parse(ServeSettings, "--config", save(example)).max_model_len == 8000
+
+
+def test_a_file_in_the_home_of_no_user_is_refused():
+    assert "no such user" in refusal(ServeSettings, "m", "--config=~no-such-user/a.yaml")
