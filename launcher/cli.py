@@ -10,7 +10,7 @@ import typer
 
 import kvrelay
 from kvrelay.internal.errors import SetupError
-from kvrelay.internal.host import open_files
+from kvrelay.internal.net import open_files
 from launcher.arguments.flags import as_command
 from launcher.arguments.server_command import ServerCommand
 from launcher.clients import commands

@@ -12,8 +12,7 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from kvrelay.internal.host import open_files
-from kvrelay.internal.net import sockets
+from kvrelay.internal.net import open_files, sockets
 
 # ASGI cannot drop a connection whose client reads nothing. This extension's "abort" function does.
 ABORT_EXTENSION = "kvrelay.abort"

@@ -10,7 +10,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from kvrelay.internal.host import open_files
+from kvrelay.internal.net import open_files
 from kvrelay.internal.net.keys import AcceptedKeys
 from kvrelay.internal.net.sockets import join_address, listen
 from kvrelay.internal.net.tls import Tls
