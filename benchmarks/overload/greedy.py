@@ -5,7 +5,7 @@ import socket
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import grpc
@@ -14,6 +14,7 @@ from kvrelay.v1.inference_pb2 import ChatRequest, DetokenizeRequest
 
 MIB = 1 << 20
 SLOTS = 8  # of the real decode node
+_ASKS_TO_GO_ON = "expect: 100-continue\r\n"
 _LONG_STREAM = {
     "prompt": "Once upon a time",
     "max_tokens": 2000,
@@ -32,34 +33,36 @@ class Client:
         self._grpc_address = grpc_address
         self._open: list[socket.socket] = []
 
-    def post(self, path: str, body: bytes, *, missing: int = 0) -> socket.socket:
-        """Sends a body that lacks its last `missing` bytes."""
+    def post(self, path: str, body: bytes, *, missing: int = 0, more: str = "") -> socket.socket:
+        """Sends a body that lacks its last `missing` bytes. `more` has further headers."""
         host, port = self._address.split(":")
         connection = socket.create_connection((host, int(port)))
         self._open.append(connection)
         head = (
-            f"POST {path} HTTP/1.1\r\nhost: a\r\nauthorization: Bearer greedy\r\n"
+            f"POST {path} HTTP/1.1\r\nhost: a\r\nauthorization: Bearer greedy\r\n{more}"
             f"content-length: {len(body) + missing}\r\n\r\n"
         )
         with suppress(ConnectionError):  # it has been refused
             connection.sendall(head.encode() + body)
         return connection
 
-    def send_to_all(self, data: bytes) -> None:
+    def send_to_all(self, data: bytes, *, pause: float = 0) -> None:
         for connection in self._open:
+            time.sleep(pause)
             with suppress(ConnectionError):
                 connection.sendall(data)
 
-    def leave(self, *, wait: bool) -> None:
+    def leave(self, *, wait: bool, pause: float = 0) -> None:
         """Notes the status of each reply, and hangs up. With `wait`, all have begun by then."""
-        with ExitStack() as stack:
-            for connection in self._open:
-                stack.enter_context(connection)
-                connection.setblocking(wait)
-                try:
-                    self.outcomes[connection.recv(12)[9:].decode() or "closed"] += 1
-                except (BlockingIOError, ConnectionError):
-                    self.outcomes["no reply"] += 1
+        for connection in self._open:
+            connection.setblocking(wait)
+            try:
+                self.outcomes[connection.recv(12)[9:].decode() or "closed"] += 1
+            except (BlockingIOError, ConnectionError):
+                self.outcomes["no reply"] += 1
+        for connection in self._open:
+            time.sleep(pause)
+            connection.close()
         self._open = []
 
     def call(self, method: str, message: bytes) -> None:
@@ -145,13 +148,18 @@ def grpc_detokenize(client: Client) -> None:
 
 
 def trickled_places(client: Client) -> None:
-    """Bodies that trickle a byte every 22 s, in every place that the router has."""
+    """Bodies that trickle a byte every 22 s, in every place that the router has.
+
+    They come and go one by one, so that this measures the trickle and not a flood of connections.
+    """
+    started = time.monotonic()
     for _ in range(4200):
-        client.post("/v1/completions", b"{", missing=100)
-    time.sleep(22)
-    client.send_to_all(b" ")
-    time.sleep(1)
-    client.leave(wait=False)
+        connection = client.post("/v1/completions", b"{", missing=100, more=_ASKS_TO_GO_ON)
+        with suppress(ConnectionError):
+            connection.recv(1024)
+    time.sleep(max(started + 22 - time.monotonic(), 0))
+    client.send_to_all(b" ", pause=0.001)
+    client.leave(wait=False, pause=0.001)
 
 
 def trickled_bytes(client: Client) -> None:

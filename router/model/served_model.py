@@ -17,6 +17,7 @@ from router.model.sampling_defaults import sampling_defaults
 from router.model.template import ChatTemplate
 from router.model.tokenizer import Tokenizer
 from router.requests.chat import Chat
+from router.requests.json_body import MAX_COMMAS
 from router.requests.options import SamplingOptions
 from router.requests.request import Prompt
 from router.requests.schema import Json
@@ -24,6 +25,8 @@ from router.settings import RouterSettings
 
 # Bounds the work for a prompt that need not fit the context, to be counted or truncated.
 _MAX_TOKENS = 500_000
+# Bounds the text of more token ids than a JSON body can have, which only gRPC can send.
+_MAX_TEXT_BYTES = 64 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,6 +154,13 @@ class Model:
     def decode(self, token_ids: Sequence[int]) -> str:
         """Returns the text of a client's tokens. It is slow for many, and safe in any thread."""
         self.check_token_ids(token_ids, "tokens")
+        sizes = map(len, map(self.tokenizer.token_bytes, token_ids))
+        if len(token_ids) > MAX_COMMAS and sum(sizes) > _MAX_TEXT_BYTES:
+            raise InvalidRequest(
+                f"The tokens spell more than {_MAX_TEXT_BYTES} bytes. "
+                f"Send at most {MAX_COMMAS} at a time.",
+                param="tokens",
+            )
         return decode_in_slices(token_ids, self.tokenizer.decode)
 
     def render(self, dialect: Dialect, chat: Chat) -> str:

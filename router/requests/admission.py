@@ -6,11 +6,11 @@ stalled, or else of one whose key holds more than the newcomer's would. Otherwis
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
-from enum import Enum
-from itertools import takewhile
+from enum import StrEnum
+from itertools import islice, takewhile
 
 from kvrelay.internal.host import awake
 from router.errors import ApiError, Overloaded, TooLarge, TooSlow
@@ -25,9 +25,10 @@ PIECE_BYTES = 64 << 10
 # many. A reply can be a hundred times the size of its request.
 _LARGEST_BODIES = 32
 _LARGEST_BODIES_IN_REPLIES = 8
+_CANDIDATES = 64  # for an eviction, which must stay cheap with thousands open
 
 
-class Resource(Enum):
+class Resource(StrEnum):
     PLACES = "requests"  # one for each choice
     BYTES = "large requests"  # of bodies and of replies
     REPLY_BYTES = "unread replies"
@@ -98,11 +99,11 @@ class Admission:
         held = account.held if own_only else self._held
         limit = self.max_reply_bytes if own_only else self._limits[resource]
         while held[resource] + amount > limit:
-            stalled = [
+            stalled = (
                 each
                 for each in self._stalled()
                 if each is not ticket and (each.key == ticket.key or not own_only)
-            ]
+            )
             if victim := _largest(stalled, resource):
                 message = "The router is full, and this client was too slow to send or to read."
                 self._evict(victim, TooSlow(message))
@@ -110,7 +111,7 @@ class Admission:
             richest = max(self._accounts.values(), key=lambda each: each.held[resource])
             if own_only or richest.held[resource] <= account.held[resource] + amount:
                 return False
-            victim = _largest(list(reversed(richest.tickets)), resource)
+            victim = _largest(reversed(richest.tickets), resource)
             if victim is None:
                 return False
             self._evict(victim, _full("The router is full, and this key held the most of it."))
@@ -223,10 +224,10 @@ class Ticket:
                 self._admission.count(self, resource, -size)
 
 
-def _largest(tickets: list[Ticket], resource: Resource) -> Ticket | None:
-    """Returns the first of the tickets that hold the most, among those that can be evicted."""
+def _largest(tickets: Iterable[Ticket], resource: Resource) -> Ticket | None:
+    """Returns the ticket that holds the most, among the first few that can be evicted."""
     holders = (each for each in tickets if each.is_evictable and each.held[resource])
-    return max(holders, key=lambda each: each.held[resource], default=None)
+    return max(islice(holders, _CANDIDATES), key=lambda each: each.held[resource], default=None)
 
 
 def _full(message: str) -> Overloaded:

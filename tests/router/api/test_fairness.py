@@ -11,6 +11,7 @@ import pytest
 from kvrelay.internal.net.rpc import open_channel
 from kvrelay.v1.inference_pb2 import ChatRequest
 from router.api.http.format import encode, encode_long
+from router.errors import InvalidRequest
 from router.requests import admission
 from router.requests.json_body import MAX_CONTAINERS
 from tests.router.conftest import ANSWER, HEAD, events, refusal, text_of
@@ -120,6 +121,12 @@ async def test_a_grpc_message_is_counted_before_it_is_parsed(rig, node):
             call = chat(raw)
             assert await call.code() == grpc.StatusCode.INVALID_ARGUMENT
             assert cause in await call.details()
+
+
+def test_more_ids_than_json_can_have_must_spell_a_bounded_text(served_model):
+    (spaces,) = served_model.encode(" " * 32)
+    with pytest.raises(InvalidRequest, match="at a time"):
+        served_model.decode([spaces] * 2_100_000)
 
 
 def test_a_long_reply_is_encoded_like_a_short_one():
