@@ -24,7 +24,11 @@
 
 // Arrays of vectors stay in registers only if their loops unroll and their functions inline.
 #define INLINE [[gnu::always_inline]] inline
+#if defined(KVRELAY_TESTING)
+#define UNROLL  // the sanitizer would instrument every copy, and check the same accesses
+#else
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 
 namespace kvrelay::KVRELAY_BUILD {
 
