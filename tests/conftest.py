@@ -5,7 +5,7 @@ import pytest
 from hypothesis import settings
 
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
-from tests.support.checkpoints import SMOLLM2, save_tiny_llama
+from tests.support.checkpoints import SMOLLM2, save_quick_llama, save_tiny_llama
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -47,3 +47,9 @@ def smollm2():
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return save_tiny_llama(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture(scope="session")
+def quick_model(tmp_path_factory):
+    """For tests that start servers. Its token ids end at QUICK_VOCABULARY."""
+    return save_quick_llama(tmp_path_factory.mktemp("quick-llama"))

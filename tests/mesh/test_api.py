@@ -15,9 +15,9 @@ EOS = 2
 
 
 @pytest.fixture(scope="module")
-def mesh(tiny_model, tmp_path_factory):
+def mesh(quick_model, tmp_path_factory):
     flags = [f"--kv-cache-memory-bytes={4096 * TOKEN_BYTES}"]
-    with cluster(str(tiny_model), tmp_path_factory.mktemp("cluster"), 2, flags) as mesh:
+    with cluster(str(quick_model), tmp_path_factory.mktemp("cluster"), 2, flags) as mesh:
         yield mesh
 
 
@@ -51,9 +51,9 @@ def test_seeded_choices_differ_repeat_and_share_one_prefill(mesh):
     assert len(set(first)) == 3 and texts() == first
 
 
-def test_a_cached_prompt_is_still_scored_in_full(mesh, tiny_model):
+def test_a_cached_prompt_is_still_scored_in_full(mesh, quick_model):
     prompt = prompt_of(200, seed=1)
-    scores = oracle_logprobs(load_oracle(tiny_model), prompt[:1], prompt[1:])
+    scores = oracle_logprobs(load_oracle(quick_model), prompt[:1], prompt[1:])
     expected = scores[range(199), prompt[1:]].tolist()
 
     absent = mesh.decodes[0]  # so that the other gets every request

@@ -10,6 +10,7 @@ from tests.support.checkpoints import add_tokenizer, load_oracle, oracle_logprob
 from tests.support.serve import serve
 
 
+@pytest.mark.slow
 def test_a_multimodal_checkpoint_is_served_within_its_text_models_limits(tmp_path):
     folder = add_tokenizer(save_tiny(tmp_path, "gemma3", **CASES["gemma3"][1]))
     overrides, prompt = json.dumps({"max_seq_len": 300}), list(range(1000, 1200))

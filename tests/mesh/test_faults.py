@@ -30,9 +30,9 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def started(tiny_model, folder):
+def started(quick_model, folder):
     flags = [f"--kv-cache-memory-bytes={POOL_TOKENS * TOKEN_BYTES}", "--drain-timeout=0.2"]
-    with cluster(str(tiny_model), folder, 1, flags, ["--max-num-seqs=3"]) as mesh:
+    with cluster(str(quick_model), folder, 1, flags, ["--max-num-seqs=3"]) as mesh:
         yield mesh
 
 

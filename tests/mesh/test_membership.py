@@ -23,7 +23,7 @@ from router.model.served_model import Model
 from router.server import serving
 from router.settings import RouterSettings
 from tests.support.certificates import issue, self_issued
-from tests.support.checkpoints import save_tiny_llama
+from tests.support.checkpoints import save_quick_llama
 from tests.support.scripted import until
 
 ROLES = {"prefill": (PrefillNode, PrefillSettings), "decode": (DecodeNode, DecodeSettings)}
@@ -36,8 +36,8 @@ async def stack():
 
 
 @pytest.fixture
-def start_node(stack, tiny_model, tmp_path):
-    async def start(role, model=tiny_model, **settings):
+def start_node(stack, quick_model, tmp_path):
+    async def start(role, model=quick_model, **settings):
         loading = {"cache_dir": str(tmp_path), "max_model_len": 128, "pin_threads": False}
         loading["load_format"] = settings.get("load_format", "auto")
         engine = load_model(EngineSettings(model=str(model), **loading))
@@ -49,11 +49,11 @@ def start_node(stack, tiny_model, tmp_path):
 
 
 @pytest.fixture
-def start_router(stack, tiny_model):
+def start_router(stack, quick_model):
     """Returns a client, once every node has answered or failed to."""
 
     async def start(**options):
-        usual = {"model": str(tiny_model), "port": 0, "grpc_port": 0, "disaggregate": "always"}
+        usual = {"model": str(quick_model), "port": 0, "grpc_port": 0, "disaggregate": "always"}
         settings = RouterSettings(**usual | options)
         running = await stack.enter_async_context(serving(settings, Model.load(settings)))
         await until(lambda: all(n.reason != "not reached yet" for n in running.service.registry))
@@ -128,8 +128,8 @@ async def test_mutual_tls_lets_members_in_and_no_one_else(
 async def test_another_checkpoint_is_refused_even_if_it_comes_first(
     start_node, start_router, tmp_path, caplog
 ):
-    other = await start_node("decode", save_tiny_llama(tmp_path / "other", seed=1))
-    resharded = await start_node("decode", save_tiny_llama(tmp_path / "same", shard_size="50KB"))
+    other = await start_node("decode", save_quick_llama(tmp_path / "other", seed=1))
+    resharded = await start_node("decode", save_quick_llama(tmp_path / "same", shard_size="50KB"))
     dummy = await start_node("decode", load_format="dummy")
     found = await reasons(await start_router(decode=(dummy, other, resharded)))
     assert "weight sample is none" in found[dummy]

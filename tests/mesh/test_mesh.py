@@ -10,12 +10,12 @@ from tests.support.serve import serve
 
 
 @pytest.fixture(scope="module")
-def mesh(tiny_model):
-    with serve(tiny_model, "--disaggregate=always", *flags(POOL_TOKENS)) as mesh:
+def mesh(quick_model):
+    with serve(quick_model, "--disaggregate=always", *flags(POOL_TOKENS)) as mesh:
         yield mesh
 
 
-def test_the_kv_crosses_the_wire_and_is_not_computed_again(mesh, tiny_model):
+def test_the_kv_crosses_the_wire_and_is_not_computed_again(mesh, quick_model):
     prompt, before = prompt_of(500), mesh.settled()
     answer = mesh.generate(prompt, max_tokens=7)
     after = mesh.settled()
@@ -27,7 +27,7 @@ def test_the_kv_crosses_the_wire_and_is_not_computed_again(mesh, tiny_model):
     assert grown("prefill", "kv_bytes") == grown("decode", "kv_bytes") == 499 * TOKEN_BYTES
     assert grown("prefill", "computed_tokens") == 499
     assert grown("decode", "computed_tokens") == 7  # the prompt's last token, and six of its own
-    expected = oracle_logprobs(load_oracle(tiny_model), prompt, answer.tokens)
+    expected = oracle_logprobs(load_oracle(quick_model), prompt, answer.tokens)
     assert answer.tokens == expected.argmax(1).tolist()
 
 

@@ -10,14 +10,14 @@ from tests.support.serve import serve
 
 
 @pytest.fixture(scope="module")
-def mesh(tiny_model):
-    with serve(tiny_model, "--disaggregate=always", *flags(2 * POOL_TOKENS)) as mesh:
+def mesh(quick_model):
+    with serve(quick_model, "--disaggregate=always", *flags(2 * POOL_TOKENS)) as mesh:
         yield mesh
 
 
 @pytest.fixture(scope="module")
-def check(tiny_model):
-    return functools.partial(assert_agrees, load_oracle(tiny_model))
+def check(quick_model):
+    return functools.partial(assert_agrees, load_oracle(quick_model))
 
 
 def test_a_second_question_costs_only_its_own_tokens(mesh, check):

@@ -18,6 +18,9 @@ NEW_TOKENS = 6
 EDGES = [BLOCK_TOKENS, 64, 96, 128, TILE_ROWS]
 LENGTHS = [1, 2, 3, *(edge + offset for edge in EDGES for offset in (-1, 0, 1, 2)), 2051]
 
+# In the quick tier, test_speculation.py serves these weights, and test_mesh.py checks the wire.
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def prompts(smollm2):
@@ -37,7 +40,6 @@ def errors_of(answer, expected):
     return ids, (values - expected.gather(1, ids)).abs()
 
 
-@pytest.mark.slow
 def test_float32_equals_transformers_alone_and_batched(smollm2, prompts, oracle):
     with serve(smollm2, "--disaggregate=always", "--dtype=float32") as mesh:
         alone = [mesh.generate(prompt, max_tokens=NEW_TOKENS) for prompt in prompts]
@@ -57,7 +59,6 @@ def default_mesh():
         yield mesh
 
 
-@pytest.mark.slow
 def test_default_precision_is_no_worse_than_transformers_bfloat16(
     smollm2, default_mesh, prompts, oracle
 ):

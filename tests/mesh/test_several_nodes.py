@@ -8,9 +8,9 @@ from tests.support.serve import serve
 
 
 @pytest.fixture(scope="module")
-def mesh(tiny_model):
+def mesh(quick_model):
     nodes = "--prefill-nodes=2", "--decode-nodes=2", "--disaggregate=always"
-    with serve(tiny_model, *nodes, *flags(4 * POOL_TOKENS)) as mesh:
+    with serve(quick_model, *nodes, *flags(4 * POOL_TOKENS)) as mesh:
         yield mesh
 
 
@@ -22,7 +22,7 @@ def test_a_burst_spreads_over_every_node(mesh):
     assert min(moved) >= 1999 * TOKEN_BYTES
 
 
-def test_simultaneous_requests_compute_their_prefix_once(mesh, tiny_model):
+def test_simultaneous_requests_compute_their_prefix_once(mesh, quick_model):
     prompts = [prompt_of(6400, seed=6) + prompt_of(9, seed) for seed in range(6)]
     computed, sent = spent(mesh)
     answers = mesh.generate_together(prompts, max_tokens=2, cache_salt="")
@@ -30,4 +30,4 @@ def test_simultaneous_requests_compute_their_prefix_once(mesh, tiny_model):
     assert after[0] - computed == 6400 + 6 * 8
     assert after[1] - sent <= 2 * 6400 + 6 * 8  # at most once to each decode node
     assert sorted(answer.cached for answer in answers) == [0] + [6400] * 5
-    assert_agrees(load_oracle(tiny_model), prompts[-1], answers[-1])
+    assert_agrees(load_oracle(quick_model), prompts[-1], answers[-1])

@@ -12,17 +12,18 @@ from tests.support.serve import serve
 
 POOL_TOKENS = 512
 
-every_route = pytest.mark.parametrize("route", ["always", "never"])
+ROUTES = ["always", pytest.param("never", marks=pytest.mark.slow)]
+every_route = pytest.mark.parametrize("route", ROUTES)
 
 
 @pytest.fixture(scope="module")
-def mesh_on(tiny_model):
+def mesh_on(quick_model):
     """Gives the mesh whose --disaggregate is that route."""
 
     @functools.cache
     def start(route):
         more = ["--max-num-batched-tokens=24", *flags(POOL_TOKENS)]
-        return stack.enter_context(serve(tiny_model, f"--disaggregate={route}", *more))
+        return stack.enter_context(serve(quick_model, f"--disaggregate={route}", *more))
 
     with ExitStack() as stack:
         yield start
@@ -64,8 +65,8 @@ def test_a_crowd_far_larger_than_the_pool_all_finishes(mesh_on):
 
 
 @every_route
-def test_forks_and_evictions_change_no_answer(mesh_on, tiny_model, route):
-    mesh, oracle = mesh_on(route), load_oracle(tiny_model)
+def test_forks_and_evictions_change_no_answer(mesh_on, quick_model, route):
+    mesh, oracle = mesh_on(route), load_oracle(quick_model)
     rng, prompts = random.Random(0), [[]]
     for seed in range(48):
         stem = rng.choice(prompts)[: rng.choice([32, 64, 65, 150, 200])]

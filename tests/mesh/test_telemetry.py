@@ -93,10 +93,10 @@ class Deployment:
 
 
 @pytest.fixture(scope="module")
-def mesh(tiny_model, tmp_path_factory):
+def mesh(quick_model, tmp_path_factory):
     """It has answered one request, whose reply is `mesh.reply`."""
     with ExitStack() as stack:
-        mesh = Deployment(tiny_model, tmp_path_factory.mktemp("deployment"), stack)
+        mesh = Deployment(quick_model, tmp_path_factory.mktemp("deployment"), stack)
         ports = {role: mesh.port() for role in ("prefill", "decode")}
         for role, port in ports.items():
             sizes = "--dtype=float32", "--kv-cache-memory-bytes=16M", f"--cpus={POOL}"

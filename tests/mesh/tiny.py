@@ -1,17 +1,17 @@
-"""Prompts, sizes and the oracle for meshes that serve the `tiny_model` fixture in float32."""
+"""Prompts, sizes and the oracle for meshes that serve the `quick_model` fixture in float32."""
 
 import random
 
 import pytest
 
-from tests.support.checkpoints import TINY, oracle_logprobs
+from tests.support.checkpoints import QUICK_VOCABULARY, oracle_logprobs
 
 TOKEN_BYTES = 3 * 2 * 2 * 16 * 4  # layers, heads, keys and values, dim, float32
 POOL_TOKENS = 8192
 
 
 def prompt_of(length, seed=0):
-    return random.Random(seed).choices(range(TINY["vocab_size"]), k=length)
+    return random.Random(seed).choices(range(QUICK_VOCABULARY), k=length)
 
 
 def flags(tokens):

@@ -1,6 +1,7 @@
 """Checkpoints for tests, and transformers as their oracle."""
 
 import copy
+import json
 import shutil
 
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
@@ -17,6 +18,7 @@ TINY = {
     "max_position_embeddings": 8192,
     "initializer_range": 0.2,  # large enough that the output depends on the whole context
 }
+QUICK_VOCABULARY = 2048
 _TINY_VISION = {
     "hidden_size": 16,
     "intermediate_size": 16,
@@ -49,6 +51,22 @@ def save_tiny(folder, model_type, *, seed=0, shard_size="1GB", **config):
 
 def save_tiny_llama(folder, **options):
     return add_tokenizer(save_tiny(folder, "llama", **options))
+
+
+def save_quick_llama(folder, **options):
+    """The tiny Llama with only the first tokens of its vocabulary.
+
+    With all 49,152, the output layer is most of a step, and the tokenizer much of a server's start.
+    """
+    save_tiny_llama(folder, vocab_size=QUICK_VOCABULARY, **options)
+    path = folder / "tokenizer.json"
+    tokenizer = json.loads(path.read_text())
+    bpe = tokenizer["model"]
+    bpe["vocab"] = {token: id_ for token, id_ in bpe["vocab"].items() if id_ < QUICK_VOCABULARY}
+    pairs = [merge.split(" ") for merge in bpe["merges"]]
+    bpe["merges"] = [f"{a} {b}" for a, b in pairs if {a, b, a + b} <= bpe["vocab"].keys()]
+    path.write_text(json.dumps(tokenizer))
+    return folder
 
 
 def add_tokenizer(folder):

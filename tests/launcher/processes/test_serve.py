@@ -90,9 +90,9 @@ def error_of(*arguments):
 class TestRunningMesh:
     @pytest.fixture(scope="class")
     @classmethod
-    def process(cls, tiny_model, tmp_path_factory):
+    def process(cls, quick_model, tmp_path_factory):
         folder = tmp_path_factory.mktemp("work")
-        (folder / "my model's").symlink_to(tiny_model)
+        (folder / "my model's").symlink_to(quick_model)
         (folder / "engine.py").write_text("raise ImportError('this is the user\\'s own engine')")
         # Either variable would stop the children from starting, if it reached them.
         variables = {"KVRELAY_HOST": "no-such-address:", "KVRELAY_LOCAL_NODES": "0"}
@@ -137,8 +137,12 @@ class TestRunningMesh:
         assert Path(paths[0]).stat().st_nlink == 0
 
 
-def test_a_lone_decode_node_on_one_cpu_serves_a_model_without_a_chat_template(tiny_model, tmp_path):
-    model = shutil.copytree(tiny_model, tmp_path / "base", ignore=shutil.ignore_patterns("*.jinja"))
+def test_a_lone_decode_node_on_one_cpu_serves_a_model_without_a_chat_template(
+    quick_model, tmp_path
+):
+    model = shutil.copytree(
+        quick_model, tmp_path / "base", ignore=shutil.ignore_patterns("*.jinja")
+    )
     config = json.loads((model / "tokenizer_config.json").read_text())
     config.pop("chat_template", None)
     (model / "tokenizer_config.json").write_text(json.dumps(config))
@@ -152,10 +156,20 @@ def test_a_lone_decode_node_on_one_cpu_serves_a_model_without_a_chat_template(ti
         assert {frozenset(os.sched_getaffinity(thread)) for thread in threads} == {frozenset([cpu])}
 
 
-@pytest.mark.parametrize("ready", [False, True], ids=["starting", "ready"])
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=repr)
-def test_no_child_outlives_serve(tiny_model, stop, ready):
-    with launch_serve(tiny_model) as process:
+@pytest.mark.parametrize(
+    ("stop", "ready"),
+    [
+        (signal.SIGINT, False),
+        (signal.SIGTERM, False),
+        (signal.SIGKILL, False),
+        (signal.SIGINT, True),
+        pytest.param(signal.SIGTERM, True, marks=pytest.mark.slow),
+        pytest.param(signal.SIGKILL, True, marks=pytest.mark.slow),
+    ],
+    ids=lambda value: getattr(value, "name", "ready" if value else "starting"),
+)
+def test_no_child_outlives_serve(quick_model, stop, ready):
+    with launch_serve(quick_model) as process:
         if ready:
             read_banner(process)
         children = children_of(process, 3).values()
@@ -167,10 +181,10 @@ def test_no_child_outlives_serve(tiny_model, stop, ready):
     assert not re.search(r"^\S+ \S+ +error:", log, re.MULTILINE)
 
 
-def test_a_guarded_mesh_restarts_its_children_and_keeps_its_secrets(tiny_model, tmp_path):
+def test_a_guarded_mesh_restarts_its_children_and_keeps_its_secrets(quick_model, tmp_path):
     certificate, key, _ = self_issued("public.test", tmp_path)
     tls = f"--ssl-certfile={certificate}", f"--ssl-keyfile={key}"
-    with launch_serve(tiny_model, *tls, KVRELAY_API_KEY="sesame") as process:
+    with launch_serve(quick_model, *tls, KVRELAY_API_KEY="sesame") as process:
         banner = read_banner(process)
         before = children_of(process, 3)
         token = before["decode"].environ()["KVRELAY_MESH_TOKEN"]
@@ -214,11 +228,11 @@ def test_serve_outlasts_a_change_to_its_weight_cache_and_to_its_model(tiny_model
     assert not weights.read_bytes().startswith(b"garbage")
 
 
-def test_serve_runs_from_vllms_file_and_key(tiny_model, tmp_path):
+def test_serve_runs_from_vllms_file_and_key(quick_model, tmp_path):
     path = tmp_path / "a.yaml"
     path.write_text("served_model_name: [tiny]\nswap_space: 4\nprefill_nodes: 0\ndtype: float\n")
     variables = {"KVRELAY_CONFIG": str(path), "VLLM_API_KEY": "s3cret"}
-    with launch_serve(tiny_model, "-tp", "1", **variables) as process:
+    with launch_serve(quick_model, "-tp", "1", **variables) as process:
         banner = read_banner(process)
         with httpx.Client(base_url=url_in(banner), trust_env=False) as client:
             assert client.get("/v1/models").status_code == 401
@@ -230,8 +244,8 @@ def test_serve_runs_from_vllms_file_and_key(tiny_model, tmp_path):
     assert "s3cret" not in log + banner
 
 
-def test_a_node_that_cannot_start_says_why(tiny_model):
-    with launch_serve(tiny_model, "--kernels=abacus") as process:
+def test_a_node_that_cannot_start_says_why(quick_model):
+    with launch_serve(quick_model, "--kernels=abacus") as process:
         banner, log = process.communicate()
     assert (process.returncode, banner) == (1, "")
     assert re.search(r"(prefill|decode):\d+ +error: .*abacus", log)

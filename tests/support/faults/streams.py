@@ -10,6 +10,7 @@ from kvrelay.v1.common_pb2 import TokenLogprobs
 from kvrelay.v1.inference_pb2 import GenerateRequest, GenerationOptions, TokenIds
 from kvrelay.v1.inference_pb2_grpc import InferenceStub
 
+_TOKEN_IDS = range(1000, 2000)  # ordinary tokens of every test model
 TIE = 0.001  # between the top two scores, within which rounding may pick either
 _LOGPROB_TOLERANCE = 0.005
 
@@ -20,7 +21,7 @@ class Job(NamedTuple):
     output_tokens: int
 
     def request(self, salt: str) -> GenerateRequest:
-        ids = random.Random(self.seed).choices(range(1000, 30000), k=self.prompt_tokens)
+        ids = random.Random(self.seed).choices(_TOKEN_IDS, k=self.prompt_tokens)
         options = GenerationOptions(
             max_tokens=self.output_tokens,
             temperature=0.8 * (self.seed % 2),
