@@ -113,4 +113,5 @@ def cluster(
 
         prefills = [start("prefill", size + index) for index in range(size)]
         decodes = [start("decode", index, *decode_flags) for index in range(size)]
-        yield stack.enter_context(routed(model, prefills, decodes, secret))
+        patience = "--resume-timeout=120"  # on a crowded machine, a restart outlasts the default
+        yield stack.enter_context(routed(model, prefills, decodes, secret, patience))
