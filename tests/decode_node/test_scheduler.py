@@ -124,7 +124,8 @@ class Traffic(RuleBasedStateMachine):
     def step(self, times):
         for _ in range(times):
             receiving = self.having(Status.RECEIVING)
-            holders = self.having(Status.RUNNING) + receiving
+            # A staged transfer may hold no page, and then preempting it would free nothing.
+            holders = self.having(Status.RUNNING) + [s for s in receiving if pages_of(s)]
             batch, preempted, _, _ = self.scheduler.schedule()
             assert all(s.status is not Status.FINISHED for s in receiving), "freed under a transfer"
             spared = [s for s in holders if s not in preempted]
@@ -161,10 +162,12 @@ class Traffic(RuleBasedStateMachine):
     @invariant()
     def each_sequence_finds_its_own_kv(self):
         for s, group in itertools.product(self.scheduler.sequences, self.layout.groups):
+            held = set(pages_of(s))
             resumes_at = s.transfer.positions.stop if s.transfer else s.num_computed
             oldest = max(resumes_at + 1 - getattr(group.kind, "size", resumes_at + 1), 0)
             for at, column in itertools.product(range(oldest, s.num_computed), group.columns):
                 cell = self.cell(s.block_table.pages, at, column)
+                assert cell[0] in held, "a page that it still reads was freed"
                 assert self.pages[cell] == self.kv(s, at, column)
 
     @invariant()
