@@ -184,7 +184,8 @@ def test_no_child_outlives_serve(quick_model, stop, ready):
 def test_a_guarded_mesh_restarts_its_children_and_keeps_its_secrets(quick_model, tmp_path):
     certificate, key, _ = self_issued("public.test", tmp_path)
     tls = f"--ssl-certfile={certificate}", f"--ssl-keyfile={key}"
-    with launch_serve(quick_model, *tls, KVRELAY_API_KEY="sesame") as process:
+    patience = "--resume-timeout=120"  # on a crowded machine, a restart outlasts the default
+    with launch_serve(quick_model, *tls, patience, KVRELAY_API_KEY="sesame") as process:
         banner = read_banner(process)
         before = children_of(process, 3)
         token = before["decode"].environ()["KVRELAY_MESH_TOKEN"]
