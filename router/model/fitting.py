@@ -177,13 +177,17 @@ def _with_text_before_calls(messages: list[Json]) -> list[Json]:
 
 
 def _with_text_after_calls(messages: list[Json]) -> list[Json]:
-    """Quotes the text beside a call in the next message, where two turns in a row are refused."""
-    moved = list(messages)
-    for at, message in enumerate(messages[:-1]):
-        if message.get("tool_calls") and moved[at]["content"].strip():
-            quote = f"[With this call, the assistant said: {moved[at]['content']}]"
-            moved[at] = message | {"content": ""}
-            moved[at + 1] = moved[at + 1] | {"content": f"{quote}\n{moved[at + 1]['content']}"}
+    """Quotes the text beside a call in its result, where two turns in a row are refused."""
+    moved = []
+    quotes: list[str] = []
+    for message in messages:
+        if not message.get("tool_calls"):
+            moved.append(message | {"content": "\n".join([*quotes, message["content"]])})
+            quotes.clear()
+            continue
+        if message["content"].strip():
+            quotes.append(f"[With this call, the assistant said: {message['content']}]")
+        moved.append(message | {"content": ""})
     return moved
 
 

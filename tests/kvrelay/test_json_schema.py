@@ -78,3 +78,10 @@ def test_a_branch_that_cannot_end_is_not_entered():
     schema = record(**branches) | {"required": [], "$defs": {"endless": endless}}
     assert begins(schema, '{"tree":{"tree":{}}}')
     assert not begins(schema, '{"loop":{')
+
+
+def test_nested_patterns_do_not_multiply_a_schema():
+    schema = STRING
+    for _ in range(16):
+        schema = record(a={}, b={}) | {"patternProperties": {"^(a|b)$": schema}}
+    assert len(json.dumps(prepared(schema, {}, strict=True))) < 16 * 1024

@@ -13,6 +13,7 @@ from kvrelay.internal.grammar.loosening import JsonSchema, compile_error, loosen
 # They say nothing about the value, and are most of many schemas' size.
 _ANNOTATIONS = ("description", "title", "examples", "default", "$comment")
 _LENIENT = {"lenient": True, "coerce_one_of": True}
+_MAX_COPIED_BYTES = 2048  # of a pattern's schema, which each of its keys gets
 _PLAIN_KEY = r"(?:[\w :@/-]|\\[^\w])+"
 # A pattern that only lists keys: ^a$, ^(a|b)$ or ^a$|^b$.
 _KEY_LIST = re.compile(
@@ -31,7 +32,7 @@ def prepared(schema: JsonSchema, layout: JsonSchema, *, strict: bool) -> JsonSch
             part.pop(keyword, None)
     if len(json.dumps(copy)) > MAX_GRAMMAR_BYTES:
         return copy  # compiling refuses it
-    for part in subschemas(copy):
+    for part in reversed(list(subschemas(copy))):  # inner ones first, so that copies are counted
         _list_pattern_keys(part)
     own = copy.get("x-guidance")
     options = layout | ({} if strict else _LENIENT)
@@ -59,13 +60,17 @@ def _list_pattern_keys(part: JsonSchema) -> None:
     listed = part.get("properties")
     if not (isinstance(patterns, dict) and isinstance(listed, dict)):
         return
+    rules: dict[str, list[Any]] = defaultdict(list)
     for pattern in list(filter(_KEY_LIST.fullmatch, patterns)):
         escaped = re.findall(_PLAIN_KEY, pattern.removeprefix("^(?:"))
-        keys = [re.sub(r"\\(.)", r"\1", key) for key in escaped]
-        if all(key in listed for key in keys):
+        keys = {re.sub(r"\\(.)", r"\1", key) for key in escaped}
+        added_bytes = (len(keys) - 1) * len(json.dumps(patterns[pattern]))
+        if keys <= listed.keys() and added_bytes <= _MAX_COPIED_BYTES:
             rule = patterns.pop(pattern)
             for key in keys:
-                listed[key] = {"allOf": [listed[key], rule]}
+                rules[key].append(rule)
+    for key, more in rules.items():
+        listed[key] = {"allOf": [listed[key], *more]}
 
 
 def _forbid_endless_references(root: JsonSchema) -> None:
