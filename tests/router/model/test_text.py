@@ -363,5 +363,6 @@ def test_sentencepiece_keeps_the_space_that_a_format_begins_with(sentencepiece):
         max_tokens=1,
         stop_token_ids=frozenset(),
     )
-    output = OutputProcessor(Tokenizer(sentencepiece), request)
-    assert output.push(Tokens(token_ids=[sentencepiece.token_to_id("▁a")])).text == " a"
+    tokenizer = Tokenizer(sentencepiece)
+    output = OutputProcessor(tokenizer, request)
+    assert output.push(Tokens(token_ids=[tokenizer.token_id("▁a")])).text == " a"
