@@ -49,6 +49,7 @@ class Call:
             keys=keys,
             waiting_since=self._arrived - request.age_seconds,
             priority=request.priority,
+            tenant=request.tenant,
             feeds_link=request.from_link,
             upstream_end=self._upstream_end,
             on_report=on_report,

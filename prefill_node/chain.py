@@ -62,6 +62,7 @@ class Upstream:
             expected=link.expected,
             token_ids=request.token_ids[: link.end],
             priority=request.priority,
+            tenant=request.tenant,
             cache_salt=request.cache_salt,
             dtype=KV_DTYPE_INT8 if as_int8 else KV_DTYPE_UNSPECIFIED,
             chain=earlier,

@@ -28,7 +28,7 @@ class Load(NamedTuple):
     held_tokens: int
     cached_tokens: int
     total_tokens: int
-    queue: tuple[tuple[Rank, float], ...]  # each pass's rank and seconds, in the order of running
+    queue: tuple[tuple[Rank, float, bytes], ...]  # each pass's rank, seconds and tenant
     prefixes: tuple[_Prefix, ...]
 
 
@@ -53,9 +53,9 @@ def take_snapshot(scheduler: Scheduler[Any]) -> Load:
     )
 
 
-def _queue(jobs: list[Job], cost: Cost) -> tuple[tuple[Rank, float], ...]:
+def _queue(jobs: list[Job], cost: Cost) -> tuple[tuple[Rank, float, bytes], ...]:
     """Lists the passes that are left. A leader runs at the rank of its best follower."""
-    queue: dict[Job, tuple[Rank, float]] = {}
+    queue: dict[Job, tuple[Rank, float, bytes]] = {}
     ahead: set[bytes] = set()  # will be cached by the time that a job begins
     for job in jobs:
         rank = job.rank(cost)
@@ -66,7 +66,7 @@ def _queue(jobs: list[Job], cost: Cost) -> tuple[tuple[Rank, float], ...]:
             if not each.lease:
                 begin = held_blocks(each.keys, ahead) * BLOCK_TOKENS
                 seconds = min(seconds, cost.seconds(begin, len(each.tokens)))
-            queue[each] = (rank, seconds)
+            queue[each] = (rank, seconds, job.tenant)
             if len(queue) <= _KEYED_JOBS:
                 ahead.update(each.keys)
     return tuple(queue.values())
@@ -84,8 +84,9 @@ def describe(load: Load, cost: Cost, now: float) -> NodeStatus:
         kv_tokens_total=load.total_tokens,
         cost=cost.message(),
     )
-    for (priority, order), seconds in load.queue:
-        status.queue.add(priority=priority, rank_seconds=order - AGEING * now, seconds=seconds)
+    for (priority, order), seconds, tenant in load.queue:
+        aged = order - AGEING * now
+        status.queue.add(priority=priority, rank_seconds=aged, seconds=seconds, tenant=tenant)
     for prefix in load.prefixes:
         status.coming.add(keys=prefix.keys, tokens=prefix.tokens_left, seconds=prefix.seconds_left)
     return status

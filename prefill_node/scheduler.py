@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Generic, Self, TypeVar
 
 from kvrelay.internal.scheduling.cost import Cost
+from kvrelay.internal.scheduling.fair_share import ComputeShares
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, Keys
 from kvrelay.internal.scheduling.queueing import Rank, after_running, find_leader, rank
 from prefill_node.slots import Lease, SlotPool
@@ -29,6 +30,7 @@ class Job:
     keys: Keys
     waiting_since: float
     priority: int = 0
+    tenant: bytes = b""  # the digest of its API key
     lease: Lease | None = None  # from the start of its pass until its KV has been sent
     progress: float = 0.0  # the share of the pass that has run
     computed: bool = False
@@ -75,8 +77,9 @@ class Scheduler(Generic[J]):
         self.cost = cost
         self.version = 0  # grows whenever a job comes, goes, begins or ends
         # Both are replaced and never changed, since the queue is planned anew in mid-loop.
-        self.jobs: list[J] = []  # by rank
+        self.jobs: list[J] = []  # in the order of running
         self.paused: list[J] = []  # passes whose caller has gone, oldest first
+        self._shares = ComputeShares()
 
     def add(self, job: J) -> None:
         self._plan([*self.jobs, job])
@@ -110,6 +113,11 @@ class Scheduler(Generic[J]):
         for each in self.jobs:
             if job in (each, each.leader):
                 each.waiting_since = after_running(each.waiting_since, seconds, now)
+        # A paused pass runs only for a follower, which then pays for it.
+        payer = next((each for each in self.jobs if job in (each, each.leader)), job)
+        self._shares.charge(payer, seconds)
+        if self._shares.is_shared:
+            self._sort(self.jobs)
 
     def receive(self, job: J, layers: int) -> None:
         """Notes that so many layers have come from the link before."""
@@ -160,17 +168,20 @@ class Scheduler(Generic[J]):
         return True
 
     def _plan(self, jobs: list[J]) -> None:
-        """Makes these the queue: finds each waiting job's prefix, and sorts them by rank."""
+        """Makes these the queue: finds each waiting job's prefix, and sorts them."""
         self.version += 1
         passes = [job for job in (*jobs, *self.paused) if job.lease and not job.computed]
         for job in jobs:
             if not job.lease:
                 self._plan_prefix(job, passes)
-        cost = self.cost()
-        self.jobs = sorted(jobs, key=lambda job: job.rank(cost))
+        self._sort(jobs)
         for job in self._unwanted():
             if job.expired:
                 self._drop(job)
+
+    def _sort(self, jobs: list[J]) -> None:
+        cost = self.cost()
+        self.jobs = self._shares.order(jobs, lambda job: job.rank(cost))
 
     def _plan_prefix(self, job: J, passes: list[J]) -> None:
         """Sets where the job will begin, and which of the passes it waits for."""

@@ -84,6 +84,7 @@ class Fetcher:
             group_begins=transfer.group_begins,
             age_seconds=time.monotonic() - arrival,
             priority=request.priority,
+            tenant=request.tenant,
             cache_salt=request.cache_salt,  # that node may cache though this one does not
             dtype=KV_DTYPE_INT8 if self._as_int8 else KV_DTYPE_UNSPECIFIED,
         )

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import Counter
 from typing import Any, NamedTuple
 
 from decode_node.scheduling.scheduler import Scheduler
@@ -36,6 +37,7 @@ class _Prompt(NamedTuple):
 
     status: Status
     priority: int
+    tenant: bytes
     waiting_since: float
     uncomputed: tuple[int, int]
     tokens_left: int
@@ -53,6 +55,7 @@ class Load(NamedTuple):
 
     request_ids: tuple[str, ...]
     prompts: tuple[_Prompt, ...]  # by seniority
+    tenants: tuple[tuple[bytes, int], ...]  # the tenant and priority of every sequence
     max_num_seqs: int
     windows: Windows
     # These five are in tokens that have KV in every layer.
@@ -75,6 +78,7 @@ def take_snapshot(scheduler: Scheduler[Any], timings: StepTimings) -> Load:
     return Load(
         request_ids=tuple([each.request_id for each in sequences]),
         prompts=tuple(map(_prompt_of, prompts)),
+        tenants=tuple([(each.tenant, each.priority) for each in sequences]),
         max_num_seqs=scheduler.config.max_num_seqs,
         windows=pool.layout.windows,
         held=pool.tokens_in(pool.num_held),
@@ -91,6 +95,7 @@ def _prompt_of(sequence: Sequence) -> _Prompt:
     return _Prompt(
         sequence.status,
         sequence.priority,
+        sequence.tenant,
         sequence.waiting_since,
         sequence.uncomputed,
         sequence.tokens_left,
@@ -121,7 +126,7 @@ def describe(load: Load, cost: Cost, now: float) -> NodeStatus:
             seconds = each.expected_at - now
         else:
             seconds = cost.seconds(*each.uncomputed)
-            queue.append((rank(each.priority, seconds, each.waiting_since), seconds))
+            queue.append((rank(each.priority, seconds, each.waiting_since), seconds, each.tenant))
         if each.keys and each.status in (Status.RUNNING, Status.RECEIVING):
             status.coming.add(
                 keys=each.keys,
@@ -130,8 +135,9 @@ def describe(load: Load, cost: Cost, now: float) -> NodeStatus:
                 priority=each.priority,
                 min_shared_blocks=each.min_shared_blocks,
             )
-    for (priority, order), seconds in sorted(queue):
-        status.queue.add(priority=priority, rank_seconds=order - AGEING * now, seconds=seconds)
+    for (priority, order), seconds, tenant in sorted(queue):
+        aged = order - AGEING * now
+        status.queue.add(priority=priority, rank_seconds=aged, seconds=seconds, tenant=tenant)
     return status
 
 
@@ -143,7 +149,11 @@ def _describe_decode(load: Load, now: float) -> DecodeLoad:
         room_requests=load.max_num_seqs - len(load.request_ids),
         window=load.windows.message() if load.windows.size else None,
     )
-    waiting = (each for each in load.prompts if each.status is Status.WAITING)
+    waiting = [each for each in load.prompts if each.status is Status.WAITING]
+    waiting_by_tenant = Counter((each.tenant, each.priority) for each in waiting)
+    for (tenant, priority), count in Counter(load.tenants).items():
+        waits = waiting_by_tenant[tenant, priority]
+        message.tenants.add(tenant=tenant, priority=priority, running=count - waits, waiting=waits)
     for priority, group in itertools.groupby(waiting, lambda each: each.priority):
         sizes = [load.windows.kv_tokens(len(range(*each.uncomputed))) for each in group]
         message.waiters.add(priority=priority, requests=len(sizes), tokens=sum(sizes))

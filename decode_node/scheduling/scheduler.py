@@ -11,6 +11,7 @@ from decode_node.scheduling.sequence import S, Status
 from engine.kv.block_pool import BlockPool, Spans
 from engine.kv.block_table import BlockTable
 from kvrelay.internal.scheduling.cost import Cost
+from kvrelay.internal.scheduling.fair_share import ComputeShares, find_victim, in_turns
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, block_keys
 from kvrelay.internal.scheduling.queueing import Rank, find_leader, rank
 
@@ -50,6 +51,8 @@ class Scheduler(Generic[S]):
         self.version = 0  # grows whenever a sequence comes, begins its output, or changes status
         self._has_windows = pool.layout.windows.size > 0
         self._new_transfers: list[S] = []
+        self._shares = ComputeShares()
+        self._turned_away: S | None = None  # the first for which the last admission had no room
         self._admission_due = False  # a long queue is too costly to go through at every step
 
     @property
@@ -114,7 +117,10 @@ class Scheduler(Generic[S]):
             preempted.append(sequence)
         if self._admission_due:
             self._admit()
-        overflow = self.waiting[self.config.max_waiting_requests :]
+        preempted += self._take_fair_share()
+        waiting = self.waiting
+        limit = self.config.max_waiting_requests
+        overflow = self._in_turns(waiting)[limit:] if len(waiting) > limit else []
         refused = [each for each in overflow if not each.resumed]
         for sequence in refused:
             self.free(sequence)
@@ -154,7 +160,8 @@ class Scheduler(Generic[S]):
         stall_budget = min((each.max_stall for each, _ in batch), default=math.inf)
         step_budget = self.config.max_step_seconds
         least = _LEAST_CHUNK  # for the first prompt alone
-        for prompt in sorted((each for each in ready if each.tokens_left > 1), key=prompt_rank):
+        prompts = [each for each in ready if each.tokens_left > 1]
+        for prompt in self._shares.order(prompts, prompt_rank):
             begin = prompt.num_computed
             count = min(prompt.tokens_left, token_budget)
             if stall_budget < math.inf:
@@ -165,6 +172,7 @@ class Scheduler(Generic[S]):
                 break
             batch.append((prompt, count))
             seconds = cost.seconds(begin, begin + count) - cost.fixed
+            self._shares.charge(prompt, seconds)
             stall_budget -= seconds
             step_budget -= seconds
             token_budget -= count
@@ -177,9 +185,11 @@ class Scheduler(Generic[S]):
             return []
         preempted = []
         holders = deque(
-            each
-            for each in self.sequences
-            if each.status is Status.RUNNING or (each.is_active and each.block_table)
+            in_turns(
+                each
+                for each in self.sequences
+                if each.status is Status.RUNNING or (each.is_active and each.block_table)
+            )
         )
         while holders:
             senior = holders[0]
@@ -203,8 +213,31 @@ class Scheduler(Generic[S]):
         else:
             self.free(sequence)
 
+    def _in_turns(self, waiting: list[S]) -> list[S]:
+        return in_turns(waiting, (each for each in self.sequences if each.is_active))
+
+    def _take_fair_share(self) -> list[S]:
+        """Preempts for a waiting sequence whose tenant has less than its share. Returns whom."""
+        preempted = []
+        while self._turned_away:
+            waiter = self._turned_away
+            self._turned_away = None
+            admitted = [each for each in self.sequences if each.status is not Status.WAITING]
+            if not all(each.is_active for each in admitted):
+                break  # a preempted transfer is about to free its place
+            if len(admitted) >= self.config.max_num_seqs:
+                victim = find_victim(waiter, admitted, lambda each: 1)
+            else:
+                victim = find_victim(waiter, admitted, lambda each: len(each.tokens))
+            if victim:
+                self._preempt(victim)
+                preempted.append(victim)
+                self._admit()
+        return preempted
+
     def _admit(self) -> None:
-        """Starts waiting sequences, by seniority. Each gets all that it needs, or holds nothing."""
+        """Starts waiting sequences, in turns. Each gets all that it needs, or holds nothing."""
+        self._turned_away = None
         self._admission_due = self.landing.awaits_pages()
         waiting = self.waiting
         if self._admission_due or not waiting:
@@ -215,8 +248,9 @@ class Scheduler(Generic[S]):
         # A prompt's windows give up pages after one step, and take as many before the next.
         owed = sum(self.missing_pages(each) for each in leaders if each.status is Status.RUNNING)
         transfer_limit = self.landing.transfer_limit()
-        for sequence in waiting:
+        for sequence in self._in_turns(waiting):
             if num_active >= self.config.max_num_seqs:
+                self._turned_away = sequence
                 break
             self._plan_prefix(sequence, leaders)
             if sequence.leader:
@@ -228,6 +262,7 @@ class Scheduler(Generic[S]):
             # A spare block for each of the others, or this one would soon be preempted again.
             spare = num_active * pool.layout.num_columns + owed
             if new_pages + pool.count_idle(spans, prefix) + spare > pool.num_free:
+                self._turned_away = sequence
                 break
             if fetched and new_pages > transfer_limit:
                 if not self.landing.allows_overtaking:

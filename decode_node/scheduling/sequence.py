@@ -44,6 +44,7 @@ class Sequence:
     stop_tokens: frozenset[int] = frozenset()
     arrival: float
     priority: int = 0
+    tenant: bytes = b""  # the digest of its API key
     salt: bytes | None = None  # None keeps it out of the prefix cache
     keys: list[bytes] = field(default_factory=list)  # replaced and never changed, for snapshots
     remote: bool = False  # its KV comes from a prefill node

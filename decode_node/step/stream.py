@@ -76,6 +76,7 @@ class Stream(Sequence):
             stop_tokens=frozenset(request.stop_token_ids),
             arrival=now - request.age_seconds,
             priority=request.priority,
+            tenant=request.tenant,
             salt=request.cache_salt if caching else None,
             keys=block_keys(tokens, request.cache_salt) if caching else [],
             resumed=bool(request.emitted_token_ids),

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from kvrelay.v1 import common_pb2 as kvrelay_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15kvrelay/v1/node.proto\x12\nkvrelay.v1\x1a\x17kvrelay/v1/common.proto\"\x0e\n\x0cWatchRequest\"`\n\tCostModel\x12\x19\n\x11per_token_seconds\x18\x01 \x01(\x01\x12!\n\x19per_token_squared_seconds\x18\x02 \x01(\x01\x12\x15\n\rfixed_seconds\x18\x03 \x01(\x01\"E\n\nQueuedWork\x12\x10\n\x08priority\x18\x01 \x01(\x11\x12\x14\n\x0crank_seconds\x18\x02 \x01(\x01\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\"/\n\rPrefixChanges\x12\r\n\x05\x61\x64\x64\x65\x64\x18\x01 \x03(\x0c\x12\x0f\n\x07removed\x18\x02 \x03(\x0c\"|\n\x0c\x43omingPrefix\x12\x0c\n\x04keys\x18\x01 \x03(\x0c\x12\x0e\n\x06tokens\x18\x02 \x01(\r\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\x12\x15\n\x08priority\x18\x04 \x01(\x11H\x00\x88\x01\x01\x12\x19\n\x11min_shared_blocks\x18\x05 \x01(\rB\x0b\n\t_priority\".\n\rSlidingWindow\x12\x0e\n\x06tokens\x18\x01 \x01(\r\x12\r\n\x05share\x18\x02 \x01(\x01\"\xd2\x04\n\nDecodeLoad\x12\x11\n\tstreaming\x18\x01 \x01(\r\x12\x14\n\x0cstep_seconds\x18\x02 \x01(\x01\x12\x13\n\x0broom_tokens\x18\x03 \x01(\x12\x12\x15\n\rroom_requests\x18\x04 \x01(\x11\x12\x14\n\x0chold_seconds\x18\x05 \x01(\x01\x12H\n\x12link_token_seconds\x18\x06 \x03(\x0b\x32,.kvrelay.v1.DecodeLoad.LinkTokenSecondsEntry\x12\"\n\x1a\x64\x65\x66\x61ult_link_token_seconds\x18\x07 \x01(\x01\x12\x11\n\tkv_layers\x18\x08 \x01(\r\x12$\n\x07waiters\x18\t \x03(\x0b\x32\x13.kvrelay.v1.Waiters\x12\"\n\x15transfer_limit_tokens\x18\n \x01(\x04H\x00\x88\x01\x01\x12\x1d\n\x15transfer_wait_seconds\x18\x0b \x01(\x01\x12=\n\x0c\x66\x61iled_links\x18\x0c \x03(\x0b\x32\'.kvrelay.v1.DecodeLoad.FailedLinksEntry\x12)\n\x06window\x18\r \x01(\x0b\x32\x19.kvrelay.v1.SlidingWindow\x1a\x37\n\x15LinkTokenSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x32\n\x10\x46\x61iledLinksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x18\n\x16_transfer_limit_tokens\"=\n\x07Waiters\x12\x10\n\x08priority\x18\x01 \x01(\x11\x12\x10\n\x08requests\x18\x02 \x01(\r\x12\x0e\n\x06tokens\x18\x03 \x01(\x04\"\xc8\x01\n\x0cNodeCounters\x12\x10\n\x08progress\x18\x01 \x01(\x04\x12\x17\n\x0f\x63omputed_tokens\x18\x02 \x01(\x04\x12\x10\n\x08kv_bytes\x18\x03 \x01(\x04\x12\x13\n\x0bpreemptions\x18\x04 \x01(\x04\x12 \n\x18\x65xposed_transfer_seconds\x18\x05 \x01(\x01\x12\x14\n\x0c\x62usy_seconds\x18\x06 \x01(\x01\x12\x16\n\x0eprompt_seconds\x18\x07 \x01(\x01\x12\x16\n\x0ewaited_seconds\x18\x08 \x01(\x01\"\xd5\x05\n\nNodeStatus\x12*\n\x08identity\x18\x01 \x01(\x0b\x32\x18.kvrelay.v1.NodeIdentity\x12\"\n\x04role\x18\x02 \x01(\x0e\x32\x14.kvrelay.v1.NodeRole\x12$\n\x05state\x18\x03 \x01(\x0e\x32\x15.kvrelay.v1.NodeState\x12\x18\n\x10protocol_version\x18\x04 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\x0f\n\x07kernels\x18\x06 \x01(\t\x12\x15\n\rmax_model_len\x18\x07 \x01(\r\x12\x0f\n\x07running\x18\x08 \x01(\r\x12\x0f\n\x07waiting\x18\t \x01(\r\x12\x13\n\x0brequest_ids\x18\n \x03(\t\x12\x16\n\x0ekv_tokens_held\x18\x0b \x01(\x04\x12\x18\n\x10kv_tokens_cached\x18\x0c \x01(\x04\x12\x17\n\x0fkv_tokens_total\x18\r \x01(\x04\x12%\n\x05queue\x18\x0e \x03(\x0b\x32\x16.kvrelay.v1.QueuedWork\x12#\n\x04\x63ost\x18\x0f \x01(\x0b\x32\x15.kvrelay.v1.CostModel\x12*\n\x08\x63ounters\x18\x10 \x01(\x0b\x32\x18.kvrelay.v1.NodeCounters\x12&\n\x06\x64\x65\x63ode\x18\x11 \x01(\x0b\x32\x16.kvrelay.v1.DecodeLoad\x12\x1a\n\x12\x61\x64vertised_address\x18\x12 \x01(\t\x12\x17\n\x0f\x63\x61\x63hes_prefixes\x18\x13 \x01(\x08\x12+\n\x08prefixes\x18\x14 \x01(\x0b\x32\x19.kvrelay.v1.PrefixChanges\x12(\n\x06\x63oming\x18\x15 \x03(\x0b\x32\x18.kvrelay.v1.ComingPrefix\x12\x0f\n\x07release\x18\x16 \x01(\t\x12\x0c\n\x04\x63pus\x18\x17 \x01(\t\x12\x32\n\x0fwindow_prefixes\x18\x18 \x01(\x0b\x32\x19.kvrelay.v1.PrefixChanges*R\n\x08NodeRole\x12\x19\n\x15NODE_ROLE_UNSPECIFIED\x10\x00\x12\x15\n\x11NODE_ROLE_PREFILL\x10\x01\x12\x14\n\x10NODE_ROLE_DECODE\x10\x02*l\n\tNodeState\x12\x1a\n\x16NODE_STATE_UNSPECIFIED\x10\x00\x12\x14\n\x10NODE_STATE_READY\x10\x01\x12\x17\n\x13NODE_STATE_DRAINING\x10\x02\x12\x14\n\x10NODE_STATE_STUCK\x10\x03\x32\x43\n\x04Node\x12;\n\x05Watch\x12\x18.kvrelay.v1.WatchRequest\x1a\x16.kvrelay.v1.NodeStatus0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15kvrelay/v1/node.proto\x12\nkvrelay.v1\x1a\x17kvrelay/v1/common.proto\"\x0e\n\x0cWatchRequest\"`\n\tCostModel\x12\x19\n\x11per_token_seconds\x18\x01 \x01(\x01\x12!\n\x19per_token_squared_seconds\x18\x02 \x01(\x01\x12\x15\n\rfixed_seconds\x18\x03 \x01(\x01\"U\n\nQueuedWork\x12\x10\n\x08priority\x18\x01 \x01(\x11\x12\x14\n\x0crank_seconds\x18\x02 \x01(\x01\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\x12\x0e\n\x06tenant\x18\x04 \x01(\x0c\"/\n\rPrefixChanges\x12\r\n\x05\x61\x64\x64\x65\x64\x18\x01 \x03(\x0c\x12\x0f\n\x07removed\x18\x02 \x03(\x0c\"|\n\x0c\x43omingPrefix\x12\x0c\n\x04keys\x18\x01 \x03(\x0c\x12\x0e\n\x06tokens\x18\x02 \x01(\r\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\x12\x15\n\x08priority\x18\x04 \x01(\x11H\x00\x88\x01\x01\x12\x19\n\x11min_shared_blocks\x18\x05 \x01(\rB\x0b\n\t_priority\".\n\rSlidingWindow\x12\x0e\n\x06tokens\x18\x01 \x01(\r\x12\r\n\x05share\x18\x02 \x01(\x01\"\xfb\x04\n\nDecodeLoad\x12\x11\n\tstreaming\x18\x01 \x01(\r\x12\x14\n\x0cstep_seconds\x18\x02 \x01(\x01\x12\x13\n\x0broom_tokens\x18\x03 \x01(\x12\x12\x15\n\rroom_requests\x18\x04 \x01(\x11\x12\x14\n\x0chold_seconds\x18\x05 \x01(\x01\x12H\n\x12link_token_seconds\x18\x06 \x03(\x0b\x32,.kvrelay.v1.DecodeLoad.LinkTokenSecondsEntry\x12\"\n\x1a\x64\x65\x66\x61ult_link_token_seconds\x18\x07 \x01(\x01\x12\x11\n\tkv_layers\x18\x08 \x01(\r\x12$\n\x07waiters\x18\t \x03(\x0b\x32\x13.kvrelay.v1.Waiters\x12\"\n\x15transfer_limit_tokens\x18\n \x01(\x04H\x00\x88\x01\x01\x12\x1d\n\x15transfer_wait_seconds\x18\x0b \x01(\x01\x12=\n\x0c\x66\x61iled_links\x18\x0c \x03(\x0b\x32\'.kvrelay.v1.DecodeLoad.FailedLinksEntry\x12)\n\x06window\x18\r \x01(\x0b\x32\x19.kvrelay.v1.SlidingWindow\x12\'\n\x07tenants\x18\x0e \x03(\x0b\x32\x16.kvrelay.v1.TenantLoad\x1a\x37\n\x15LinkTokenSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x32\n\x10\x46\x61iledLinksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x18\n\x16_transfer_limit_tokens\"P\n\nTenantLoad\x12\x0e\n\x06tenant\x18\x01 \x01(\x0c\x12\x10\n\x08priority\x18\x02 \x01(\x11\x12\x0f\n\x07running\x18\x03 \x01(\r\x12\x0f\n\x07waiting\x18\x04 \x01(\r\"=\n\x07Waiters\x12\x10\n\x08priority\x18\x01 \x01(\x11\x12\x10\n\x08requests\x18\x02 \x01(\r\x12\x0e\n\x06tokens\x18\x03 \x01(\x04\"\xc8\x01\n\x0cNodeCounters\x12\x10\n\x08progress\x18\x01 \x01(\x04\x12\x17\n\x0f\x63omputed_tokens\x18\x02 \x01(\x04\x12\x10\n\x08kv_bytes\x18\x03 \x01(\x04\x12\x13\n\x0bpreemptions\x18\x04 \x01(\x04\x12 \n\x18\x65xposed_transfer_seconds\x18\x05 \x01(\x01\x12\x14\n\x0c\x62usy_seconds\x18\x06 \x01(\x01\x12\x16\n\x0eprompt_seconds\x18\x07 \x01(\x01\x12\x16\n\x0ewaited_seconds\x18\x08 \x01(\x01\"\xd5\x05\n\nNodeStatus\x12*\n\x08identity\x18\x01 \x01(\x0b\x32\x18.kvrelay.v1.NodeIdentity\x12\"\n\x04role\x18\x02 \x01(\x0e\x32\x14.kvrelay.v1.NodeRole\x12$\n\x05state\x18\x03 \x01(\x0e\x32\x15.kvrelay.v1.NodeState\x12\x18\n\x10protocol_version\x18\x04 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\x0f\n\x07kernels\x18\x06 \x01(\t\x12\x15\n\rmax_model_len\x18\x07 \x01(\r\x12\x0f\n\x07running\x18\x08 \x01(\r\x12\x0f\n\x07waiting\x18\t \x01(\r\x12\x13\n\x0brequest_ids\x18\n \x03(\t\x12\x16\n\x0ekv_tokens_held\x18\x0b \x01(\x04\x12\x18\n\x10kv_tokens_cached\x18\x0c \x01(\x04\x12\x17\n\x0fkv_tokens_total\x18\r \x01(\x04\x12%\n\x05queue\x18\x0e \x03(\x0b\x32\x16.kvrelay.v1.QueuedWork\x12#\n\x04\x63ost\x18\x0f \x01(\x0b\x32\x15.kvrelay.v1.CostModel\x12*\n\x08\x63ounters\x18\x10 \x01(\x0b\x32\x18.kvrelay.v1.NodeCounters\x12&\n\x06\x64\x65\x63ode\x18\x11 \x01(\x0b\x32\x16.kvrelay.v1.DecodeLoad\x12\x1a\n\x12\x61\x64vertised_address\x18\x12 \x01(\t\x12\x17\n\x0f\x63\x61\x63hes_prefixes\x18\x13 \x01(\x08\x12+\n\x08prefixes\x18\x14 \x01(\x0b\x32\x19.kvrelay.v1.PrefixChanges\x12(\n\x06\x63oming\x18\x15 \x03(\x0b\x32\x18.kvrelay.v1.ComingPrefix\x12\x0f\n\x07release\x18\x16 \x01(\t\x12\x0c\n\x04\x63pus\x18\x17 \x01(\t\x12\x32\n\x0fwindow_prefixes\x18\x18 \x01(\x0b\x32\x19.kvrelay.v1.PrefixChanges*R\n\x08NodeRole\x12\x19\n\x15NODE_ROLE_UNSPECIFIED\x10\x00\x12\x15\n\x11NODE_ROLE_PREFILL\x10\x01\x12\x14\n\x10NODE_ROLE_DECODE\x10\x02*l\n\tNodeState\x12\x1a\n\x16NODE_STATE_UNSPECIFIED\x10\x00\x12\x14\n\x10NODE_STATE_READY\x10\x01\x12\x17\n\x13NODE_STATE_DRAINING\x10\x02\x12\x14\n\x10NODE_STATE_STUCK\x10\x03\x32\x43\n\x04Node\x12;\n\x05Watch\x12\x18.kvrelay.v1.WatchRequest\x1a\x16.kvrelay.v1.NodeStatus0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,34 +36,36 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DECODELOAD_LINKTOKENSECONDSENTRY']._serialized_options = b'8\001'
   _globals['_DECODELOAD_FAILEDLINKSENTRY']._loaded_options = None
   _globals['_DECODELOAD_FAILEDLINKSENTRY']._serialized_options = b'8\001'
-  _globals['_NODEROLE']._serialized_start=2061
-  _globals['_NODEROLE']._serialized_end=2143
-  _globals['_NODESTATE']._serialized_start=2145
-  _globals['_NODESTATE']._serialized_end=2253
+  _globals['_NODEROLE']._serialized_start=2200
+  _globals['_NODEROLE']._serialized_end=2282
+  _globals['_NODESTATE']._serialized_start=2284
+  _globals['_NODESTATE']._serialized_end=2392
   _globals['_WATCHREQUEST']._serialized_start=62
   _globals['_WATCHREQUEST']._serialized_end=76
   _globals['_COSTMODEL']._serialized_start=78
   _globals['_COSTMODEL']._serialized_end=174
   _globals['_QUEUEDWORK']._serialized_start=176
-  _globals['_QUEUEDWORK']._serialized_end=245
-  _globals['_PREFIXCHANGES']._serialized_start=247
-  _globals['_PREFIXCHANGES']._serialized_end=294
-  _globals['_COMINGPREFIX']._serialized_start=296
-  _globals['_COMINGPREFIX']._serialized_end=420
-  _globals['_SLIDINGWINDOW']._serialized_start=422
-  _globals['_SLIDINGWINDOW']._serialized_end=468
-  _globals['_DECODELOAD']._serialized_start=471
-  _globals['_DECODELOAD']._serialized_end=1065
-  _globals['_DECODELOAD_LINKTOKENSECONDSENTRY']._serialized_start=932
-  _globals['_DECODELOAD_LINKTOKENSECONDSENTRY']._serialized_end=987
-  _globals['_DECODELOAD_FAILEDLINKSENTRY']._serialized_start=989
-  _globals['_DECODELOAD_FAILEDLINKSENTRY']._serialized_end=1039
-  _globals['_WAITERS']._serialized_start=1067
-  _globals['_WAITERS']._serialized_end=1128
-  _globals['_NODECOUNTERS']._serialized_start=1131
-  _globals['_NODECOUNTERS']._serialized_end=1331
-  _globals['_NODESTATUS']._serialized_start=1334
-  _globals['_NODESTATUS']._serialized_end=2059
-  _globals['_NODE']._serialized_start=2255
-  _globals['_NODE']._serialized_end=2322
+  _globals['_QUEUEDWORK']._serialized_end=261
+  _globals['_PREFIXCHANGES']._serialized_start=263
+  _globals['_PREFIXCHANGES']._serialized_end=310
+  _globals['_COMINGPREFIX']._serialized_start=312
+  _globals['_COMINGPREFIX']._serialized_end=436
+  _globals['_SLIDINGWINDOW']._serialized_start=438
+  _globals['_SLIDINGWINDOW']._serialized_end=484
+  _globals['_DECODELOAD']._serialized_start=487
+  _globals['_DECODELOAD']._serialized_end=1122
+  _globals['_DECODELOAD_LINKTOKENSECONDSENTRY']._serialized_start=989
+  _globals['_DECODELOAD_LINKTOKENSECONDSENTRY']._serialized_end=1044
+  _globals['_DECODELOAD_FAILEDLINKSENTRY']._serialized_start=1046
+  _globals['_DECODELOAD_FAILEDLINKSENTRY']._serialized_end=1096
+  _globals['_TENANTLOAD']._serialized_start=1124
+  _globals['_TENANTLOAD']._serialized_end=1204
+  _globals['_WAITERS']._serialized_start=1206
+  _globals['_WAITERS']._serialized_end=1267
+  _globals['_NODECOUNTERS']._serialized_start=1270
+  _globals['_NODECOUNTERS']._serialized_end=1470
+  _globals['_NODESTATUS']._serialized_start=1473
+  _globals['_NODESTATUS']._serialized_end=2198
+  _globals['_NODE']._serialized_start=2394
+  _globals['_NODE']._serialized_end=2461
 # @@protoc_insertion_point(module_scope)

@@ -118,21 +118,25 @@ class QueuedWork(_message.Message):
     PRIORITY_FIELD_NUMBER: _builtins.int
     RANK_SECONDS_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
     priority: _builtins.int
     rank_seconds: _builtins.float
     """The compute that it is waiting for, less the credit that waiting has earned it."""
     seconds: _builtins.float
     """Its own compute that is left."""
+    tenant: _builtins.bytes
+    """That order holds within a tenant. The tenants of one priority get equal time."""
     def __init__(
         self,
         *,
         priority: _builtins.int = ...,
         rank_seconds: _builtins.float = ...,
         seconds: _builtins.float = ...,
+        tenant: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["priority", b"priority", "rank_seconds", b"rank_seconds", "seconds", b"seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["priority", b"priority", "rank_seconds", b"rank_seconds", "seconds", b"seconds", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -293,6 +297,7 @@ class DecodeLoad(_message.Message):
     TRANSFER_WAIT_SECONDS_FIELD_NUMBER: _builtins.int
     FAILED_LINKS_FIELD_NUMBER: _builtins.int
     WINDOW_FIELD_NUMBER: _builtins.int
+    TENANTS_FIELD_NUMBER: _builtins.int
     streaming: _builtins.int
     """Running requests that have begun their output, which a prefill on this node would hold up."""
     step_seconds: _builtins.float
@@ -327,6 +332,10 @@ class DecodeLoad(_message.Message):
     def window(self) -> Global___SlidingWindow:
         """Unset if it keeps every position of every layer."""
 
+    @_builtins.property
+    def tenants(self) -> _containers.RepeatedCompositeFieldContainer[Global___TenantLoad]:
+        """A request need not wait for a place if another tenant runs two more than its own has here."""
+
     def __init__(
         self,
         *,
@@ -343,16 +352,47 @@ class DecodeLoad(_message.Message):
         transfer_wait_seconds: _builtins.float = ...,
         failed_links: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         window: Global___SlidingWindow | None = ...,
+        tenants: _abc.Iterable[Global___TenantLoad] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_transfer_limit_tokens", b"_transfer_limit_tokens", "transfer_limit_tokens", b"transfer_limit_tokens", "window", b"window"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_transfer_limit_tokens", b"_transfer_limit_tokens", "default_link_token_seconds", b"default_link_token_seconds", "failed_links", b"failed_links", "hold_seconds", b"hold_seconds", "kv_layers", b"kv_layers", "link_token_seconds", b"link_token_seconds", "room_requests", b"room_requests", "room_tokens", b"room_tokens", "step_seconds", b"step_seconds", "streaming", b"streaming", "transfer_limit_tokens", b"transfer_limit_tokens", "transfer_wait_seconds", b"transfer_wait_seconds", "waiters", b"waiters", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_transfer_limit_tokens", b"_transfer_limit_tokens", "default_link_token_seconds", b"default_link_token_seconds", "failed_links", b"failed_links", "hold_seconds", b"hold_seconds", "kv_layers", b"kv_layers", "link_token_seconds", b"link_token_seconds", "room_requests", b"room_requests", "room_tokens", b"room_tokens", "step_seconds", b"step_seconds", "streaming", b"streaming", "tenants", b"tenants", "transfer_limit_tokens", b"transfer_limit_tokens", "transfer_wait_seconds", b"transfer_wait_seconds", "waiters", b"waiters", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__transfer_limit_tokens: _TypeAlias = _typing.Literal["transfer_limit_tokens"]  # noqa: Y015
     _WhichOneofArgType__transfer_limit_tokens: _TypeAlias = _typing.Literal["_transfer_limit_tokens", b"_transfer_limit_tokens"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__transfer_limit_tokens) -> _WhichOneofReturnType__transfer_limit_tokens | None: ...
 
 Global___DecodeLoad: _TypeAlias = DecodeLoad  # noqa: Y015
+
+@_typing.final
+class TenantLoad(_message.Message):
+    """One tenant's requests of one priority."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    RUNNING_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.bytes
+    priority: _builtins.int
+    running: _builtins.int
+    waiting: _builtins.int
+    def __init__(
+        self,
+        *,
+        tenant: _builtins.bytes = ...,
+        priority: _builtins.int = ...,
+        running: _builtins.int = ...,
+        waiting: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["priority", b"priority", "running", b"running", "tenant", b"tenant", "waiting", b"waiting"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TenantLoad: _TypeAlias = TenantLoad  # noqa: Y015
 
 @_typing.final
 class Waiters(_message.Message):

@@ -6,6 +6,7 @@ import time
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Self
 
 from kvrelay.internal.net.keys import presented_key
@@ -36,6 +37,11 @@ class Arrival:
         Nodes see only this, never the API key.
         """
         return hashlib.sha256(json.dumps([self.api_key, cache_salt]).encode()).digest()
+
+    @cached_property
+    def tenant(self) -> bytes:
+        """The digest by which nodes tell keys apart. It is the same on every router."""
+        return hashlib.sha256(json.dumps(["tenant", self.api_key, None]).encode()).digest()[:8]
 
     @property
     def age_seconds(self) -> float:

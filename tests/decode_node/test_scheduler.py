@@ -99,6 +99,7 @@ class Traffic(RuleBasedStateMachine):
         remote=st.booleans(),
         salt=st.sampled_from([b"", b"", b"", b"other", None]),
         priority=st.integers(0, 1),
+        tenant=st.sampled_from([b"", b"", b"other"]),
     )
     def arrive(self, tokens, output, **fields):
         self.send(len(tokens) + output, tokens, len(self.limits), **fields)
@@ -129,7 +130,8 @@ class Traffic(RuleBasedStateMachine):
             batch, preempted, _, _ = self.scheduler.schedule()
             assert all(s.status is not Status.FINISHED for s in receiving), "freed under a transfer"
             spared = [s for s in holders if s not in preempted]
-            assert all(s.seniority <= gone.seniority for gone in preempted for s in spared)
+            for gone, s in itertools.product(preempted, spared):
+                assert s.seniority <= gone.seniority or s.tenant != gone.tenant
             assert sum(count for _, count in batch) <= MAX_TOKENS
             live = {s for s in self.having(Status.RUNNING) if s.tokens_left == 1}
             assert live <= {sequence for sequence, _ in batch} or self.having(Status.PREEMPTED)
@@ -143,7 +145,7 @@ class Traffic(RuleBasedStateMachine):
                     self.scheduler.free(sequence)
             for s in preempted:
                 same = {"remote": s.remote, "priority": s.priority, "salt": s.salt}
-                self.send(self.limits[s], s.tokens, s.arrival, **same)
+                self.send(self.limits[s], s.tokens, s.arrival, tenant=s.tenant, **same)
 
     @invariant()
     def no_page_is_lost(self):

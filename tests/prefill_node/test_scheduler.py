@@ -45,6 +45,21 @@ def test_short_prompts_overtake_unless_priority_says_otherwise():
     assert [complete(scheduler) for _ in range(4)] == [urgent, short, long, lazy]
 
 
+def test_tenants_get_equal_time_from_when_the_second_comes():
+    scheduler = make_scheduler()
+    for index in range(20):
+        add(scheduler, [index] * 100, tenant=b"a")
+    scheduler.charge(scheduler.next_job(), 50, now=50)
+    add(scheduler, [99] * 1000, 50, tenant=b"b")
+    turns = []
+    for now in range(51, 57):
+        job = scheduler.next_job()
+        turns.append(job.tenant)
+        scheduler.charge(job, 1, now)
+    assert turns == [b"a", b"b"] * 3
+    assert {each.tenant for each in status_of(scheduler, 57).queue} == {b"a", b"b"}
+
+
 def test_endless_short_prompts_do_not_starve_a_long_one():
     scheduler = make_scheduler()
     long = add(scheduler, [1] * 1000)  # ten seconds of work

@@ -52,6 +52,7 @@ class Progress:
             prefill=target,
             age_seconds=request.arrival.age_seconds,
             priority=request.options.priority,
+            tenant=request.arrival.tenant,
             cache_salt=request.salt,
             max_stall_seconds=max_stall_seconds,
             expected_seconds=route.ttft_seconds,
@@ -88,4 +89,5 @@ class Progress:
             keys=block_keys(cacheable, request.salt) if self.top_prompt_logprobs is None else (),
             arrival=request.arrival.at,
             priority=request.options.priority,
+            tenant=request.arrival.tenant,
         )

@@ -17,6 +17,7 @@ class _Work(NamedTuple):
     rank: Rank
     seconds: float
     since: float  # when it had those seconds left
+    tenant: bytes
 
 
 class _Booking(NamedTuple):
@@ -75,7 +76,7 @@ class Ledger:
         work = None
         if leg is (route.prefill or route.decode):  # this node computes the prompt
             queue_rank = rank(demand.priority, leg.compute_seconds, demand.arrival)
-            work = _Work(queue_rank, leg.compute_seconds, now)
+            work = _Work(queue_rank, leg.compute_seconds, now, demand.tenant)
         prefix = None
         if self.status.caches_prefixes and not leg.awaits_leader:
             ends_at = now + (route.ttft_seconds if decodes else leg.compute_seconds)
@@ -101,7 +102,12 @@ class Ledger:
         """Lists the reported and the booked prompts, in the order in which they will run."""
         to_own_clock = AGEING * self._status_at
         reported = [
-            _Work((each.priority, each.rank_seconds + to_own_clock), each.seconds, self._status_at)
+            _Work(
+                (each.priority, each.rank_seconds + to_own_clock),
+                each.seconds,
+                self._status_at,
+                each.tenant,
+            )
             for each in self.status.queue
         ]
         return sorted(reported + [each.work for each in self._bookings.values() if each.work])
@@ -144,6 +150,7 @@ class Ledger:
             num_requests=num_requests,
             queue_ranks=[work.rank for work in queue],
             queue_ends_at=queue_ends_at,
+            queue_tenants=[work.tenant for work in queue],
             busy_until=busy_until,
             crowded_token_seconds=cost.linear * (num_requests + 1),
             caches_prefixes=status.caches_prefixes,
@@ -155,6 +162,7 @@ class Ledger:
             room_tokens=decode.room_tokens - sum(each.kv_tokens for each in bookings),
             room_requests=decode.room_requests - len(bookings),
             waiters=decode.waiters,
+            tenants=decode.tenants,
             transfer_limit_tokens=decode.transfer_limit_tokens if limited else math.inf,
             transfer_room_at=self._status_at + decode.transfer_wait_seconds,
             total_tokens=status.kv_tokens_total,

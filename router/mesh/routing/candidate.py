@@ -9,7 +9,7 @@ from kvrelay.internal.scheduling.prefix_keys import Keys
 from kvrelay.internal.scheduling.queueing import Rank
 from kvrelay.internal.scheduling.windows import Windows
 from kvrelay.v1.common_pb2 import NodeIdentity
-from kvrelay.v1.node_pb2 import Waiters
+from kvrelay.v1.node_pb2 import TenantLoad, Waiters
 from router.settings import Disaggregate, Policy
 
 
@@ -35,6 +35,7 @@ class Candidate:
     num_requests: int  # running, waiting and booked
     queue_ranks: Sequence[Rank]  # of the prompts that wait for compute, in the order of running
     queue_ends_at: Sequence[float]  # when each of those prompts will be done
+    queue_tenants: Sequence[bytes]  # whose they are. Empty from a node that knows no tenants
     busy_until: float  # when the last of them will be done
     crowded_token_seconds: float  # a token's time if it were shared with each request here
     caches_prefixes: bool
@@ -48,6 +49,7 @@ class Candidate:
     room_tokens: int  # KV that is left for a new request
     room_requests: int  # places that are left in the batch
     waiters: Sequence[Waiters]  # what the waiting requests will take, by priority
+    tenants: Sequence[TenantLoad]
     transfer_limit_tokens: float  # a larger transfer waits until transfer_room_at
     transfer_room_at: float
     total_tokens: int  # the size of its KV cache
@@ -72,6 +74,7 @@ class Demand:
     keys: Keys = ()  # of all those tokens but the last, which is never taken from a cache
     arrival: float = 0.0
     priority: int = 0
+    tenant: bytes = b""
     broken_links: Set[tuple[str, str]] = frozenset()  # (prefill, decode) addresses
 
 

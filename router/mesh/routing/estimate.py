@@ -1,8 +1,10 @@
 """Predicts a request's time to first token on a route, by the rules that the nodes follow."""
 
 from bisect import bisect_right
+from collections import defaultdict
 from typing import NamedTuple
 
+from kvrelay.internal.scheduling.fair_share import shared_wait
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 from kvrelay.internal.scheduling.queueing import find_leader, rank
 from router.mesh.routing.candidate import Candidate, Demand
@@ -92,9 +94,38 @@ def _room_wait(node: Candidate, demand: Demand) -> float:
         (needed - room_tokens) / max(node.total_tokens, 1),
         (1 - room_requests) / max(node.num_requests + node.room_requests, 1),
     )
-    if share_lacking <= 0 or not node.num_requests:
+    if share_lacking <= 0 or not node.num_requests or _is_owed_room(node, demand):
         return 0.0
     return node.hold_seconds * max(share_lacking, 1 / node.num_requests)  # at least one must end
+
+
+def _is_owed_room(node: Candidate, demand: Demand) -> bool:
+    """Whether another tenant will be preempted for it. It goes by places, and not by pages."""
+    own = sum(each.running + each.waiting for each in node.tenants if each.tenant == demand.tenant)
+    if any(each.waiting and each.priority < demand.priority for each in node.tenants):
+        return False
+    return any(each.running >= own + 2 for each in node.tenants if each.priority >= demand.priority)
+
+
+def _wait_among_tenants(
+    node: Candidate, demand: Demand, ahead: int, compute: float, now: float
+) -> float:
+    """Predicts the wait in a queue that has other tenants' prompts. `ahead` rank before it."""
+    urgent = 0.0
+    own = 0.0
+    others: dict[bytes, float] = defaultdict(float)
+    begins_at = now
+    for index, (priority, _) in enumerate(node.queue_ranks):
+        seconds = max(node.queue_ends_at[index] - begins_at, 0.0)
+        begins_at += seconds
+        tenant = node.queue_tenants[index] or demand.tenant
+        if priority < demand.priority:
+            urgent += seconds
+        elif priority == demand.priority and tenant != demand.tenant:
+            others[tenant] += seconds
+        elif index < ahead:
+            own += seconds
+    return urgent + own + shared_wait(own + compute, others.values())
 
 
 def _leg(node: Candidate, demand: Demand, now: float, *, end: int, room_wait: float) -> Leg:
@@ -114,6 +145,8 @@ def _leg(node: Candidate, demand: Demand, now: float, *, end: int, room_wait: fl
         own_rank = rank(demand.priority, leader_wait + compute, demand.arrival)
         ahead = bisect_right(node.queue_ranks, own_rank)
         overtaken = len(node.queue_ranks) - ahead
-        if ahead:
+        if not {demand.tenant, b""}.issuperset(node.queue_tenants):
+            wait = max(ready, _wait_among_tenants(node, demand, ahead, compute, now))
+        elif ahead:
             wait = max(ready, node.queue_ends_at[ahead - 1] - now)
     return Leg(node, blocks * BLOCK_TOKENS, leader is not None, ready, wait, compute, overtaken)

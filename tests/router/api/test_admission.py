@@ -50,6 +50,9 @@ async def test_priority_and_the_stall_limit_reach_the_node_but_the_key_does_not(
     await rig.sdk.chat.completions.create(model="smol", messages=HELLO, extra_body=options)
     over_grpc, over_http = (call.request for call in node.calls)
     assert over_grpc.cache_salt == over_http.cache_salt
+    assert over_grpc.tenant == over_http.tenant != b""
+    await rig.complete()
+    assert node.calls[-1].request.tenant != over_http.tenant
     assert b"none" not in over_http.SerializeToString()
     assert (over_grpc.priority, over_http.priority, over_http.max_stall_seconds) == (-3, -3, 0.04)
 

@@ -68,6 +68,20 @@ def test_auto_charges_a_local_prefill_for_the_streams_that_it_holds_up():
     assert chosen(busy, serving(1), "auto", 500, rules={"max_stall_seconds": 0.002}) == ("p", "d")
 
 
+def test_predictions_share_a_node_among_tenants():
+    def wait(tenant, **status):
+        best = route([], [node("d", **status)], "never", tenant=tenant)
+        return best.decode.wait_seconds
+
+    backlog = [{"rank_seconds": -50, "seconds": 10, "tenant": b"a"}] * 3
+    assert wait(b"a", queue=backlog) == 30
+    assert wait(b"b", queue=backlog) == 1  # as long as its own prompt takes
+    assert wait(b"b", queue=[{"rank_seconds": -50, "seconds": 30}]) == 30  # it knows no tenants
+    full = {"room_requests": 0, "tenants": [{"tenant": b"a", "running": 3}]}
+    assert wait(b"a", running=3, decode=dict(full)) == 10
+    assert wait(b"b", running=3, decode=dict(full)) == 0
+
+
 def test_a_decode_node_with_room_beats_a_quieter_one_without():
     full, roomy = node("full", running=3, decode={"room_tokens": 999}), node("roomy", backlog=1)
     assert chosen([node("p")], [full, roomy]) == ("p", "roomy")
