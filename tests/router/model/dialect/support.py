@@ -22,6 +22,8 @@ TEMPLATES = {
     "glm45": "<tool_call>{{ message.tool_calls }}<arg_key>",
     "tagged_list": "<tool_calls>{{ message.tool_calls }}",
 }
+# The quick tier's random tests leave this one out. Its code is that of Granite's lists.
+SLOW_FAMILY = "tagged_list"
 MARKERS = [
     *("<tool_call>", "</tool_call>", "<|tool_call|>", "<|python_tag|>", "<think>", "</think>"),
     *("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"),

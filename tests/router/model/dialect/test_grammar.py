@@ -13,6 +13,7 @@ from tests.router.model.dialect.support import (
     AUTO,
     EOS,
     NOW,
+    SLOW_FAMILY,
     SPELLINGS,
     TEMPLATES,
     WEATHER,
@@ -36,7 +37,9 @@ every_walk = pytest.mark.parametrize(
         pytest.param(
             family,
             spelling,
-            marks=() if family == "hermes" or spelling == "special" else pytest.mark.slow,
+            marks=()
+            if family == "hermes" or (spelling == "special" and family != SLOW_FAMILY)
+            else pytest.mark.slow,
         )
         for family in TEMPLATES
         for spelling in SPELLINGS

@@ -8,11 +8,25 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.router.model.dialect.support import AUTO, MARKERS, SPELLINGS, TEMPLATES, dialect, parse
+from tests.router.model.dialect.support import (
+    AUTO,
+    MARKERS,
+    SLOW_FAMILY,
+    SPELLINGS,
+    TEMPLATES,
+    dialect,
+    parse,
+)
 from tests.router.model.dialect.test_calls import BARE, MARKED
 
 seeded = settings(max_examples=120, derandomize=True, deadline=None, database=None)
-every_family = pytest.mark.parametrize("family", TEMPLATES)
+every_family = pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(each, marks=pytest.mark.slow if each == SLOW_FAMILY else ())
+        for each in TEMPLATES
+    ],
+)
 
 FRAGMENTS = [
     *MARKERS,
