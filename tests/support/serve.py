@@ -52,7 +52,8 @@ class Mesh:
     def start(self, prompt: Sequence[int], **options: Any) -> Any:
         """Starts a greedy call over gRPC. Without a cache_salt, it finds nothing cached."""
         usual: dict[str, Any] = {"temperature": 0, "ignore_eos": True, "top_logprobs": 5}
-        chosen = GenerationOptions(**usual | {"cache_salt": uuid.uuid4().hex} | options)
+        usual["cache_salt"] = uuid.uuid4().hex
+        chosen = GenerationOptions(**usual | options)
         return self.stub.Generate(GenerateRequest(tokens=TokenIds(ids=prompt), options=chosen))
 
     def generate(self, prompt: Sequence[int], **options: Any) -> Answer:
