@@ -13,11 +13,11 @@ import torch
 from benchmarks.gpu.setup import Row, Setup
 from engine.backends.gpu.backend import GpuBackend
 from engine.backends.gpu.device import Device
+from engine.backends.gpu.paged_kv import DeviceKv
 from engine.backends.gpu.weights import weight_bytes
 from engine.graph.backend import Capacity, run_whole
 from engine.graph.batch import Batch, Entry, SamplingParams
 from engine.graph.program import Program
-from engine.kv.on_device import DeviceKv
 from engine.kv.spec import CacheSpec
 from engine.models import record_model
 from engine.weights.formats.precision import Precision

@@ -10,8 +10,8 @@ from torch import Tensor
 from decode_node.scheduling.scheduler import Scheduler, SchedulerConfig
 from decode_node.scheduling.staging import StagedLanding
 from decode_node.step.stream import Stream
+from engine.backends.gpu.paged_kv import DeviceKv, StagingKv
 from engine.kv.block_pool import BlockPool
-from engine.kv.on_device import DeviceKv, StagingKv
 from engine.kv.paged import PagedKv
 from engine.loading.loaded_model import LoadedModel
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import torch
 
+from engine.backends.gpu.paged_kv import FP8
 from engine.graph.ops import HeadShape
-from engine.kv.on_device import FP8
 from engine.loading.kernel_sets import GpuKernels, KernelSet
 from engine.loading.self_check import check_kernels
 from engine.weights.formats.precision import Precision

@@ -6,12 +6,12 @@ import time
 
 from engine.backends.gpu.backend import GpuBackend
 from engine.backends.gpu.device import Device
+from engine.backends.gpu.paged_kv import FP8, DeviceKv
 from engine.backends.gpu.weights import weight_bytes
 from engine.devices.choice import unusable
 from engine.devices.diagnosis import why_unusable
 from engine.graph.backend import Backend, Capacity, run_whole
 from engine.graph.batch import NO_TOKEN, Batch, Entry, SamplingParams
-from engine.kv.on_device import FP8, DeviceKv
 from engine.kv.spec import CacheSpec
 from engine.loading.gpu_budget import GpuMemory, plan_gpu_budget, staging_blocks
 from engine.loading.host import Host

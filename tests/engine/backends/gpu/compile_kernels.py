@@ -20,8 +20,8 @@ from engine.backends.gpu import weights
 from engine.backends.gpu.backend import GpuBackend
 from engine.backends.gpu.device import launch_options
 from engine.backends.gpu.inputs import Shape, Shapes
+from engine.backends.gpu.paged_kv import FP8
 from engine.graph.backend import Capacity
-from engine.kv.on_device import FP8
 from engine.models import record_model
 from engine.weights.formats.precision import DTYPES, GROUP, Precision, Quantized
 from engine.weights.sources.source import RandomWeights

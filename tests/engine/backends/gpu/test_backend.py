@@ -7,9 +7,9 @@ import torch
 
 from engine.backends.gpu import workspace as workspace_module
 from engine.backends.gpu.inputs import Shapes
+from engine.backends.gpu.paged_kv import FP8
 from engine.graph.backend import Capacity, run_whole, warm_up
 from engine.graph.batch import Batch, Entry, SamplingParams
-from engine.kv.on_device import FP8
 from engine.loading.kernel_sets import TOLERANCES
 from engine.models import record_model
 from engine.weights.formats.precision import Precision

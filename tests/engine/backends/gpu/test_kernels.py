@@ -6,6 +6,7 @@ from torch.overrides import TorchFunctionMode
 
 from engine.backends.gpu import torch_ops
 from engine.backends.gpu.backend import GpuBackend
+from engine.backends.gpu.paged_kv import FP8
 from engine.backends.gpu.weights import LibraryInt4, Weight, upload_weights, weight_bytes
 from engine.backends.reference import ops as reference
 from engine.backends.reference.interpreter import Interpreter
@@ -13,7 +14,6 @@ from engine.graph.backend import Capacity, run_whole
 from engine.graph.batch import NO_TOKEN, Batch, Entry, SamplingParams
 from engine.graph.ops import OPS, HeadShape
 from engine.graph.program import Experts, Matrix, Vector
-from engine.kv.on_device import FP8
 from engine.loading.kernel_sets import TOLERANCES, GpuKernels
 from engine.loading.self_check import check_kernels, disagreement
 from engine.weights.formats.precision import Precision

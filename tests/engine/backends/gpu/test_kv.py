@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 import torch
 
+from engine.backends.gpu.paged_kv import FP8, DeviceKv, StagingKv
 from engine.graph.cache_layout import CacheLayout
-from engine.kv.on_device import FP8, DeviceKv, StagingKv
 from engine.kv.spec import CacheSpec
 from tests.engine.backends.gpu.harness import device
 

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from engine.backends.gpu.paged_kv import FP8
 from engine.graph.cache_layout import CacheLayout
 from engine.graph.ops import HeadShape
-from engine.kv.on_device import FP8
 from engine.kv.spec import CacheSpec
 from engine.loading import self_check
 from engine.loading.kernel_sets import GpuKernels

@@ -111,7 +111,7 @@ def test_an_arcs_largest_tensor_is_found_by_trying(monkeypatch, limit, found):
 
 
 def test_nothing_else_on_this_path_names_cuda_or_xpu():
-    files = [*SOURCE.parent.rglob("*.py"), SOURCE.parents[2] / "kv/on_device.py"]
+    files = SOURCE.parent.rglob("*.py")
     naming = [path.name for path in files if re.search(r"\b(cuda|xpu)\b", path.read_text())]
     assert sorted(naming) == ["device.py"]
 
