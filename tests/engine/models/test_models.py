@@ -121,6 +121,7 @@ def test_tied_embeddings_follow_the_tensors_as_in_transformers(tmp_path, saved):
 
 def test_a_head_size_without_kernels_falls_back_with_a_warning(tmp_path, caplog):
     save_tiny_llama(tmp_path, vocab_size=301, head_dim=20)
-    engine = load_model(EngineSettings(model=str(tmp_path), dtype="float32", pin_threads=False))
+    fixed = {"dtype": "float32", "pin_threads": False, "cache_dir": str(tmp_path / "cache")}
+    engine = load_model(EngineSettings(model=str(tmp_path), **fixed))
     assert_same(decoded_logits(engine.backend), oracle_logits(tmp_path))
     assert "Falling back to the slow PyTorch reference" in caplog.text
