@@ -3,7 +3,6 @@
 import logging
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Self
 
 from engine.graph.program import Program
@@ -18,6 +17,7 @@ from engine.weights.sources.scheme import parse_scheme, quantization_at_load
 from engine.weights.sources.source import RandomWeights, Safetensors, Source
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.checkpoint.weight_files import sample_digest
+from kvrelay.internal.paths import user_path
 from kvrelay.v1.common_pb2 import Fingerprint
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class OpenedModel:
             config = config.with_decoder(_tied_as_stored(config.decoder, source))
         quantization = quantization_at_load(settings.quantization, parse_scheme(checkpoint.config))
         precision = Precision(_dtype(settings, config), quantization)
-        folder = Path(settings.cache_dir).expanduser() if settings.cache_dir else default_folder()
+        folder = user_path(settings.cache_dir) if settings.cache_dir else default_folder()
         cache = DiskCache(folder, settings.cache_max_bytes)
         return cls(checkpoint, config, config.record(), source, precision, cache)
 

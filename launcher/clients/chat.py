@@ -11,6 +11,7 @@ from pathlib import Path
 from rich.console import Console
 
 from kvrelay.internal.errors import SetupError
+from kvrelay.internal.paths import user_path
 from kvrelay.internal.units import format_seconds
 from launcher.clients.api import Api, Json
 from launcher.clients.settings import ChatSettings
@@ -77,7 +78,7 @@ class _Chat:
         self._files: list[str] = []  # they go before the next question, and so stay a prefix
 
     def _add_file(self, name: str) -> None:
-        path = Path(name).expanduser()
+        path = user_path(name)
         text = read_text(path)
         self._files.append(f"The file {path.name}:\n\n{text}")
         _notes.print(f"Read {path.name}: {len(text):,} characters.", style="dim")

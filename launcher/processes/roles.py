@@ -6,7 +6,6 @@ Each server is imported late, so that only nodes load torch, and only once they 
 import dataclasses
 import logging
 import os
-from pathlib import Path
 from typing import Any, TypeVar
 
 from decode_node.settings import DecodeSettings
@@ -15,6 +14,7 @@ from kvrelay.internal.host.cpus import CpuList
 from kvrelay.internal.net.membership import check_listening
 from kvrelay.internal.node.base import Node
 from kvrelay.internal.node.process import run_until_signalled
+from kvrelay.internal.paths import user_path
 from kvrelay.internal.telemetry.traces import export_traces
 from launcher.logs import log_as
 from launcher.placement.core_claim import CoreClaim
@@ -96,7 +96,7 @@ def _take_cores(role: str, settings: S) -> tuple[S, CoreClaim | None]:
     if settings.claims_dir and pin_threads:  # under a quota, no core is a node's own
         claim = CoreClaim(settings.claims_dir, role, topology, settings.cpus)
         placement = claim.placement
-        marks = Path(settings.claims_dir).expanduser() / "core-marks"
+        marks = user_path(settings.claims_dir) / "core-marks"
         marks.touch()
         decided = {"core_marks": str(marks)}
     os.sched_setaffinity(0, process_affinity(topology, placement))

@@ -18,6 +18,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.checkpoint.model_files import refuse_lfs_pointer
 from kvrelay.internal.errors import SetupError
+from kvrelay.internal.paths import user_path
 from router.errors import InvalidRequest
 from router.model import fitting
 from router.model.contents import Content, MarkedChat
@@ -52,7 +53,7 @@ class ChatTemplate:
     @classmethod
     def load(cls, checkpoint: Checkpoint, file: str | None) -> "ChatTemplate | None":
         """Loads the template in `file`, or else the model's own. A base model has none."""
-        source = _read(Path(file).expanduser()) if file else _own_template(checkpoint)
+        source = _read(user_path(file)) if file else _own_template(checkpoint)
         return None if source is None else cls(source, special_tokens(checkpoint))
 
     @classmethod

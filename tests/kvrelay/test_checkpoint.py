@@ -220,3 +220,8 @@ def test_a_cached_model_that_is_up_to_date_costs_only_the_bounded_look_up(hub, m
     paths = start("org/model")
     monkeypatch.setattr(HfApi, "repo_info", lambda *_, **__: pytest.fail("It has no timeout"))
     assert start("org/model") == paths
+
+
+def test_a_path_in_nobodys_home_is_named():
+    with pytest.raises(SetupError, match="~no-such-user/model begins with a home folder"):
+        Checkpoint.find("~no-such-user/model", weights=False)

@@ -17,6 +17,7 @@ from kvrelay.internal.checkpoint.model_files import (
 )
 from kvrelay.internal.checkpoint.overrides import apply_overrides
 from kvrelay.internal.errors import SetupError
+from kvrelay.internal.paths import user_path
 from kvrelay.internal.settings import CommonSettings
 
 # Keys of config.json that record how it was saved, not what the model computes.
@@ -54,7 +55,7 @@ class Checkpoint:
         check: Check | None = None,
     ) -> "Checkpoint":
         """Opens a folder, or downloads a Hugging Face id. A router passes `weights=False`."""
-        path = Path(model).expanduser()
+        path = user_path(model)
         if path.is_dir():
             return cls(path.resolve(), overrides)
         if model.lower().endswith(".gguf") or "gguf:" in model.lower():  # as in repo-GGUF:Q4_K_M

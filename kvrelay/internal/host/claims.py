@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from kvrelay.internal.errors import SetupError
+from kvrelay.internal.paths import user_path
 
 # New keys need no new version. A node does not start beside a claim that it cannot count.
 FORMAT_VERSION = 1
@@ -25,7 +26,7 @@ class Claims:
     """The claims on one `resource`, of which this process may hold one."""
 
     def __init__(self, folder: str, resource: str) -> None:
-        self._folder = Path(folder).expanduser() / resource
+        self._folder = user_path(folder) / resource
         self.name = f"{time.time_ns()}-{secrets.token_hex(4)}"  # sorts by age
         self._held: IO[str] | None = None
 

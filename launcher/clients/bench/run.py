@@ -18,6 +18,7 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 import kvrelay
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.node.base import STATUS_SECONDS
+from kvrelay.internal.paths import user_path
 from launcher.clients.api import Api, Json, RequestFailed
 from launcher.clients.bench.advice import Usage, advise
 from launcher.clients.bench.outcome import Outcome, Targets, summarise
@@ -118,7 +119,7 @@ async def _send(api: Api, options: Json, requests: list[Planned]) -> tuple[list[
 
 
 def _writable(stem: str) -> Path:
-    path = Path(stem).expanduser()
+    path = user_path(stem)
     if path.is_dir():
         raise SetupError(f"--output {stem} is a folder. Add a name, such as {path / 'run'}.")
     try:
