@@ -105,3 +105,13 @@ class RetriesExhausted(Unavailable):
     def __init__(self, message: str) -> None:
         super().__init__(message, code="retries_exhausted")
         self.headers["x-should-retry"] = "false"  # which OpenAI's clients obey
+
+
+def drop_tracebacks(error: BaseException | None) -> None:
+    """Frees the bodies and replies in a handled error's frames.
+
+    An error is often in a cycle with its frames, and the collector counts objects and not bytes.
+    """
+    while error:
+        error.__traceback__ = None
+        error = error.__context__

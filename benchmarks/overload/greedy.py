@@ -133,9 +133,9 @@ def tokenize_spaces(client: Client) -> None:
 
 
 def unread_replies(client: Client) -> None:
-    """12 replies of /detokenize, each of a million of the longest token, that are never read."""
+    """10 replies of /detokenize, each of a million of the longest token, that are never read."""
     body = _json(tokens=[client.longest_token] * 1_000_000)
-    for _ in range(12):
+    for _ in range(10):
         client.post("/detokenize", body)
     client.leave(wait=True)
 

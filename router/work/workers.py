@@ -65,7 +65,7 @@ class Workers:
         self._medium = Lane("medium", 4)
         self._large = Lane("large", 2)
         self.grammars = Lane("grammar", 3)  # a small one too can take seconds, without the GIL
-        self.replies = Lane("reply", 2)  # with logprobs
+        self.replies = Lane("reply", 2)  # with logprobs, or with the prompt in them
 
     async def run(self, key: str, size: int, function: Callable[[Model], T]) -> T:
         """Returns `function(model)`, which reads a request of `size` bytes."""

@@ -16,7 +16,7 @@ from kvrelay.v1 import inference_pb2 as pb
 from router.answers.generation import Generation
 from router.api.grpc.messages import read_options, read_prompt, response, usage
 from router.api.grpc.wire import parse
-from router.errors import ApiError
+from router.errors import ApiError, drop_tracebacks
 from router.model.served_model import Model
 from router.requests.admission import PIECE_BYTES, Ticket
 from router.requests.options import Options
@@ -59,7 +59,7 @@ class _Call:
         async with self._ticket.evictable():
             generation = await self._accept(request_type)
             answers = await generation.answers()
-            if generation.options.top_logprobs is None:
+            if generation.options.top_logprobs is None and not generation.options.echo:
                 reply = write()
             else:
                 reply = await self._service.workers.replies.run(self._ticket.key, write)
@@ -132,6 +132,7 @@ class InferenceService:
             return
         except Exception as cause:  # grpcio would answer UNKNOWN, with the exception's text
             error = as_api_error(arrival, cause)
+            drop_tracebacks(cause)
             if not (call and call.generation):  # otherwise its choices report themselves
                 report_refusal(self._service.metrics, arrival, error)
             headers = arrival.headers | error.headers

@@ -22,9 +22,10 @@ _STREAM_HEADERS = {
 async def send_whole(connection: Connection, format: ReplyFormat[Any], lane: Lane) -> None:
     generation = format.generation
     answers = await generation.answers()
-    if generation.options.top_logprobs is None:
+    body = format.body
+    if body.top_logprobs is None and not (body.echo or body.return_token_ids):
         content = encode(format.whole(answers))
-    else:  # logprobs, those of a long prompt above all, can come to many megabytes
+    else:  # logprobs, or a long prompt in each choice, can come to many megabytes
         content = await lane.run(connection.ticket.key, lambda: encode_long(format.whole(answers)))
     answers.clear()  # the client may take long to read
     await connection.send_json(content, generation.headers)

@@ -19,6 +19,7 @@ from router.api.http.messages.format import MessagesFormat
 from router.api.http.replies import send_stream, send_whole
 from router.api.http.responses.body import ResponsesBody
 from router.api.http.responses.format import ResponsesFormat
+from router.errors import drop_tracebacks
 from router.requests.request import Prompt
 from router.requests.schema import Schema
 from router.service import Service
@@ -68,6 +69,7 @@ class Exchange(Response):
     async def _fail(self, cause: Exception) -> None:
         arrival = self.ticket.arrival
         error = as_api_error(arrival, cause)
+        drop_tracebacks(cause)
         if not self.format:  # otherwise its choices report themselves
             report_refusal(self.service.metrics, arrival, error)
         if not self.connection.has_started:

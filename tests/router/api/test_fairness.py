@@ -1,6 +1,7 @@
 """One client's requests, however many, large or slow, leave room for the others."""
 
 import asyncio
+import gc
 import gzip
 import json
 import zlib
@@ -10,6 +11,7 @@ import pytest
 
 from kvrelay.internal.net.rpc import open_channel
 from kvrelay.v1.inference_pb2 import ChatRequest
+from router.api.http import tokens
 from router.api.http.format import encode, encode_long
 from router.errors import InvalidRequest
 from router.requests import admission
@@ -111,6 +113,30 @@ async def test_a_keys_unread_replies_are_bounded(rig, node, send_raw, monkeypatc
     monkeypatch.setattr(admission, "STALL_SECONDS", 0)
     assert (await post(rig, body, "/detokenize")).status_code == 200
     await until(lambda: not budget.open_requests)
+
+
+async def test_a_reply_that_is_dropped_is_freed_without_the_collector(
+    rig, node, send_raw, monkeypatch
+):
+    class Reply(bytes):
+        def __del__(self):
+            freed.append(self[:1])
+
+    freed = []
+    budget = rig.endpoints.service.admission
+    budget.max_reply_bytes = 1 << 20
+    monkeypatch.setattr(tokens, "to_json", lambda _: Reply(20 << 20))
+    monkeypatch.setattr(admission, "STALL_SECONDS", 0)
+    head = HEAD.replace(b"/v1/completions", b"/detokenize") + b"content-length: 15\r\n\r\n"
+    gc.disable()
+    try:
+        for evicted in range(3):
+            await (await send_raw(head + b'{"tokens": [5]}')).readline()
+            await until(lambda: budget.waiting_for_client)
+            async with asyncio.timeout(10):
+                await until(lambda count=evicted: len(freed) == count)
+    finally:
+        gc.enable()
 
 
 async def test_a_grpc_message_is_counted_before_it_is_parsed(rig, node):
