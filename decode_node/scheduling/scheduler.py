@@ -75,8 +75,8 @@ class Scheduler(Generic[S]):
         Blocks that are now complete enter the prefix cache, and those that a window has passed are
         freed. A drafted token must not be counted before it is accepted.
         """
-        if sequence.tokens_left > 1:
-            self._admission_due = True  # it may have followers
+        if not sequence.has_output:
+            self._admission_due = True  # a follower may wait for any of its prompt's tokens
         sequence.num_computed += count
         table = sequence.block_table
         complete = sequence.num_computed // BLOCK_TOKENS

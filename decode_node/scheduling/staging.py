@@ -113,9 +113,8 @@ class StagedLanding(Landing[S]):
                 if others or any(each.status is Status.PREEMPTED for each in sequences):
                     return []
                 # Only the prefixes of other transfers are in its way, and they might wait for it.
-                return [each for each in sequences if each.block_table and each is not sequence][
-                    -1:
-                ]
+                holders = [each for each in sequences if each.block_table and each is not sequence]
+                return holders[-1:]  # the most junior
             self._committed.remove(sequence)
             pool.allocate(sequence.block_table, spans)
             self.uploads[sequence] = self._begin_upload(sequence)

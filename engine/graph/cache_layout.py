@@ -52,8 +52,9 @@ class Window:
     size: int
 
     def blocks(self, position: int, length: int, chunk: int) -> range:
-        # The same span at every position, so a prompt never needs more than it was admitted with.
-        # It reaches a block ahead at least, where a transfer that begins at `position` ends.
+        # It spans as many positions at the start of a prompt as later on. So a prompt needs at most
+        # one block more than it was admitted with, when the span does not begin on a boundary.
+        # It also reaches at least a block ahead, since a transfer may end within that block.
         end = max(position + 1, self.size) + max(chunk, BLOCK_TOKENS) - 1
         return range(self.first_block(position), _blocks_of(min(end, length)))
 

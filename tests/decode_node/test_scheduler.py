@@ -141,6 +141,7 @@ class Traffic(RuleBasedStateMachine):
                 self.scheduler.advance(sequence, count)
                 if not sequence.tokens_left:
                     sequence.tokens.append(1)
+                    self.scheduler.begin_output(sequence)
                 if len(sequence.tokens) == self.limits[sequence]:
                     self.scheduler.free(sequence)
             for s in preempted:
@@ -259,6 +260,20 @@ def test_a_follower_waits_with_nothing_and_goes_on_alone_if_its_leader_leaves():
     scheduler.commit_transfer(leader)
     assert (scheduler.schedule().transfers, follower.num_cached) == ([follower], 320)
     assert pages_of(follower)[:10] == pages_of(leader)[:10]
+
+
+@pytest.mark.parametrize("layout", [FULL, CacheLayout.of([Window(999), Full()])])
+def test_a_follower_starts_when_its_leaders_last_token_completes_their_prefix(layout):
+    scheduler = make_scheduler(100, layout)
+    leader = add(scheduler, [1] * 320, remote=True)
+    follower = add(scheduler, [1] * 640, 1)
+    scheduler.commit_transfer(leader)
+    assert (scheduler.schedule().batch, follower.leader) == ([(leader, 1)], leader)
+    scheduler.advance(leader, 1)
+    leader.tokens.append(2)
+    scheduler.begin_output(leader)
+    scheduler.schedule()
+    assert (follower.status, follower.num_cached) == (Status.RUNNING, 320)
 
 
 def test_an_urgent_request_does_not_wait_for_a_lazy_leader():
