@@ -128,7 +128,9 @@ class Traffic(RuleBasedStateMachine):
             # A staged transfer may hold no page, and then preempting it would free nothing.
             holders = self.having(Status.RUNNING) + [s for s in receiving if pages_of(s)]
             batch, preempted, _, _ = self.scheduler.schedule()
-            assert all(s.status is not Status.FINISHED for s in receiving), "freed under a transfer"
+            # One whose upload has just ended has no transfer, and may be preempted like any other.
+            incoming = [s for s in receiving if s.transfer]
+            assert all(s.status is not Status.FINISHED for s in incoming), "freed under a transfer"
             spared = [s for s in holders if s not in preempted]
             for gone, s in itertools.product(preempted, spared):
                 assert s.seniority <= gone.seniority or s.tenant != gone.tenant

@@ -60,6 +60,12 @@ class StagedTraffic(test_scheduler.Traffic):
         for at in range(BLOCK):
             self.pages[target, at] = self.host.get((source, at))
 
+    def is_uploaded(self, sequence):
+        """One that is preempted in mid-upload gives its host pages back when that upload ends."""
+        scheduler = self.scheduler
+        began = sequence in self.committed and not scheduler.missing_pages(sequence)
+        return began and sequence not in scheduler.landing.uploads
+
     @rule()
     def end_transfers(self):
         for sequence in self.having(Status.PREEMPTED):
@@ -72,7 +78,7 @@ class StagedTraffic(test_scheduler.Traffic):
     @invariant()
     def transfers_keep_to_their_share(self):
         receiving = self.having(Status.RECEIVING) + self.having(Status.PREEMPTED)
-        staged = [page for s in receiving for page in s.transfer.pages]
+        staged = [page for s in receiving if not self.is_uploaded(s) for page in s.transfer.pages]
         assert len(staged) == len(set(staged)) == self.scheduler.landing.host_pool.num_held
         for s in set(receiving) - self.committed:
             assert all(block.key for blocks in s.block_table.blocks for block in blocks)
