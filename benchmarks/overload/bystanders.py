@@ -53,15 +53,17 @@ class Bystanders:
     def stream(self) -> list[Token]:
         tokens = []
         schedstat = Path(f"/proc/{self._router.pid}/schedstat")  # of the main thread alone
-        with self._generate("streamer", 8000) as reply:
-            for line in reply:
-                if line.startswith(b"data: {"):
-                    cpu_seconds = int(schedstat.read_text().split()[0]) / 1e9
-                    tokens.append(Token(time.perf_counter(), cpu_seconds))
-                    self.streaming.set()
-                if self.stop.is_set():
-                    return tokens
-        raise RuntimeError("The bystander's stream ended.")
+        while True:  # on a slow machine, a row can outlast a stream
+            with self._generate("streamer", 8000) as reply:
+                for line in reply:
+                    if b'"error"' in line:
+                        raise RuntimeError(f"The bystander's stream failed: {line!r}")
+                    if line.startswith(b"data: {"):
+                        cpu_seconds = int(schedstat.read_text().split()[0]) / 1e9
+                        tokens.append(Token(time.perf_counter(), cpu_seconds))
+                        self.streaming.set()
+                    if self.stop.is_set():
+                        return tokens
 
     def first_token_seconds(self) -> float:
         started = time.perf_counter()
