@@ -56,7 +56,7 @@ class Bystanders:
         while True:  # on a slow machine, a row can outlast a stream
             with self._generate("streamer", 8000) as reply:
                 for line in reply:
-                    if b'"error"' in line:
+                    if line.startswith(b'data: {"error"'):
                         raise RuntimeError(f"The bystander's stream failed: {line!r}")
                     if line.startswith(b"data: {"):
                         cpu_seconds = int(schedstat.read_text().split()[0]) / 1e9
