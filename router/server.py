@@ -1,6 +1,7 @@
 """Starts and stops a router."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -30,6 +31,9 @@ logger = logging.getLogger(__name__)
 
 # How long a busy thread may keep the GIL from the event loop, which needs it often for each token.
 _GIL_SECONDS = 0.001
+# A full collection stops every stream, for longer the more requests are open. With these, one comes
+# after 2.5 million new objects, where Python's own would allow 70,000.
+_GC_THRESHOLDS = (5000, 10, 50)
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ def run(settings: RouterSettings) -> None:
     model = Model.load(settings)
     fork_server = ForkServer(model)
     sys.setswitchinterval(_GIL_SECONDS)
+    gc.set_threshold(*_GC_THRESHOLDS)
     uvloop.run(_serve_until_signal(settings, model, fork_server))
 
 
