@@ -8,6 +8,7 @@ from benchmarks.simulator.traffic import TRAFFIC, Request
 from engine.graph.cache_layout import CacheLayout
 from kvrelay.internal.scheduling.cost import Cost
 from router.mesh.routing.candidate import Rules
+from tests.engine.harness import slow_but
 
 SPEEDS, WIRE = (
     Speeds(Cost(0.01, 0.001, 0), step=0.01, row=0.001, context=0),
@@ -22,7 +23,7 @@ def test_a_lone_request_takes_the_sum_of_its_parts_and_a_repeat_only_a_step():
     assert (first.mean_gap, again.ttft) == pytest.approx((0.01, 0.01))
 
 
-@pytest.mark.parametrize("kind", TRAFFIC)
+@pytest.mark.parametrize("kind", slow_but(TRAFFIC, ["rag"]))
 def test_on_unequal_nodes_predictions_hold_and_beat_the_plain_policies(kind):
     def run(policy):
         nodes = [SPEEDS, SPEEDS.times(1 / 3)] * 2

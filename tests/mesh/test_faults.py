@@ -83,12 +83,12 @@ def one_in_each_stage(mesh):
 
 
 def every_fault(*, quick):
-    """The quick tier does each fault to one kind of node, since most wait on a real timeout."""
+    """The quick tier does some of the faults, since most wait on a real timeout."""
     cases = [f if f in quick else pytest.param(f, marks=pytest.mark.slow) for f in FAULTS]
     return pytest.mark.parametrize("fault", cases)
 
 
-@every_fault(quick=("kill", "restart", "hang"))
+@every_fault(quick=("kill", "hang"))
 def test_no_stream_is_lost_with_the_only_decode_node(mesh, undisturbed, fault):
     streams, [decode] = one_in_each_stage(mesh), mesh.decodes
     decode.harm(fault)
@@ -101,7 +101,7 @@ def test_no_stream_is_lost_with_the_only_decode_node(mesh, undisturbed, fault):
         assert agree(stream.result(), undisturbed(stream.job))
 
 
-@every_fault(quick=("freeze", "cut"))
+@every_fault(quick=("cut",))
 def test_no_stream_is_lost_with_the_only_prefill_node(mesh, undisturbed, fault):
     streams, [prefill], [decode] = one_in_each_stage(mesh), mesh.prefills, mesh.decodes
     prefill.harm(fault)

@@ -6,6 +6,8 @@ from tests.mesh.tiny import POOL_TOKENS, TOKEN_BYTES, assert_agrees, flags, prom
 from tests.support.checkpoints import load_oracle
 from tests.support.serve import serve
 
+pytestmark = pytest.mark.slow  # the quick tier has both rules in its router and scheduler tests
+
 
 @pytest.fixture(scope="module")
 def mesh(quick_model):

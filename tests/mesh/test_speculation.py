@@ -10,6 +10,8 @@ from tests.support.checkpoints import load_oracle
 from tests.support.metrics import Scrape
 from tests.support.serve import serve
 
+pytestmark = pytest.mark.slow  # tests/decode_node/sampling speculates on a tiny model
+
 LINE = "Passengers with bicycles should board first, and lash them to the rail. "
 PROMPT = 3 * LINE + "Passengers"
 

@@ -19,6 +19,10 @@ _FOUND = [kind for kind in ("cuda", "xpu") if getattr(torch, kind).is_available(
 KIND = os.environ.get("KVRELAY_TEST_DEVICE") or [*_FOUND, "cpu"][0]
 FLOAT32 = Precision("float32")
 both_paths = pytest.mark.parametrize("kernels", ["triton", "torch"])
+# For a test that takes Triton's interpreter long, and whose kernels the quick tier runs elsewhere.
+both_paths_slow_triton = pytest.mark.parametrize(
+    "kernels", [pytest.param("triton", marks=pytest.mark.slow), "torch"]
+)
 on_a_card = pytest.mark.skipif(KIND == "cpu", reason="needs a GPU")
 
 

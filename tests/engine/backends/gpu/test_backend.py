@@ -18,6 +18,7 @@ from tests.engine.backends.gpu.harness import (
     KIND,
     backend,
     both_paths,
+    both_paths_slow_triton,
     device,
     error,
     on_a_card,
@@ -80,7 +81,7 @@ def logits_of(ours, workspace, entries, kv):
     return workspace.view(ours.program.output)[: len(batch.sample_rows)].cpu().clone()
 
 
-@both_paths
+@both_paths_slow_triton
 def test_pages_that_hold_some_of_the_layers_give_what_whole_pages_give(kernels):
     program = model("gemma3", num_hidden_layers=3, head_dim=16)
     ours = backend(program, kernels=kernels, graphs=kernels == "triton" and KIND != "xpu")

@@ -36,6 +36,7 @@ def products_use_matrix_units(compiled):
     return all(e["uses_matrix_units"] for e in compiled if e["name"] in ("attend", "matmul"))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(KIND == "xpu" or OFFLINE_XPU, reason="Intel's Triton replaces NVIDIA's")
 def test_every_kernel_compiles_for_an_h100_within_an_arcs_shared_memory():
     assert products_use_matrix_units(compile_every_kernel("h100"))

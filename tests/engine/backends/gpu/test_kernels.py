@@ -23,6 +23,7 @@ from tests.engine.backends.gpu.harness import (
     KIND,
     backend,
     both_paths,
+    both_paths_slow_triton,
     device,
     error,
     on_a_card,
@@ -67,7 +68,7 @@ def run(program, batch, *inputs, kv=None, **options):
     return workspace.view(program.output).cpu()
 
 
-@both_paths
+@both_paths_slow_triton
 def test_the_self_check_passes(kernels):
     precision = Precision("bfloat16", "int8")
     checks = list(check_kernels(GpuKernels(kernels, device()), precision, HeadShape(16), FP8))
