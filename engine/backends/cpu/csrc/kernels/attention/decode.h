@@ -123,7 +123,7 @@ class DecodeAttention {
   // Each sees the last `reach` positions.
   DecodeAttention(const KernelContext& context, Range sequences, Rows out, Rows queries, long layer,
                   float scale, long reach)
-      : step_(context),
+      : context_(context),
         kv_(context.kv),
         sequences_(sequences),
         out_(out),
@@ -136,22 +136,23 @@ class DecodeAttention {
   }
 
   void run() const {
-    const long heads = step_.heads.size();
-    step_.pool.run(sequences_.size() * heads * splits_, 4, [&](Range tasks) {
+    const long heads = context_.heads.size();
+    context_.pool.run(sequences_.size() * heads * splits_, 4, [&](Range tasks) {
       for (long task = tasks.begin; task < tasks.end; task++) {
         const long row = task / splits_ / heads, split = task % splits_;
-        if (split < splits_of(row)) attend(row, step_.heads.begin + task / splits_ % heads, split);
+        if (split < splits_of(row))
+          attend(row, context_.heads.begin + task / splits_ % heads, split);
       }
     });
-    for_rows(step_, sequences_.size(), [&](long row) {
-      for (long head = step_.heads.begin; head < step_.heads.end; head++) {
+    for_rows(context_, sequences_.size(), [&](long row) {
+      for (long head = context_.heads.begin; head < context_.heads.end; head++) {
         for (long member = 0; member < group_; member++) merge(row, head, member);
       }
     });
   }
 
  private:
-  long length_of(long row) const { return step_.batch.firsts[sequences_.begin + row] + 1; }
+  long length_of(long row) const { return context_.batch.firsts[sequences_.begin + row] + 1; }
   long oldest_of(long row) const { return std::max(0L, length_of(row) - reach_); }
   // The positions that are cut into splits, from the start of the oldest one's run.
   Range covered(long row) const { return {oldest_of(row) / kRun * kRun, length_of(row)}; }
@@ -160,7 +161,7 @@ class DecodeAttention {
   }
   long splits_of(long row) const { return ceil_div(covered(row).size(), span_of(row)); }
   Partial partials_of(long row, long head, long split) const {
-    const Partial first{static_cast<float*>(step_.scratch), kv_.dim};
+    const Partial first{static_cast<float*>(context_.scratch), kv_.dim};
     return first + ((row * kv_.heads + head) * splits_ + split) * group_;
   }
 
@@ -173,7 +174,7 @@ class DecodeAttention {
       std::fill_n((partials + member).output, kv_.dim + 2, 0.0f);
       (partials + member).maximum() = -kInfinity;
     }
-    const LayerTable table = step_.batch.layer_table(sequences_.begin + row, layer_, kv_);
+    const LayerTable table = context_.batch.layer_table(sequences_.begin + row, layer_, kv_);
     const float* queries = queries_[row] + head * group_ * kv_.dim;
     const T* keys = kv_.key<T>(table, head, begin);
     for (long position = start; position < end; position += kRun) {
@@ -205,7 +206,7 @@ class DecodeAttention {
     }
   }
 
-  const KernelContext& step_;
+  const KernelContext& context_;
   const KvCache& kv_;
   const Range sequences_;
   const Rows out_, queries_;

@@ -40,7 +40,7 @@ inline void route(const KernelContext& context, Rows out, Rows logits, bool norm
 class Mixture {
  public:
   Mixture(const KernelContext& context, Rows routes, const MixtureShape& shape)
-      : step_(context),
+      : context_(context),
         routes_(routes),
         chosen_(shape.chosen),
         pairs_(routes.count * chosen_),
@@ -55,7 +55,7 @@ class Mixture {
       gated_row<silu>(gate, gate, gate + both.width / 2, both.width / 2);
       return gate;
     });
-    for_rows(step_, out.count, [&](long r) { sum_row(out[r], results, r); });
+    for_rows(context_, out.count, [&](long r) { sum_row(out[r], results, r); });
   }
 
  private:
@@ -88,10 +88,10 @@ class Mixture {
     const long mean_rows = ceil_div(pairs_, blocks_);
     with_method(shape.format, mean_rows, [&]<class Method>(Method) {
       const Rows x{scratch_.inputs, pairs_, shape.inputs, Method::stride(shape.inputs)};
-      for_rows(step_, pairs_, [&](long pair) {
+      for_rows(context_, pairs_, [&](long pair) {
         Method::prepare(input_of(pair), x.width, x[scratch_.places[pair]]);
       });
-      run_blocks<Method>(step_, blocks_, mean_rows, [&](long index) {
+      run_blocks<Method>(context_, blocks_, mean_rows, [&](long index) {
         const auto [expert, rows] = scratch_.blocks[index];
         return Linear{out.part(rows), x.part(rows), experts[expert], nullptr, {}};
       });
@@ -109,7 +109,7 @@ class Mixture {
     }
   }
 
-  const KernelContext& step_;
+  const KernelContext& context_;
   const Rows routes_;
   const long chosen_, pairs_;
   const MixtureScratch scratch_;
