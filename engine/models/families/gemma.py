@@ -2,12 +2,7 @@
 
 from dataclasses import replace
 
-from engine.models.blocks import (
-    Attention,
-    GatedMlp,
-    RmsNorm,
-    SandwichLayer,
-)
+from engine.models.blocks import Attention, GatedMlp, RmsNorm, SandwichLayer
 from engine.models.common import (
     FULL,
     SLIDING,

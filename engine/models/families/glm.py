@@ -2,20 +2,8 @@
 
 from dataclasses import replace
 
-from engine.models.blocks import (
-    Attention,
-    DecoderLayer,
-    GatedMlp,
-    RmsNorm,
-    SandwichLayer,
-)
-from engine.models.common import (
-    causal_lm,
-    layer_count,
-    read_attention,
-    read_mlp,
-    read_norm,
-)
+from engine.models.blocks import Attention, DecoderLayer, GatedMlp, RmsNorm, SandwichLayer
+from engine.models.common import causal_lm, layer_count, read_attention, read_mlp, read_norm
 from engine.models.config import ModelConfig
 from engine.models.config_file import ConfigFile
 

@@ -3,12 +3,7 @@
 from dataclasses import dataclass, replace
 
 from engine.graph.program import Matrix, Value
-from engine.models.blocks import (
-    DecoderLayer,
-    FeedForward,
-    Scope,
-    SparseMoe,
-)
+from engine.models.blocks import DecoderLayer, FeedForward, Scope, SparseMoe
 from engine.models.common import (
     causal_lm,
     expert_counts,

@@ -2,9 +2,7 @@
 
 from dataclasses import replace
 
-from engine.models.blocks import (
-    DecoderLayer,
-)
+from engine.models.blocks import DecoderLayer
 from engine.models.common import (
     causal_lm,
     layer_count,

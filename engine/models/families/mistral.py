@@ -1,10 +1,6 @@
 """Mistral, which is Llama with a sliding window, and Mixtral, which has experts too."""
 
-from engine.models.blocks import (
-    DecoderLayer,
-    FeedForward,
-    SparseMoe,
-)
+from engine.models.blocks import DecoderLayer, FeedForward, SparseMoe
 from engine.models.common import (
     causal_lm,
     expert_counts,

@@ -2,10 +2,7 @@
 
 from dataclasses import replace
 
-from engine.models.blocks import (
-    Attention,
-    DecoderLayer,
-)
+from engine.models.blocks import Attention, DecoderLayer
 from engine.models.common import (
     causal_lm,
     read_attention,

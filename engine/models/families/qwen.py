@@ -2,12 +2,7 @@
 
 from dataclasses import replace
 
-from engine.models.blocks import (
-    Attention,
-    DecoderLayer,
-    FeedForward,
-    SparseMoe,
-)
+from engine.models.blocks import Attention, DecoderLayer, FeedForward, SparseMoe
 from engine.models.common import (
     causal_lm,
     expert_counts,
