@@ -16,6 +16,9 @@ from router.requests.request import ValidRequest
 from router.telemetry.report import Report
 
 MAX_WHOLE_LOGPROBS = 2_000_000  # each takes some hundred bytes while the reply is written
+# Each choice costs the router and its node a call. Many at once would pause the streams on both.
+_CHOICES_AT_ONCE = 8
+_PAUSE_SECONDS = 0.025
 
 
 @dataclass(frozen=True)
@@ -112,6 +115,11 @@ class Generation:
         def start(index: int, echo: Echo | None) -> None:
             tasks.append(asyncio.create_task(relay(index, echo)))
 
+        async def start_in_turn(indices: range, echo: Echo | None) -> None:
+            for count, index in enumerate(indices, 1):
+                start(index, echo)
+                await asyncio.sleep(0 if count % _CHOICES_AT_ONCE else _PAUSE_SECONDS)
+
         async def relay(index: int, echo: Echo | None) -> None:
             choice = self.choices[index]
             try:
@@ -119,10 +127,10 @@ class Generation:
                     first = await anext(deltas)
                     if index % n == 0:
                         echo = await self._echo(choice)
-                        for follower in range(index + 1, index + n):
+                        followers = range(index + 1, index + n)
+                        for follower in followers:
                             self.choices[follower].dispatch.follow(choice.dispatch)
-                            start(follower, echo)
-                            await asyncio.sleep(0)  # each hashes and sends the whole prompt
+                        tasks.append(asyncio.create_task(start_in_turn(followers, echo)))
                     first.echo = echo
                     await queue.put(first)
                     async for delta in deltas:
@@ -131,8 +139,8 @@ class Generation:
                 await queue.put(error)
 
         with self._ticket.admit_more(len(self.choices) - 1):
-            for leader in range(0, len(self.choices), n):
-                start(leader, None)
+            leaders = range(0, len(self.choices), n)
+            tasks.append(asyncio.create_task(start_in_turn(leaders, None)))
             unfinished = len(self.choices)
             try:
                 while unfinished:
