@@ -78,12 +78,19 @@ class ChatTemplate:
         return self._run(variables, self._fit(variables))
 
     def sample(self) -> str:
-        """Returns the prompt of a plain chat, which shows the tokens that frame a turn."""
-        roles = ("system", "user", "assistant", "user")
-        messages = [{"role": role, "content": "a"} for role in roles]
-        with suppress(InvalidRequest):
-            return self.render({"messages": messages, "tools": None, "add_generation_prompt": True})
-        return ""
+        """Returns two prompts that show the tokens which frame a turn, and a tool's result."""
+        plain = [{"role": role, "content": "a"} for role in ("system", "user", "assistant", "user")]
+        call_id = "abcdefghi"  # as long as Mistral's templates want
+        call = {"id": call_id, "type": "function", "function": {"name": "a", "arguments": {}}}
+        calling = {"role": "assistant", "content": "", "tool_calls": [call]}
+        result = {"role": "tool", "content": "a", "tool_call_id": call_id, "name": "a"}
+        chats: list[list[Json]] = [plain, [plain[-1], calling, result]]
+        prompts = []
+        for messages in chats:
+            variables = {"messages": messages, "tools": None, "add_generation_prompt": True}
+            with suppress(InvalidRequest):
+                prompts.append(self.render(variables))
+        return "".join(prompts)
 
     def cuts_text_at(self, marker: str) -> bool:
         """Whether a user's message loses its text before this marker, as in GLM-Z1's template."""
