@@ -52,8 +52,8 @@ def _usable(message: Json, *, is_newest: bool) -> Json:
         changes["content"] = message["refusal"]
     if isinstance(calls := message.get("tool_calls"), list) and calls:
         changes["tool_calls"] = list(map(_as_function_call, calls))
-    elif isinstance(message.get("function_call"), dict):
-        changes["tool_calls"] = [{"function": message["function_call"]}]
+    elif isinstance(call := message.get("function_call"), dict) and call.get("name"):
+        changes["tool_calls"] = [{"function": call}]
     return message | changes if changes else message
 
 

@@ -51,6 +51,7 @@ def prompt_of(model, body_type, **fields):
         (ChatBody, [{"role": "tool", "content": [{"type": "image_url"}]}], "type image_url"),
         (ChatBody, [{"role": "assistant", "refusal": "I won't."}, *HELLO], "I won't."),
         (ChatBody, [assistant(None) | {"function_call": {"name": "old"}}], '"name": "old"'),
+        (ChatBody, [assistant("Kept") | {"function_call": {"name": None}}, *HELLO], "Kept"),
         (ChatBody, [{"role": "function", "content": "Rain"}], "<tool_response>\nRain"),
         (
             ChatBody,
