@@ -20,7 +20,7 @@ from kvrelay.internal.host.cpus import CpuList
 from kvrelay.internal.net.keys import AcceptedKeys
 from kvrelay.internal.net.kv_wire import checksum, payload_bytes
 from kvrelay.v1.prefill_pb2 import KV_DTYPE_INT8, KvChunk
-from router.api.http.bodies import ChatBody, CompletionBody
+from router.api.http.completions.body import ChatBody, CompletionBody
 from router.errors import InvalidRequest
 from router.requests import json_body
 from router.settings import parse_origin

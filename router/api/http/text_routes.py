@@ -9,8 +9,9 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from router.api.http import tokens
-from router.api.http.bodies import Body, ChatBody, CompletionBody
-from router.api.http.completions import ChatFormat, CompletionFormat
+from router.api.http.bodies import Body
+from router.api.http.completions.body import ChatBody, CompletionBody
+from router.api.http.completions.format import ChatFormat, CompletionFormat
 from router.api.http.connection import Connection
 from router.api.http.error_reply import ErrorReply
 from router.api.http.format import ReplyFormat

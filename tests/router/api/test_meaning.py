@@ -9,7 +9,7 @@ import pytest
 from kvrelay.internal.grammar.compiler import GrammarError
 from kvrelay.v1 import inference_pb2 as pb
 from router.api.grpc.messages import read_options
-from router.api.http.bodies import ChatBody
+from router.api.http.completions.body import ChatBody
 from router.api.http.messages.body import MessagesBody
 from router.api.http.responses.body import ResponsesBody
 from router.errors import InvalidRequest
