@@ -1,20 +1,13 @@
 """Hermes, Qwen and Granite 4: `<tool_call>{"name": "f", "arguments": {...}}</tool_call>`."""
 
-from router.model.dialect.collector import Collector
+from functools import partial
+
 from router.model.dialect.formats.format import ToolFormat
-from router.model.dialect.formats.json_calls import call_rule, read_calls
+from router.model.dialect.formats.json_calls import call_rule, read_tagged
 from router.model.dialect.lark import GAP, Lark
-from router.model.dialect.reader import Reader, Reading
 from router.requests.tools import ToolUse
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
-
-
-def _read(reader: Reader, collector: Collector) -> Reading[None]:
-    yield from reader.accept(OPEN)
-    called = yield from read_calls(reader, collector, (OPEN, CLOSE), marked=True)
-    if called and (yield from reader.next_is(CLOSE)):
-        reader.claim()
 
 
 def _grammar(lark: Lark, tools: ToolUse) -> dict[str, str]:
@@ -28,6 +21,6 @@ FORMAT = ToolFormat(
     template_sign=OPEN,
     openers=(OPEN,),
     inner_markers=(CLOSE,),
-    read=_read,
+    read=partial(read_tagged, OPEN, CLOSE),
     grammar=_grammar,
 )

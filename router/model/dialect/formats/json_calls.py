@@ -110,3 +110,11 @@ def _as_object(text: str) -> str:
         value = decode(text)
     # An escape in the string may have been half of a surrogate pair, which UTF-8 cannot carry.
     return text.encode(errors="backslashreplace").decode() if isinstance(value, dict) else ""
+
+
+def read_tagged(opener: str, closer: str, reader: Reader, collector: Collector) -> Reading[None]:
+    """Reads the calls between two tags, and the tags."""
+    yield from reader.accept(opener)
+    called = yield from read_calls(reader, collector, (opener, closer), marked=True)
+    if called and (yield from reader.next_is(closer)):
+        reader.claim()
