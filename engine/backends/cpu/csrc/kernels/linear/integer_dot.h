@@ -4,6 +4,7 @@
 //   sum(w * x) = scale_w * scale_x * sum(code_w * code_x) + offset_w * scale_x * sum(code_x).
 #pragma once
 
+#include "../dots.h"
 #include "../multiply.h"
 
 namespace kvrelay::KVRELAY_BUILD {
@@ -33,77 +34,42 @@ inline void quantize_row(const float* x, long count, InputGroup* groups) {
 
 // Sums of four unsigned weight codes times four signed input codes, in each lane. `prepare` does
 // what depends on the weights alone. The sums come out as if every code were kBias lower.
-#if defined(__AVX2__) && !defined(__AVX512VNNI__)
-
-#if defined(__AVX512F__)
-INLINE I16 byte_pairs(U32 w, U32 x) { return (I16)_mm512_maddubs_epi16((__m512i)w, (__m512i)x); }
-INLINE I32 widen(I16 x) { return (I32)_mm512_madd_epi16((__m512i)x, _mm512_set1_epi16(1)); }
-#else
-INLINE I16 byte_pairs(U32 w, U32 x) { return (I16)_mm256_maddubs_epi16((__m256i)w, (__m256i)x); }
-INLINE I32 widen(I16 x) { return (I32)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1)); }
-#endif
-
-template <int bits>
-struct ByteDot;
+template <int bits, bool = kBytePairsSaturate>
+struct ByteDot {
+  static constexpr int kBias = 0;
+  I32 sum;
+  INLINE static U32 prepare(U32 codes) { return codes; }
+  INLINE void add(U32 w, U32 x) { sum = dot_bytes(sum, w, x); }
+  INLINE I32 total() const { return sum; }
+};
 
 // A whole group fits in 16 bits: 16 * 15 * 127 < 2^15.
 template <>
-struct ByteDot<4> {
+struct ByteDot<4, true> {
   static constexpr int kBias = 0;
   I16 sum;
   INLINE static U32 prepare(U32 codes) { return codes; }
   INLINE void add(U32 w, U32 x) { sum += byte_pairs(w, x); }
-  INLINE I32 total() const { return widen(sum); }
+  INLINE I32 total() const { return dot_words(I32{}, sum, 1 + I16{}); }
 };
 
 // Two products of 255 * 127 would saturate, so the weight is centred and its sign moved to x.
 template <>
-struct ByteDot<8> {
+struct ByteDot<8, true> {
   using I8 = int8_t __attribute__((vector_size(4 * kLanes)));
   static constexpr int kBias = 128;
   I32 sum;
   INLINE static U32 prepare(U32 codes) { return codes ^ 0x80808080; }
   INLINE void add(U32 w, U32 x) {
-#if defined(__AVX512F__)
-    const U32 size = (U32)_mm512_abs_epi8((__m512i)w), signed_x = (U32)((I8)w < 0 ? -(I8)x : (I8)x);
-#else
-    const U32 size = (U32)_mm256_abs_epi8((__m256i)w);
+#if defined(__AVX2__) && !defined(__AVX512F__)
     const U32 signed_x = (U32)_mm256_sign_epi8((__m256i)x, (__m256i)w);
+#else
+    const U32 signed_x = (U32)((I8)w < 0 ? -(I8)x : (I8)x);
 #endif
-    sum += widen(byte_pairs(size, signed_x));
+    sum = dot_bytes(sum, (U32)((I8)w < 0 ? -(I8)w : (I8)w), signed_x);
   }
   INLINE I32 total() const { return sum; }
 };
-
-#else
-
-template <int bits>
-struct ByteDot {
-  static constexpr int kBias = 0;
-  I32 sum;
-  INLINE static U32 prepare(U32 codes) { return codes; }
-  INLINE void add(U32 w, U32 x) {
-#if defined(__AVX512VNNI__)
-    sum = (I32)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x);
-#else
-    auto widen = [](I16 pairs) { return ((I32)((U32)pairs << 16) >> 16) + ((I32)pairs >> 16); };
-    sum += widen((I16)((U16)w & 0xff) * ((I16)((U16)x << 8) >> 8));
-    sum += widen((I16)((U16)w >> 8) * ((I16)x >> 8));
-#endif
-  }
-  INLINE I32 total() const { return sum; }
-};
-
-#endif
-
-// Stops the compiler from regrouping a chain of integer sums into a tree, which would spill.
-template <class T>
-INLINE T in_register(T value) {
-#if defined(__AVX2__)
-  asm("" : "+v"(value));
-#endif
-  return value;
-}
 
 template <int bits, int rows, int vectors>
 void integer_tile(const InputGroup* x, long groups, Strip<const Line> b, Strip<Line> c) {
@@ -123,7 +89,7 @@ void integer_tile(const InputGroup* x, long groups, Strip<const Line> b, Strip<L
         codes[v] = Dot::prepare(Weights::codes(b.line(0, column), column % kPanelColumns, quad));
       }
       UNROLL for (int r = 0; r < rows; r++) {
-        const U32 inputs = read<uint32_t>(x[r * groups + g].codes + 4 * quad) + U32{};
+        const U32 inputs = splat_word(x[r * groups + g].codes + 4 * quad);
         UNROLL for (int v = 0; v < vectors; v++) {
           dots[r][v].add(codes[v], inputs);
           dots[r][v].sum = in_register(dots[r][v].sum);
