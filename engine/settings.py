@@ -62,6 +62,7 @@ class EngineSettings(CommonSettings):
         None, "What was free before any local node began, for one that restarts.", hidden=True
     )
     weight_copies: int = flag(1, "NUMA nodes that hold the weights.", minimum=1, hidden=True)
+    draft_memory_bytes: int = flag(0, "Memory to leave for a draft model.", hidden=True)
     borrow_cpus: CpuList | None = flag(
         None, "Other nodes' CPUs, used while they idle.", parse=CpuList.parse, hidden=True
     )

@@ -29,6 +29,7 @@ def plan_gpu_budget(
     settings: DeviceSettings, model_limit: int, spec: CacheSpec, taken: int, memory: GpuMemory
 ) -> KvBudget:
     """`taken` is for the weights and the activations. The pool gets the rest."""
+    taken += settings.draft_memory_bytes
     given = settings.kv_cache_memory_bytes
     usable = memory.usable(1 if given else settings.gpu_memory_utilization)
     needed = given or sequence_bytes(settings, spec, settings.max_model_len or BLOCK_TOKENS)
@@ -39,6 +40,7 @@ def plan_gpu_budget(
             "a lower --max-model-len": settings.max_model_len and taken < usable and not given,
             "--kv-cache-dtype fp8": settings.kv_cache_dtype != "fp8" and taken < usable,
             "a higher --gpu-memory-utilization": usable < memory.usable(1),
+            "no draft model": settings.draft_memory_bytes,
             "a smaller model": True,
         }
         raise SetupError(
@@ -57,7 +59,9 @@ def plan_gpu_budget(
                 f"{'--kv-cache-memory-bytes' if given else '--max-model-len'}."
             )
         pool = largest
-    alone = dataclasses.replace(settings, kv_cache_memory_bytes=pool, local_nodes=1)
+    alone = dataclasses.replace(
+        settings, kv_cache_memory_bytes=pool, local_nodes=1, draft_memory_bytes=0
+    )
     return plan_budget(alone, model_limit, spec, taken, usable)
 
 

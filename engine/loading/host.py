@@ -75,7 +75,10 @@ class Host:
         plan = partial(plan_budget, self._settings, limit, spec, weight_bytes, self._free_bytes)
         if not self._claims:
             return plan()
-        return claim_budget(self._claims, plan, spec.full_token_bytes, weight_bytes, shared_as)
+        draft_bytes = self._settings.draft_memory_bytes
+        return claim_budget(
+            self._claims, plan, spec.full_token_bytes, weight_bytes, shared_as, draft_bytes
+        )
 
     def _shrink_pool(self) -> None:
         """Replaces the pool by one of a single, unpinned thread."""

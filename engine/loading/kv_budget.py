@@ -35,11 +35,12 @@ def plan_budget(
     host: HostMemory | None = None,
 ) -> KvBudget:
     token_bytes = spec.full_token_bytes
+    weight_bytes += settings.draft_memory_bytes * settings.weight_copies
     left = free_bytes - weight_bytes
     if left <= 0:
         raise SetupError(
-            f"The weights take {format_size(weight_bytes)}, but {format_size(free_bytes)} of "
-            "memory is free. Try --quantization int8 or int4."
+            f"The weights{and_draft(settings)} take {format_size(weight_bytes)}, but "
+            f"{format_size(free_bytes)} of memory is free. Try --quantization int8 or int4."
         )
     default = left * DEFAULT_SHARE / settings.local_nodes
     takers = "the weights"
@@ -74,6 +75,11 @@ def plan_budget(
             f"may need {wanted:,}. Raise --kv-cache-memory-bytes, or lower --max-model-len."
         )
     return KvBudget(tokens, wanted)
+
+
+def and_draft(settings: EngineSettings) -> str:
+    """Returns the words that add a draft model, if there is one, to a message about memory."""
+    return " and the draft model" if settings.draft_memory_bytes else ""
 
 
 def sequence_bytes(settings: EngineSettings, spec: CacheSpec, length: int) -> int:

@@ -3,8 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from engine.backends.gpu.device import Device
-from engine.graph.backend import Backend
+from engine.graph.backend import Backend, Capacity
+from engine.graph.cache_layout import CacheLayout
 from engine.kv.spec import CacheSpec
 from engine.loading.host import Host
 from engine.loading.kv_budget import KvBudget
@@ -25,6 +28,18 @@ class OnGpu:
 
 
 @dataclass(frozen=True)
+class LoadedDraft:
+    """A smaller model that guesses a model's tokens, with a paged KV cache of its own."""
+
+    backend: Backend
+    speed: Speedometer
+    capacity: Capacity  # of the one workspace that memory was left for
+    kv: Tensor
+    layout: CacheLayout
+    max_model_len: int
+
+
+@dataclass(frozen=True)
 class LoadedModel:
     config: ModelConfig
     backend: Backend
@@ -34,6 +49,7 @@ class LoadedModel:
     speed: Speedometer
     fingerprint: Fingerprint
     gpu: OnGpu | None
+    draft: LoadedDraft | None = None
 
     @property
     def device(self) -> str:

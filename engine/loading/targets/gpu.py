@@ -57,23 +57,12 @@ class GpuTarget:
         self._budget_beside(self._weight_bytes, self._memory)
 
     def load_weights(self) -> Backend:
-        model = self.model
-        device = self._device
-        kernels = _choose_kernels(self._settings, device, model, self._pool_spec)
-        eager = self._settings.enforce_eager
-        graphs = device.graphs_by_default if eager is None else not eager
-        log.info("Loading %s of weights onto %s", format_size(self._weight_bytes), device.name)
-        self._backend = GpuBackend(
-            model.program, model.source, model.precision, device, kernels=kernels, graphs=graphs
-        )
+        self._backend = start_backend(self._settings, self._device, self.model, self._pool_spec)
         self.host.compute_elsewhere()
         return self._backend
 
     def calibrate(self, backend: Backend) -> Speedometer:
-        count = min(_CALIBRATION_TOKENS, self._capacity.rows)
-        trial = _Trial(backend, self._device, self._pool_spec, count)
-        one, many = (min(trial.seconds(tokens) for _ in range(3)) for tokens in (1, count))
-        return Speedometer(first_guess(backend.program, backend.plan, one, many, count), lambda: 1)
+        return time_steps(backend, self._device, self._pool_spec, self._capacity.rows)
 
     def plan_cache(self) -> CachePlan:
         backend = self._backend
@@ -137,6 +126,28 @@ def in_a_type_of(device: Device, model: OpenedModel, asked: str) -> OpenedModel:
         raise SetupError(f"The {device.name} has no bfloat16 products. Use --dtype {dtype}.")
     log.info("Using %s, since the %s has no bfloat16 products", dtype, device.name)
     return dataclasses.replace(model, precision=dataclasses.replace(model.precision, dtype=dtype))
+
+
+def start_backend(
+    settings: DeviceSettings, device: Device, model: OpenedModel, spec: CacheSpec
+) -> GpuBackend:
+    """Checks the kernels, and uploads the weights. `spec` is that of the cache on the card."""
+    kernels = _choose_kernels(settings, device, model, spec)
+    eager = settings.enforce_eager
+    graphs = device.graphs_by_default if eager is None else not eager
+    size = weight_bytes(model.program, model.precision, model.source)
+    log.info("Loading %s of weights onto %s", format_size(size), device.name)
+    return GpuBackend(
+        model.program, model.source, model.precision, device, kernels=kernels, graphs=graphs
+    )
+
+
+def time_steps(backend: Backend, device: Device, spec: CacheSpec, max_rows: int) -> Speedometer:
+    """Times a step of one token and a step of many, each at its best."""
+    count = min(_CALIBRATION_TOKENS, max_rows)
+    trial = _Trial(backend, device, spec, count)
+    one, many = (min(trial.seconds(tokens) for _ in range(3)) for tokens in (1, count))
+    return Speedometer(first_guess(backend.program, backend.plan, one, many, count), lambda: 1)
 
 
 def _choose_kernels(
