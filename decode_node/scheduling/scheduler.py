@@ -128,6 +128,22 @@ class Scheduler(Generic[S]):
         self._new_transfers = []
         return SchedulerOutput(self._batch(), preempted, refused, transfers)
 
+    def reserve_lookahead(self, sequence: S, count: int) -> int:
+        """Gives a live stream pages for `count` drafted tokens. Returns how many it has room for.
+
+        A draft is only a guess, so it takes no page that another sequence may be about to need.
+        """
+        table = sequence.block_table
+        length = len(sequence.tokens)
+        if table.end < length + count and not self.waiting and not self.landing.awaits_pages():
+            layout = self.pool.layout
+            chunk = self.config.max_num_batched_tokens
+            spans = layout.blocks(sequence.num_computed, length + count, chunk)
+            spare = (len(self.sequences) - 1) * layout.num_columns
+            if self.pool.count_missing(table, spans) + spare <= self.pool.num_free:
+                self.pool.allocate(table, spans)
+        return min(count, table.end - length)
+
     def missing_pages(self, sequence: S) -> int:
         """Counts the pages that an active sequence lacks for its next step."""
         if sequence.block_table.end >= len(sequence.tokens):
