@@ -43,6 +43,8 @@ class Call:
         def on_report(report: PassReport) -> None:
             loop.call_soon_threadsafe(self._note_report, report)
 
+        self._on_report = on_report
+        # From here on only commands touch it, since a paused pass may take its place.
         self._job = Pass(
             request_id=request.request_id,
             tokens=list(request.token_ids),
@@ -54,7 +56,7 @@ class Call:
             upstream_end=self._upstream_end,
             on_report=on_report,
         )
-        self._submit(partial(self._scheduler.add, self._job))
+        self._submit(partial(self._add, runner))
 
     @property
     def has_slot(self) -> bool:
@@ -106,10 +108,16 @@ class Call:
         """Cancels the call to the link before, and lets go of the slot."""
         if self._fetch:
             self._fetch.cancel()  # first, so that nothing is written to a slot that is free
-        self._submit(partial(self._scheduler.remove, self._job))
+        self._submit(lambda: self._scheduler.remove(self._job))
         if self._report.layers < self._num_layers:
-            expire = partial(self._scheduler.expire, self._job)
-            awake.Timer(PAUSE_SECONDS, partial(self._submit, expire))
+            awake.Timer(PAUSE_SECONDS, partial(self._submit, self._expire))
+
+    def _add(self, runner: PassRunner) -> None:
+        self._job = runner.add(self._job)
+
+    def _expire(self) -> None:
+        if self._job.on_report is self._on_report:  # or else a later call has taken it up
+            self._scheduler.expire(self._job)
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while True:
@@ -126,7 +134,7 @@ class Call:
 
     def _note_chunk(self, layers: int, end: int) -> None:
         if layers > self._fetched_layers:
-            self._submit(partial(self._scheduler.receive, self._job, layers))
+            self._submit(lambda: self._scheduler.receive(self._job, layers))
         self._fetched_layers = layers
         self._fetched_end = end
         self._changed.set()
@@ -134,5 +142,5 @@ class Call:
     def _note_fetch_end(self, fetch: asyncio.Task[Commit]) -> None:
         if not fetch.cancelled() and fetch.exception() is None:
             self._fetched_layers = self._num_layers
-            self._submit(partial(self._scheduler.finish_fetch, self._job))
+            self._submit(lambda: self._scheduler.finish_fetch(self._job))
         self._changed.set()

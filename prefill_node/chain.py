@@ -12,7 +12,8 @@ from opentelemetry.trace import Span
 
 from engine.kv.static import StaticKv
 from engine.kv.transfer.receiver import BadTransferError, Receiver
-from kvrelay.internal.net.membership import Membership
+from kvrelay.internal.node.failed_links import LINK_FAULTS, failed_link_of
+from kvrelay.internal.node.link_timings import tokens_in
 from kvrelay.internal.settings import parse_address
 from kvrelay.internal.telemetry import traces
 from kvrelay.v1.common_pb2 import NodeIdentity
@@ -23,10 +24,16 @@ from kvrelay.v1.prefill_pb2 import (
     PrefillRequest,
 )
 from kvrelay.v1.prefill_pb2_grpc import PrefillStub
+from prefill_node.links import Links
 
 
 class LinkError(Exception):
     """The link before this one did not deliver its KV."""
+
+    def __init__(self, message: str, address: str) -> None:
+        """`address` is that of the link at fault, which may be an earlier one still."""
+        super().__init__(message)
+        self.address = address
 
 
 def check_chain(request: PrefillRequest, own: NodeIdentity) -> None:
@@ -34,9 +41,6 @@ def check_chain(request: PrefillRequest, own: NodeIdentity) -> None:
     bounds = [0, *(link.end for link in request.chain), len(request.token_ids)]
     if any(begin >= end for begin, end in itertools.pairwise(bounds)):
         raise ValueError("Every node of a chain must get at least one token, in order.")
-    boot_ids = [own.boot_id, *(link.expected.boot_id for link in request.chain)]
-    if len(set(boot_ids)) < len(boot_ids):
-        raise ValueError("A chain may name each node only once.")
     for index, link in enumerate(request.chain):
         if link.expected.fingerprint != own.fingerprint:
             raise ValueError(f"Link {index} of the chain has another model's fingerprint.")
@@ -49,13 +53,11 @@ def check_chain(request: PrefillRequest, own: NodeIdentity) -> None:
 class Upstream:
     """The call to the link before this node, for one request."""
 
-    def __init__(
-        self, request: PrefillRequest, membership: Membership, span: Span, *, as_int8: bool
-    ) -> None:
+    def __init__(self, request: PrefillRequest, links: Links, span: Span, *, as_int8: bool) -> None:
         *earlier, link = request.chain
         self._address = link.address
-        self._membership = membership
-        self._metadata = membership.metadata + traces.metadata(span)
+        self._links = links
+        self._metadata = links.membership.metadata + traces.metadata(span)
         self._arrival = time.monotonic() - request.age_seconds
         self._request = PrefillRequest(
             request_id=request.request_id,
@@ -82,23 +84,34 @@ class Upstream:
         self._request.age_seconds = time.monotonic() - self._arrival
         wanted = range(cached, len(self._request.token_ids))
         receiver = Receiver(kv, [slot], wanted)
+        address = self._address
+        links = self._links
         try:
             # A connection for each transfer, as on a decode node. Closing it cancels the call.
-            async with self._membership.open_channel(self._address, bulk=True) as channel:
+            async with links.membership.open_channel(address, bulk=True) as channel:
                 layers = 0
+                last_chunk_at = time.monotonic()
                 call = PrefillStub(channel).Prefill(self._request, metadata=self._metadata)
                 async for response in call:
                     if response.HasField("commit"):
                         receiver.commit()
                         return response.commit
                     if response.HasField("chunk"):
+                        now = time.monotonic()
                         receiver.write(response.chunk)
+                        if response.chunk.back_to_back:
+                            tokens = tokens_in(response.chunk, kv.spec.layers, kv.spec.heads)
+                            links.timings.note(address, now - last_chunk_at, tokens, now)
+                        last_chunk_at = now
                     while layers + 1 < kv.spec.layers and receiver.filled(layers) == wanted.stop:
                         layers += 1
                     on_chunk(layers, receiver.filled(layers))
             raise BadTransferError("the stream ended without a commit")
         except BadTransferError as error:
-            raise LinkError(f"The link at {self._address} failed: {error}.") from error
+            raise LinkError(f"The link at {address} failed: {error}.", address) from error
         except grpc.aio.AioRpcError as error:
             detail = f"{error.code().name}: {error.details()}"
-            raise LinkError(f"The link at {self._address} failed: {detail}") from error
+            if error.code() in LINK_FAULTS:
+                links.failed.add(address, detail)
+            at_fault = failed_link_of(error) or address
+            raise LinkError(f"The link at {address} failed: {detail}", at_fault) from error

@@ -1,11 +1,12 @@
 """A prefill node's work: a snapshot on the compute thread, and from that a status for routers."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from kvrelay.internal.scheduling.cost import Cost
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, Keys, held_blocks
 from kvrelay.internal.scheduling.queueing import AGEING, Rank
-from kvrelay.v1.node_pb2 import NODE_ROLE_PREFILL, NodeStatus
+from kvrelay.v1.node_pb2 import NODE_ROLE_PREFILL, NodeStatus, PassStatus
 from prefill_node.scheduler import Job, Scheduler
 
 # Keys are sent for this many of the jobs that run first, which keeps a status small.
@@ -30,6 +31,7 @@ class Load(NamedTuple):
     total_tokens: int
     queue: tuple[tuple[Rank, float, bytes], ...]  # each pass's rank, seconds and tenant
     prefixes: tuple[_Prefix, ...]
+    passes: tuple[PassStatus, ...]
 
 
 def take_snapshot(scheduler: Scheduler[Any]) -> Load:
@@ -37,6 +39,7 @@ def take_snapshot(scheduler: Scheduler[Any]) -> Load:
     cost = scheduler.cost()
     leases = [job.lease for job in jobs if job.lease]
     slots = {slot for lease in leases for slot in (lease.slot, lease.source) if slot}
+    can_lead = [*jobs[:_KEYED_JOBS], *(job for job in scheduler.paused if not job.fetching)]
     held = sum(slot.tokens for slot in slots)
     return Load(
         request_ids=tuple(job.request_id for job in jobs),
@@ -47,9 +50,36 @@ def take_snapshot(scheduler: Scheduler[Any]) -> Load:
         queue=_queue(jobs, cost),
         prefixes=tuple(
             _Prefix(job.keys, job.tokens_left, job.seconds_left(cost))
-            for job in (*jobs[:_KEYED_JOBS], *scheduler.paused)
+            for job in can_lead
             if job.keys and not job.computed and not job.leader
         ),
+        passes=tuple(_passes(jobs, scheduler.paused, cost)),
+    )
+
+
+def _passes(jobs: list[Job], paused: list[Job], cost: Cost) -> Iterator[PassStatus]:
+    """Describes the passes that have begun. Each has to wait for the work before it."""
+    ahead = 0.0
+    for job in jobs:
+        if job.computed:
+            continue
+        ahead += job.seconds_left_at_pace(cost)
+        if job.lease:
+            yield _describe_pass(job, PassStatus.STATE_COMPUTING, ahead)
+    for job in paused:
+        yield _describe_pass(job, PassStatus.STATE_PAUSED, job.seconds_left_at_pace(cost))
+
+
+def _describe_pass(job: Job, state: PassStatus.State.ValueType, seconds: float) -> PassStatus:
+    assert job.lease
+    return PassStatus(
+        request_id=job.request_id,
+        state=state,
+        begin=job.begin,
+        end=len(job.tokens),
+        cached_tokens=job.lease.cached,
+        share=job.progress,
+        remaining_seconds=seconds,
     )
 
 
@@ -83,6 +113,7 @@ def describe(load: Load, cost: Cost, now: float) -> NodeStatus:
         kv_tokens_cached=load.cached_tokens,
         kv_tokens_total=load.total_tokens,
         cost=cost.message(),
+        passes=load.passes,
     )
     for (priority, order), seconds, tenant in load.queue:
         aged = order - AGEING * now

@@ -43,6 +43,7 @@ class Pass(Job):
 class Snapshot(NamedTuple):
     load: Load
     counters: NodeCounters
+    piece_seconds: float  # the length of the piece that a random moment falls in
 
 
 class PassRunner:
@@ -53,11 +54,23 @@ class PassRunner:
         slots = SlotPool(SLOTS, engine.budget.tokens, self.kv.truncate)
         self.scheduler = Scheduler[Pass](slots, engine.speed.cost)
         self._counters = NodeCounters()
+        self._piece_seconds = 0.0
         self._pieces: dict[Pass, Iterator[None]] = {}  # these own the activations
         self.snapshots = Publisher(self._take_snapshot, lambda: self.scheduler.version)
 
     def publish(self) -> None:
         self.snapshots.publish()
+
+    def add(self, job: Pass) -> Pass:
+        """Queues the job and returns it, or else the paused pass that does the same work."""
+        paused = self.scheduler.take_up(job)
+        if paused is None:
+            self.scheduler.add(job)
+            return job
+        paused.on_report = job.on_report
+        paused.compute_seconds = 0.0
+        self._report(paused)
+        return paused
 
     def step(self) -> bool:
         """Runs one piece of one pass. Returns False if none can run."""
@@ -124,6 +137,8 @@ class PassRunner:
     def _charge(self, job: Pass, seconds: float) -> None:
         job.compute_seconds += seconds
         self.scheduler.charge(job, seconds, time.monotonic())
+        weight = min(seconds / (4 * self._piece_seconds), 1) if self._piece_seconds else 1
+        self._piece_seconds += (seconds - self._piece_seconds) * weight
         self._counters.progress += 1
         self._counters.busy_seconds += seconds
         self._counters.prompt_seconds += seconds
@@ -149,4 +164,6 @@ class PassRunner:
         job.on_report(report)
 
     def _take_snapshot(self) -> Snapshot:
-        return Snapshot(take_snapshot(self.scheduler), copy.copy(self._counters))
+        return Snapshot(
+            take_snapshot(self.scheduler), copy.copy(self._counters), self._piece_seconds
+        )

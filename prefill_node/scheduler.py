@@ -18,6 +18,9 @@ from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, Keys
 from kvrelay.internal.scheduling.queueing import Rank, after_running, find_leader, rank
 from prefill_node.slots import Lease, SlotPool
 
+# A pass's own pace counts as much as its prediction once this share of it has run.
+_TRUSTED_SHARE = 0.05
+
 
 @dataclass(eq=False, kw_only=True)
 class Job:
@@ -33,6 +36,7 @@ class Job:
     tenant: bytes = b""  # the digest of its API key
     lease: Lease | None = None  # from the start of its pass until its KV has been sent
     progress: float = 0.0  # the share of the pass that has run
+    run_seconds: float = 0.0  # that this share took
     computed: bool = False
     expired: bool = False  # paused for too long, so it goes once nothing follows it
     # Until it has a lease, these two are the latest plan.
@@ -63,6 +67,12 @@ class Job:
     def seconds_left(self, cost: Cost) -> float:
         return cost.seconds(self.begin, len(self.tokens)) * (1 - self.progress)
 
+    def seconds_left_at_pace(self, cost: Cost) -> float:
+        """Corrects the prediction by the time that the pass has taken so far."""
+        predicted = cost.seconds(self.begin, len(self.tokens))
+        whole = (self.run_seconds + _TRUSTED_SHARE * predicted) / (self.progress + _TRUSTED_SHARE)
+        return whole * (1 - self.progress)
+
     def rank(self, cost: Cost) -> Rank:
         awaited = self.leader.seconds_left(cost) if self.leader else 0
         return rank(self.priority, awaited + self.seconds_left(cost), self.waiting_since)
@@ -83,6 +93,27 @@ class Scheduler(Generic[J]):
 
     def add(self, job: J) -> None:
         self._plan([*self.jobs, job])
+
+    def take_up(self, job: J) -> J | None:
+        """Queues the paused pass that does just the job's work in its place, and returns it.
+
+        Unlike a follower, its caller gets each layer as it is computed, which a chain depends on.
+        """
+        work = job.upstream_end, job.keys, job.tokens
+        paused = next((p for p in self.paused if (p.upstream_end, p.keys, p.tokens) == work), None)
+        if paused is None:
+            return None
+        paused.request_id = job.request_id
+        paused.waiting_since = job.waiting_since
+        paused.priority = job.priority
+        paused.tenant = job.tenant
+        paused.feeds_link = job.feeds_link
+        paused.expired = False
+        paused.upstream_layers = 0  # the new call fetches them all
+        paused.fetched = False
+        self.paused = [each for each in self.paused if each is not paused]
+        self.add(paused)
+        return paused
 
     def next_job(self) -> J | None:
         """Picks the pass to run a piece of, and gives it a slot if it has none."""
@@ -110,6 +141,7 @@ class Scheduler(Generic[J]):
 
     def charge(self, job: J, seconds: float, now: float) -> None:
         """Takes the time that a pass has run from what it and its followers earned by waiting."""
+        job.run_seconds += seconds
         for each in self.jobs:
             if job in (each, each.leader):
                 each.waiting_since = after_running(each.waiting_since, seconds, now)
@@ -139,9 +171,9 @@ class Scheduler(Generic[J]):
     def remove(self, job: J) -> None:
         """Removes a job whose caller has gone. A pass in progress pauses, since a retry is likely.
 
-        One that is fetching cannot, because its call to the link before has ended too.
+        One that is fetching leads no other, because its call to the link before has ended too.
         """
-        if job.lease and job.keys and not job.computed and not job.fetching:
+        if job.lease and job.keys and not job.computed:
             self.paused = [*self.paused, job]
         elif job.lease:
             self.slots.free(job.lease)
@@ -170,7 +202,8 @@ class Scheduler(Generic[J]):
     def _plan(self, jobs: list[J]) -> None:
         """Makes these the queue: finds each waiting job's prefix, and sorts them."""
         self.version += 1
-        passes = [job for job in (*jobs, *self.paused) if job.lease and not job.computed]
+        able = [*jobs, *(job for job in self.paused if not job.fetching)]
+        passes = [job for job in able if job.lease and not job.computed]
         for job in jobs:
             if not job.lease:
                 self._plan_prefix(job, passes)

@@ -15,12 +15,23 @@ from kvrelay.internal.net.kv_wire import payload_bytes
 from kvrelay.internal.net.rpc import write_all
 from kvrelay.internal.node.base import Context, Node, traced
 from kvrelay.internal.node.compute_thread import ComputeThread
+from kvrelay.internal.node.failed_links import FAILED_LINK_KEY
 from kvrelay.internal.scheduling.prefix_keys import block_keys
+from kvrelay.internal.settings import parse_address
 from kvrelay.v1.node_pb2 import NodeCounters, NodeStatus
-from kvrelay.v1.prefill_pb2 import KV_DTYPE_INT8, Commit, PrefillRequest, PrefillResponse
+from kvrelay.v1.prefill_pb2 import (
+    KV_DTYPE_INT8,
+    Commit,
+    FillerRequest,
+    PrefillRequest,
+    PrefillResponse,
+    TimeLinkRequest,
+    TimeLinkResponse,
+)
 from kvrelay.v1.prefill_pb2_grpc import PrefillServicer, add_PrefillServicer_to_server
 from prefill_node.call import Call, NoRoomError
 from prefill_node.chain import LinkError, Upstream, check_chain
+from prefill_node.links import Links, core_pool, filler
 from prefill_node.load import describe
 from prefill_node.runner import PassRunner
 from prefill_node.settings import PrefillSettings
@@ -40,6 +51,8 @@ class PrefillNode(Node, PrefillServicer):
             ComputeThread(self._runner, engine.host.pool, engine.progress),
             self._runner.scheduler.slots.cached_keys,
         )
+        self._links = Links(self.membership, engine.cache_spec.full_token_bytes)
+        self._core_pool = core_pool(settings)
 
     def services(self) -> dict[str, Callable[[grpc.aio.Server], None]]:
         own = {"kvrelay.v1.Prefill": partial(add_PrefillServicer_to_server, self)}
@@ -47,7 +60,11 @@ class PrefillNode(Node, PrefillServicer):
 
     def load(self) -> NodeStatus:
         snapshot = self._runner.snapshots.latest
-        status = describe(snapshot.load, self._engine.speed.cost(), time.monotonic())
+        now = time.monotonic()
+        status = describe(snapshot.load, self._engine.speed.cost(), now)
+        self._links.add_to(status.prefill, now)
+        status.core_pool = self._core_pool
+        status.prompt_step_seconds = snapshot.piece_seconds
         status.device = "cpu"
         status.kernels = self._engine.backend.name
         status.counters.CopyFrom(snapshot.counters)
@@ -76,7 +93,20 @@ class PrefillNode(Node, PrefillServicer):
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
         except LinkError as error:
             # Not the link's own code, for which the caller would take this node to be at fault.
-            await context.abort(grpc.StatusCode.ABORTED, str(error))
+            blame = ((FAILED_LINK_KEY, error.address),)
+            await context.abort(grpc.StatusCode.ABORTED, str(error), blame)
+
+    async def TimeLink(self, request: TimeLinkRequest, context: Context) -> TimeLinkResponse:
+        try:
+            parse_address(request.address)
+        except ValueError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"A bad address: {error}.")
+        await self._links.measure(request.address)
+        self._announce()
+        return TimeLinkResponse()
+
+    async def Filler(self, request: FillerRequest, context: Context) -> None:  # type: ignore[override]
+        await write_all(context, filler())
 
     async def _responses(
         self, request: PrefillRequest, span: Span
@@ -89,7 +119,7 @@ class PrefillNode(Node, PrefillServicer):
         as_int8 = prefers_int8 or request.dtype == KV_DTYPE_INT8
         upstream = None
         if request.chain:
-            upstream = Upstream(request, self.membership, span, as_int8=prefers_int8)
+            upstream = Upstream(request, self._links, span, as_int8=prefers_int8)
         caching = settings.enable_prefix_caching
         keys = block_keys(request.token_ids, request.cache_salt) if caching else ()
         call = Call(request, keys, self._runner, self.compute)

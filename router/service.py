@@ -39,7 +39,11 @@ class Service:
         self.keys = AcceptedKeys(settings.api_key, "The API key is missing or wrong.")
         self._settings = settings
         rules = Rules(
-            settings.disaggregate, settings.policy, settings.max_stall_ms / 1000, settings.ttft_slo
+            settings.disaggregate,
+            settings.policy,
+            settings.max_stall_ms / 1000,
+            settings.ttft_slo,
+            settings.max_prefill_chain,
         )
         self._routes = RouteFinder(registry, rules)
 

@@ -49,6 +49,9 @@ class RouterSettings(CommonSettings):
     max_stall_ms: int = flag(
         100, "Most that prompts on a decode node may add to its streams' token gaps.", minimum=1
     )
+    max_prefill_chain: int = flag(
+        16, "Most prefill nodes on one prompt. 1 turns chains off.", minimum=1
+    )
     ttft_slo: float | None = flag(
         None,
         "Refuse a request whose first token is predicted to take longer, such as 2s or 500ms.",

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from benchmarks.simulator.clock import Alarm, Clock
 from benchmarks.simulator.costs import Speeds, Wire
-from decode_node.rpc.link_timings import LinkTimings
 from decode_node.scheduling import load as decode_load
 from decode_node.scheduling import scheduler as decode
 from decode_node.scheduling.sequence import Sequence
 from decode_node.settings import DecodeSettings
 from engine.kv.block_pool import BlockPool
 from kvrelay.internal.node.base import STATUS_SECONDS
+from kvrelay.internal.node.link_timings import LinkTimings
 from kvrelay.internal.scheduling.prefix_cache import CachedKeys
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 from kvrelay.v1.node_pb2 import NodeStatus
@@ -128,7 +128,7 @@ class DecodeNode(Node):
         self._scheduler = decode.Scheduler[Stream](pool, config, lambda: speeds.prompt)
         self._speeds, self._wire = speeds, wire
         self._timings = decode_load.StepTimings()
-        self._links = LinkTimings(wire.layout.num_layers, wire.token_bytes)
+        self._links = LinkTimings(wire.token_bytes)
         self._inbox: list[Callable[[], None]] = []
         self._alarm = Alarm(clock, self._between_steps)
         # The same step is run several times over while nothing can change, to save events.
@@ -139,7 +139,8 @@ class DecodeNode(Node):
     def load(self) -> NodeStatus:
         load = decode_load.take_snapshot(self._scheduler, self._timings)
         status = decode_load.describe(load, self._speeds.prompt, self.clock.now)
-        status.decode.MergeFrom(self._links.message(self.clock.now))
+        self._links.add_to(status.decode, self.clock.now)
+        status.decode.kv_layers = self._wire.layout.num_layers
         return status
 
     def add(self, stream: Stream) -> None:

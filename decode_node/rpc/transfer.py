@@ -3,27 +3,35 @@
 import asyncio
 import logging
 import time
+from dataclasses import dataclass
 
 import grpc
 from opentelemetry.trace import Span
 
-from decode_node.rpc.link_timings import LinkTimings
-from decode_node.rpc.links import FailedLinks
 from decode_node.scheduling.sequence import Transfer
 from decode_node.step.stream import TransferResult
 from engine.kv.paged import PagedKv
 from engine.kv.transfer.receiver import BadTransferError, Receiver
 from kvrelay.internal.net.membership import Membership
+from kvrelay.internal.node.failed_links import LINK_FAULTS, FailedLinks, failed_link_of
+from kvrelay.internal.node.link_timings import LinkTimings, tokens_in
 from kvrelay.internal.telemetry import traces
 from kvrelay.v1.decode_pb2 import DecodeRequest, Interruption
-from kvrelay.v1.node_pb2 import NodeCounters, NodeStatus
-from kvrelay.v1.prefill_pb2 import KV_DTYPE_INT8, KV_DTYPE_UNSPECIFIED, KvChunk, PrefillRequest
+from kvrelay.v1.node_pb2 import NodeCounters, NodeStatus, PassStatus
+from kvrelay.v1.prefill_pb2 import KV_DTYPE_INT8, KV_DTYPE_UNSPECIFIED, PrefillRequest
 from kvrelay.v1.prefill_pb2_grpc import PrefillStub
 
 log = logging.getLogger(__name__)
 
-# Any other code is the prefill node's answer to this one request.
-_LINK_FAULTS = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.UNAUTHENTICATED)
+
+@dataclass(eq=False)
+class _Incoming:
+    """A transfer under way."""
+
+    request_id: str
+    address: str
+    positions: range
+    received: float = 0.0  # in tokens that have KV in every layer
 
 
 class Fetcher:
@@ -34,14 +42,29 @@ class Fetcher:
         self._membership = membership
         self._as_int8 = as_int8
         self._failed_links = FailedLinks(membership)
-        self._timings = LinkTimings(kv.spec.layers, kv.spec.full_token_bytes)
+        self._timings = LinkTimings(kv.spec.full_token_bytes)
+        self._incoming: list[_Incoming] = []
         self._counters = NodeCounters()
 
     def add_to(self, status: NodeStatus, now: float) -> None:
-        """Fills in the status's links, and its counters of transfers."""
-        status.decode.MergeFrom(self._timings.message(now))
-        status.decode.failed_links.update(self._failed_links.reasons)
+        """Fills in the status's links, its transfers and their counters."""
+        load = status.decode
+        self._timings.add_to(load, now)
+        load.kv_layers = self._kv.spec.layers
+        load.failed_links.update(self._failed_links.reasons)
         status.counters.MergeFrom(self._counters)
+        for each in self._incoming:
+            wanted = max(self._kv.spec.layout.windows.kv_tokens(len(each.positions)), each.received)
+            link = load.link_token_seconds.get(each.address, load.default_link_token_seconds)
+            status.passes.add(
+                request_id=each.request_id,
+                state=PassStatus.STATE_RECEIVING,
+                begin=each.positions.start,
+                end=each.positions.stop,
+                cached_tokens=each.positions.start,
+                share=each.received / wanted,
+                remaining_seconds=(wanted - each.received) * link,
+            )
 
     async def fetch(
         self, request: DecodeRequest, arrival: float, transfer: Transfer, span: Span
@@ -52,31 +75,40 @@ class Fetcher:
         """
         address = request.prefill.address
         cause = Interruption.CAUSE_PREFILL_FAILED
+        failed_link = ""
+        incoming = _Incoming(request.request_id, address, transfer.positions)
+        self._incoming.append(incoming)
         try:
             # A connection for each transfer costs about a millisecond. In return no transfer queues
             # behind another, none inherits a dead node's reconnect delay, and closing it cancels.
             async with self._membership.open_channel(address, bulk=True) as channel:
                 asked = self._prefill_request(request, arrival, transfer)
-                return await self._receive(channel, address, asked, transfer, span)
+                return await self._receive(channel, incoming, asked, transfer, span)
         except BadTransferError as error:
             detail = str(error)
             self._failed_links.add(address, detail)
         except grpc.aio.AioRpcError as error:
             detail = f"{error.code().name}: {error.details()}"
-            if error.code() in _LINK_FAULTS:
+            failed_link = failed_link_of(error)
+            if error.code() in LINK_FAULTS:
                 cause = Interruption.CAUSE_PREFILL_UNREACHABLE
                 self._failed_links.add(address, detail)
         except Exception as error:  # nobody awaits this task, and the request would wait for ever
             fields = {"request_id": request.request_id}
             log.exception("Request %(request_id)s: the transfer failed", fields)
             detail = repr(error)
-        return Interruption(cause=cause, detail=f"{address}: {detail}")
+        finally:
+            self._incoming.remove(incoming)
+        return Interruption(cause=cause, detail=f"{address}: {detail}", failed_link=failed_link)
 
     def _prefill_request(
         self, request: DecodeRequest, arrival: float, transfer: Transfer
     ) -> PrefillRequest:
         tokens = [*request.prompt_token_ids, *request.emitted_token_ids]
+        # A GPU's host pages may hold only a part of the prompt, which needs fewer links.
+        chain = [link for link in request.prefill.chain if link.end < transfer.positions.stop]
         return PrefillRequest(
+            chain=chain,
             request_id=request.request_id,
             expected=request.prefill.expected,
             token_ids=tokens[: transfer.positions.stop],
@@ -92,7 +124,7 @@ class Fetcher:
     async def _receive(
         self,
         channel: grpc.aio.Channel,
-        address: str,
+        incoming: _Incoming,
         request: PrefillRequest,
         transfer: Transfer,
         span: Span,
@@ -111,8 +143,10 @@ class Fetcher:
             if response.HasField("chunk"):
                 chunk = response.chunk
                 self._counters.kv_bytes += receiver.write(chunk)
+                tokens = tokens_in(chunk, self._kv.spec.layers, self._kv.spec.heads)
+                incoming.received += tokens
                 if chunk.back_to_back:
-                    self._timings.note(address, now - last_chunk_at, self._tokens_in(chunk), now)
+                    self._timings.note(incoming.address, now - last_chunk_at, tokens, now)
                 last_chunk_at = now
             elif response.HasField("commit"):
                 receiver.commit()
@@ -126,9 +160,3 @@ class Fetcher:
                     cached_tokens=min(commit.cached_tokens, transfer.positions.stop),
                 )
         raise BadTransferError("the stream ended without a commit")
-
-    def _tokens_in(self, chunk: KvChunk) -> float:
-        """Measures a chunk in tokens that have KV in every layer and head."""
-        spec = self._kv.spec
-        share = (chunk.heads.end - chunk.heads.begin) / (spec.layers * spec.heads)
-        return share * (chunk.positions.end - chunk.positions.begin)

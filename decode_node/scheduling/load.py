@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from decode_node.scheduling.scheduler import Scheduler
@@ -11,7 +12,7 @@ from kvrelay.internal.scheduling.cost import Cost
 from kvrelay.internal.scheduling.prefix_keys import Keys
 from kvrelay.internal.scheduling.queueing import AGEING, rank
 from kvrelay.internal.scheduling.windows import Windows
-from kvrelay.v1.node_pb2 import NODE_ROLE_DECODE, DecodeLoad, NodeStatus
+from kvrelay.v1.node_pb2 import NODE_ROLE_DECODE, DecodeLoad, NodeStatus, PassStatus
 
 _GUESSED_HOLD_SECONDS = 5.0
 
@@ -35,7 +36,9 @@ class StepTimings:
 class _Prompt(NamedTuple):
     """A sequence that has no output yet."""
 
+    request_id: str
     status: Status
+    num_cached: int
     priority: int
     tenant: bytes
     waiting_since: float
@@ -57,6 +60,8 @@ class Load(NamedTuple):
     prompts: tuple[_Prompt, ...]  # by seniority
     tenants: tuple[tuple[bytes, int], ...]  # the tenant and priority of every sequence
     max_num_seqs: int
+    step_tokens: int
+    max_stall: float  # the tightest limit of a live stream
     windows: Windows
     # These five are in tokens that have KV in every layer.
     held: int
@@ -80,6 +85,8 @@ def take_snapshot(scheduler: Scheduler[Any], timings: StepTimings) -> Load:
         prompts=tuple(map(_prompt_of, prompts)),
         tenants=tuple([(each.tenant, each.priority) for each in sequences]),
         max_num_seqs=scheduler.config.max_num_seqs,
+        step_tokens=scheduler.config.max_num_batched_tokens,
+        max_stall=min((each.max_stall for each in sequences if each.has_output), default=math.inf),
         windows=pool.layout.windows,
         held=pool.tokens_in(pool.num_held),
         cached=pool.tokens_in(pool.num_cached),
@@ -93,7 +100,9 @@ def take_snapshot(scheduler: Scheduler[Any], timings: StepTimings) -> Load:
 
 def _prompt_of(sequence: Sequence) -> _Prompt:
     return _Prompt(
+        sequence.request_id,
         sequence.status,
+        sequence.num_cached,
         sequence.priority,
         sequence.tenant,
         sequence.waiting_since,
@@ -126,7 +135,7 @@ def describe(load: Load, cost: Cost, now: float) -> NodeStatus:
             seconds = each.expected_at - now
         else:
             seconds = cost.seconds(*each.uncomputed)
-            queue.append((rank(each.priority, seconds, each.waiting_since), seconds, each.tenant))
+            queue.append((rank(each.priority, seconds, each.waiting_since), seconds, each))
         if each.keys and each.status in (Status.RUNNING, Status.RECEIVING):
             status.coming.add(
                 keys=each.keys,
@@ -135,10 +144,35 @@ def describe(load: Load, cost: Cost, now: float) -> NodeStatus:
                 priority=each.priority,
                 min_shared_blocks=each.min_shared_blocks,
             )
-    for (priority, order), seconds, tenant in sorted(queue):
+    queue.sort(key=lambda entry: entry[0])
+    for (priority, order), seconds, each in queue:
         aged = order - AGEING * now
-        status.queue.add(priority=priority, rank_seconds=aged, seconds=seconds, tenant=tenant)
+        status.queue.add(priority=priority, rank_seconds=aged, seconds=seconds, tenant=each.tenant)
+    running = [each for _, _, each in queue if each.status is Status.RUNNING]
+    status.passes.extend(_describe_passes(load, running, cost))
+    if running:
+        begin, end = running[0].uncomputed
+        status.prompt_step_seconds = cost.seconds(begin, min(end, begin + load.step_tokens))
     return status
+
+
+def _describe_passes(load: Load, running: list[_Prompt], cost: Cost) -> Iterator[PassStatus]:
+    """Describes the prompts that the node computes itself, given in the order of running."""
+    slowdown = 1 + load.step_seconds / load.max_stall  # live streams get the rest of each step
+    remaining = 0.0
+    for each in running:
+        begin, end = each.uncomputed
+        left = cost.seconds(begin, end)
+        remaining += left * slowdown
+        yield PassStatus(
+            request_id=each.request_id,
+            state=PassStatus.STATE_COMPUTING,
+            begin=each.num_cached,
+            end=end,
+            cached_tokens=each.num_cached,
+            share=(begin - each.num_cached) / max(end - each.num_cached, 1),
+            remaining_seconds=remaining,
+        )
 
 
 def _describe_decode(load: Load, now: float) -> DecodeLoad:

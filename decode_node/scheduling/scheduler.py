@@ -189,6 +189,8 @@ class Scheduler(Generic[S]):
             batch.append((prompt, count))
             seconds = cost.seconds(begin, begin + count) - cost.fixed
             self._shares.charge(prompt, seconds)
+            if count == prompt.tokens_left:  # its first token waits for the rest of this step
+                stall_budget = min(stall_budget, prompt.max_stall)
             stall_budget -= seconds
             step_budget -= seconds
             token_budget -= count

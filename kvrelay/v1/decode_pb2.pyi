@@ -9,6 +9,7 @@ from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from kvrelay.v1 import common_pb2 as _common_pb2
+from kvrelay.v1 import prefill_pb2 as _prefill_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -221,19 +222,25 @@ class PrefillTarget(_message.Message):
 
     ADDRESS_FIELD_NUMBER: _builtins.int
     EXPECTED_FIELD_NUMBER: _builtins.int
+    CHAIN_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """HOST:PORT, as the decode node can reach it."""
     @_builtins.property
     def expected(self) -> _common_pb2.NodeIdentity: ...
+    @_builtins.property
+    def chain(self) -> _containers.RepeatedCompositeFieldContainer[_prefill_pb2.ChainLink]:
+        """As in PrefillRequest. Only for a decode node whose status has `chains`."""
+
     def __init__(
         self,
         *,
         address: _builtins.str = ...,
         expected: _common_pb2.NodeIdentity | None = ...,
+        chain: _abc.Iterable[_prefill_pb2.ChainLink] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expected", b"expected"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "expected", b"expected"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "chain", b"chain", "expected", b"expected"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -398,18 +405,22 @@ class Interruption(_message.Message):
 
     CAUSE_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
+    FAILED_LINK_FIELD_NUMBER: _builtins.int
     cause: Global___Interruption.Cause.ValueType
     detail: _builtins.str
     """For logs."""
+    failed_link: _builtins.str
+    """The ChainLink address of the link that failed, if it was not the PrefillTarget itself."""
     def __init__(
         self,
         *,
         cause: Global___Interruption.Cause.ValueType = ...,
         detail: _builtins.str = ...,
+        failed_link: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "detail", b"detail"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "detail", b"detail", "failed_link", b"failed_link"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

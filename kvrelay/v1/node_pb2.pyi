@@ -365,6 +365,143 @@ class DecodeLoad(_message.Message):
 Global___DecodeLoad: _TypeAlias = DecodeLoad  # noqa: Y015
 
 @_typing.final
+class PrefillLoad(_message.Message):
+    """What only a prefill node reports: its links from other prefill nodes, by ChainLink address. The
+    fields mean what their namesakes in DecodeLoad do.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class LinkTokenSecondsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class FailedLinksEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    LINK_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
+    DEFAULT_LINK_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
+    FAILED_LINKS_FIELD_NUMBER: _builtins.int
+    default_link_token_seconds: _builtins.float
+    @_builtins.property
+    def link_token_seconds(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
+    @_builtins.property
+    def failed_links(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        link_token_seconds: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        default_link_token_seconds: _builtins.float = ...,
+        failed_links: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["default_link_token_seconds", b"default_link_token_seconds", "failed_links", b"failed_links", "link_token_seconds", b"link_token_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PrefillLoad: _TypeAlias = PrefillLoad  # noqa: Y015
+
+@_typing.final
+class PassStatus(_message.Message):
+    """A prompt, or a link's range of one, that a node has begun and not finished."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _State:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _StateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[PassStatus._State.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        STATE_UNSPECIFIED: PassStatus._State.ValueType  # 0
+        STATE_COMPUTING: PassStatus._State.ValueType  # 1
+        STATE_RECEIVING: PassStatus._State.ValueType  # 2
+        """A decode node fetches these positions."""
+        STATE_PAUSED: PassStatus._State.ValueType  # 3
+        """Its caller has gone, and a retry may take it up."""
+
+    class State(_State, metaclass=_StateEnumTypeWrapper): ...
+    STATE_UNSPECIFIED: PassStatus.State.ValueType  # 0
+    STATE_COMPUTING: PassStatus.State.ValueType  # 1
+    STATE_RECEIVING: PassStatus.State.ValueType  # 2
+    """A decode node fetches these positions."""
+    STATE_PAUSED: PassStatus.State.ValueType  # 3
+    """Its caller has gone, and a retry may take it up."""
+
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    BEGIN_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    SHARE_FIELD_NUMBER: _builtins.int
+    REMAINING_SECONDS_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.str
+    state: Global___PassStatus.State.ValueType
+    begin: _builtins.int
+    """The positions [begin, end)."""
+    end: _builtins.int
+    cached_tokens: _builtins.int
+    """The leading tokens that the node had cached."""
+    share: _builtins.float
+    """The part of the work that is done, up to 1. A prefill node takes all tokens through a layer at
+    once, so this is no position.
+    """
+    remaining_seconds: _builtins.float
+    """Until it ends, with the work that goes before it. For a transfer, the link's time alone."""
+    def __init__(
+        self,
+        *,
+        request_id: _builtins.str = ...,
+        state: Global___PassStatus.State.ValueType = ...,
+        begin: _builtins.int = ...,
+        end: _builtins.int = ...,
+        cached_tokens: _builtins.int = ...,
+        share: _builtins.float = ...,
+        remaining_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["begin", b"begin", "cached_tokens", b"cached_tokens", "end", b"end", "remaining_seconds", b"remaining_seconds", "request_id", b"request_id", "share", b"share", "state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PassStatus: _TypeAlias = PassStatus  # noqa: Y015
+
+@_typing.final
 class TenantLoad(_message.Message):
     """One tenant's requests of one priority."""
 
@@ -498,6 +635,11 @@ class NodeStatus(_message.Message):
     RELEASE_FIELD_NUMBER: _builtins.int
     CPUS_FIELD_NUMBER: _builtins.int
     WINDOW_PREFIXES_FIELD_NUMBER: _builtins.int
+    CHAINS_FIELD_NUMBER: _builtins.int
+    PREFILL_FIELD_NUMBER: _builtins.int
+    PASSES_FIELD_NUMBER: _builtins.int
+    PROMPT_STEP_SECONDS_FIELD_NUMBER: _builtins.int
+    CORE_POOL_FIELD_NUMBER: _builtins.int
     role: Global___NodeRole.ValueType
     state: Global___NodeState.ValueType
     protocol_version: _builtins.int
@@ -524,6 +666,16 @@ class NodeStatus(_message.Message):
     """The release of kvrelay, such as "0.1.0". For people: nothing depends on it."""
     cpus: _builtins.str
     """The CPUs that are its own, such as "0-3". Empty if its threads are not pinned."""
+    chains: _builtins.bool
+    """A prefill node can be a link of a chain, and a decode node passes PrefillTarget.chain on."""
+    prompt_step_seconds: _builtins.float
+    """How long the step or piece takes that has its queue's first prompt in it. A new request waits
+    for the end of the one that is running.
+    """
+    core_pool: _builtins.str
+    """Nodes with the same one borrow each other's idle cores, which their costs count. Empty if the
+    node borrows none.
+    """
     @_builtins.property
     def identity(self) -> _common_pb2.NodeIdentity: ...
     @_builtins.property
@@ -555,6 +707,10 @@ class NodeStatus(_message.Message):
         other layers. If there are no others, `prefixes` repeats these keys.
         """
 
+    @_builtins.property
+    def prefill(self) -> Global___PrefillLoad: ...
+    @_builtins.property
+    def passes(self) -> _containers.RepeatedCompositeFieldContainer[Global___PassStatus]: ...
     def __init__(
         self,
         *,
@@ -582,10 +738,15 @@ class NodeStatus(_message.Message):
         release: _builtins.str = ...,
         cpus: _builtins.str = ...,
         window_prefixes: Global___PrefixChanges | None = ...,
+        chains: _builtins.bool = ...,
+        prefill: Global___PrefillLoad | None = ...,
+        passes: _abc.Iterable[Global___PassStatus] | None = ...,
+        prompt_step_seconds: _builtins.float = ...,
+        core_pool: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cost", b"cost", "counters", b"counters", "decode", b"decode", "identity", b"identity", "prefixes", b"prefixes", "window_prefixes", b"window_prefixes"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cost", b"cost", "counters", b"counters", "decode", b"decode", "identity", b"identity", "prefill", b"prefill", "prefixes", b"prefixes", "window_prefixes", b"window_prefixes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["advertised_address", b"advertised_address", "caches_prefixes", b"caches_prefixes", "coming", b"coming", "cost", b"cost", "counters", b"counters", "cpus", b"cpus", "decode", b"decode", "device", b"device", "identity", b"identity", "kernels", b"kernels", "kv_tokens_cached", b"kv_tokens_cached", "kv_tokens_held", b"kv_tokens_held", "kv_tokens_total", b"kv_tokens_total", "max_model_len", b"max_model_len", "prefixes", b"prefixes", "protocol_version", b"protocol_version", "queue", b"queue", "release", b"release", "request_ids", b"request_ids", "role", b"role", "running", b"running", "state", b"state", "waiting", b"waiting", "window_prefixes", b"window_prefixes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["advertised_address", b"advertised_address", "caches_prefixes", b"caches_prefixes", "chains", b"chains", "coming", b"coming", "core_pool", b"core_pool", "cost", b"cost", "counters", b"counters", "cpus", b"cpus", "decode", b"decode", "device", b"device", "identity", b"identity", "kernels", b"kernels", "kv_tokens_cached", b"kv_tokens_cached", "kv_tokens_held", b"kv_tokens_held", "kv_tokens_total", b"kv_tokens_total", "max_model_len", b"max_model_len", "passes", b"passes", "prefill", b"prefill", "prefixes", b"prefixes", "prompt_step_seconds", b"prompt_step_seconds", "protocol_version", b"protocol_version", "queue", b"queue", "release", b"release", "request_ids", b"request_ids", "role", b"role", "running", b"running", "state", b"state", "waiting", b"waiting", "window_prefixes", b"window_prefixes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

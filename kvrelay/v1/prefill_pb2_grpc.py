@@ -39,6 +39,16 @@ class PrefillStub:
                 request_serializer=kvrelay_dot_v1_dot_prefill__pb2.PrefillRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_prefill__pb2.PrefillResponse.FromString,
                 _registered_method=True)
+        self.TimeLink = channel.unary_unary(
+                '/kvrelay.v1.Prefill/TimeLink',
+                request_serializer=kvrelay_dot_v1_dot_prefill__pb2.TimeLinkRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_prefill__pb2.TimeLinkResponse.FromString,
+                _registered_method=True)
+        self.Filler = channel.unary_stream(
+                '/kvrelay.v1.Prefill/Filler',
+                request_serializer=kvrelay_dot_v1_dot_prefill__pb2.FillerRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_prefill__pb2.FillerResponse.FromString,
+                _registered_method=True)
 
 
 class PrefillServicer:
@@ -52,7 +62,22 @@ class PrefillServicer:
         Fails with FAILED_PRECONDITION for another identity, INVALID_ARGUMENT for a malformed request,
         OUT_OF_RANGE for more tokens than the node's max_model_len, RESOURCE_EXHAUSTED when its queue
         is full or a link cannot wait for room, and ABORTED while it drains or when an earlier link of
-        its chain fails.
+        its chain fails. That link's address is then in the trailing metadata, as kvrelay-failed-link.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def TimeLink(self, request, context):
+        """Has the node time its link from another prefill node, by calling Filler there. The result, or
+        the failure, shows in its status. So a router knows a link before a prompt depends on it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Filler(self, request, context):
+        """Streams a few megabytes that mean nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -65,6 +90,16 @@ def add_PrefillServicer_to_server(servicer, server):
                     servicer.Prefill,
                     request_deserializer=kvrelay_dot_v1_dot_prefill__pb2.PrefillRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_prefill__pb2.PrefillResponse.SerializeToString,
+            ),
+            'TimeLink': grpc.unary_unary_rpc_method_handler(
+                    servicer.TimeLink,
+                    request_deserializer=kvrelay_dot_v1_dot_prefill__pb2.TimeLinkRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_prefill__pb2.TimeLinkResponse.SerializeToString,
+            ),
+            'Filler': grpc.unary_stream_rpc_method_handler(
+                    servicer.Filler,
+                    request_deserializer=kvrelay_dot_v1_dot_prefill__pb2.FillerRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_prefill__pb2.FillerResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -94,6 +129,60 @@ class Prefill:
             '/kvrelay.v1.Prefill/Prefill',
             kvrelay_dot_v1_dot_prefill__pb2.PrefillRequest.SerializeToString,
             kvrelay_dot_v1_dot_prefill__pb2.PrefillResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TimeLink(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.Prefill/TimeLink',
+            kvrelay_dot_v1_dot_prefill__pb2.TimeLinkRequest.SerializeToString,
+            kvrelay_dot_v1_dot_prefill__pb2.TimeLinkResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Filler(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kvrelay.v1.Prefill/Filler',
+            kvrelay_dot_v1_dot_prefill__pb2.FillerRequest.SerializeToString,
+            kvrelay_dot_v1_dot_prefill__pb2.FillerResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -39,8 +39,14 @@ class PrefillStub:
     Fails with FAILED_PRECONDITION for another identity, INVALID_ARGUMENT for a malformed request,
     OUT_OF_RANGE for more tokens than the node's max_model_len, RESOURCE_EXHAUSTED when its queue
     is full or a link cannot wait for room, and ABORTED while it drains or when an earlier link of
-    its chain fails.
+    its chain fails. That link's address is then in the trailing metadata, as kvrelay-failed-link.
     """
+    TimeLink: _grpc.UnaryUnaryMultiCallable[_prefill_pb2.TimeLinkRequest, _prefill_pb2.TimeLinkResponse]
+    """Has the node time its link from another prefill node, by calling Filler there. The result, or
+    the failure, shows in its status. So a router knows a link before a prompt depends on it.
+    """
+    Filler: _grpc.UnaryStreamMultiCallable[_prefill_pb2.FillerRequest, _prefill_pb2.FillerResponse]
+    """Streams a few megabytes that mean nothing."""
 
 @_typing.type_check_only
 class PrefillAsyncStub(PrefillStub):
@@ -53,8 +59,14 @@ class PrefillAsyncStub(PrefillStub):
     Fails with FAILED_PRECONDITION for another identity, INVALID_ARGUMENT for a malformed request,
     OUT_OF_RANGE for more tokens than the node's max_model_len, RESOURCE_EXHAUSTED when its queue
     is full or a link cannot wait for room, and ABORTED while it drains or when an earlier link of
-    its chain fails.
+    its chain fails. That link's address is then in the trailing metadata, as kvrelay-failed-link.
     """
+    TimeLink: _aio.UnaryUnaryMultiCallable[_prefill_pb2.TimeLinkRequest, _prefill_pb2.TimeLinkResponse]  # type: ignore[assignment]
+    """Has the node time its link from another prefill node, by calling Filler there. The result, or
+    the failure, shows in its status. So a router knows a link before a prompt depends on it.
+    """
+    Filler: _aio.UnaryStreamMultiCallable[_prefill_pb2.FillerRequest, _prefill_pb2.FillerResponse]  # type: ignore[assignment]
+    """Streams a few megabytes that mean nothing."""
 
 class PrefillServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -70,7 +82,25 @@ class PrefillServicer(metaclass=_abc_1.ABCMeta):
         Fails with FAILED_PRECONDITION for another identity, INVALID_ARGUMENT for a malformed request,
         OUT_OF_RANGE for more tokens than the node's max_model_len, RESOURCE_EXHAUSTED when its queue
         is full or a link cannot wait for room, and ABORTED while it drains or when an earlier link of
-        its chain fails.
+        its chain fails. That link's address is then in the trailing metadata, as kvrelay-failed-link.
         """
+
+    @_abc_1.abstractmethod
+    def TimeLink(
+        self,
+        request: _prefill_pb2.TimeLinkRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_prefill_pb2.TimeLinkResponse, _abc.Awaitable[_prefill_pb2.TimeLinkResponse]]:
+        """Has the node time its link from another prefill node, by calling Filler there. The result, or
+        the failure, shows in its status. So a router knows a link before a prompt depends on it.
+        """
+
+    @_abc_1.abstractmethod
+    def Filler(
+        self,
+        request: _prefill_pb2.FillerRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_prefill_pb2.FillerResponse], _abc.AsyncIterator[_prefill_pb2.FillerResponse]]:
+        """Streams a few megabytes that mean nothing."""
 
 def add_PrefillServicer_to_server(servicer: PrefillServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -64,6 +64,9 @@ class Generation:
         if route := first_token.route:
             headers["x-kvrelay-decode"] = route.decode.node.address
             headers["x-kvrelay-prefill"] = route.prefill_name
+            if route.chain:
+                addresses = (leg.node.address for leg in route.chain)
+                headers["x-kvrelay-prefill-chain"] = ",".join(addresses)
             headers["x-kvrelay-predicted-ttft-ms"] = f"{first_token.predicted_seconds * 1000:.0f}"
         return headers
 

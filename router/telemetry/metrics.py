@@ -18,6 +18,7 @@ _STEPS = (1, 1.5, 2, 3, 5, 7.5)
 # From 1 ms to 2 hours: a CPU can take that long over a prompt.
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 4) for step in _STEPS]
 _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+_LINKS = (1, 2, 3, 4, 6, 8, 12, 16)
 _RATIOS = (0.02, 0.05, 0.1, 0.15, 0.2, 0.35, 0.5, 0.75, 1, 2, 5)
 
 
@@ -110,6 +111,9 @@ class Metrics:
         )
         self.prediction_error = histogram(
             "prediction_error_ratio", "Its distance from the real one, over that.", buckets=_RATIOS
+        )
+        self.chain_length = histogram(
+            "prefill_chain_length", "The prefill nodes on a remote prompt.", buckets=_LINKS
         )
         nodes = Gauge("kvrelay_nodes", "Nodes known.", ["role", "state"], registry=self.registry)
         for role in get_args(Role):

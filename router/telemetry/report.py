@@ -108,6 +108,8 @@ class Report:
         metrics.predicted_ttft.observe(first.predicted_seconds)
         metrics.prediction_error.observe(abs(first.predicted_seconds - self._ttft) / self._ttft)
         metrics.routes.labels("remote" if first.route and first.route.prefill else "local").inc()
+        if first.route and first.route.chain:
+            metrics.chain_length.observe(len(first.route.chain))
 
     def _count_end(self, status: int) -> None:
         metrics = self._metrics
@@ -150,6 +152,9 @@ class Report:
                 "prefill": first.route.prefill_name,
                 "decode": first.route.decode.node.address,
             }
+            if first.route.upstream:
+                line += ", chain %(prefill_chain)s"
+                fields["prefill_chain"] = ",".join(leg.node.address for leg in first.route.chain)
         if span.is_recording():
             span.set_attributes({f"kvrelay.{name}": value for name, value in fields.items()})
             fields["trace_id"] = f"{span.get_span_context().trace_id:032x}"

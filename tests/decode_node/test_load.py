@@ -2,7 +2,8 @@
 
 import pytest
 
-from decode_node.rpc.link_timings import LinkTimings
+from kvrelay.internal.node.link_timings import LinkTimings
+from kvrelay.v1.node_pb2 import DecodeLoad
 from router.mesh.nodes.ledger import Ledger
 from tests.decode_node.test_scheduler import HYBRID, add, make_scheduler, run_to_output, status_of
 from tests.router.mesh.test_policy import node, route
@@ -58,9 +59,11 @@ def test_a_router_knows_that_a_long_prompt_needs_less_room_than_its_length():
 
 def test_a_link_is_not_judged_by_one_hiccup_nor_for_ever():
     def token_seconds(now):
-        return timings.message(now).link_token_seconds["p"]
+        load = DecodeLoad()
+        timings.add_to(load, now)
+        return load.link_token_seconds["p"]
 
-    timings = LinkTimings(kv_layers=10, token_bytes=1000)  # guessed at a microsecond a token
+    timings = LinkTimings(token_bytes=1000)  # guessed at a microsecond a token
     for _ in range(100):
         timings.note("p", 0.1, 1000, now=0)
     assert token_seconds(0) == pytest.approx(1e-4)

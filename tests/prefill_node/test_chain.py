@@ -9,6 +9,7 @@ import pytest
 
 from engine.kv.transfer import sender
 from kvrelay.internal.net.membership import CERTIFICATE_NAME
+from kvrelay.internal.node.failed_links import failed_link_of
 from prefill_node.chain import Upstream
 from tests.prefill_node.chains import (
     OTHER,
@@ -185,12 +186,13 @@ async def test_cancelling_frees_every_link(mesh):
         await until(lambda: not any(node.open_calls() for node in chain))
         chain[0].gate.set()
         await nodes.freed()
-        # Only the first can pause, for a retry. The others lack some of their KV.
-        assert [node.load().kv_tokens_cached for node in chain] == [128, 0, 0]
+        # They pause, for a retry. Only the first has all that it needs to go on for a follower.
+        assert [node.load().kv_tokens_cached for node in chain] == [128, 333, 500]
+        assert [len(node.load().coming) for node in chain] == [1, 0, 0]
         await nodes.check(prefill(chain, ENDS[3]))
 
 
-async def test_a_links_death_is_named_and_leaves_nothing_behind(mesh):
+async def test_a_links_death_is_named_and_nothing_is_cached(mesh):
     async with mesh() as nodes:
         first, middle, last = await nodes.start(3)
         first.gate.clear()
@@ -203,10 +205,10 @@ async def test_a_links_death_is_named_and_leaves_nothing_behind(mesh):
                     pass
         assert raised.value.code().name == "ABORTED"
         assert f"The link at {first.address} failed: UNAVAILABLE" in raised.value.details()
+        assert failed_link_of(raised.value) == first.address
         first.gate.set()
         await nodes.freed()
-        assert [node.load().kv_tokens_cached for node in (middle, last)] == [0, 0]
-        await nodes.check(prefill([middle, last], [290]))
+        assert (await nodes.check(prefill([middle, last], [290]))).cached_tokens == 0
 
 
 def without_commit(messages):
@@ -245,7 +247,7 @@ async def test_a_bad_transfer_fails_the_call_and_is_not_cached(mesh, spoil, reas
         assert code == "ABORTED"
         assert reason in details
         await nodes.freed()
-        assert last.load().kv_tokens_cached == 0
+        assert (await nodes.check(prefill([last]))).cached_tokens == 0
 
 
 async def test_a_link_that_has_restarted_is_named(mesh):
@@ -280,7 +282,6 @@ async def test_a_malformed_chain_is_refused_before_any_link_is_called(mesh):
         a, b, c = await nodes.start(3)
         bad_ends = ([0, 100], [100, 100], [200, 100], [100, 500], [100, 501])
         cases = [(request_for([a, b, c], ends), "at least one token") for ends in bad_ends]
-        cases += [(request_for(each, [1, 2]), "only once") for each in ([a, a, c], [c, b, c])]
         for address in ("", "127.0.0.1", "127.0.0.1:0"):
             cases.append((request_for([a, b, c], [1, 2]), "bad address"))
             cases[-1][0].chain[0].address = address

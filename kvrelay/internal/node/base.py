@@ -109,6 +109,7 @@ class Node(node_pb2_grpc.NodeServicer):
                 status.max_model_len = self.max_model_len
                 status.advertised_address = self.advertised_address
                 status.caches_prefixes = self.settings.enable_prefix_caching
+                status.chains = True
                 status.cpus = str(CpuList(sorted(self.compute.cores.pinned())))
                 yield status
                 await self._wait_for_change(changed, cores)

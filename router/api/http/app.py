@@ -26,6 +26,7 @@ _EXPOSED_HEADERS = [
     "x-should-retry",
     "x-kvrelay-decode",
     "x-kvrelay-prefill",
+    "x-kvrelay-prefill-chain",
     "x-kvrelay-predicted-ttft-ms",
 ]
 

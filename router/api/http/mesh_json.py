@@ -1,5 +1,6 @@
 """The nodes as `GET /mesh` shows them."""
 
+from kvrelay.v1.node_pb2 import PassStatus
 from router.mesh.nodes.expectation import Role
 from router.mesh.nodes.ledger import Ledger
 from router.mesh.nodes.node import State
@@ -35,8 +36,10 @@ def _entry(
             "per_token_seconds": status.cost.per_token_seconds,
             "per_token_squared_seconds": status.cost.per_token_squared_seconds,
         },
-        "link_token_seconds": dict(status.decode.link_token_seconds),
-        "failed_links": dict(status.decode.failed_links),
+        "link_token_seconds": dict(ledger.links.link_token_seconds),
+        "failed_links": dict(ledger.links.failed_links),
+        "chains": status.chains,
+        "passes": [_pass(each) for each in status.passes],
         "kv_tokens_held": status.kv_tokens_held,
         "kv_tokens_cached": status.kv_tokens_cached,
         "kv_tokens_total": status.kv_tokens_total,
@@ -48,4 +51,17 @@ def _entry(
         "prompt_seconds": status.counters.prompt_seconds,
         "waited_seconds": status.counters.waited_seconds,
         "recent": recent,
+    }
+
+
+def _pass(status: PassStatus) -> Json:
+    known = status.state in PassStatus.State.values()
+    state = PassStatus.State.Name(status.state if known else PassStatus.STATE_UNSPECIFIED)
+    return {
+        "request_id": status.request_id,
+        "state": state.removeprefix("STATE_").lower(),
+        "begin": status.begin,
+        "end": status.end,
+        "share": status.share,
+        "remaining_seconds": status.remaining_seconds,
     }

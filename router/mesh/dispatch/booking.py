@@ -18,7 +18,7 @@ class Booking:
     def __init__(
         self, call: Call, call_id: str, nodes: list[Node], demand: Demand, route: Route
     ) -> None:
-        """`nodes` are the route's decode node, and then its prefill node if it has one."""
+        """`nodes` are the route's decode node, and then its prefill nodes."""
         self._call = call
         self._call_id = call_id
         self._nodes = list(nodes)
@@ -38,8 +38,8 @@ class Booking:
             self._release(node)
 
     def release_prefill(self) -> None:
-        """Lets go of the prefill node, if there still is one. Its part ends at the first token."""
-        if len(self._nodes) > 1:
+        """Lets go of the prefill nodes, if it still has any. Their part ends at the first token."""
+        while len(self._nodes) > 1:
             self._release(self._nodes.pop())
 
     def _release(self, node: Node) -> None:

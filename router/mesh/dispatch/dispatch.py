@@ -12,6 +12,7 @@ from router.mesh.dispatch.booking import Booking
 from router.mesh.dispatch.failures import Failures
 from router.mesh.dispatch.first_token import FirstToken
 from router.mesh.dispatch.progress import Progress
+from router.mesh.dispatch.prompt_tracker import PromptTracker
 from router.mesh.dispatch.retry_loop import Attempt, run_with_retries
 from router.mesh.dispatch.route_finder import RouteFinder
 from router.mesh.nodes.call import Interrupted
@@ -34,6 +35,7 @@ class Dispatch:
     ) -> None:
         self.progress = Progress(request)
         self.first_token = FirstToken(request)
+        self.prompt = PromptTracker(len(request.prompt_token_ids))
         self._arrival = request.arrival
         self._routes = routes
         self._count_resumption = count_resumption
@@ -60,8 +62,8 @@ class Dispatch:
             return None
         if not (is_retry or self._leader):  # otherwise work has been spent on the request already
             self._routes.check_slo(self._arrival.age_seconds + route.ttft_seconds)
-        source = route.prefill.node if route.prefill else None
-        return Attempt(route.decode.node, source, partial(self._generate, demand, route))
+        sources = [leg.node for leg in route.chain]
+        return Attempt(route.decode.node, sources, partial(self._generate, demand, route))
 
     def check_worth_waiting(self, failures: Failures) -> None:
         self._routes.check_worth_waiting(self.progress.demand(), failures)
@@ -70,10 +72,12 @@ class Dispatch:
         self, demand: Demand, route: Route, call_id: str, span: Span
     ) -> AsyncGenerator[Tokens, None]:
         progress = self.progress
+        nodes = self._nodes_of(route)
         if not progress.output_token_ids:
             self.first_token.expect_on(route)
+            self.prompt.follow(call_id, route, [node.ledger for node in nodes])
             progress.prompt_logprobs.clear()  # an earlier attempt may have sent some of them
-        nodes = self._nodes_of(route)
+        progress.note_attempt(call_id, route)
         request = progress.decode_request(call_id, route, self._routes.rules.max_stall_seconds)
         call = nodes[0].generate(request, span)
 
@@ -87,6 +91,7 @@ class Dispatch:
                     progress.append(tokens)
                     if is_first:
                         self.first_token.record(tokens, nodes)
+                        self.prompt.finish(self.first_token.cached_tokens)
                     booking.release_prefill()
 
                     at_limit = tokens.finish_reason == FINISH_REASON_LENGTH
@@ -99,9 +104,8 @@ class Dispatch:
                         return
 
     def _nodes_of(self, route: Route) -> list[Node]:
-        """Returns the route's decode node, and then its prefill node if it has one."""
+        """Returns the route's decode node, and then each of its prefill nodes once."""
         registry = self._routes.registry
-        nodes = [registry.node("decode", route.decode.node.address)]
-        if route.prefill:
-            nodes.append(registry.node("prefill", route.prefill.node.address))
-        return nodes
+        addresses = dict.fromkeys(leg.node.address for leg in route.chain)
+        prefills = [registry.node("prefill", address) for address in addresses]
+        return [registry.node("decode", route.decode.node.address), *prefills]

@@ -1,7 +1,7 @@
 """What one request has learnt from its failed attempts, and whether it may try again.
 
 Failures are bounded, since the request may be their cause. An attempt goes to a node, which may
-fetch from a source: a decode node's source is its prefill node.
+fetch from sources: a decode node's sources are its prefill node, or the links of a chain.
 """
 
 from collections.abc import Sequence
@@ -12,8 +12,9 @@ from router.mesh.nodes.call import Hung, Interrupted
 from router.mesh.nodes.expectation import Role
 from router.mesh.routing.candidate import Candidate
 
-# These two count failures with no progress between them.
+# These three count failures with no progress between them.
 MAX_NODE_FAILURES = 3  # and the request fails
+MAX_CHAIN_FAILURES = 3  # and one source does all the work
 MAX_SOURCE_FAILURES = 2  # and the node does the work itself
 MAX_NODE_FAILURES_IN_ALL = 8
 MAX_FULL_NODES = 4  # the first ones tried were the likeliest to have room
@@ -34,6 +35,7 @@ class Failures:
         self.num_attempts = 0  # that were interrupted, for any cause
         # (source, node) addresses. Pairs, since the link between two healthy nodes can be cut.
         self.broken_links: set[tuple[str, str]] = set()
+        self.barred_nodes: set[str] = set()  # the addresses of the sources that have failed a chain
         self._role = role
         # These sets hold boot ids, so that a restarted node has a clean record.
         self._failed: set[str] = set()
@@ -41,9 +43,15 @@ class Failures:
         self._draining: set[str] = set()
         self._full: set[str] = set()
         self._was_accepted = False  # by a node, so that a full queue is no cause for a 429
+        self._chain_failures = 0
         self._source_failures = 0
         self._node_failures = 0
         self._node_failures_in_all = 0
+
+    @property
+    def chains_exhausted(self) -> bool:
+        """Whether the next attempt should have one source at most."""
+        return self._chain_failures >= MAX_CHAIN_FAILURES
 
     @property
     def sources_exhausted(self) -> bool:
@@ -74,12 +82,13 @@ class Failures:
         self._full.clear()
 
     def record(
-        self, node: Candidate, source: Candidate | None, stop: Interrupted, *, progressed: bool
+        self, node: Candidate, sources: Sequence[Candidate], stop: Interrupted, *, progressed: bool
     ) -> float:
         """Returns the seconds to wait before the next attempt, or raises if none is left."""
         cause = stop.interruption.cause
         self.num_attempts += 1
         if progressed:
+            self._chain_failures = 0
             self._source_failures = 0
             self._node_failures = 0
             self._full.clear()
@@ -97,11 +106,23 @@ class Failures:
             return _PAUSE_SECONDS if self._was_accepted else 0
         if cause == Interruption.CAUSE_PREEMPTED:
             return 0 if progressed else _PAUSE_SECONDS
-        if cause in _SOURCE_CAUSES and source:
-            self.broken_links.add((source.address, node.address))
-            self._source_failures += 1
+        if cause in _SOURCE_CAUSES and sources:
+            self._record_source_failure(node, sources, stop.interruption.failed_link)
             return _PAUSE_SECONDS
         return self._record_node_failure(node, stop)
+
+    def _record_source_failure(
+        self, node: Candidate, sources: Sequence[Candidate], failed_link: str
+    ) -> None:
+        last = sources[-1]
+        failed = next((each for each in sources if each.peer_address == failed_link), last)
+        if failed.address == last.address:
+            self.broken_links.add((last.address, node.address))
+        if len(sources) > 1:
+            self.barred_nodes.add(failed.address)
+            self._chain_failures += 1
+        else:
+            self._source_failures += 1
 
     def _record_node_failure(self, node: Candidate, stop: Interrupted) -> float:
         self._failed.add(node.identity.boot_id)

@@ -1,10 +1,13 @@
 """The tokens that a request has had so far, and the call that resumes it from there."""
 
+from dataclasses import replace
+
 from kvrelay.internal.scheduling.prefix_keys import block_keys
 from kvrelay.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, TokenLogprobs
 from kvrelay.v1.decode_pb2 import DecodeRequest, PrefillTarget, Tokens
+from kvrelay.v1.prefill_pb2 import ChainLink
 from router.mesh.nodes.call import Interrupted
-from router.mesh.routing.candidate import Demand
+from router.mesh.routing.candidate import BrokenChain, Demand
 from router.mesh.routing.estimate import Route
 from router.requests.request import ValidRequest
 
@@ -31,12 +34,26 @@ class Progress:
             self._demand = self._build_demand()
         return self._demand
 
+    def note_attempt(self, call_id: str, route: Route) -> None:
+        """Keeps the attempt's chain, which a retry may mend unless a token has come since."""
+        chain = None
+        if route.upstream:
+            addresses = [leg.node.address for leg in route.chain]
+            chain = BrokenChain(call_id, addresses, ends=[leg.end for leg in route.chain])
+        self._demand = replace(self.demand(), broken_chain=chain)
+
     def decode_request(self, call_id: str, route: Route, max_stall_seconds: float) -> DecodeRequest:
         request = self._request
         target = None
         if route.prefill:
             prefill = route.prefill.node
-            target = PrefillTarget(address=prefill.peer_address, expected=prefill.identity)
+            chain = [
+                ChainLink(address=leg.node.peer_address, expected=leg.node.identity, end=leg.end)
+                for leg in route.upstream
+            ]
+            target = PrefillTarget(
+                address=prefill.peer_address, expected=prefill.identity, chain=chain
+            )
         return DecodeRequest(
             request_id=call_id,
             expected=route.decode.node.identity,

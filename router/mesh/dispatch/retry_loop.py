@@ -6,7 +6,7 @@ knows nothing of what a call carries or gives.
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
@@ -40,7 +40,7 @@ class Attempt(Generic[T]):
     """
 
     node: Candidate  # the one that the router calls
-    source: Candidate | None  # the prefill node that it fetches from, on a route of two legs
+    sources: Sequence[Candidate]  # the prefill nodes that its KV comes from, in a chain's order
     run: Callable[[str, Span], AsyncGenerator[T, None]]
 
 
@@ -74,8 +74,8 @@ async def run_with_retries(
         try:
             with traces.span("attempt", SpanKind.CLIENT, traceparent) as span:
                 span.set_attribute(f"kvrelay.{job.role}", attempt.node.address)
-                if attempt.source:
-                    span.set_attribute("kvrelay.prefill", attempt.source.address)
+                if attempt.sources:
+                    span.set_attribute("kvrelay.prefill", attempt.sources[-1].address)
                 async with aclosing(attempt.run(call_id, span)) as results:
                     async for result in results:
                         progressed = True
@@ -83,7 +83,7 @@ async def run_with_retries(
             return
         except Interrupted as stop:
             _log(request_id, job.role, attempt, stop.interruption)
-            pause = failures.record(attempt.node, attempt.source, stop, progressed=progressed)
+            pause = failures.record(attempt.node, attempt.sources, stop, progressed=progressed)
             count_resumption(cause_name(stop.interruption))
         await asyncio.sleep(pause)
 
@@ -102,7 +102,7 @@ def _log(request_id: str, role: Role, attempt: Attempt[T], interruption: Interru
     fields = {"request_id": request_id, role: attempt.node.address}
     where = f"%({role})s"
     if role == "decode":
-        fields["prefill"] = attempt.source.address if attempt.source else "local"
+        fields["prefill"] = ",".join(source.address for source in attempt.sources) or "local"
         where += ", prefill %(prefill)s"
     fields["cause"] = describe(interruption)
     level = logging.DEBUG if interruption.cause in _ROUTINE_CAUSES else logging.WARNING

@@ -28,7 +28,10 @@ class RouteFinder:
         rules = self.rules
         if local_only or failures.sources_exhausted:
             rules = rules._replace(disaggregate="never")
-        demand = replace(demand, broken_links=failures.broken_links | self.registry.broken_links())
+        if failures.chains_exhausted:
+            rules = rules._replace(max_chain=1)
+        broken_links = failures.broken_links | self.registry.broken_links()
+        demand = replace(demand, broken_links=broken_links, barred_nodes=failures.barred_nodes)
         prefills = self.registry.candidates("prefill")
         decodes = self.registry.candidates("decode")
         now = time.monotonic()

@@ -4,9 +4,10 @@ import math
 from typing import NamedTuple
 
 from kvrelay.internal.scheduling.cost import Cost
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 from kvrelay.internal.scheduling.queueing import AGEING, Rank, rank
 from kvrelay.internal.scheduling.windows import Windows
-from kvrelay.v1.node_pb2 import NodeStatus
+from kvrelay.v1.node_pb2 import DecodeLoad, NodeStatus, PassStatus, PrefillLoad
 from router.mesh.routing.candidate import Candidate, Demand, PendingPrefix
 from router.mesh.routing.estimate import Route
 
@@ -46,6 +47,14 @@ class Ledger:
     def backlog_seconds(self) -> float:
         return sum(work.seconds for work in self._queue())
 
+    @property
+    def links(self) -> DecodeLoad | PrefillLoad:
+        """What the node reports of its links from prefill nodes."""
+        return self.status.prefill if self.status.HasField("prefill") else self.status.decode
+
+    def passes_of(self, request_id: str) -> list[PassStatus]:
+        return [each for each in self.status.passes if each.request_id == request_id]
+
     def update(self, status: NodeStatus, now: float) -> None:
         """Takes in a new status, and drops the bookings of the requests that it lists."""
         self.status = status
@@ -69,20 +78,24 @@ class Ledger:
     def book(self, request_id: str, demand: Demand, route: Route, now: float) -> None:
         """Counts this node's part in a route, until its status lists it or it is released."""
         decodes = route.decode.node.address == self.address
-        leg = route.decode if decodes or not route.prefill else route.prefill
-        new_tokens = demand.tokens - leg.cached_tokens
+        links = [leg for leg in route.chain if leg.node.address == self.address]
+        legs = [route.decode] if decodes else links
+        leg = legs[-1]
+        compute_seconds = sum(each.compute_seconds for each in legs)
+        new_tokens = leg.end - leg.cached_tokens
         windows = leg.node.windows
 
         work = None
-        if leg is (route.prefill or route.decode):  # this node computes the prompt
-            queue_rank = rank(demand.priority, leg.compute_seconds, demand.arrival)
-            work = _Work(queue_rank, leg.compute_seconds, now, demand.tenant)
+        if not (decodes and route.prefill):  # this node computes the prompt, or a part of it
+            queue_rank = rank(demand.priority, compute_seconds, demand.arrival)
+            work = _Work(queue_rank, compute_seconds, now, demand.tenant)
         prefix = None
         if self.status.caches_prefixes and not leg.awaits_leader:
-            ends_at = now + (route.ttft_seconds if decodes else leg.compute_seconds)
+            ends_at = now + (route.ttft_seconds if decodes else compute_seconds)
             priority = demand.priority if decodes else None
             min_shared = windows.min_shared_blocks(demand.tokens) if route.prefill else 0
-            prefix = PendingPrefix(demand.keys, new_tokens, ends_at, priority, min_shared)
+            keys = demand.keys[: leg.end // BLOCK_TOKENS]
+            prefix = PendingPrefix(keys, new_tokens, ends_at, priority, min_shared)
         self._bookings[request_id] = _Booking(work, windows.kv_tokens(new_tokens), prefix)
         self._candidate = None
 
@@ -157,6 +170,13 @@ class Ledger:
             cached_keys=self._cached_keys,
             pending_prefixes=pending,
             pending_keys={key for each in pending for key in each.keys},
+            prompt_step_seconds=status.prompt_step_seconds,
+            total_tokens=status.kv_tokens_total,
+            link_token_seconds=dict(self.links.link_token_seconds),
+            default_link_token_seconds=self.links.default_link_token_seconds,
+            chains=status.chains,
+            core_pool=status.core_pool,
+            passes=status.passes,
             num_streaming=decode.streaming,
             step_seconds=step_seconds + cost.linear * (num_requests - decode.streaming + 1),
             room_tokens=decode.room_tokens - sum(each.kv_tokens for each in bookings),
@@ -165,10 +185,7 @@ class Ledger:
             tenants=decode.tenants,
             transfer_limit_tokens=decode.transfer_limit_tokens if limited else math.inf,
             transfer_room_at=self._status_at + decode.transfer_wait_seconds,
-            total_tokens=status.kv_tokens_total,
             hold_seconds=decode.hold_seconds,
-            link_token_seconds=dict(decode.link_token_seconds),
-            default_link_token_seconds=decode.default_link_token_seconds,
             kv_layers=decode.kv_layers or 1,
             windows=Windows.of(decode.window),
             cached_window_keys=self._cached_window_keys,

@@ -19,6 +19,8 @@ from kvrelay.v1.decode_pb2 import DecodeRequest, Interruption
 from kvrelay.v1.decode_pb2_grpc import DecodeStub
 from kvrelay.v1.node_pb2 import NodeStatus
 from kvrelay.v1.node_pb2_grpc import NodeStub
+from kvrelay.v1.prefill_pb2 import TimeLinkRequest
+from kvrelay.v1.prefill_pb2_grpc import PrefillStub
 from router.errors import ShuttingDown
 from router.mesh.nodes.call import Call, Hung
 from router.mesh.nodes.expectation import Expectation, Role
@@ -33,6 +35,7 @@ State = Literal["ready", "draining", "down"]
 SILENCE_SECONDS = 6.0
 _POLL_SECONDS = 0.5
 _RECONNECT_SECONDS = 0.2
+_TIME_LINK_SECONDS = 15.0
 
 
 class Node:
@@ -75,10 +78,16 @@ class Node:
 
     @property
     def failed_links(self) -> Mapping[str, str]:
-        return self.ledger.status.decode.failed_links
+        return self.ledger.links.failed_links
 
     def generate(self, request: DecodeRequest, span: Span) -> Call:
         return Call(self._decode.Generate(request, metadata=self._metadata + traces.metadata(span)))
+
+    async def time_link_from(self, peer_address: str) -> None:
+        """Has this prefill node time its link from another. Its status then has the result."""
+        request = TimeLinkRequest(address=peer_address)
+        stub = PrefillStub(self._channel)
+        await stub.TimeLink(request, metadata=self._metadata, timeout=_TIME_LINK_SECONDS)
 
     async def close(self) -> None:
         self._watcher.cancel()
@@ -157,6 +166,7 @@ class Node:
         interruption = Interruption(detail=f"{self.address} is {reason}")
         if self.role == "prefill":
             interruption.cause = Interruption.CAUSE_PREFILL_UNREACHABLE
+            interruption.failed_link = self.ledger.peer_address
         for call in self.calls:
             call.cancel(Hung(interruption))
 

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 from collections.abc import AsyncIterator, Iterable, Iterator
+from functools import partial
 
 from kvrelay.internal.host import awake
 from kvrelay.internal.net.membership import Membership
@@ -11,6 +12,7 @@ from kvrelay.v1.common_pb2 import Fingerprint
 from router.errors import ShuttingDown, Unavailable
 from router.mesh.nodes import discovery
 from router.mesh.nodes.expectation import Expectation, Role
+from router.mesh.nodes.link_survey import survey_links
 from router.mesh.nodes.node import Node
 from router.mesh.routing.candidate import Candidate
 from router.settings import RouterSettings
@@ -35,7 +37,7 @@ class Registry:
         self._closed = False
         self._nodes: dict[tuple[Role, str], Node] = {}
         self._addresses: dict[tuple[Role, str], set[str]] = {}  # by name
-        self._resolvers: list[asyncio.Task[None]] = []
+        self._tasks: list[asyncio.Task[None]] = []
         names: dict[Role, Iterable[str]] = {"prefill": settings.prefill, "decode": settings.decode}
         for role, listed in names.items():
             for name in dict.fromkeys(listed):
@@ -43,7 +45,9 @@ class Registry:
                     self._set_addresses(role, name, {name})
                 else:
                     self.unresolved[role, name] = "not resolved yet"
-                    self._resolvers.append(asyncio.create_task(self._keep_resolving(role, name)))
+                    self._tasks.append(asyncio.create_task(self._keep_resolving(role, name)))
+        if settings.max_prefill_chain > 1:
+            self._tasks.append(asyncio.create_task(survey_links(partial(self._ready, "prefill"))))
 
     def __iter__(self) -> Iterator[Node]:
         return iter(self._nodes.values())
@@ -57,11 +61,11 @@ class Registry:
         return [node.ledger.candidate() for node in distinct.values()]
 
     def broken_links(self) -> set[tuple[str, str]]:
-        """Returns the (prefill, decode) address pairs that decode nodes have reported as failed."""
+        """Returns the (sender, receiver) addresses of the links that are reported as failed."""
         failed = [(peer, node.address) for node in self for peer in node.failed_links]
         prefills = self._ready("prefill") if failed else []
         named = {node.ledger.peer_address: node.address for node in prefills}
-        return {(named[peer], decode) for peer, decode in failed if peer in named}
+        return {(named[peer], receiver) for peer, receiver in failed if peer in named}
 
     def longest_sequence(self) -> int:
         """Returns the largest max_model_len of the decode nodes that are ready or may yet return.
@@ -108,8 +112,8 @@ class Registry:
         self._closed = True
         self.begin_drain()
         self._ticking.cancel()
-        for resolver in self._resolvers:
-            resolver.cancel()
+        for task in self._tasks:
+            task.cancel()
         await asyncio.gather(*(node.close() for node in self))
 
     def _ready(self, role: Role) -> list[Node]:

@@ -9,7 +9,7 @@ from kvrelay.internal.scheduling.prefix_keys import Keys
 from kvrelay.internal.scheduling.queueing import Rank
 from kvrelay.internal.scheduling.windows import Windows
 from kvrelay.v1.common_pb2 import NodeIdentity
-from kvrelay.v1.node_pb2 import TenantLoad, Waiters
+from kvrelay.v1.node_pb2 import PassStatus, TenantLoad, Waiters
 from router.settings import Disaggregate, Policy
 
 
@@ -42,6 +42,13 @@ class Candidate:
     cached_keys: Container[bytes]  # the blocks in its prefix cache
     pending_prefixes: Sequence[PendingPrefix]
     pending_keys: Container[bytes]  # the blocks of all those prefixes
+    prompt_step_seconds: float  # of the step that is running, if it has prompts in it
+    total_tokens: int  # the size of its KV cache
+    link_token_seconds: Mapping[str, float]  # to fetch a token's KV, by the peer's address
+    default_link_token_seconds: float  # from a peer that it has not timed
+    chains: bool  # it can take part in one
+    core_pool: str  # the same for nodes that borrow each other's cores
+    passes: Sequence[PassStatus]
 
     # The rest describes a decode node only.
     num_streaming: int  # requests that have had their first token
@@ -52,10 +59,7 @@ class Candidate:
     tenants: Sequence[TenantLoad]
     transfer_limit_tokens: float  # a larger transfer waits until transfer_room_at
     transfer_room_at: float
-    total_tokens: int  # the size of its KV cache
     hold_seconds: float  # the mean time for which a request holds its KV
-    link_token_seconds: Mapping[str, float]  # to fetch a token's KV, by the peer's address
-    default_link_token_seconds: float  # from a peer that it has not timed
     kv_layers: int
     windows: Windows
     cached_window_keys: Container[bytes]  # the blocks whose windowed layers are cached
@@ -63,6 +67,18 @@ class Candidate:
     def usable_blocks(self, keys: Keys) -> int:
         """Counts the leading blocks that the node can take from its cache."""
         return self.windows.usable_blocks(keys, self.cached_keys, self.cached_window_keys)
+
+    def token_seconds_from(self, sender: "Candidate") -> float:
+        """Predicts the time for one token's KV to come from a prefill node."""
+        return self.link_token_seconds.get(sender.peer_address, self.default_link_token_seconds)
+
+
+class BrokenChain(NamedTuple):
+    """The chain of an attempt that failed. Its surviving links keep their work for a while."""
+
+    call_id: str
+    addresses: Sequence[str]
+    ends: Sequence[int]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -75,7 +91,9 @@ class Demand:
     arrival: float = 0.0
     priority: int = 0
     tenant: bytes = b""
-    broken_links: Set[tuple[str, str]] = frozenset()  # (prefill, decode) addresses
+    broken_links: Set[tuple[str, str]] = frozenset()  # (sender, receiver) addresses
+    barred_nodes: Set[str] = frozenset()  # the addresses of nodes that have failed its chains
+    broken_chain: BrokenChain | None = None
 
 
 class Rules(NamedTuple):
@@ -85,3 +103,4 @@ class Rules(NamedTuple):
     policy: Policy = "ttft"
     max_stall_seconds: float = 0.1
     ttft_slo: float | None = None
+    max_chain: int = 1  # the most prefill nodes on one prompt

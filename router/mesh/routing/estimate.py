@@ -23,6 +23,11 @@ class Leg(NamedTuple):
     wait_seconds: float  # until the prompt's turn to be computed; at least ready_seconds
     compute_seconds: float
     num_overtaken: int  # queued prompts that this one would hold up
+    end: int  # the position after the last that it computes
+
+    @property
+    def seconds(self) -> float:
+        return self.wait_seconds + self.compute_seconds
 
 
 class Route(NamedTuple):
@@ -31,42 +36,58 @@ class Route(NamedTuple):
     decode: Leg
     prefill: Leg | None  # None leaves the prompt to the decode node
     ttft_seconds: float
+    upstream: tuple[Leg, ...] = ()  # in a chain, the links before `prefill`
+
+    @property
+    def chain(self) -> list[Leg]:
+        """The prefill nodes, in the order of their tokens."""
+        return [*self.upstream, self.prefill] if self.prefill else []
 
     @property
     def legs(self) -> list[Leg]:
-        return [self.decode, self.prefill] if self.prefill else [self.decode]
+        return [self.decode, *self.chain]
 
     @property
     def prefill_name(self) -> str:
         return self.prefill.node.address if self.prefill else "local"
 
 
-def prefill_leg(node: Candidate, demand: Demand, now: float) -> Leg:
-    # The decode node computes the last token, since it alone samples.
-    return _leg(node, demand, now, end=demand.tokens - 1, room_wait=0.0)
+def prefill_leg(
+    node: Candidate, demand: Demand, now: float, *, begin: int = 0, end: int | None = None
+) -> Leg:
+    """Predicts the whole prompt on a prefill node, or a link's positions [begin, end) of it."""
+    if end is None:
+        end = demand.tokens - 1  # the decode node computes the last token, since it alone samples
+    leg = _leg(node, demand, now, begin=begin, end=end, room_wait=0.0)
+    if leg.num_overtaken:  # only once the running piece has ended
+        return leg._replace(wait_seconds=max(leg.wait_seconds, node.prompt_step_seconds / 2))
+    return leg
 
 
 def decode_leg(node: Candidate, demand: Demand, now: float) -> Leg:
-    return _leg(node, demand, now, end=demand.tokens, room_wait=_room_wait(node, demand))
+    return _leg(node, demand, now, begin=0, end=demand.tokens, room_wait=_room_wait(node, demand))
 
 
 def local_seconds(decode: Leg, max_stall: float) -> float:
     """Predicts the time to first token if the decode node computes the prompt itself."""
     node = decode.node
+    shared = 0.0
+    if decode.num_overtaken:  # their running step ends first, and they fill up its own last step
+        running = _prompt_step_seconds(node, max_stall) / 2
+        shared = running + max(max_stall - decode.compute_seconds, 0)
     if not node.num_streaming:
-        return decode.wait_seconds + decode.compute_seconds
+        return decode.seconds + shared
     # Prompts get `max_stall` of each step, and first the running step must end.
     slowdown = 1 + node.step_seconds / max_stall
     turn = decode.ready_seconds + (decode.wait_seconds - decode.ready_seconds) * slowdown
-    return turn + (decode.compute_seconds - node.cost.fixed) * slowdown + node.step_seconds
+    return turn + (decode.compute_seconds - node.cost.fixed) * slowdown + node.step_seconds + shared
 
 
 def remote_seconds(decode: Leg, prefill: Leg, tokens: int, max_stall: float, now: float) -> float:
     """Predicts the time to first token if the prefill node computes the prompt."""
     node = decode.node
     missing = node.windows.kv_tokens(tokens - 1 - decode.cached_tokens)
-    link = node.link_token_seconds.get(prefill.node.peer_address, node.default_link_token_seconds)
-    transfer = missing * link
+    transfer = missing * node.token_seconds_from(prefill.node)
     # Layers leave while later ones are computed, so at best only the last is waited for.
     exposed = max(transfer / node.kv_layers, transfer - prefill.compute_seconds)
     transfer_wait = node.transfer_room_at - now if missing > node.transfer_limit_tokens else 0
@@ -80,8 +101,14 @@ def _last_step_seconds(decode: Leg, max_stall: float) -> float:
     node = decode.node
     steps_have_prompts = decode.num_overtaken or decode.wait_seconds > decode.ready_seconds
     if steps_have_prompts:
-        return 1.5 * (node.step_seconds + max_stall)
+        return _prompt_step_seconds(node, max_stall) / 2 + node.step_seconds + max_stall
     return node.step_seconds * (1.5 if node.num_streaming else 1)
+
+
+def _prompt_step_seconds(node: Candidate, max_stall: float) -> float:
+    """Predicts a decode node's step that has prompts in it. Only a live stream keeps it short."""
+    limited = node.step_seconds + max_stall
+    return limited if node.num_streaming else node.prompt_step_seconds or limited
 
 
 def _room_wait(node: Candidate, demand: Demand) -> float:
@@ -128,16 +155,21 @@ def _wait_among_tenants(
     return urgent + own + shared_wait(own + compute, others.values())
 
 
-def _leg(node: Candidate, demand: Demand, now: float, *, end: int, room_wait: float) -> Leg:
-    """Predicts what it takes the node to have the KV of positions [0, end)."""
+def _leg(
+    node: Candidate, demand: Demand, now: float, *, begin: int, end: int, room_wait: float
+) -> Leg:
+    """Predicts what it takes the node to have the KV of positions [begin, end)."""
+    keys = demand.keys[: end // BLOCK_TOKENS]
     leaders = [
         each
         for each in node.pending_prefixes
         if each.priority is None or each.priority <= demand.priority
     ]
-    blocks, leader = find_leader(demand.keys, end, node.usable_blocks(demand.keys), leaders)
+    usable = node.usable_blocks(keys)
+    blocks, leader = find_leader(keys, end, max(usable, begin // BLOCK_TOKENS), leaders)
+    cached = (blocks if leader else usable) * BLOCK_TOKENS
     leader_wait = max(leader.ends_at - now, 0.0) if leader else 0.0
-    compute = node.cost.seconds(blocks * BLOCK_TOKENS, end)
+    compute = node.cost.seconds(max(cached, begin), end)
     ready = max(leader_wait, room_wait)
     wait = ready
     overtaken = 0
@@ -149,4 +181,4 @@ def _leg(node: Candidate, demand: Demand, now: float, *, end: int, room_wait: fl
             wait = max(ready, _wait_among_tenants(node, demand, ahead, compute, now))
         elif ahead:
             wait = max(ready, node.queue_ends_at[ahead - 1] - now)
-    return Leg(node, blocks * BLOCK_TOKENS, leader is not None, ready, wait, compute, overtaken)
+    return Leg(node, cached, leader is not None, ready, wait, compute, overtaken, end)

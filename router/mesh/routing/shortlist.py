@@ -21,13 +21,19 @@ def pick_by_policy(nodes: Sequence[Candidate], policy: Policy, turn: int) -> Seq
 
 
 def shortlist(
-    nodes: Sequence[Candidate], demand: Demand, now: float, links: Mapping[str, float]
+    nodes: Sequence[Candidate],
+    demand: Demand,
+    now: float,
+    links: Mapping[str, float],
+    least: int = 0,
 ) -> Sequence[Candidate]:
     """Keeps the quietest nodes, then the quietest of those with more of the prefix, and so on.
 
     `links` has the seconds to fetch a token's KV from each. This costs a tenth of a prediction.
+    A chain needs at `least` as many of the quietest as it may have links.
     """
-    if len(nodes) <= _NUM_QUIETEST:
+    count = max(_NUM_QUIETEST, least)
+    if len(nodes) <= count:
         return nodes
 
     def load(node: Candidate) -> tuple[bool, float]:
@@ -38,7 +44,6 @@ def shortlist(
 
     picked: list[Candidate] = []
     rest = sorted(nodes, key=load)
-    count = _NUM_QUIETEST
     while rest:
         picked += rest[:count]
         blocks = max(held_blocks(demand.keys, node.cached_keys) for node in rest[:count])

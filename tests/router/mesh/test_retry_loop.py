@@ -29,7 +29,7 @@ class OneLeg:
 
     def plan(self, failures):
         usable = [each for nodes in failures.nodes_to_try(self._nodes) for each in nodes]
-        return Attempt(usable[0], None, partial(self._call, usable[0].address)) if usable else None
+        return Attempt(usable[0], (), partial(self._call, usable[0].address)) if usable else None
 
     def check_worth_waiting(self, failures):
         raise Unavailable("None will come.")

@@ -13,9 +13,20 @@ from kvrelay.v1.node_pb2_grpc import NodeStub
 
 log = logging.getLogger(__name__)
 
+# Any other code is the prefill node's answer to one request.
+LINK_FAULTS = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.UNAUTHENTICATED)
+# In the trailing metadata of a chain that has failed: the address of the link at fault.
+FAILED_LINK_KEY = "kvrelay-failed-link"
+
 _PROBE_SECONDS = 1.0
 _ANSWER_SECONDS = 5.0
 _FORGET_SECONDS = 600.0  # since the address may be gone for good
+
+
+def failed_link_of(error: grpc.aio.AioRpcError) -> str:
+    """Returns the earlier link that a prefill node blames for its error, or "" if there is none."""
+    trailers = error.trailing_metadata() or ()
+    return next((str(value) for key, value in trailers if key == FAILED_LINK_KEY), "")
 
 
 class FailedLinks:

@@ -1,9 +1,10 @@
-"""What a decode node has measured of its links to prefill nodes."""
+"""What a node has measured of its links from prefill nodes."""
 
 import math
 from typing import NamedTuple
 
-from kvrelay.v1.node_pb2 import DecodeLoad
+from kvrelay.v1.node_pb2 import DecodeLoad, PrefillLoad
+from kvrelay.v1.prefill_pb2 import KvChunk
 
 _GUESSED_LINK_BYTES_PER_SECOND = 1e9
 _LINK_MEMORY_SECONDS = 2.0  # of transfer, over which a measurement fades
@@ -20,9 +21,12 @@ class _Link(NamedTuple):
 
 
 class LinkTimings:
-    def __init__(self, kv_layers: int, token_bytes: int) -> None:
-        """`token_bytes` is a token's KV in every layer."""
-        self._kv_layers = kv_layers
+    def __init__(self, token_bytes: int, *, fades: bool = True) -> None:
+        """`token_bytes` is a token's KV in every layer.
+
+        Links that are timed anew now and then need not fade.
+        """
+        self._fades = fades
         self._guess = token_bytes / _GUESSED_LINK_BYTES_PER_SECOND
         self._links: dict[str, _Link] = {}  # the latest used last
 
@@ -36,18 +40,22 @@ class LinkTimings:
         if len(self._links) > _MOST_LINKS:
             del self._links[next(iter(self._links))]
 
-    def message(self, now: float) -> DecodeLoad:
-        return DecodeLoad(
-            link_token_seconds={
-                address: self._token_seconds(link, now)
-                for address, link in self._links.items()
-                if link.seconds >= _LEAST_LINK_SECONDS
-            },
-            default_link_token_seconds=self._guess,
-            kv_layers=self._kv_layers,
-        )
+    def forget(self, address: str) -> None:
+        self._links.pop(address, None)
+
+    def add_to(self, load: DecodeLoad | PrefillLoad, now: float) -> None:
+        load.default_link_token_seconds = self._guess
+        for address, link in self._links.items():
+            if link.seconds >= _LEAST_LINK_SECONDS:
+                load.link_token_seconds[address] = self._token_seconds(link, now)
 
     def _token_seconds(self, link: _Link, now: float) -> float:
         measured = link.seconds / link.tokens
-        faded = 1 - math.exp((link.at - now) / _LINK_FADE_SECONDS)
+        faded = 1 - math.exp((link.at - now) / _LINK_FADE_SECONDS) if self._fades else 0
         return measured * math.pow(min(1, self._guess / measured), faded)
+
+
+def tokens_in(chunk: KvChunk, layers: int, heads: int) -> float:
+    """Measures a chunk in tokens that have KV in every layer and head."""
+    share = (chunk.heads.end - chunk.heads.begin) / (layers * heads)
+    return share * (chunk.positions.end - chunk.positions.begin)
