@@ -13,7 +13,7 @@ class DecodeSettings(DeviceSettings, NodeSettings):
     port: int = flag(7200, "gRPC port.", minimum=0, maximum=65535)
     speculative_config: str | None = flag(
         None,
-        """Speculative decoding, as JSON, such as '{"method": "ngram"}'.""",
+        """Speculative decoding, as JSON: '{"model": "DRAFT"}' or '{"method": "ngram"}'.""",
         parse=parse_speculative_config,
     )
     max_num_seqs: int = flag(128, "Most sequences that a decode node runs at once.", minimum=1)

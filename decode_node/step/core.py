@@ -8,12 +8,12 @@ from typing import NamedTuple
 from decode_node.scheduling.load import Load, StepTimings, take_snapshot
 from decode_node.scheduling.scheduler import SchedulerConfig
 from decode_node.scheduling.sequence import Status
-from decode_node.speculation.config import SpeculativeConfig
-from decode_node.speculation.drafter import Drafter
+from decode_node.speculation.config import read_speculative_config
 from decode_node.step.model_runner import ModelRunner, SamplerOutput, capacity_for
 from decode_node.step.outbox import Outbox
 from decode_node.step.pages import allocate_pages
 from decode_node.step.scheduled import ScheduledStream, assign_rows
+from decode_node.step.speculator import Speculator
 from decode_node.step.stream import Failure, NotFiniteError, Stream, TransferResult
 from engine.loading.loaded_model import LoadedModel
 from kvrelay.internal.grammar.compiler import GrammarError
@@ -49,9 +49,10 @@ class EngineCore:
         columns = self._scheduler.pool.layout.num_columns
         self._model_runner = ModelRunner(engine.backend, capacity, self.pages.tensor, columns)
         self._outbox = Outbox()
-        self._drafter: Drafter | None = None
+        self.speculator: Speculator | None = None
         if speculation:
-            self._drafter = Drafter(SpeculativeConfig.parse(speculation), engine.speed.cost)
+            method = read_speculative_config(speculation)
+            self.speculator = Speculator(method, engine, self._scheduler, capacity.samples)
         self.snapshots = Publisher(self._take_snapshot, lambda: self._scheduler.version)
 
     def add(self, stream: Stream) -> None:
@@ -63,7 +64,7 @@ class EngineCore:
 
     def abort(self, stream: Stream) -> None:
         """Frees a stream whose call has ended, and whose transfer has too."""
-        self._scheduler.free(stream)
+        self._free(stream)
 
     def evacuate_waiting(self) -> None:
         """Sends the waiting streams away. They hold nothing, and so lose nothing by moving."""
@@ -82,6 +83,7 @@ class EngineCore:
             if stream.status is Status.RECEIVING and stream.transfer:
                 self._outbox.put(stream, stream.transfer)
         for stream in preempted:
+            self._release_drafts(stream)
             self._report_preemption(stream)
         for stream in refused:
             self._interrupt(stream, Interruption.CAUSE_FULL)
@@ -91,16 +93,20 @@ class EngineCore:
             return self.pages.await_uploads()
         self._outbox.flush_if_due()
 
-        drafts = self._drafter.drafts(batch) if self._drafter else {}
+        drafting_since = time.monotonic()
+        drafts = self.speculator.propose(batch) if self.speculator else {}
         scheduled = assign_rows(batch, drafts, self._model_runner.capacity.samples)
         started = time.monotonic()
         outputs = self._model_runner.execute(scheduled)
-        self._account(scheduled, time.monotonic() - started)
+        self._learn_speed(scheduled, time.monotonic() - started)
+        self._account(scheduled, time.monotonic() - drafting_since)
         if not all(output.finite for output in outputs):
             self._engine.check_health()  # a broken card ends the node, and the streams move
 
         for each, output in zip(scheduled, outputs, strict=True):
             self._update(each, output)
+        if self.speculator:
+            self.speculator.accept()
         self.snapshots.publish_if_stale()
         self._outbox.flush_if_due()
         return True
@@ -136,13 +142,21 @@ class EngineCore:
                 self._counters.waited_seconds += stream.waited_here()
         if stream.finish_reason():
             self._timings.note_hold(time.monotonic() - stream.admitted_at)
-            self._scheduler.free(stream)
+            self._free(stream)
         elif stream.mailbox.events.qsize() >= _UNREAD_MESSAGES:
-            self._scheduler.free(stream)
+            self._free(stream)
             self._report_preemption(stream)
 
-    def _fail(self, stream: Stream, error: Failure) -> None:
+    def _free(self, stream: Stream) -> None:
         self._scheduler.free(stream)
+        self._release_drafts(stream)
+
+    def _release_drafts(self, stream: Stream) -> None:
+        if self.speculator:
+            self.speculator.drafter.release(stream)
+
+    def _fail(self, stream: Stream, error: Failure) -> None:
+        self._free(stream)
         self._outbox.put(stream, error)
 
     def _report_preemption(self, stream: Stream) -> None:
@@ -154,7 +168,6 @@ class EngineCore:
 
     def _account(self, scheduled: list[ScheduledStream], seconds: float) -> None:
         """Books a step's time to its streams, by their tokens, and to the node's counters."""
-        self._learn_speed(scheduled, seconds)
         now = time.monotonic()
         num_tokens = sum(each.num_tokens for each in scheduled)
         for each in scheduled:
@@ -176,6 +189,9 @@ class EngineCore:
             if each.num_tokens > 1
         ]
         if not prompts:
+            # Routers predict first tokens from this, and the steps that bring those have no drafts.
+            if self.speculator:
+                seconds = self.speculator.time_step(scheduled, seconds)
             self._timings.note_step(seconds)
         elif sum(end - begin for begin, end in prompts) >= _TIMED_ROWS:
             if len(prompts) < len(scheduled):  # the live streams' part is not the prompts' cost

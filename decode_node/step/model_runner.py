@@ -8,7 +8,7 @@ from torch import Tensor
 from decode_node.step.scheduled import ScheduledStream
 from engine.graph.backend import Backend, Capacity, run_whole, warm_up
 from engine.graph.batch import NO_TOKEN, Batch
-from engine.sampling.edits import LogitsEdit, apply_edits
+from engine.sampling.edits import LogitsEdit, apply_edits, sampling_after
 from engine.sampling.logprobs import token_logprobs
 from kvrelay.v1.common_pb2 import TokenLogprobs
 
@@ -26,7 +26,7 @@ class SamplerOutput(NamedTuple):
 
 def capacity_for(sequences: int, rows: int) -> Capacity:
     samples = min(sequences + _SPARE_ROWS, rows)
-    return Capacity(rows, rows, sequences=samples, samples=samples)  # a drafted row is a sequence
+    return Capacity(rows, rows, sequences=samples, samples=samples)
 
 
 class ModelRunner:
@@ -58,23 +58,15 @@ class ModelRunner:
 
         Logprobs are of the unedited logits, so it returns copies of those, by the stream's index.
         """
-        program = self._backend.program
-        last = len(program.instructions) - 1
-        rows = range(len(batch))
-        heads = range(program.kv_heads)
-        self._workspace.load(batch, self._kv)
-        self._workspace.run(range(last), rows, heads)
-        unedited = {
-            index: self._logits[each.sampled_rows].clone()
-            for index, each in enumerate(scheduled)
-            if each.edited and each.stream.top_logprobs is not None
-        }
+        unedited = {}
         edits: list[LogitsEdit | None] = []
-        for each in scheduled:
-            edits += [None] * each.num_scored
-            edits += each.edits
-        apply_edits(self._logits, edits)
-        self._workspace.run(range(last, last + 1), rows, heads)
+        with sampling_after(self._backend, self._workspace, batch, self._kv):
+            for index, each in enumerate(scheduled):
+                if each.edited and each.stream.top_logprobs is not None:
+                    unedited[index] = self._logits[each.sampled_rows].clone()
+                edits += [None] * each.num_scored
+                edits += each.edits
+            apply_edits(self._logits, edits)
         return unedited
 
     def _output(

@@ -8,6 +8,9 @@ from decode_node.step.stream import Stream
 from engine.graph.batch import Entry
 from engine.sampling.edits import LogitsEdit
 
+# An entry of up to so many rows takes the CPU's decode attention, and rounds as single rows do.
+_DECODE_ROWS = 8
+
 
 @dataclass(slots=True)
 class ScheduledStream:
@@ -49,21 +52,23 @@ class ScheduledStream:
         return slice(self.first_row + self.num_scored, self.first_row + self.num_rows)
 
     def entries(self) -> list[Entry]:
-        """Returns its entries of the batch: one for its own tokens, and one for each drafted token.
+        """Returns its entries of the batch. There is one, unless its draft is long.
 
-        So a draft takes the kernels of a step that has none. Those of a prompt's attention are
-        slower over a few rows, and round differently.
+        The rows of an entry share one reading of the stream's KV.
         """
         stream = self.stream
         begin = stream.num_computed
-        end = begin + self.num_tokens
+        tokens = stream.tokens[begin : begin + self.num_tokens]
         table = stream.block_table.pages
-        rows = self.num_rows - len(self.draft)
-        sampling = stream.sampling
-        return [
-            Entry(stream.tokens[begin:end], begin, table, sampling if rows else None, rows),
-            *(Entry([token], at, table, sampling) for at, token in enumerate(self.draft, end)),
-        ]
+        if not self.draft:
+            sampling = stream.sampling if self.num_rows else None
+            return [Entry(tokens, begin, table, sampling, self.num_rows)]
+        tokens += self.draft
+        entries = []
+        for start in range(0, len(tokens), _DECODE_ROWS):
+            rows = tokens[start : start + _DECODE_ROWS]
+            entries.append(Entry(rows, begin + start, table, stream.sampling, len(rows)))
+        return entries
 
     def accepted(self, sampled: list[int]) -> list[int]:
         """Picks its tokens from the batch's, up to the first that differs from the draft.

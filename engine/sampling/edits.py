@@ -1,8 +1,9 @@
 """Changes a step's logits in place. Nothing is read back, so a GPU is never waited for."""
 
+import contextlib
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from engine.graph.backend import Backend, Workspace
+from engine.graph.batch import Batch
 from engine.sampling.top_k import fast_topk
 
 # Penalised logits stay within this, so that they are finite, and above a banned stop token's.
@@ -30,6 +33,29 @@ class LogitsEdit(NamedTuple):
     terms: NDArray[np.float32]  # [3, token], as in `Penalties.terms`
     allowed: NDArray[np.bool_] | None  # [vocabulary]
     truncation: Truncation
+
+    def resized(self, vocab_size: int) -> "LogitsEdit":
+        """Returns the edit for a model whose logits are padded to another width."""
+        known = self.ids < vocab_size
+        allowed = self.allowed
+        if allowed is not None:
+            allowed = np.pad(allowed[:vocab_size], (0, max(vocab_size - len(allowed), 0)))
+        truncation = self.truncation._replace(top_k=min(self.truncation.top_k, vocab_size))
+        return LogitsEdit(self.ids[known], self.terms[:, known], allowed, truncation)
+
+
+@contextlib.contextmanager
+def sampling_after(
+    backend: Backend, workspace: Workspace, batch: Batch, kv: Tensor
+) -> Iterator[None]:
+    """Runs a batch up to its logits, which the block may edit, and then samples from them."""
+    last = len(backend.program.instructions) - 1
+    rows = range(len(batch))
+    heads = range(backend.program.kv_heads)
+    workspace.load(batch, kv)
+    workspace.run(range(last), rows, heads)
+    yield
+    workspace.run(range(last, last + 1), rows, heads)
 
 
 def apply_edits(logits: Tensor, edits: Sequence[LogitsEdit | None]) -> None:

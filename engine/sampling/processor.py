@@ -4,6 +4,7 @@ All that it knows follows from the params and the tokens, so any node can rebuil
 """
 
 import contextlib
+import copy
 import math
 from collections.abc import Sequence
 
@@ -41,25 +42,35 @@ class LogitsProcessor:
         penalised = params.penalises or params.logit_bias or self._length < params.min_tokens
         return not (penalised or self._guide or self._truncation != Truncation())
 
+    def next_edit(self) -> LogitsEdit:
+        """Returns the edit for the next token."""
+        penalties = self._penalties
+        allowed = self._guide.allowed if self._guide else None
+        return LogitsEdit(penalties.ids, penalties.terms(self._length), allowed, self._truncation)
+
     def edits(self, draft: Sequence[int] = ()) -> list[LogitsEdit]:
         """Returns the edit for the next token, and one more after each token of the draft.
 
         It stops where the grammar rules the draft out, and changes nothing.
         """
-        penalties = self._penalties
-        guide = self._guide
-        edits = [self._edit(penalties, guide, self._length)]
-        if guide and draft:
-            guide = guide.fork()
+        edits = [self.next_edit()]
+        if not draft:
+            return edits
+        fork = self.fork()
+        guide = fork._guide
         with contextlib.suppress(GrammarError):  # the request's only if it draws these tokens
             for token in draft:
-                if guide:
-                    if guide.ended or not guide.allowed[token]:
-                        break
-                    guide.advance(token)
-                penalties = penalties.after(token)
-                edits.append(self._edit(penalties, guide, self._length + len(edits)))
+                if guide and (guide.ended or not guide.allowed[token]):
+                    break
+                fork.advance(token)
+                edits.append(fork.next_edit())
         return edits
+
+    def fork(self) -> "LogitsProcessor":
+        """Returns a copy for trying a draft."""
+        fork = copy.copy(self)
+        fork._guide = self._guide and self._guide.fork()
+        return fork
 
     def advance(self, token: int) -> None:
         """Takes in a sampled token that is no stop token. Raises GrammarError."""
@@ -69,11 +80,3 @@ class LogitsProcessor:
             if not self._guide.ended:
                 self._guide.advance(token)
             self.ended = self._guide.ended
-
-    def _edit(self, penalties: Penalties, guide: GrammarGuide | None, length: int) -> LogitsEdit:
-        return LogitsEdit(
-            penalties.ids,
-            penalties.terms(length),
-            guide.allowed if guide else None,
-            self._truncation,
-        )

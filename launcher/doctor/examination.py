@@ -7,6 +7,8 @@ from importlib import metadata
 
 import torch
 
+from decode_node.speculation.config import draft_model_config
+from decode_node.speculation.loading import open_draft
 from engine.backends.cpu import _native
 from engine.backends.cpu.threads import start_pool
 from engine.backends.gpu.device import Device
@@ -114,14 +116,22 @@ def _plan_model(
         Row("Model", f"{settings.model}, with a limit of {limit:,} tokens"),
         Row("Its KV", kv),
     ]
+    beside_draft = settings
+    if config := draft_model_config(settings.speculative_config):
+        dummy = dataclasses.replace(settings, load_format="dummy")
+        draft = open_draft(dummy, config, settings.step_tokens)
+        beside_draft = dataclasses.replace(settings, draft_memory_bytes=draft.memory_bytes)
+        taken = f"{format_size(draft.memory_bytes)} on each decode node, with its KV"
+        facts.append(Row("Draft model", f"{config.model}, as {draft.format}: {taken}"))
     report.section(f"A prompt of {context:,} tokens", facts)
     title = f"Estimated room on each CPU node of `serve`, in {format_size(free)} of free memory"
-    report.section(title, fit.fit_on_cpu(settings, model, context, mesh, free))
+    cpu_settings = settings if gpu else beside_draft
+    report.section(title, fit.fit_on_cpu(cpu_settings, model, context, mesh, free))
     if gpu:
         on_card = in_a_type_of(gpu.device, model, settings.dtype)
         memory = GpuMemory(*gpu.device.memory(), gpu.device.largest_tensor())
         title = f"Estimated room on the GPU, in {format_size(memory.free)} of free memory"
-        report.section(title, fit.fit_on_gpu(settings, on_card, context, memory))
+        report.section(title, fit.fit_on_gpu(beside_draft, on_card, context, memory))
 
     def routes() -> Iterator[Row]:
         on_cpu = first_token.prefill_seconds(cpu, model, context)

@@ -10,6 +10,8 @@ from functools import partial
 from typing import Any, NoReturn
 
 from decode_node.settings import DecodeSettings
+from decode_node.speculation.checkpoint import fetch_draft
+from decode_node.speculation.config import draft_model_config
 from engine.devices.choice import Probe
 from engine.settings import EngineSettings
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
@@ -87,6 +89,9 @@ def _fetch_model(settings: ServeSettings) -> ServeSettings:
     """Downloads once for all. Children get the folder, and the API keeps the name."""
     weights = settings.load_format != "dummy"
     check = partial(_refuse_unsupported, ranks=settings.tensor_parallel_size)
+    if draft := draft_model_config(settings.speculative_config):  # refused before a long download
+        fetched = fetch_draft(settings, draft, check)
+        settings = dataclasses.replace(settings, speculative_config=fetched.as_json())
     checkpoint = Checkpoint.of(settings, weights=weights, check=check)
     checkpoint.config_digest()  # one error here, instead of one from each child
     if weights:

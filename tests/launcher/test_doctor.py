@@ -71,6 +71,15 @@ def test_a_whole_report_needs_no_weights_and_tells_no_secret(tmp_path):
     assert len(re.findall(r"(Local|From a prefill node) +about \d", text)) == 4
 
 
+@pytest.mark.slow
+def test_a_draft_model_is_sized_without_its_weights(quick_model, tmp_path):
+    for name in ("config.json", "tokenizer.json"):
+        (tmp_path / name).write_bytes((quick_model / name).read_bytes())
+    config = json.dumps({"model": str(tmp_path)})
+    _, text = doctor(quick_model, "--context=100", f"--speculative-config={config}")
+    assert re.search(r"Draft model .* as int8: [\d.]+ MiB on each decode node", text), text
+
+
 def test_a_missing_device_is_a_problem_with_its_remedy():
     kind = "cuda" if torch.version.xpu else "xpu"
     status, text = doctor(f"--device={kind}")

@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from decode_node.speculation.drafter import Drafter
+from decode_node.speculation.ngram import NgramDrafter
 from decode_node.step.model_runner import capacity_for
 from engine.loading.loader import load_gpu_model
 from engine.settings import DeviceSettings
@@ -31,7 +31,7 @@ REQUESTS = {
 @pytest.fixture(autouse=True)
 def eager_to_draft(monkeypatch):
     # The real threshold follows from this machine's timings.
-    monkeypatch.setattr(Drafter, "_break_even", lambda self, streams: 0.01)
+    monkeypatch.setattr(NgramDrafter, "_break_even", lambda self, streams: 0.01)
 
 
 @pytest.fixture
