@@ -75,7 +75,12 @@ class Server:
             yield
 
     def stream(
-        self, prompt: list[int], tokens: int, into: Arrivals, stop: threading.Event | None = None
+        self,
+        prompt: list[int],
+        tokens: int,
+        into: Arrivals,
+        stop: threading.Event | None = None,
+        **fields: Any,
     ) -> Arrivals:
         body = {
             "prompt": prompt,
@@ -83,7 +88,7 @@ class Server:
             "stream": True,
             "stream_options": {"include_usage": True, "continuous_usage_stats": True},
         }
-        with self._post(body) as reply:
+        with self._post(body | fields) as reply:
             for line in reply:
                 if stop and stop.is_set():
                     return into
