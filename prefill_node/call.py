@@ -8,6 +8,7 @@ from functools import partial
 from kvrelay.internal.host import awake
 from kvrelay.internal.node.compute_thread import ComputeThread
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, Keys
+from kvrelay.v1.node_pb2 import NodeCounters
 from kvrelay.v1.prefill_pb2 import Commit, PrefillRequest
 from prefill_node.chain import Upstream
 from prefill_node.runner import Pass, PassReport, PassRunner
@@ -23,9 +24,18 @@ class Call:
     """It sends its pass commands, and knows of it only what the compute thread reports."""
 
     def __init__(
-        self, request: PrefillRequest, keys: Keys, runner: PassRunner, compute: ComputeThread
+        self,
+        request: PrefillRequest,
+        keys: Keys,
+        stored_end: int,
+        runner: PassRunner,
+        compute: ComputeThread,
     ) -> None:
-        """Queues the pass. `close` must follow."""
+        """Queues the pass. `close` must follow. The store has the first `stored_end` tokens."""
+        self._runner = runner
+        self._keys = keys
+        self._stored_end = stored_end
+        self._loaded_tokens = 0
         self._kv = runner.kv
         self._scheduler = runner.scheduler
         self._submit = compute.submit
@@ -54,6 +64,7 @@ class Call:
             tenant=request.tenant,
             feeds_link=request.from_link,
             upstream_end=self._upstream_end,
+            stored_end=stored_end,
             on_report=on_report,
         )
         self._submit(partial(self._add, runner))
@@ -63,11 +74,13 @@ class Call:
         return self._report.slot is not None
 
     async def begin(self, upstream: Upstream | None) -> int:
-        """Waits for a slot and returns it. Calls the link before for what the slot lacks."""
+        """Waits for a slot and returns it. The store and the link before send what it lacks."""
         await self._until(lambda: self.has_slot or self._report.refused)
         slot = self._report.slot
         if slot is None:
             raise NoRoomError("The KV cache is full, and part of it is held by another chain.")
+        if self._report.loading:
+            await self._load(slot)
         cached = self._report.cached_tokens
         if upstream and cached < self._upstream_end:
             self._fetched_layers = 0
@@ -102,7 +115,14 @@ class Call:
             compute_seconds=report.compute_seconds,
             waited_seconds=report.reported_at - self._arrived - report.compute_seconds,
             cached_tokens=max(report.cached_tokens, min(cached_upstream, self._upstream_end)),
+            precision="" if report.foreign else self._runner.precision,
         )
+
+    def count_hits(self, commit: Commit, counters: NodeCounters) -> None:
+        """Adds the commit's cached tokens to the counters of the tiers that had them."""
+        counters.memory_hit_tokens += self._report.cached_tokens - self._loaded_tokens
+        counters.disk_hit_tokens += self._loaded_tokens
+        counters.peer_hit_tokens += commit.cached_tokens - self._report.cached_tokens
 
     def close(self) -> None:
         """Cancels the call to the link before, and lets go of the slot."""
@@ -111,6 +131,17 @@ class Call:
         self._submit(lambda: self._scheduler.remove(self._job))
         if self._report.layers < self._num_layers:
             awake.Timer(PAUSE_SECONDS, partial(self._submit, self._expire))
+
+    async def _load(self, slot: int) -> None:
+        assert self._runner.store
+        await self._until(lambda: not self._report.copying)
+        wanted = range(self._report.cached_tokens, self._stored_end)
+        started = time.monotonic()
+        end = await self._runner.store.load(slot, self._keys, wanted)
+        seconds = time.monotonic() - started
+        self._loaded_tokens = end - wanted.start
+        self._submit(lambda: self._runner.finish_load(self._job, end, seconds))
+        await self._until(lambda: not self._report.loading)
 
     def _add(self, runner: PassRunner) -> None:
         self._job = runner.add(self._job)
@@ -142,5 +173,6 @@ class Call:
     def _note_fetch_end(self, fetch: asyncio.Task[Commit]) -> None:
         if not fetch.cancelled() and fetch.exception() is None:
             self._fetched_layers = self._num_layers
-            self._submit(lambda: self._scheduler.finish_fetch(self._job))
+            precision = fetch.result().precision
+            self._submit(lambda: self._runner.finish_fetch(self._job, precision))
         self._changed.set()

@@ -8,14 +8,18 @@ from typing import NamedTuple
 
 from engine.full_pass import full_pass
 from engine.kv.static import StaticKv
+from engine.kv.store.store import KvStore
 from engine.loading.loaded_model import LoadedModel
 from kvrelay.internal.node.snapshot import Publisher
 from kvrelay.v1.node_pb2 import NodeCounters
 from prefill_node.load import Load, take_snapshot
 from prefill_node.scheduler import Job, Scheduler
 from prefill_node.slots import SlotPool
+from prefill_node.store import SlotStore
 
 SLOTS = 256
+# Evicted slots that the store is still writing may take this much memory beyond the cache's size.
+_LINGERING_BYTES = 64 << 20
 
 
 class PassReport(NamedTuple):
@@ -25,6 +29,8 @@ class PassReport(NamedTuple):
     refused: bool = False
     cached_tokens: int = 0
     copying: bool = False  # its cached prefix is not in its slot yet
+    loading: bool = False  # its call is to load the stored prefix, after that
+    foreign: bool = False  # some of its KV is from a node of another precision
     layers: int = 0  # whose KV is complete, but for what the link before has yet to send
     reported_at: float = 0.0
     compute_seconds: float = 0.0
@@ -47,10 +53,12 @@ class Snapshot(NamedTuple):
 
 
 class PassRunner:
-    def __init__(self, engine: LoadedModel) -> None:
+    def __init__(self, engine: LoadedModel, precision: str, store: KvStore | None) -> None:
+        self.precision = precision
         self._engine = engine
         self._num_layers = engine.cache_spec.layers
         self.kv = StaticKv(engine.cache_spec, engine.budget.max_model_len, SLOTS)
+        self.store = store and SlotStore(store, self.kv)
         slots = SlotPool(SLOTS, engine.budget.tokens, self.kv.truncate)
         self.scheduler = Scheduler[Pass](slots, engine.speed.cost)
         self._counters = NodeCounters()
@@ -72,12 +80,25 @@ class PassRunner:
         self._report(paused)
         return paused
 
+    def finish_load(self, job: Pass, end: int, seconds: float) -> None:
+        self.scheduler.finish_load(job, end)
+        job.compute_seconds += seconds  # or it would count as waiting
+        self._report(job)
+
+    def finish_fetch(self, job: Pass, precision: str) -> None:
+        """Notes that the link before has committed KV of that precision."""
+        self.scheduler.finish_fetch(job)
+        if job.lease and precision != self.precision:
+            slot = job.lease.slot
+            slot.foreign_from = min(slot.foreign_from, job.lease.cached)
+
     def step(self) -> bool:
         """Runs one piece of one pass. Returns False if none can run."""
         scheduler = self.scheduler
         job = scheduler.next_job()
         for gone in self._pieces.keys() - {*scheduler.jobs, *scheduler.paused}:
             del self._pieces[gone]
+        self._end_lingering()
         if job is None:
             settled = scheduler.break_deadlocks()
             for link in settled:
@@ -93,6 +114,7 @@ class PassRunner:
         self._charge(job, time.monotonic() - started)
         if finished:
             del self._pieces[job]
+            self._save(job)
             scheduler.finish(job)
             self._complete_layers(job, self._num_layers)
         return True
@@ -108,6 +130,9 @@ class PassRunner:
                 yield
             self.scheduler.slots.free_source(lease)
             self._report(job)
+        if job.loading:
+            job.awaits_load = True
+            yield
         tokens = job.tokens[job.begin :]
         if not tokens:
             return
@@ -134,6 +159,17 @@ class PassRunner:
         while job.fetching:  # nothing is cached before the link before has committed
             yield
 
+    def _save(self, job: Pass) -> None:
+        if self.store and job.lease:
+            self.store.save(job.keys, self.scheduler.slots.begin_save(job.lease, len(job.keys)))
+
+    def _end_lingering(self) -> None:
+        scheduler = self.scheduler
+        if scheduler.slots.lingering:
+            unwritten = sum(j.tokens_left for j in scheduler.jobs if j.lease and not j.computed)
+            spare = _LINGERING_BYTES // self.kv.spec.full_token_bytes
+            scheduler.slots.end_lingering(unwritten + spare)
+
     def _charge(self, job: Pass, seconds: float) -> None:
         job.compute_seconds += seconds
         self.scheduler.charge(job, seconds, time.monotonic())
@@ -157,6 +193,8 @@ class PassRunner:
             refused=job.refused,
             cached_tokens=lease.cached if lease else 0,
             copying=bool(lease and lease.source),
+            loading=job.loading,
+            foreign=bool(lease and lease.slot.foreign_from < len(job.tokens)),
             layers=job.layers,
             reported_at=time.monotonic(),
             compute_seconds=job.compute_seconds,

@@ -42,6 +42,8 @@ class Job:
     # Until it has a lease, these two are the latest plan.
     begin: int = 0  # the first position that it computes itself
     leader: Self | None = None
+    stored_end: int = 0  # the KV before this position comes from the store, unless it is cached
+    awaits_load: bool = False  # it has come as far as it can without that
     # In a chain:
     feeds_link: bool = False  # its caller is the next link
     refused: bool = False  # it lacks room, and may not wait for it
@@ -51,13 +53,20 @@ class Job:
     fetched: bool = False  # the link before has committed
 
     @property
+    def loading(self) -> bool:
+        """Whether it holds a slot that the store has yet to fill."""
+        return self.lease is not None and self.lease.cached < self.stored_end
+
+    @property
     def fetching(self) -> bool:
         """Whether it holds a slot that the link before has yet to fill."""
         return self.lease is not None and self.lease.cached < self.upstream_end and not self.fetched
 
     @property
     def blocked(self) -> bool:
-        """Whether its next piece needs a layer that has not come from the link before."""
+        """Whether its next piece needs KV that has not come from the store or the link before."""
+        if self.loading:
+            return self.awaits_load
         return self.fetching and self.upstream_layers < self.needed_layers
 
     @property
@@ -159,6 +168,14 @@ class Scheduler(Generic[J]):
         """Notes that the link before has committed."""
         job.fetched = True
 
+    def finish_load(self, job: J, end: int) -> None:
+        """Notes that the store has filled the slot up to `end`, which may fall short."""
+        assert job.lease
+        job.lease.cached = end
+        job.stored_end = end
+        job.begin = max(end, job.upstream_end)
+        self._plan(self.jobs)
+
     def finish(self, job: J) -> None:
         """Caches the prefix of a pass that has ended. It keeps its slot until it is removed."""
         assert job.lease
@@ -173,7 +190,7 @@ class Scheduler(Generic[J]):
 
         One that is fetching leads no other, because its call to the link before has ended too.
         """
-        if job.lease and job.keys and not job.computed:
+        if job.lease and job.keys and not (job.computed or job.loading):
             self.paused = [*self.paused, job]
         elif job.lease:
             self.slots.free(job.lease)
@@ -194,7 +211,7 @@ class Scheduler(Generic[J]):
             self._drop(unwanted[0])
             lease = self.slots.allocate(len(job.tokens), job.keys)
         job.lease = lease
-        job.begin = max(lease.cached, job.upstream_end)
+        job.begin = max(lease.cached, job.stored_end, job.upstream_end)
         job.leader = None
         self._plan(self.jobs)
         return True
@@ -218,7 +235,8 @@ class Scheduler(Generic[J]):
 
     def _plan_prefix(self, job: J, passes: list[J]) -> None:
         """Sets where the job will begin, and which of the passes it waits for."""
-        cached = max(self.slots.match_prefix(job.keys), job.upstream_end // BLOCK_TOKENS)
+        supplied = max(job.stored_end, job.upstream_end) // BLOCK_TOKENS
+        cached = max(self.slots.match_prefix(job.keys), supplied)
         candidates = [other for other in passes if not (job.feeds_link and other.fetching)]
         blocks, leader = find_leader(job.keys, len(job.tokens), cached, candidates)
         job.begin = max(blocks * BLOCK_TOKENS, job.upstream_end)

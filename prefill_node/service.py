@@ -9,6 +9,8 @@ import grpc
 from opentelemetry.trace import Span
 
 from engine.graph.cache_layout import CacheLayout
+from engine.kv.store.file_format import precision_name
+from engine.kv.store.store import KvStore
 from engine.kv.transfer.sender import layer_chunks
 from engine.loading.loaded_model import LoadedModel
 from kvrelay.internal.net.kv_wire import payload_bytes
@@ -40,7 +42,9 @@ from prefill_node.settings import PrefillSettings
 class PrefillNode(Node, PrefillServicer):
     def __init__(self, engine: LoadedModel, settings: PrefillSettings) -> None:
         self._engine = engine
-        self._runner = PassRunner(engine)
+        precision = precision_name(engine.precision, settings.kv_wire_dtype)
+        store = KvStore.open(settings, engine.fingerprint, precision, engine.cache_spec)
+        self._runner = PassRunner(engine, precision, store)
         self._calls: set[Call] = set()
         self._counters = NodeCounters()  # of what the event loop does
         super().__init__(
@@ -50,6 +54,7 @@ class PrefillNode(Node, PrefillServicer):
             engine.budget.max_model_len,
             ComputeThread(self._runner, engine.host.pool, engine.progress),
             self._runner.scheduler.slots.cached_keys,
+            store=store,
         )
         self._links = Links(self.membership, engine.cache_spec.full_token_bytes)
         self._core_pool = core_pool(settings)
@@ -69,6 +74,8 @@ class PrefillNode(Node, PrefillServicer):
         status.kernels = self._engine.backend.name
         status.counters.CopyFrom(snapshot.counters)
         status.counters.MergeFrom(self._counters)
+        if self._store:
+            status.store.CopyFrom(self._store.status())
         return status
 
     def open_calls(self) -> int:
@@ -122,7 +129,9 @@ class PrefillNode(Node, PrefillServicer):
             upstream = Upstream(request, self._links, span, as_int8=prefers_int8)
         caching = settings.enable_prefix_caching
         keys = block_keys(request.token_ids, request.cache_salt) if caching else ()
-        call = Call(request, keys, self._runner, self.compute)
+        store = self._runner.store
+        stored_end = await store.find(keys, self._engine.speed.cost()) if store else 0
+        call = Call(request, keys, stored_end, self._runner, self.compute)
         self._calls.add(call)
         try:
             slot = await call.begin(upstream)
@@ -130,6 +139,7 @@ class PrefillNode(Node, PrefillServicer):
                 async for response in chunks:
                     yield response
             commit = await call.commit()
+            call.count_hits(commit, self._counters)
             self._counters.waited_seconds += max(commit.waited_seconds, 0)
             span.set_attributes({f"kvrelay.{f.name}": value for f, value in commit.ListFields()})
             yield PrefillResponse(commit=commit)

@@ -1,7 +1,8 @@
 """Who holds which slot of the static cache, and which prefixes the slots are. No tensors."""
 
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kvrelay.internal.scheduling.prefix_cache import CachedKeys, PrefixCache
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, Keys, held_blocks
@@ -11,12 +12,36 @@ from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, Keys, held_blo
 _OVERWRITE_SHARE = 1 / 32
 
 
+_NOWHERE = sys.maxsize
+
+
+@dataclass(eq=False)
+class Unsaved:
+    """The leading blocks of a slot that the store's thread has yet to write.
+
+    The compute thread lowers `blocks` before any of them changes. The other sets `is_done`.
+    """
+
+    slot: int
+    blocks: int
+    is_done: bool = False
+
+    def __bool__(self) -> bool:
+        return self.blocks > 0 and not self.is_done
+
+
 @dataclass(eq=False)
 class Slot:
     index: int
     tokens: int = 0  # the room that it takes
     keys: Keys = ()  # of its complete blocks
     users: int = 0
+    foreign_from: int = _NOWHERE  # from this position on, it rests on KV of another precision
+    saves: list[Unsaved] = field(default_factory=list)
+
+    @property
+    def is_unsaved(self) -> bool:
+        return any(self.saves)
 
     def starts_with(self, keys: Keys) -> bool:
         return len(self.keys) >= len(keys) and self.keys[len(keys) - 1] == keys[-1]
@@ -42,6 +67,8 @@ class SlotPool(PrefixCache[Lease]):
         self._truncate = truncate
         self._empty = [Slot(index) for index in reversed(range(count))]
         self._used: list[Slot] = []  # the longest unused first
+        # Evicted before they were saved. They keep their memory until a pass needs it.
+        self.lingering: list[Slot] = []
 
     @property
     def used_tokens(self) -> int:
@@ -60,10 +87,10 @@ class SlotPool(PrefixCache[Lease]):
         """It also leaves `slots` slots empty, and spares the slot `keep`."""
         idle = [slot for slot in self._used if not slot.users and slot is not keep]
         lacking = self.used_tokens + room - self.total_tokens
-        if lacking > sum(slot.tokens for slot in idle) or slots > len(self._empty) + len(idle):
+        if lacking > sum(slot.tokens for slot in idle) or slots > self._num_vacant + len(idle):
             return False
         for slot in idle:
-            if lacking <= 0 and slots <= len(self._empty):
+            if lacking <= 0 and slots <= self._num_vacant:
                 break
             lacking -= slot.tokens
             self._clear(slot)
@@ -81,13 +108,12 @@ class SlotPool(PrefixCache[Lease]):
         idle = source is not None and not source.users
         cheap = source and len(source.keys) - len(shared) <= len(shared) * _OVERWRITE_SHARE
         if not (idle and cheap) and self.evict(tokens, slots=1, keep=source):
-            slot = self._empty.pop()
-            slot.tokens = tokens
-            slot.users = 1
-            self._used.append(slot)
-            if source:
-                source.users += 1
-            return Lease(slot, cached, source)
+            return self._lease_vacant(tokens, cached, source)
+
+        # To overwrite it would lose more that is not saved yet than the shared prefix saves.
+        is_precious = source and source.is_unsaved and len(source.keys) > 2 * len(shared)
+        if idle and is_precious and self.evict(tokens, slots=1):
+            return self._lease_vacant(tokens, 0, None)
 
         if source and idle and self.evict(tokens - source.tokens, keep=source):  # it overwrites
             self._cut(source, len(shared), tokens)
@@ -105,6 +131,43 @@ class SlotPool(PrefixCache[Lease]):
         """Ends the lease. What it has inserted stays cached."""
         self.free_source(lease)
         self._let_go(lease.slot)
+
+    def begin_save(self, lease: Lease, blocks: int) -> Unsaved:
+        """Notes that the store will write the slot's first blocks, but for any foreign ones."""
+        slot = lease.slot
+        unsaved = Unsaved(slot.index, min(blocks, slot.foreign_from // BLOCK_TOKENS))
+        slot.saves = [each for each in (*slot.saves, unsaved) if each]
+        return unsaved
+
+    def end_lingering(self, untouched_tokens: int) -> None:
+        """Frees the lingering slots that are saved, and those for which there is no memory left.
+
+        `untouched_tokens` is the room that passes have been given, and have not written yet.
+        """
+        room = self.total_tokens - self.used_tokens + untouched_tokens
+        for slot in self.lingering[::-1]:
+            if slot.is_unsaved and slot.tokens <= room:
+                room -= slot.tokens
+            else:
+                self.lingering.remove(slot)
+                self._vacate(slot)
+
+    @property
+    def _num_vacant(self) -> int:
+        return len(self._empty) + len(self.lingering)
+
+    def _lease_vacant(self, tokens: int, cached: int, source: Slot | None) -> Lease:
+        if not self._empty:
+            self._vacate(self.lingering.pop(0))
+        slot = self._empty.pop()
+        slot.tokens = tokens
+        slot.users = 1
+        self._used.append(slot)
+        if source:
+            source.users += 1
+            if source.foreign_from < cached:
+                slot.foreign_from = source.foreign_from
+        return Lease(slot, cached, source)
 
     def _slot_with(self, keys: Keys) -> Slot | None:
         """Picks, of the slots with this prefix, the best one to write on."""
@@ -127,13 +190,25 @@ class SlotPool(PrefixCache[Lease]):
                 self._clear(other)
 
     def _clear(self, slot: Slot) -> None:
-        self._cut(slot, 0, 0)
         self._used.remove(slot)
+        self.cached_keys.remove(slot.keys)
+        slot.keys = ()
+        if slot.is_unsaved:
+            self.lingering.append(slot)
+        else:
+            self._vacate(slot)
+
+    def _vacate(self, slot: Slot) -> None:
+        self._cut(slot, 0, 0)
         self._empty.append(slot)
 
     def _cut(self, slot: Slot, blocks: int, tokens: int) -> None:
         """Leaves a slot with its first blocks, in the room of `tokens`."""
         self.cached_keys.remove(slot.keys[blocks:])
+        for unsaved in slot.saves:
+            unsaved.blocks = min(unsaved.blocks, blocks)
+        if slot.foreign_from >= blocks * BLOCK_TOKENS:
+            slot.foreign_from = _NOWHERE
         if tokens < slot.tokens:
             self._truncate(slot.index, tokens)
         slot.keys = slot.keys[:blocks]

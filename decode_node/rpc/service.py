@@ -1,6 +1,7 @@
 """The Generate RPC: reserves pages, fetches the prompt's KV if told to, and streams tokens."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncGenerator, Callable
 from functools import partial
@@ -9,6 +10,7 @@ import grpc
 from opentelemetry.trace import Span, SpanKind, StatusCode
 
 from decode_node.rpc.intake import Intake
+from decode_node.rpc.store import PagedStore
 from decode_node.rpc.transfer import Fetcher
 from decode_node.scheduling.load import describe
 from decode_node.scheduling.scheduler import SchedulerConfig
@@ -16,6 +18,8 @@ from decode_node.scheduling.sequence import Transfer
 from decode_node.settings import DecodeSettings
 from decode_node.step.core import EngineCore
 from decode_node.step.stream import Failure, Mailbox, NotFiniteError, Stream
+from engine.kv.store.file_format import precision_name
+from engine.kv.store.store import KvStore
 from engine.loading.loaded_model import LoadedModel
 from kvrelay.internal.grammar.compiler import GrammarError, Grammars
 from kvrelay.internal.net.rpc import write_all
@@ -25,6 +29,8 @@ from kvrelay.internal.telemetry import traces
 from kvrelay.v1.decode_pb2 import DecodeRequest, DecodeResponse, Interruption
 from kvrelay.v1.decode_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server
 from kvrelay.v1.node_pb2 import NodeStatus
+
+log = logging.getLogger(__name__)
 
 _MOVE = DecodeResponse(interruption=Interruption(cause=Interruption.CAUSE_DRAINING))
 
@@ -42,6 +48,12 @@ class DecodeNode(Node, DecodeServicer):
         self._mailboxes: set[Mailbox] = set()  # one for each open call
         pages = self._core.pages
         pool = pages.scheduler.pool
+        precision = precision_name(engine.precision, settings.kv_wire_dtype)
+        store = None
+        if not engine.gpu:
+            store = KvStore.open(settings, engine.fingerprint, precision, pages.incoming.spec)
+        elif settings.kv_store_dir:  # no error, since `serve` gives all its nodes the same flags
+            log.warning("A GPU node keeps no KV store. --kv-store-dir serves prefill nodes only.")
         super().__init__(
             settings,
             engine.fingerprint,
@@ -50,9 +62,11 @@ class DecodeNode(Node, DecodeServicer):
             ComputeThread(self._core, engine.host.pool, engine.progress),
             cached_keys=pool.cached_keys[0],
             cached_window_keys=pool.cached_window_keys,
+            store=store,
         )
+        self._paged_store = store and PagedStore(store, self._core, self.compute, engine.speed.cost)
         as_int8 = settings.kv_wire_dtype == "int8"
-        self._fetcher = Fetcher(pages.incoming, self.membership, as_int8=as_int8)
+        self._fetcher = Fetcher(pages.incoming, self.membership, precision, as_int8=as_int8)
 
     def services(self) -> dict[str, Callable[[grpc.aio.Server], None]]:
         own = {"kvrelay.v1.Decode": partial(add_DecodeServicer_to_server, self)}
@@ -66,6 +80,8 @@ class DecodeNode(Node, DecodeServicer):
         status.kernels = self._engine.backend.name
         status.counters.CopyFrom(snapshot.counters)
         self._fetcher.add_to(status, now)
+        if self._paged_store:
+            self._paged_store.add_to(status)
         return status
 
     def open_calls(self) -> int:
@@ -105,7 +121,6 @@ class DecodeNode(Node, DecodeServicer):
         mailbox = stream.mailbox
         arrival = stream.arrival
         self._mailboxes.add(mailbox)
-        self.compute.submit(partial(self._core.add, stream))
 
         async def fetch(transfer: Transfer) -> None:
             with traces.span("transfer", SpanKind.CLIENT, traces.as_parent(span)) as child:
@@ -121,6 +136,10 @@ class DecodeNode(Node, DecodeServicer):
 
         fetching: asyncio.Task[None] | None = None  # a task, so that a preemption can end it
         try:
+            if self._paged_store:
+                await self._paged_store.load_and_add(stream)
+            else:
+                self.compute.submit(partial(self._core.add, stream))
             while True:
                 event = await mailbox.events.get()
                 if isinstance(event, Failure):

@@ -37,7 +37,10 @@ class _Incoming:
 class Fetcher:
     """It lives on the event loop, and owns what is known of the links."""
 
-    def __init__(self, kv: PagedKv, membership: Membership, *, as_int8: bool) -> None:
+    def __init__(
+        self, kv: PagedKv, membership: Membership, precision: str, *, as_int8: bool
+    ) -> None:
+        self._precision = precision
         self._kv = kv
         self._membership = membership
         self._as_int8 = as_int8
@@ -158,5 +161,6 @@ class Fetcher:
                     seconds=now - started,
                     waited_seconds=max(commit.waited_seconds, 0),
                     cached_tokens=min(commit.cached_tokens, transfer.positions.stop),
+                    foreign=commit.precision != self._precision,
                 )
         raise BadTransferError("the stream ended without a commit")

@@ -60,6 +60,7 @@ class EngineCore:
 
     def commit_transfer(self, stream: Stream, result: TransferResult) -> None:
         stream.transfer_result = result
+        stream.block_table.foreign |= result.foreign
         self._scheduler.commit_transfer(stream)
 
     def abort(self, stream: Stream) -> None:
@@ -137,6 +138,7 @@ class EngineCore:
         self._outbox.put_token(stream, logprobs)
         if not stream.has_output:
             self._scheduler.begin_output(stream)
+            self._counters.memory_hit_tokens += max(stream.num_cached - stream.num_loaded, 0)
             # A follower's wait is its leader's prefill, and no sign that this node is short.
             if not stream.has_followed:
                 self._counters.waited_seconds += stream.waited_here()

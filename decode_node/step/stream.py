@@ -34,6 +34,7 @@ class TransferResult(NamedTuple):
     seconds: float = 0.0
     waited_seconds: float = 0.0  # of those, on the prefill node
     cached_tokens: int = 0  # that the prefill node found in its cache
+    foreign: bool = False  # the KV is of another precision than this node's
 
 
 class Mailbox:
@@ -58,6 +59,8 @@ class Stream(Sequence):
     admitted_at: float = 0.0
     received_at: float = field(default_factory=time.monotonic)
     step_seconds: float = 0.0  # its part of the time of the steps that it has run in
+    num_loaded: int = 0  # of its cached tokens, those that were loaded from the store for it
+    load_seconds: float = 0.0
 
     @classmethod
     def of(
@@ -100,7 +103,7 @@ class Stream(Sequence):
 
     def waited_here(self) -> float:
         """Returns the time since it came that went neither on its transfer nor on its steps."""
-        served = self.transfer_result.seconds + self.step_seconds
+        served = self.load_seconds + self.transfer_result.seconds + self.step_seconds
         return max(time.monotonic() - self.received_at - served, 0)
 
     def finish_reason(self) -> common_pb2.FinishReason.ValueType:

@@ -1,7 +1,7 @@
 """Who holds which page of the paged cache, and which prefixes the pages are. No tensors."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from engine.graph.cache_layout import CacheLayout
 from engine.kv.block_table import Block, BlockTable
@@ -28,6 +28,8 @@ class BlockPool(PrefixCache[BlockTable]):
         self._idle: OrderedDict[Block, None] = OrderedDict()  # the least recently used first
         self._block_of: list[dict[bytes, Block]] = [{} for _ in layout.groups]
         self.cached_keys = [CachedKeys() for _ in layout.groups]
+        # Told of a table's cached prefix when the table finds it, and whenever it grows.
+        self.on_use: Callable[[BlockTable, Keys], None] = lambda table, keys: None
 
     @property
     def num_free(self) -> int:
@@ -47,6 +49,10 @@ class BlockPool(PrefixCache[BlockTable]):
         """A prefix counts only if every group can resume after it."""
         return self.layout.windows.usable_blocks(keys, self._block_of[0], self._block_of[-1])
 
+    def cached_block(self, group: int, key: bytes) -> Block | None:
+        """Any thread may ask. A block's pages do not change for as long as this returns it."""
+        return self._block_of[group].get(key)
+
     def match_full_layers(self, keys: Keys) -> int:
         """Counts the leading blocks that the layers without a window have cached, if any do."""
         return held_blocks(keys, self._block_of[0]) if self.layout.windows.share < 1 else 0
@@ -60,11 +66,14 @@ class BlockPool(PrefixCache[BlockTable]):
                 if key in block_of:
                     self._release(block)
                     holding.replace(index, self._hold(block_of[key]))
+                    holding.foreign |= block_of[key].foreign
                 else:
                     block.key = key
+                    block.foreign = holding.foreign
                     block_of[key] = block
                     self.cached_keys[group].add([key])
         holding.num_cached_blocks = len(keys)
+        self.on_use(holding, keys)
 
     def evict(self, room: int) -> bool:
         if room > self.num_free:
@@ -107,7 +116,9 @@ class BlockPool(PrefixCache[BlockTable]):
         for block_of, span in zip(self._block_of, spans, strict=True):
             for key in prefix[span.start :]:
                 table.append(self._hold(block_of[key]))
+                table.foreign |= block_of[key].foreign
         table.num_cached_blocks = len(prefix)
+        self.on_use(table, prefix)
 
     def allocate(self, table: BlockTable, spans: Spans) -> None:
         """Extends the table to the end of `spans`, with blocks of its own. It may evict."""

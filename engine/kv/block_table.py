@@ -15,6 +15,7 @@ class Block:
     pages: list[int]  # one for each of the group's columns
     holders: int = 1
     key: bytes | None = None  # set while it is in the prefix cache
+    foreign: bool = False  # as its table was, when it entered the prefix cache
 
 
 class BlockTable:
@@ -36,6 +37,7 @@ class BlockTable:
         self.pages = array("i")
         self.end = 0  # the position up to which every group has pages
         self.num_cached_blocks = 0  # leading blocks that have been in the prefix cache
+        self.foreign = False  # some of its KV is from a node of another precision
 
     def span(self, group: int) -> range:
         """Returns the indices of the group's blocks."""

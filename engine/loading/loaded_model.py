@@ -13,6 +13,7 @@ from engine.loading.host import Host
 from engine.loading.kv_budget import KvBudget
 from engine.models.config import ModelConfig
 from engine.speed import Speedometer
+from engine.weights.formats.precision import Precision
 from kvrelay.v1.common_pb2 import Fingerprint
 
 
@@ -48,6 +49,7 @@ class LoadedModel:
     budget: KvBudget
     speed: Speedometer
     fingerprint: Fingerprint
+    precision: Precision  # as the flags have it, whatever form the kernels hold the weights in
     gpu: OnGpu | None
     draft: LoadedDraft | None = None
 

@@ -34,5 +34,6 @@ def _load(target: Target) -> LoadedModel:
         budget=cache.budget,
         speed=speed,
         fingerprint=target.model.fingerprint,
+        precision=target.model.precision,
         gpu=cache.gpu,
     )

@@ -142,6 +142,12 @@ class NodeSettings(CommonSettings):
     )
     insecure: bool = flag(False, "Listen beyond loopback with neither a mesh token nor TLS.")
     enable_prefix_caching: bool = flag(True, "Keep the KV of past requests for later ones.")
+    kv_store_dir: str | None = flag(
+        None, "A folder in which KV outlives eviction and restarts. Nodes may share one."
+    )
+    kv_store_bytes: int = flag(
+        64 << 30, "Size cap of --kv-store-dir. The least recently used go first.", parse=parse_size
+    )
     kv_wire_dtype: Literal["auto", "int8"] = flag(
         "auto", "int8 halves the KV on the wire, and rounds it. Either end can ask for it."
     )

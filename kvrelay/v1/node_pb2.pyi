@@ -146,7 +146,7 @@ Global___QueuedWork: _TypeAlias = QueuedWork  # noqa: Y015
 class PrefixChanges(_message.Message):
     """Prefix caches are described by a key for each whole block of 32 tokens: the first 16 bytes of
     SHA-256(previous key, the token ids as little-endian uint32). SHA-256(cache_salt) stands before
-    the first key. A node that holds a key holds those before it.
+    the first key. A node that holds a key holds those before it. This is version 1 of the keys.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -570,6 +570,9 @@ class NodeCounters(_message.Message):
     BUSY_SECONDS_FIELD_NUMBER: _builtins.int
     PROMPT_SECONDS_FIELD_NUMBER: _builtins.int
     WAITED_SECONDS_FIELD_NUMBER: _builtins.int
+    MEMORY_HIT_TOKENS_FIELD_NUMBER: _builtins.int
+    DISK_HIT_TOKENS_FIELD_NUMBER: _builtins.int
+    PEER_HIT_TOKENS_FIELD_NUMBER: _builtins.int
     progress: _builtins.int
     """Advanced by the compute thread at every piece of work, however long the request."""
     computed_tokens: _builtins.int
@@ -587,6 +590,12 @@ class NodeCounters(_message.Message):
     """The sum of the times that prompts waited on this node, for room or for other work. A
     decode node leaves out those that waited for a prefix which another request was making.
     """
+    memory_hit_tokens: _builtins.int
+    """Prompt tokens that it did not compute, since a cache had them: its own memory, its own store,
+    or either of those on an earlier link of a chain.
+    """
+    disk_hit_tokens: _builtins.int
+    peer_hit_tokens: _builtins.int
     def __init__(
         self,
         *,
@@ -598,14 +607,80 @@ class NodeCounters(_message.Message):
         busy_seconds: _builtins.float = ...,
         prompt_seconds: _builtins.float = ...,
         waited_seconds: _builtins.float = ...,
+        memory_hit_tokens: _builtins.int = ...,
+        disk_hit_tokens: _builtins.int = ...,
+        peer_hit_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_seconds", b"busy_seconds", "computed_tokens", b"computed_tokens", "exposed_transfer_seconds", b"exposed_transfer_seconds", "kv_bytes", b"kv_bytes", "preemptions", b"preemptions", "progress", b"progress", "prompt_seconds", b"prompt_seconds", "waited_seconds", b"waited_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_seconds", b"busy_seconds", "computed_tokens", b"computed_tokens", "disk_hit_tokens", b"disk_hit_tokens", "exposed_transfer_seconds", b"exposed_transfer_seconds", "kv_bytes", b"kv_bytes", "memory_hit_tokens", b"memory_hit_tokens", "peer_hit_tokens", b"peer_hit_tokens", "preemptions", b"preemptions", "progress", b"progress", "prompt_seconds", b"prompt_seconds", "waited_seconds", b"waited_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___NodeCounters: _TypeAlias = NodeCounters  # noqa: Y015
+
+@_typing.final
+class StoreStatus(_message.Message):
+    """A node's KV store on disk. The node loads a stored prefix by itself, unless computing is sooner."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STORED_BYTES_FIELD_NUMBER: _builtins.int
+    MAX_BYTES_FIELD_NUMBER: _builtins.int
+    LOAD_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
+    ADDED_FIELD_NUMBER: _builtins.int
+    REMOVED_FIELD_NUMBER: _builtins.int
+    PENDING_WRITES_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
+    READ_BYTES_FIELD_NUMBER: _builtins.int
+    WRITTEN_BYTES_FIELD_NUMBER: _builtins.int
+    DROPPED_WRITES_FIELD_NUMBER: _builtins.int
+    FAULTS_FIELD_NUMBER: _builtins.int
+    stored_bytes: _builtins.int
+    """Of the whole folder, which other nodes and models may share."""
+    max_bytes: _builtins.int
+    load_token_seconds: _builtins.float
+    """The measured time to load one token's KV."""
+    pending_writes: _builtins.int
+    """Prefixes that wait to be written."""
+    failure: _builtins.str
+    """Why the last write failed. Empty if it did not."""
+    read_bytes: _builtins.int
+    """Totals since the node started. A dropped write is a prefix that was not written to its end."""
+    written_bytes: _builtins.int
+    dropped_writes: _builtins.int
+    faults: _builtins.int
+    @_builtins.property
+    def added(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Changes to the stored blocks, each as the first 8 bytes of its key, read as little-endian. A
+        status has a few thousand at most, so a stream's first ones do not have them all. A large store
+        names only the 8th, 16th, 24th and so on of each prefix.
+        """
+
+    @_builtins.property
+    def removed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        stored_bytes: _builtins.int = ...,
+        max_bytes: _builtins.int = ...,
+        load_token_seconds: _builtins.float = ...,
+        added: _abc.Iterable[_builtins.int] | None = ...,
+        removed: _abc.Iterable[_builtins.int] | None = ...,
+        pending_writes: _builtins.int = ...,
+        failure: _builtins.str = ...,
+        read_bytes: _builtins.int = ...,
+        written_bytes: _builtins.int = ...,
+        dropped_writes: _builtins.int = ...,
+        faults: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "dropped_writes", b"dropped_writes", "failure", b"failure", "faults", b"faults", "load_token_seconds", b"load_token_seconds", "max_bytes", b"max_bytes", "pending_writes", b"pending_writes", "read_bytes", b"read_bytes", "removed", b"removed", "stored_bytes", b"stored_bytes", "written_bytes", b"written_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StoreStatus: _TypeAlias = StoreStatus  # noqa: Y015
 
 @_typing.final
 class NodeStatus(_message.Message):
@@ -640,6 +715,7 @@ class NodeStatus(_message.Message):
     PASSES_FIELD_NUMBER: _builtins.int
     PROMPT_STEP_SECONDS_FIELD_NUMBER: _builtins.int
     CORE_POOL_FIELD_NUMBER: _builtins.int
+    STORE_FIELD_NUMBER: _builtins.int
     role: Global___NodeRole.ValueType
     state: Global___NodeState.ValueType
     protocol_version: _builtins.int
@@ -711,6 +787,10 @@ class NodeStatus(_message.Message):
     def prefill(self) -> Global___PrefillLoad: ...
     @_builtins.property
     def passes(self) -> _containers.RepeatedCompositeFieldContainer[Global___PassStatus]: ...
+    @_builtins.property
+    def store(self) -> Global___StoreStatus:
+        """Unset if the node has no store."""
+
     def __init__(
         self,
         *,
@@ -743,10 +823,11 @@ class NodeStatus(_message.Message):
         passes: _abc.Iterable[Global___PassStatus] | None = ...,
         prompt_step_seconds: _builtins.float = ...,
         core_pool: _builtins.str = ...,
+        store: Global___StoreStatus | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cost", b"cost", "counters", b"counters", "decode", b"decode", "identity", b"identity", "prefill", b"prefill", "prefixes", b"prefixes", "window_prefixes", b"window_prefixes"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cost", b"cost", "counters", b"counters", "decode", b"decode", "identity", b"identity", "prefill", b"prefill", "prefixes", b"prefixes", "store", b"store", "window_prefixes", b"window_prefixes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["advertised_address", b"advertised_address", "caches_prefixes", b"caches_prefixes", "chains", b"chains", "coming", b"coming", "core_pool", b"core_pool", "cost", b"cost", "counters", b"counters", "cpus", b"cpus", "decode", b"decode", "device", b"device", "identity", b"identity", "kernels", b"kernels", "kv_tokens_cached", b"kv_tokens_cached", "kv_tokens_held", b"kv_tokens_held", "kv_tokens_total", b"kv_tokens_total", "max_model_len", b"max_model_len", "passes", b"passes", "prefill", b"prefill", "prefixes", b"prefixes", "prompt_step_seconds", b"prompt_step_seconds", "protocol_version", b"protocol_version", "queue", b"queue", "release", b"release", "request_ids", b"request_ids", "role", b"role", "running", b"running", "state", b"state", "waiting", b"waiting", "window_prefixes", b"window_prefixes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["advertised_address", b"advertised_address", "caches_prefixes", b"caches_prefixes", "chains", b"chains", "coming", b"coming", "core_pool", b"core_pool", "cost", b"cost", "counters", b"counters", "cpus", b"cpus", "decode", b"decode", "device", b"device", "identity", b"identity", "kernels", b"kernels", "kv_tokens_cached", b"kv_tokens_cached", "kv_tokens_held", b"kv_tokens_held", "kv_tokens_total", b"kv_tokens_total", "max_model_len", b"max_model_len", "passes", b"passes", "prefill", b"prefill", "prefixes", b"prefixes", "prompt_step_seconds", b"prompt_step_seconds", "protocol_version", b"protocol_version", "queue", b"queue", "release", b"release", "request_ids", b"request_ids", "role", b"role", "running", b"running", "state", b"state", "store", b"store", "waiting", b"waiting", "window_prefixes", b"window_prefixes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

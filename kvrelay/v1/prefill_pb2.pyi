@@ -340,6 +340,7 @@ class Commit(_message.Message):
     COMPUTE_SECONDS_FIELD_NUMBER: _builtins.int
     WAITED_SECONDS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    PRECISION_FIELD_NUMBER: _builtins.int
     compute_seconds: _builtins.float
     """How long the pass computed."""
     waited_seconds: _builtins.float
@@ -348,16 +349,21 @@ class Commit(_message.Message):
     """
     cached_tokens: _builtins.int
     """The leading tokens that were found in the prefix cache, of this node or of an earlier link."""
+    precision: _builtins.str
+    """The --dtype, --quantization and --kv-wire-dtype of all the nodes that computed this KV, such as
+    "bfloat16/int4/auto". Empty if they differ. A node stores only KV of its own precision.
+    """
     def __init__(
         self,
         *,
         compute_seconds: _builtins.float = ...,
         waited_seconds: _builtins.float = ...,
         cached_tokens: _builtins.int = ...,
+        precision: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "compute_seconds", b"compute_seconds", "waited_seconds", b"waited_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "compute_seconds", b"compute_seconds", "precision", b"precision", "waited_seconds", b"waited_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -7,7 +7,7 @@ import math
 import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import grpc
 from opentelemetry.trace import Span, SpanKind
@@ -19,6 +19,7 @@ from kvrelay.internal.net.membership import Membership
 from kvrelay.internal.node.compute_thread import ComputeThread
 from kvrelay.internal.node.watchdog import Watchdog
 from kvrelay.internal.scheduling.prefix_cache import CachedKeys
+from kvrelay.internal.scheduling.stored_prefixes import StoredKeys
 from kvrelay.internal.settings import NodeSettings
 from kvrelay.internal.telemetry import traces
 from kvrelay.v1 import node_pb2, node_pb2_grpc
@@ -36,6 +37,17 @@ STATUS_SECONDS = (0.02, 0.5)  # the shortest and the longest gap between two sta
 _CORES_POLL_SECONDS = 0.05  # lent cores come and go unannounced, and change the node's speed
 
 
+class Store(Protocol):
+    """A node's KV on disk."""
+
+    keys: StoredKeys
+
+    @property
+    def num_pending(self) -> int: ...
+    def status(self) -> node_pb2.StoreStatus: ...
+    def running(self) -> contextlib.AbstractContextManager[None]: ...
+
+
 class Node(node_pb2_grpc.NodeServicer):
     """A role subclasses this, adds its own RPC, and says what its load is."""
 
@@ -48,6 +60,7 @@ class Node(node_pb2_grpc.NodeServicer):
         compute: ComputeThread,
         cached_keys: CachedKeys,
         cached_window_keys: CachedKeys | None = None,
+        store: Store | None = None,
     ) -> None:
         self.settings = settings
         self.identity = NodeIdentity(boot_id=secrets.token_hex(8), fingerprint=fingerprint)
@@ -59,6 +72,7 @@ class Node(node_pb2_grpc.NodeServicer):
         self._vocab_size = vocab_size
         self._cached_keys = cached_keys
         self._cached_window_keys = cached_window_keys or CachedKeys()
+        self._store = store
         self.advertised_address = ""
         self._changed = asyncio.Event()
         self._server: rpc.Server | None = None
@@ -72,6 +86,10 @@ class Node(node_pb2_grpc.NodeServicer):
 
     def open_calls(self) -> int:
         raise NotImplementedError
+
+    def unfinished_work(self) -> int:
+        """Counts what a drain waits for: the open calls, and the writes to the store."""
+        return self.open_calls() + (self._store.num_pending if self._store else 0)
 
     async def begin_drain(self) -> None:
         """Turns new calls away from now on."""
@@ -91,9 +109,11 @@ class Node(node_pb2_grpc.NodeServicer):
         await rpc.write_all(context, self._statuses())
 
     async def _statuses(self) -> AsyncGenerator[NodeStatus, None]:
+        stored_keys = self._store.keys if self._store else StoredKeys()
         with (
             self._cached_keys.watch() as prefix_changes,
             self._cached_window_keys.watch() as window_changes,
+            stored_keys.watch() as write_store_changes,
         ):
             while True:
                 changed = self._changed
@@ -102,6 +122,7 @@ class Node(node_pb2_grpc.NodeServicer):
                 # After the load, so that a prefix is never between coming and held.
                 status.prefixes.CopyFrom(prefix_changes())
                 status.window_prefixes.MergeFrom(window_changes())
+                has_more_keys = write_store_changes(status.store)
                 status.identity.CopyFrom(self.identity)
                 status.state = self.state
                 status.protocol_version = rpc.PROTOCOL_VERSION
@@ -112,13 +133,13 @@ class Node(node_pb2_grpc.NodeServicer):
                 status.chains = True
                 status.cpus = str(CpuList(sorted(self.compute.cores.pinned())))
                 yield status
-                await self._wait_for_change(changed, cores)
+                await asyncio.sleep(STATUS_SECONDS[0])
+                if not has_more_keys:
+                    await self._wait_for_change(changed, cores)
 
     async def _wait_for_change(self, changed: asyncio.Event, cores: int) -> None:
         """Returns when the next status is due."""
-        shortest, longest = STATUS_SECONDS
-        await asyncio.sleep(shortest)
-        for _ in range(round(longest / _CORES_POLL_SECONDS)):
+        for _ in range(round(STATUS_SECONDS[1] / _CORES_POLL_SECONDS)):
             if changed.is_set() or self.compute.cores.width() != cores:
                 return
             with contextlib.suppress(TimeoutError):
@@ -170,7 +191,8 @@ class Node(node_pb2_grpc.NodeServicer):
             watching = tasks.create_task(self.watchdog.run(self._report_state))
             try:
                 await self._report_state()
-                yield server.address
+                with self._store.running() if self._store else contextlib.nullcontext():
+                    yield server.address
             finally:
                 watching.cancel()
                 self.compute.stop()

@@ -34,9 +34,9 @@ def run_until_signalled(node: Node, host: str, port: int, set_hang_timer: HangTi
             log.info("Ready on %s", address)
             await signals.wait()
             await node.begin_drain()
-            await signals.let_finish(node.open_calls, node.settings.drain_timeout)
+            await signals.let_finish(node.unfinished_work, node.settings.drain_timeout)
             node.end_drain()
-            await wait_until(lambda: not node.open_calls(), _HANDOVER_SECONDS)
+            await wait_until(lambda: not node.unfinished_work(), _HANDOVER_SECONDS)
             alive.cancel()  # its timer runs on, in case the compute thread never ends
         await let_tasks_unwind()
 

@@ -1,5 +1,6 @@
 """Names for the prefixes of a prompt, by which nodes cache KV and routers find it."""
 
+import sys
 from array import array
 from bisect import bisect_left
 from collections.abc import Container, Sequence
@@ -10,6 +11,10 @@ BLOCK_TOKENS = 32
 
 Keys = Sequence[bytes]
 
+# Stored KV is named by these keys, and routers and nodes of every release compare them. So whatever
+# else comes to decide a block's KV must join the salt, or the hash of the block where it begins,
+# and leave the keys of plain text as they are. Any other change needs a new version.
+KEY_VERSION = 1
 _KEY_BYTES = 16
 
 
@@ -20,7 +25,7 @@ def block_keys(tokens: Sequence[int], salt: bytes, known: Keys = ()) -> list[byt
     """
     keys = list(known)
     key = keys[-1] if keys else sha256(salt).digest()
-    data = array("I", tokens[len(keys) * BLOCK_TOKENS :]).tobytes()
+    data = _little_endian(tokens[len(keys) * BLOCK_TOKENS :])
     size = 4 * BLOCK_TOKENS
     for end in range(size, len(data) + 1, size):
         key = sha256(key + data[end - size : end]).digest()[:_KEY_BYTES]
@@ -33,3 +38,10 @@ def held_blocks(keys: Keys, held: Container[bytes]) -> int:
     if not keys or keys[0] not in held:
         return 0
     return bisect_left(keys, True, 1, key=lambda key: key not in held)
+
+
+def _little_endian(tokens: Sequence[int]) -> bytes:
+    ids = array("I", tokens)
+    if sys.byteorder == "big":
+        ids.byteswap()
+    return ids.tobytes()

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from kvrelay.internal.scheduling.cost import Cost
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 from kvrelay.internal.scheduling.queueing import AGEING, Rank, rank
+from kvrelay.internal.scheduling.stored_prefixes import StoredPrefixes
 from kvrelay.internal.scheduling.windows import Windows
 from kvrelay.v1.node_pb2 import DecodeLoad, NodeStatus, PassStatus, PrefillLoad
 from router.mesh.routing.candidate import Candidate, Demand, PendingPrefix
@@ -36,6 +37,7 @@ class Ledger:
         self._status_at = 0.0
         self._cached_keys: set[bytes] = set()
         self._cached_window_keys: set[bytes] = set()
+        self._stored = StoredPrefixes()
         self._bookings: dict[str, _Booking] = {}
         self._candidate: Candidate | None = None  # None while it is out of date
 
@@ -63,6 +65,7 @@ class Ledger:
         self._cached_keys.update(status.prefixes.added)
         self._cached_window_keys.difference_update(status.window_prefixes.removed)
         self._cached_window_keys.update(status.window_prefixes.added)
+        self._stored.update(status.store)
         if self._bookings:
             for request_id in status.request_ids:
                 self.release(request_id)
@@ -73,6 +76,7 @@ class Ledger:
         self.status = NodeStatus()
         self._cached_keys = set()
         self._cached_window_keys = set()
+        self._stored = StoredPrefixes()
         self._candidate = None
 
     def book(self, request_id: str, demand: Demand, route: Route, now: float) -> None:
@@ -168,6 +172,7 @@ class Ledger:
             crowded_token_seconds=cost.linear * (num_requests + 1),
             caches_prefixes=status.caches_prefixes,
             cached_keys=self._cached_keys,
+            stored=self._stored,
             pending_prefixes=pending,
             pending_keys={key for each in pending for key in each.keys},
             prompt_step_seconds=status.prompt_step_seconds,

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from kvrelay.internal.scheduling.cost import Cost
 from kvrelay.internal.scheduling.prefix_keys import Keys
 from kvrelay.internal.scheduling.queueing import Rank
+from kvrelay.internal.scheduling.stored_prefixes import StoredPrefixes
 from kvrelay.internal.scheduling.windows import Windows
 from kvrelay.v1.common_pb2 import NodeIdentity
 from kvrelay.v1.node_pb2 import PassStatus, TenantLoad, Waiters
@@ -40,6 +41,7 @@ class Candidate:
     crowded_token_seconds: float  # a token's time if it were shared with each request here
     caches_prefixes: bool
     cached_keys: Container[bytes]  # the blocks in its prefix cache
+    stored: StoredPrefixes  # those on its disk
     pending_prefixes: Sequence[PendingPrefix]
     pending_keys: Container[bytes]  # the blocks of all those prefixes
     prompt_step_seconds: float  # of the step that is running, if it has prompts in it

@@ -17,7 +17,7 @@ class Leg(NamedTuple):
     """One node of a route, and what it would take that node to compute the prompt's KV."""
 
     node: Candidate
-    cached_tokens: int  # leading tokens that it has cached, or will have
+    cached_tokens: int  # leading tokens that it has cached or stored, or will have
     awaits_leader: bool  # another request is still computing some of those
     ready_seconds: float  # until it has those tokens, and on a decode node, room for the rest
     wait_seconds: float  # until the prompt's turn to be computed; at least ready_seconds
@@ -165,7 +165,7 @@ def _leg(
         for each in node.pending_prefixes
         if each.priority is None or each.priority <= demand.priority
     ]
-    usable = node.usable_blocks(keys)
+    usable, load_seconds = node.stored.plan_load(keys, node.usable_blocks(keys), node.cost)
     blocks, leader = find_leader(keys, end, max(usable, begin // BLOCK_TOKENS), leaders)
     cached = (blocks if leader else usable) * BLOCK_TOKENS
     leader_wait = max(leader.ends_at - now, 0.0) if leader else 0.0
@@ -181,4 +181,7 @@ def _leg(
             wait = max(ready, _wait_among_tenants(node, demand, ahead, compute, now))
         elif ahead:
             wait = max(ready, node.queue_ends_at[ahead - 1] - now)
+    if not leader:  # a load begins when the prompt's turn has come, and takes no turn from others
+        ready += load_seconds
+        wait += load_seconds
     return Leg(node, cached, leader is not None, ready, wait, compute, overtaken, end)

@@ -46,12 +46,21 @@ def shortlist(
     rest = sorted(nodes, key=load)
     while rest:
         picked += rest[:count]
-        blocks = max(held_blocks(demand.keys, node.cached_keys) for node in rest[:count])
+        blocks = max(_held_blocks(node, demand) for node in rest[:count])
         if blocks == len(demand.keys):
             break
         key = demand.keys[blocks]  # the first block that none of them has
         rest = [
-            node for node in rest[count:] if key in node.cached_keys or key in node.pending_keys
+            node
+            for node in rest[count:]
+            if key in node.cached_keys
+            or key in node.pending_keys
+            or node.stored.match_prefix(demand.keys) > blocks
         ]
         count = _NUM_HOLDERS
     return picked
+
+
+def _held_blocks(node: Candidate, demand: Demand) -> int:
+    """Counts the leading blocks that the node has in memory or on disk."""
+    return max(held_blocks(demand.keys, node.cached_keys), node.stored.match_prefix(demand.keys))

@@ -1,0 +1,109 @@
+"""A node's KV store: its folder, and the threads that write, read and survey it."""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Self
+
+from engine.kv.spec import CacheSpec
+from engine.kv.store.faults import Faults
+from engine.kv.store.file_format import FileFormat, Namespace
+from engine.kv.store.folder import Folder
+from engine.kv.store.keeper import Keeper
+from engine.kv.store.reader import Reader
+from engine.kv.store.survey import Surveyor
+from engine.kv.store.writer import Writer
+from kvrelay.internal.errors import SetupError
+from kvrelay.internal.paths import user_path
+from kvrelay.internal.scheduling.cost import Cost
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
+from kvrelay.internal.scheduling.stored_prefixes import StoredKeys, worth_loading
+from kvrelay.internal.settings import NodeSettings
+from kvrelay.internal.units import format_size
+from kvrelay.v1.common_pb2 import Fingerprint
+from kvrelay.v1.node_pb2 import StoreStatus
+
+log = logging.getLogger(__name__)
+
+
+class KvStore:
+    def __init__(self, root: Path, max_bytes: int, namespace: Namespace, spec: CacheSpec) -> None:
+        """Touches no file, so a node starts as soon with a full store as with an empty one."""
+        self.keys = StoredKeys()
+        self._max_bytes = max_bytes
+        self._token_bytes = spec.full_token_bytes
+        self._faults = Faults(root)
+        self._has_met_foreign = False
+        folder = Folder(root, namespace)
+        format = FileFormat(namespace, spec)
+        damaged: set[str] = set()
+        keeper = Keeper(folder, max_bytes, self.keys, self._faults)
+        self.reader = Reader(folder, format, damaged, self._faults)
+        self.writer = Writer(folder, format, keeper, damaged, self._faults)
+        self._surveyor = Surveyor(folder, self.keys, keeper, self.writer, self._faults)
+
+    @classmethod
+    def open(
+        cls, settings: NodeSettings, fingerprint: Fingerprint, precision: str, spec: CacheSpec
+    ) -> Self | None:
+        """Returns the store that the settings ask for, if any."""
+        if not settings.kv_store_dir:
+            return None
+        if not settings.enable_prefix_caching:
+            raise SetupError("--kv-store-dir needs prefix caching. Leave out one of the two flags.")
+        root = user_path(settings.kv_store_dir)
+        try:
+            root.mkdir(0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise SetupError(f"Cannot make {root} the --kv-store-dir: {error.strerror}.") from error
+        log.info("KV store in %s, of at most %s", root, format_size(settings.kv_store_bytes))
+        return cls(root, settings.kv_store_bytes, Namespace.of(fingerprint, precision, spec), spec)
+
+    @property
+    def num_pending(self) -> int:
+        """The writes that are queued or running."""
+        return self.writer.num_pending
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Runs the store's threads. They are daemons, so a disk that hangs cannot keep a node."""
+        self.writer.tidy(recount=False)
+        threading.Thread(target=self.writer.run, name="kv-store-writer", daemon=True).start()
+        threading.Thread(target=self._surveyor.run, name="kv-store-survey", daemon=True).start()
+        try:
+            yield
+        finally:
+            self._surveyor.stop()
+            self.writer.stop()
+            self.reader.close()
+
+    def worth_loading(self, blocks: range, cost: Cost) -> bool:
+        """Says whether to load these stored blocks, or to compute them again."""
+        begin = blocks.start * BLOCK_TOKENS
+        return worth_loading(begin, blocks.stop * BLOCK_TOKENS, self._token_seconds, cost)
+
+    def note_foreign(self) -> None:
+        """Says once why some KV is left out. That is no fault, since a mesh may mix precisions."""
+        if not self._has_met_foreign:
+            self._has_met_foreign = True
+            log.info("KV from a node of another precision or an older release is not stored here")
+
+    def status(self) -> StoreStatus:
+        """Returns the figures. Each status stream adds its own changes of `keys`."""
+        return StoreStatus(
+            stored_bytes=self._surveyor.usage.size,
+            max_bytes=self._max_bytes,
+            load_token_seconds=self._token_seconds,
+            read_bytes=self.reader.read_bytes,
+            written_bytes=self.writer.written_bytes,
+            pending_writes=self.writer.num_pending,
+            dropped_writes=self.writer.num_dropped,
+            faults=self._faults.count,
+            failure=self.writer.failure,
+        )
+
+    @property
+    def _token_seconds(self) -> float:
+        return self.reader.byte_seconds * self._token_bytes
