@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from engine.kv.spec import CacheSpec
+from engine.kv.spec import CacheSpec, to_rows
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 
 
@@ -31,7 +31,7 @@ class PagedKv:
         column, page_layer = divmod(layout.cache_layer(layer), layout.page_layers)
         page_of = list(table[column :: layout.num_columns])  # by block
         # In NumPy, as bytes, since its indexed copy moves whole rows and torch's single elements.
-        rows = kv.to(self.spec.dtype).view(torch.uint8).numpy()
+        rows = to_rows(kv, self.spec.dtype).view(torch.uint8).numpy()
         pages = self.tensor.view(torch.uint8).numpy()[:, page_layer, head : head + len(rows)]
         while length := rows.shape[2]:
             index, offset = divmod(first, BLOCK_TOKENS)

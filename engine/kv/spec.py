@@ -9,6 +9,7 @@ from torch import Tensor
 
 from engine.graph.cache_layout import CacheLayout
 from engine.graph.program import Program
+from engine.kv import int8_rows
 from engine.memory import Reservation
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 
@@ -20,7 +21,7 @@ class CacheSpec:
     layout: CacheLayout
     heads: int
     dim: int
-    dtype: torch.dtype
+    dtype: torch.dtype  # torch.int8 stands for the rows of int8_rows.py
 
     @staticmethod
     def of(program: Program, dtype: torch.dtype) -> "CacheSpec":
@@ -34,6 +35,11 @@ class CacheSpec:
     def full_token_bytes(self) -> int:
         """One token's KV in every layer, which is the unit of a cache's room."""
         return self.layers * self._layer_token_bytes
+
+    @property
+    def wire_token_bytes(self) -> int:
+        """The same as a prefill node sends it by default, which is never narrower than 16 bits."""
+        return self.layers * self.heads * 2 * self.dim * max(self.dtype.itemsize, 2)
 
     @property
     def page_bytes(self) -> int:
@@ -65,9 +71,20 @@ class CacheSpec:
 
     def view(self, memory: Tensor, positions: int) -> Tensor:
         """Views bytes as [unit, layer, head, 2, position, dim]. Axis 3 is keys, then values."""
-        unit = (self.layout.page_layers, self.heads, 2, positions, self.dim)
+        unit = (self.layout.page_layers, self.heads, 2, positions, self._row_width)
         return memory.view(self.dtype).view(-1, *unit)
 
     @property
+    def _row_width(self) -> int:
+        return self.dim + int8_rows.SCALE_BYTES if self.dtype == torch.int8 else self.dim
+
+    @property
     def _layer_token_bytes(self) -> int:
-        return self.heads * 2 * self.dim * self.dtype.itemsize
+        return self.heads * 2 * self._row_width * self.dtype.itemsize
+
+
+def to_rows(kv: Tensor, dtype: torch.dtype) -> Tensor:
+    """Converts [..., 2, position, dim] to what a cache of `dtype` holds, unless it is that."""
+    if dtype == torch.int8 and kv.is_floating_point():
+        return int8_rows.quantize(kv)
+    return kv.to(dtype)

@@ -14,6 +14,7 @@ from engine.backends.reference.interpreter import Interpreter
 from engine.graph.backend import Capacity, run_whole
 from engine.graph.batch import Batch, Entry
 from engine.graph.recorder import Ops
+from engine.kv.int8_rows import SCALE_BYTES
 from engine.weights.formats.precision import DTYPES, Precision
 from engine.weights.sources.source import RandomWeights
 
@@ -63,6 +64,8 @@ def make_backend(build, program, precision=FLOAT32, source=None, pool=None):
 def blank_kv(program, units, dtype=torch.float32, positions=32):
     """NaN throughout, so that a kernel that uses an unwritten position is found out."""
     shape = (units, program.layers, program.kv_heads, 2, positions, program.head_dim)
+    if dtype == torch.int8:  # a scale of all ones is NaN
+        return torch.full((*shape[:-1], shape[-1] + SCALE_BYTES), -1, dtype=dtype)
     return torch.full(shape, torch.nan, dtype=dtype)
 
 

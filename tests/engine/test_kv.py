@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from engine.graph.cache_layout import CacheLayout
+from engine.kv import int8_rows
 from engine.kv.paged import PagedKv
 from engine.kv.spec import CacheSpec
 from engine.kv.static import StaticKv
@@ -63,3 +64,22 @@ def test_int8_keeps_small_values_beside_a_large_channel_and_a_large_position():
     error = (int8.dequantize(*int8.quantize(kv)) - kv)[:, :, 1:, 4:]
     assert error[0].abs().max() < 0.02
     assert error[1].square().mean().sqrt() < 0.15  # one scale for each channel would give 0.2
+
+
+@pytest.mark.parametrize("dim", [64, 96, 20])
+def test_int8_rows_keep_a_keys_small_channels_beside_a_large_one(dim):
+    kv = torch.randn(3, 2, 50, dim, generator=torch.Generator().manual_seed(0))
+    kv[:, 0, :, 3] += 100
+    rows = int8_rows.quantize(kv)
+    assert rows.shape == (3, 2, 50, dim + 2)
+    keys, values = (int8_rows.dequantize(rows) - kv).square().mean((0, 2, 3)).sqrt()
+    assert keys < 0.3 / (dim & -dim) ** 0.5  # unrotated, it would be 0.23
+    assert values < 0.007
+
+
+def test_an_int8_cache_rounds_floats_and_copies_its_own_rows():
+    kv = PagedKv(CacheSpec(CacheLayout.full(1), 3, 16, torch.int8), num_pages=2)
+    values = torch.randn(3, 2, 32, 16).bfloat16()
+    kv.write([0], 0, 0, 0, values)
+    kv.write([1], 0, 0, 0, kv.tensor[0, 0])
+    assert torch.equal(kv.tensor[1, 0], int8_rows.quantize(values))

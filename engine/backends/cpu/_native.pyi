@@ -24,6 +24,12 @@ class Format(Enum):
     int4 = 4
     rotated_int8 = 5
 
+class KvType(Enum):
+    float32 = 0
+    bfloat16 = 1
+    float16 = 2
+    int8 = 3
+
 class Extent(Enum):
     BATCH = 0
     TILE = 1
@@ -83,6 +89,6 @@ class Workspace:
     def __init__(
         self, graph: Graph, pool: Pool, rows: int, tile_rows: int, sequences: int, samples: int, /
     ) -> None: ...
-    def load(self, batch: Batch, kv: NDArray[np.uint8], format: Format) -> None: ...
+    def load(self, batch: Batch, kv: NDArray[np.uint8], type: KvType) -> None: ...
     def run(self, ops: range, rows: range, heads: range, /) -> None: ...
     def buffer(self, index: int, /) -> NDArray[np.float32]: ...

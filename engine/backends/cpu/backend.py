@@ -13,10 +13,9 @@ from engine.graph.backend import Capacity, MissingKernelError
 from engine.graph.batch import Batch
 from engine.graph.plan import Plan
 from engine.graph.program import Experts, Matrix, Program, Value, Vector
-from engine.weights.formats.precision import DTYPES
 from engine.weights.sources.source import read_vector
 
-_KV_FORMATS = {dtype: _native.Format[name] for name, dtype in DTYPES.items()}
+_KV_TYPES = {getattr(torch, each.name): each for each in _native.KvType}
 
 
 class NativeBackend:
@@ -78,7 +77,7 @@ class NativeWorkspace:
         self._native = native
 
     def load(self, batch: Batch, kv: Tensor) -> None:
-        self._native.load(batch, kv.view(torch.uint8).numpy(), _KV_FORMATS[kv.dtype])
+        self._native.load(batch, kv.view(torch.uint8).numpy(), _KV_TYPES[kv.dtype])
 
     def run(self, ops: range, rows: range, heads: range) -> None:
         self._native.run(ops, rows, heads)

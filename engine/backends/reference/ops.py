@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.graph.batch import Batch
+from engine.kv import int8_rows
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,14 @@ class ForwardContext:
     batch: Batch
     kv: Tensor
     rows: range
+
+    @property
+    def has_int8_kv(self) -> bool:
+        return self.kv.dtype == torch.int8
+
+    @property
+    def head_dim(self) -> int:
+        return self.kv.shape[-1] - (int8_rows.SCALE_BYTES if self.has_int8_kv else 0)
 
     def units(self, layer: int) -> Tensor:
         """Returns the view [unit, head, 2, position, dim] that the layer's tables index."""
@@ -116,7 +125,7 @@ def rope(context: ForwardContext, x: Tensor, angles: Tensor, interleaved: bool) 
     """
     n = angles.shape[1]
     cos, sin = angles[:, None].chunk(2, -1)
-    heads = torch.unflatten(x, 1, (-1, context.kv.shape[-1]))
+    heads = torch.unflatten(x, 1, (-1, context.head_dim))
     a, b = (slice(0, n, 2), slice(1, n, 2)) if interleaved else (slice(n // 2), slice(n // 2, n))
     out = heads.clone()
     out[..., a] = heads[..., a] * cos - heads[..., b] * sin
@@ -125,10 +134,13 @@ def rope(context: ForwardContext, x: Tensor, angles: Tensor, interleaved: bool) 
 
 
 def store_kv(context: ForwardContext, keys: Tensor, values: Tensor, layer: int) -> None:
-    _, _, heads, _, unit, dim = context.kv.shape
-    both = torch.stack([x.reshape(-1, heads, dim) for x in (keys, values)], 2)
-    largest = torch.finfo(context.kv.dtype).max
-    both = both.clamp(-largest, largest).to(context.kv.dtype)
+    _, _, heads, _, unit, _ = context.kv.shape
+    both = torch.stack([x.reshape(-1, heads, context.head_dim) for x in (keys, values)], 2)
+    if context.has_int8_kv:
+        both = int8_rows.quantize(both.movedim(0, 2)).movedim(2, 0)
+    else:
+        largest = torch.finfo(context.kv.dtype).max
+        both = both.clamp(-largest, largest).to(context.kv.dtype)
     for rows, positions, table in context.sequences(layer):
         context.units(layer)[table[positions // unit], :, :, positions % unit] = both[rows]
 
@@ -140,15 +152,16 @@ def attention(
 
     With a `window`, to that many positions at most, its own included.
     """
-    unit, dim = context.kv.shape[-2:]
+    unit = context.kv.shape[-2]
     out = torch.empty_like(queries)
     for rows, positions, table in context.sequences(layer):
         end = int(positions[-1]) + 1
         reach = window or end
         past = torch.arange(max(0, int(positions[0]) + 1 - reach), end, device=out.device)
-        both = context.units(layer)[table[past // unit], :, :, past % unit].float()
-        keys, values = both.permute(2, 1, 0, 3)[:, None]  # each [1, head, position, dim]
-        heads = queries[rows].reshape(1, len(positions), -1, dim).transpose(1, 2)
+        both = context.units(layer)[table[past // unit], :, :, past % unit].movedim(0, 2)
+        both = int8_rows.dequantize(both) if context.has_int8_kv else both.float()
+        keys, values = both[None].unbind(2)  # each [1, head, position, dim]
+        heads = queries[rows].reshape(1, len(positions), -1, context.head_dim).transpose(1, 2)
         # An explicit mask, because is_causal is wrong after a cached prefix.
         seen = (past <= positions[:, None]) & (past > positions[:, None] - reach)
         mixed = functional.scaled_dot_product_attention(

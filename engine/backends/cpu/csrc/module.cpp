@@ -59,11 +59,12 @@ Batch batch_of(nb::handle batch) {
 }
 
 // `bytes` is the cache with its last axis viewed as bytes.
-KvCache kv_of(const Array<uint8_t, 6>& bytes, Format format) {
-  require(format <= Format::kFloat16 && bytes.shape(3) == 2, "not a KV cache");
-  const long dim = bytes.shape(5) / (format == Format::kFloat32 ? 4 : 2);
+KvCache kv_of(const Array<uint8_t, 6>& bytes, KvType type) {
+  require(bytes.shape(3) == 2, "not a KV cache");
   const int64_t* shape = bytes.shape_ptr();
-  return {bytes.data(), format, shape[0], shape[1], shape[2], shape[4], dim};
+  const long dim = type == KvType::kInt8 ? shape[5] - kKvScaleBytes
+                                         : shape[5] / (type == KvType::kFloat32 ? 4 : 2);
+  return {bytes.data(), type, shape[0], shape[1], shape[2], shape[4], dim};
 }
 
 const Kernels& kernels_named(const std::string& name) {
@@ -88,6 +89,11 @@ void bind_operands(nb::module_& m) {
       .value("int8", Format::kInt8)
       .value("int4", Format::kInt4)
       .value("rotated_int8", Format::kRotatedInt8);
+  nb::enum_<KvType>(m, "KvType")
+      .value("float32", KvType::kFloat32)
+      .value("bfloat16", KvType::kBfloat16)
+      .value("float16", KvType::kFloat16)
+      .value("int8", KvType::kInt8);
   nb::enum_<Extent>(m, "Extent")
       .value("BATCH", Extent::kBatch)
       .value("TILE", Extent::kTile)
@@ -175,12 +181,12 @@ void bind_workspace(nb::module_& m) {
           nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def(
           "load",
-          [](BoundWorkspace& self, nb::object batch, Array<uint8_t, 6> kv, Format format) {
-            self.load(batch_of(batch), kv_of(kv, format));
+          [](BoundWorkspace& self, nb::object batch, Array<uint8_t, 6> kv, KvType type) {
+            self.load(batch_of(batch), kv_of(kv, type));
             self.batch = batch;
             self.kv = kv;
           },
-          "batch"_a, "kv"_a.noconvert(), "format"_a)
+          "batch"_a, "kv"_a.noconvert(), "type"_a)
       .def("run",
            [](BoundWorkspace& self, nb::handle ops, nb::handle rows, nb::handle heads) {
              const Range op_range = range_of(ops);

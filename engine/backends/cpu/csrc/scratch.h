@@ -10,9 +10,9 @@ constexpr long linear_scratch_bytes(long rows, long inputs) {
   return round_up(rows, 16) * (2 * round_up(inputs, kGroup) + sizeof(Line));
 }
 
-// Room for each split's unnormalised output, with a line for its maximum and sum.
-constexpr long attention_scratch_bytes(long sequences, long heads, long dim) {
-  return sequences * heads * kMaxSplits * (dim * sizeof(float) + sizeof(Line));
+// Room for each split's query and unnormalised output, with lines for its sums and maximum.
+constexpr long attention_scratch_bytes(long rows, long heads, long dim) {
+  return rows * heads * kMaxSplits * 2 * (dim * sizeof(float) + sizeof(Line));
 }
 
 struct MixtureShape {

@@ -13,7 +13,8 @@ constexpr int kStripColumns = 32;  // outputs are padded to this, two panels
 constexpr int kGroup = 32;         // inputs are padded to this, and quantised in such groups
 constexpr int kRun = 32;           // KV is contiguous over this many aligned positions
 constexpr int kMaxHeadDim = 256;
-constexpr int kMaxSplits = 16;  // most pieces that decode attention cuts a sequence into
+constexpr int kMaxSplits = 16;     // most pieces that decode attention cuts a sequence into
+constexpr int kMaxDecodeRows = 8;  // most rows of one sequence that decode attention takes
 
 constexpr long ceil_div(long n, long unit) { return (n + unit - 1) / unit; }
 constexpr long round_up(long n, long unit) { return ceil_div(n, unit) * unit; }
@@ -96,20 +97,26 @@ struct LayerTable {
   long stride, layer;
 };
 
+enum class KvType { kFloat32, kBfloat16, kFloat16, kInt8 };
+constexpr int kKvScaleBytes = 2;  // after the codes of an int8 row
+
 // [unit, layer, head, 2, position, dim]. A unit is a page of the paged cache, or a whole slot of
 // the static one, so one kernel serves both.
 struct KvCache {
   void* data;
-  Format format;
+  KvType type;
   long units, layers, heads, unit_positions, dim;
 
   template <class T>
   T* key(const LayerTable& table, long head, long position) const {
     const long unit = table.units[position / unit_positions * table.stride];
     const long plane = (unit * layers + table.layer) * heads + head;
-    return static_cast<T*>(data) + (plane * 2 * unit_positions + position % unit_positions) * dim;
+    return static_cast<T*>(data) +
+           (plane * 2 * unit_positions + position % unit_positions) * width();
   }
-  long key_to_value() const { return unit_positions * dim; }
+  // The elements of one position's key or value.
+  long width() const { return type == KvType::kInt8 ? dim + kKvScaleBytes : dim; }
+  long key_to_value() const { return unit_positions * width(); }
 };
 
 // The rows of one step. batch.py describes the arrays.

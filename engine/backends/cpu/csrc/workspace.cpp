@@ -29,9 +29,9 @@ Workspace::Workspace(const Graph& graph, Pool& pool, Capacity capacity)
     buffers_.push_back({data, rows, buffer.width, stride});
   }
   const long rows = std::max(capacity.tile_rows, capacity.samples);
-  long bytes =
-      std::max(linear_scratch_bytes(rows, graph.widest_input_),
-               attention_scratch_bytes(capacity.sequences, graph.query_heads_, graph.head_dim_));
+  const long decode_rows = std::min(capacity.rows, capacity.sequences * kMaxDecodeRows);
+  long bytes = std::max(linear_scratch_bytes(rows, graph.widest_input_),
+                        attention_scratch_bytes(decode_rows, graph.query_heads_, graph.head_dim_));
   for (const MixtureShape& shape : graph.mixtures_) {
     bytes = std::max(bytes, MixtureScratch(shape, rows).bytes);
   }

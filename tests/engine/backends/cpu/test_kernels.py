@@ -13,14 +13,13 @@ from engine.backends.cpu.packed_model import precision_on
 from engine.graph.batch import Batch, Entry
 from engine.graph.program import Matrix, Vector
 from engine.graph.recorder import Ops
-from engine.weights.formats.precision import DTYPES, round_to
+from engine.weights.formats.precision import round_to
 from engine.weights.formats.rotation import ROTATED_INT8
 from engine.weights.sources.source import RandomWeights
 from tests.engine.harness import (
     BUILDS,
     PRECISIONS,
     ROTATED,
-    blank_kv,
     every_build,
     every_format,
     fastest_build_first,
@@ -29,8 +28,6 @@ from tests.engine.harness import (
     randn,
     run,
 )
-
-every_dtype = pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
 
 
 @fastest_build_first
@@ -162,70 +159,3 @@ def test_rope(build, interleaved, dim, turned):
     batch = Batch([Entry([0] * 9, 0, [0]), Entry([0] * 2, 131_000, [0] * 4096)])
     x = [randn(11, 3 * dim)]
     assert_close(run(build, program, x, batch), run("reference", program, x, batch))
-
-
-@every_build
-@every_dtype
-def test_store_kv_rounds_as_torch_does(build, dtype):
-    def record(ops, keys, values):
-        ops.store_kv(keys, values, 1)
-        return keys
-
-    program = one_op(record, 96, 96, kv_heads=2, head_dim=48)
-    batch = Batch([Entry([0] * 40, 30, [2, 0, 3]), Entry([0], 5, [1])])
-    # From float16's subnormals to beyond its range, and values that lie halfway between two.
-    keys = randn(41, 96) * 10.0 ** torch.linspace(-7, 6, 41)[:, None]
-    halfway = 1 + torch.arange(41 * 96.0).view(41, 96) * 2**-11
-    caches = [blank_kv(program, 4, dtype) for _ in range(2)]
-    for name, kv in zip((build, "reference"), caches, strict=True):
-        run(name, program, [keys, halfway], batch, kv)
-    assert_close(*caches, rtol=0, atol=0, equal_nan=True)
-
-
-@fastest_build_first
-@every_dtype
-@settings(max_examples=20)
-@given(
-    # (cached positions, queries) for each sequence
-    spans=st.lists(
-        st.tuples(st.integers(0, 300), st.just(1) | st.integers(1, 70)), min_size=1, max_size=4
-    ),
-    kv_heads=st.integers(1, 3),
-    group=st.integers(1, 7),
-    dim=st.sampled_from([16, 48, 64, 80, 96, 128]),
-    unit=st.sampled_from([32, 1024]),
-    window=st.just(0) | st.integers(1, 200),
-)
-@example(
-    spans=[(0, 1), (2100, 1), (31, 1), (32, 1)], kv_heads=1, group=3, dim=64, unit=32, window=0
-)
-@example(spans=[(2100, 1), (700, 1), (5, 1)], kv_heads=1, group=3, dim=64, unit=32, window=600)
-@example(spans=[(0, 193), (95, 2)], kv_heads=1, group=2, dim=256, unit=32, window=0)
-@example(spans=[(0, 400), (130, 9)], kv_heads=1, group=1, dim=80, unit=32, window=101)
-@example(spans=[(0, 200), (63, 1)], kv_heads=1, group=1, dim=16, unit=32, window=1)
-def test_attention(build, dtype, spans, kv_heads, group, dim, unit, window):
-    width = kv_heads * group * dim
-    program = one_op(
-        lambda ops, q: ops.attention(q, 1, dim**-0.5, window),
-        width,
-        kv_heads=kv_heads,
-        head_dim=dim,
-    )
-    needs = [-(-(first + count) // unit) for first, count in spans]
-    kv, entries = blank_kv(program, sum(needs), dtype, unit), []
-    tables = torch.randperm(sum(needs), generator=torch.Generator().manual_seed(0)).split(needs)
-    for (first, count), table in zip(spans, tables, strict=True):
-        # Keys that no query sees stay NaN.
-        at = torch.arange(max(0, first + 1 - window) if window else 0, first + count)
-        kv[table[at // unit], 1, :, :, at % unit] = randn(len(at), kv_heads, 2, dim).to(dtype)
-        entries.append(Entry([0] * count, first, table.tolist()))
-    batch = Batch(entries)
-    queries = [2 * randn(len(batch), width, seed=1)]
-
-    rounds = dtype == torch.bfloat16 and has_bf16_products(build)  # queries and weights
-    assert_close(
-        run(build, program, queries, batch, kv),
-        run("reference", program, queries, batch, kv),
-        rtol=0,
-        atol=0.04 if rounds else 2e-5,
-    )

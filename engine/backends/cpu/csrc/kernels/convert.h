@@ -87,6 +87,17 @@ INLINE void store(F16* to, F32 x) {
 #endif
 }
 
+INLINE F32 load(const int8_t* from) {
+#if defined(__AVX512F__)
+  return to_float((I32)_mm512_cvtepi8_epi32(read<__m128i>(from)));
+#elif defined(__AVX2__)
+  return to_float((I32)_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
+#else
+  using Bytes = int8_t __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(read<Bytes>(from), F32);
+#endif
+}
+
 INLINE void store_low_bytes(int8_t* to, I32 x) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   const I32 gathered = (I32)_mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
@@ -96,14 +107,6 @@ INLINE void store_low_bytes(int8_t* to, I32 x) {
   using Bytes = int8_t __attribute__((vector_size(kLanes)));
   write(to, __builtin_convertvector(x, Bytes));
 #endif
-}
-
-// Calls body with a value of the type that `kv` holds.
-template <class Body>
-INLINE void with_kv_type(const KvCache& kv, const Body& body) {
-  if (kv.format == Format::kBfloat16) return body(Bf16{});
-  if (kv.format == Format::kFloat16) return body(F16{});
-  body(float{});
 }
 
 }  // namespace kvrelay::KVRELAY_BUILD

@@ -117,22 +117,4 @@ inline void rope(const KernelContext& context, Rows out, Rows x, Rows angles, bo
   });
 }
 
-inline void store_kv(const KernelContext& context, Rows keys, Rows values, long layer) {
-  const KvCache& kv = context.kv;
-  with_kv_type(kv, [&]<class T>(T) {
-    for_rows(context, keys.count, [&](long r) {
-      const long row = context.first_row + r, sequence = context.batch.sequence_of(row);
-      const long position = context.batch.position(sequence, row);
-      const LayerTable table = context.batch.layer_table(sequence, layer, kv);
-      for (long head = 0; head < kv.heads; head++) {
-        T* key = kv.key<T>(table, head, position);
-        for (long d = 0; d < kv.dim; d += kLanes) {
-          store(key + d, load(keys[r] + head * kv.dim + d));
-          store(key + kv.key_to_value() + d, load(values[r] + head * kv.dim + d));
-        }
-      }
-    });
-  });
-}
-
 }  // namespace kvrelay::KVRELAY_BUILD

@@ -5,6 +5,7 @@
 // not given those instructions, a software model stands in for them.
 #pragma once
 
+#include <bit>
 #include <cstring>
 #include <type_traits>
 #include <utility>
@@ -77,6 +78,7 @@ INLINE F32 multiply_add(F32 sum, F32 a, F32 b) {
 }
 
 INLINE F32 splat(float x) { return x - F32{}; }
+INLINE F32 abs(F32 x) { return (F32)((U32)x & 0x7fffffff); }
 INLINE F32 to_float(I32 x) { return __builtin_convertvector(x, F32); }
 
 // Lane i of the result is lane pick(i) of a followed by b.

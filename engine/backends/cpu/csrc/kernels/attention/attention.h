@@ -11,22 +11,21 @@ inline void attention(const KernelContext& context, Rows out, Rows queries, long
   const long reach = window ? std::min<long>(window, INT32_MAX) : INT32_MAX;
   const Batch& batch = context.batch;
   const long end = context.first_row + queries.count;
-  auto single = [&](long s) { return batch.starts[s + 1] - batch.starts[s] == 1; };
+  auto is_short = [&](long s) { return batch.starts[s + 1] - batch.starts[s] <= kMaxDecodeRows; };
   with_kv_type(context.kv, [&]<class T>(T) {
-    for (long row = context.first_row, count; row < end; row += count) {
-      const long sequence = batch.sequence_of(row);
-      auto part = [&](Rows all) {
-        return Rows{all[row - context.first_row], count, all.width, all.stride};
-      };
-      if (single(sequence)) {
-        for (count = 1; row + count < end && single(sequence + count);) count++;
-        const Range sequences{sequence, sequence + count};
-        DecodeAttention<T>(context, sequences, part(out), part(queries), layer, scale, reach).run();
+    for (Range rows{context.first_row, context.first_row}; rows.end < end;) {
+      const long sequence = batch.sequence_of(rows.end);
+      long next = sequence + 1;
+      while (is_short(sequence) && batch.starts[next] < end && is_short(next)) next++;
+      rows = {rows.end, std::min<long>(end, batch.starts[next])};
+      const Range part{rows.begin - context.first_row, rows.end - context.first_row};
+      if (is_short(sequence)) {
+        DecodeAttention<T>(context, rows, out.part(part), queries.part(part), layer, scale, reach)
+            .run();
       } else {
-        count = std::min<long>(end, batch.starts[sequence + 1]) - row;
-        prefill_attention<T>(
-            context, {part(queries), part(out), batch.layer_table(sequence, layer, context.kv),
-                      batch.position(sequence, row), scale, reach});
+        prefill_attention<T>(context, {queries.part(part), out.part(part),
+                                       batch.layer_table(sequence, layer, context.kv),
+                                       batch.position(sequence, rows.begin), scale, reach});
       }
     }
   });

@@ -1,219 +1,173 @@
-// Attention for sequences that have one query each. This is bound by reading the KV.
+// Attention for sequences that have a few queries each. This is bound by reading the KV.
 //
-// A task is one split of one sequence's KV head, for all its query heads, so each key is read once.
-// The splits are merged afterwards. They depend on the length alone, so a result never depends on
-// the batch or on the threads.
+// A task is one split of one sequence's KV head, for all its rows and query heads, so each key is
+// read once. The splits are merged afterwards. They depend on a row's position alone, so a result
+// never depends on the batch, on the threads, or on the rows that are verified beside it.
 #pragma once
 
-#include "../../kernels.h"
-#include "../multiply.h"
-#include "../rowwise.h"
+#include "runs.h"
 
 namespace kvrelay::KVRELAY_BUILD {
-
-constexpr int kHeadTile = kRegisters == 16 ? 3 : 4;  // query heads that share a loaded key
-
-// One query head's result over one split, in attention_scratch_bytes' layout.
-struct Partial {
-  float* output;  // [dim], not yet divided by total
-  long dim;
-  float& maximum() const { return output[dim]; }
-  float& total() const { return output[dim + 1]; }
-  Partial operator+(long heads) const { return {output + heads * (dim + kPanelColumns), dim}; }
-};
-
-// Up to kRun positions of one KV head.
-template <class T>
-struct KvRun {
-  const T *keys, *values;
-  long count, dim;
-  long ahead;  // from this run's elements to the next run's, for prefetching
-};
-
-// Reads up to three keys past `count`. They are inside the unit, and their scores are not used.
-template <int heads, class T>
-INLINE void score_run(const KvRun<T>& run, const float* queries, float (*scores)[kRun]) {
-  const long dim = run.dim;
-  for (long key = 0; key < run.count; key += 4) {
-    const T* keys = run.keys + key * dim;
-    F32 sums[heads][4] = {};
-    for (long d = 0; d < dim; d += kLanes) {
-      UNROLL for (size_t i = 0; i < 4 * kLanes; i += sizeof(Line) / sizeof(T)) {
-        prefetch(keys + run.ahead + 4 * d + i);
-      }
-      F32 query[heads];
-      UNROLL for (int h = 0; h < heads; h++) query[h] = load(queries + h * dim + d);
-      UNROLL for (int k = 0; k < 4; k++) {
-        const F32 part = load(keys + k * dim + d);
-        UNROLL for (int h = 0; h < heads; h++) sums[h][k] += query[h] * part;
-      }
-    }
-    UNROLL for (int h = 0; h < heads; h++) write(scores[h] + key, sums_of(sums[h]));
-  }
-}
-
-// Turns scores into weights in place. Returns the factor for what has been summed before.
-INLINE float soften_run(float* scores, long count, float scale, Partial partial) {
-  F32 scaled[kRun / kLanes], largest = splat(partial.maximum()), total{};
-  UNROLL for (int i = 0; i < kRun; i += kLanes) {
-    const auto valid = lane_numbers() < static_cast<int>(count - i);
-    scaled[i / kLanes] = valid ? load(scores + i) * scale : splat(-kInfinity);
-    largest = max(largest, scaled[i / kLanes]);
-  }
-  const float maximum = max_of(largest), shrink = exp2(splat(partial.maximum() - maximum))[0];
-  UNROLL for (int i = 0; i < kRun; i += kLanes) {
-    const F32 weights = exp2(scaled[i / kLanes] - maximum);
-    store(scores + i, weights);
-    total += weights;
-  }
-  partial.maximum() = maximum;
-  partial.total() = partial.total() * shrink + sum_of(total);
-  return shrink;
-}
-
-template <int heads, int vectors, class T>
-INLINE void add_values(const KvRun<T>& run, long d, const float (*weights)[kRun],
-                       const float* shrinks, Partial partials) {
-  F32 sums[heads][vectors];
-  UNROLL for (int h = 0; h < heads; h++) {
-    UNROLL for (int v = 0; v < vectors; v++) {
-      sums[h][v] = load((partials + h).output + d + v * kLanes) * shrinks[h];
-    }
-  }
-  for (long key = 0; key < run.count; key++) {
-    const T* values = run.values + key * run.dim + d;
-    UNROLL for (size_t i = 0; i < vectors * kLanes; i += sizeof(Line) / sizeof(T)) {
-      prefetch(run.values + run.ahead + d * kRun + key * vectors * kLanes + i);
-    }
-    F32 weight[heads];
-    UNROLL for (int h = 0; h < heads; h++) weight[h] = splat(weights[h][key]);
-    UNROLL for (int v = 0; v < vectors; v++) {
-      const F32 part = load(values + v * kLanes);
-      UNROLL for (int h = 0; h < heads; h++) {
-        sums[h][v] = multiply_add(sums[h][v], weight[h], part);
-      }
-    }
-  }
-  UNROLL for (int h = 0; h < heads; h++) {
-    UNROLL for (int v = 0; v < vectors; v++) {
-      store((partials + h).output + d + v * kLanes, sums[h][v]);
-    }
-  }
-}
-
-template <int heads, class T>
-void attend_run(const KvRun<T> run, const float* queries, float scale, Partial partials) {
-  alignas(64) float scores[heads][kRun] = {};
-  float shrinks[heads];
-  score_run<heads>(run, queries, scores);
-  UNROLL for (int h = 0; h < heads; h++) {
-    shrinks[h] = soften_run(scores[h], run.count, scale, partials + h);
-  }
-  long d = 0;
-  for (; d + 4 * kLanes <= run.dim; d += 4 * kLanes) {
-    add_values<heads, 4>(run, d, scores, shrinks, partials);
-  }
-  for (; d < run.dim; d += kLanes) add_values<heads, 1>(run, d, scores, shrinks, partials);
-}
 
 template <class T>
 class DecodeAttention {
  public:
-  // `sequences` are consecutive, and row i of `out` and `queries` is the query of the i-th.
-  // Each sees the last `reach` positions.
-  DecodeAttention(const KernelContext& context, Range sequences, Rows out, Rows queries, long layer,
+  // `out` and `queries` hold `rows` of the batch. Each sees the last `reach` positions.
+  DecodeAttention(const KernelContext& context, Range rows, Rows out, Rows queries, long layer,
                   float scale, long reach)
       : context_(context),
+        batch_(context.batch),
         kv_(context.kv),
-        sequences_(sequences),
+        rows_(rows),
+        sequences_{batch_.sequence_of(rows.begin), batch_.sequence_of(rows.end - 1) + 1},
         out_(out),
         queries_(queries),
         layer_(layer),
         reach_(reach),
         scale_(scale * kLog2e),
         group_(queries.width / kv_.dim / kv_.heads) {
-    for (long r = 0; r < sequences.size(); r++) splits_ = std::max(splits_, splits_of(r));
+    for (long sequence = sequences_.begin; sequence < sequences_.end; sequence++) {
+      for_bundles(sequence, [&](const Bundle& b) { splits_ = std::max(splits_, b.splits.size()); });
+    }
   }
 
   void run() const {
-    const long heads = context_.heads.size();
-    context_.pool.run(sequences_.size() * heads * splits_, 4, [&](Range tasks) {
+    const Range heads = context_.heads;
+    context_.pool.run(sequences_.size() * heads.size() * splits_, 4, [&](Range tasks) {
       for (long task = tasks.begin; task < tasks.end; task++) {
-        const long row = task / splits_ / heads, split = task % splits_;
-        if (split < splits_of(row))
-          attend(row, context_.heads.begin + task / splits_ % heads, split);
+        const long head = heads.begin + task / splits_ % heads.size(), split = task % splits_;
+        for_bundles(sequences_.begin + task / splits_ / heads.size(), [&](const Bundle& bundle) {
+          if (split < bundle.splits.size()) attend(bundle, head, split);
+        });
       }
     });
-    for_rows(context_, sequences_.size(), [&](long row) {
-      for (long head = context_.heads.begin; head < context_.heads.end; head++) {
-        for (long member = 0; member < group_; member++) merge(row, head, member);
-      }
+    for_rows(context_, rows_.size(), [&](long r) {
+      const long row = rows_.begin + r;
+      for_bundles(batch_.sequence_of(row), [&](const Bundle& bundle) {
+        if (!bundle.rows.contains(row)) return;
+        for (long head = heads.begin; head < heads.end; head++) {
+          for (long member = 0; member < group_; member++) merge(bundle, row, head, member);
+        }
+      });
     });
   }
 
  private:
-  long length_of(long row) const { return context_.batch.firsts[sequences_.begin + row] + 1; }
-  long oldest_of(long row) const { return std::max(0L, length_of(row) - reach_); }
-  // The positions that are cut into splits, from the start of the oldest one's run.
-  Range covered(long row) const { return {oldest_of(row) / kRun * kRun, length_of(row)}; }
-  long span_of(long row) const {
-    return std::max(4L * kRun, round_up(ceil_div(covered(row).size(), kMaxSplits), kRun));
+  // Rows of one sequence that cut it alike, at the multiples of `span`. That is all its rows, but
+  // for the one step in hundreds at which the span grows.
+  struct Bundle {
+    long sequence;
+    Range rows;
+    long span;
+    Range splits;
+  };
+
+  Range seen_by(long sequence, long row) const {
+    const long length = batch_.position(sequence, row) + 1;
+    return {std::max(0L, length - reach_), length};
   }
-  long splits_of(long row) const { return ceil_div(covered(row).size(), span_of(row)); }
-  Partial partials_of(long row, long head, long split) const {
+  // One split is kept in hand, since a window does not start at a multiple of the span.
+  long span_of(long sequence, long row) const {
+    const long positions = seen_by(sequence, row).size() + kMaxDecodeRows;
+    return std::max(4L * kRun, round_up(ceil_div(positions, kMaxSplits - 1), kRun));
+  }
+
+  template <class Body>
+  void for_bundles(long sequence, const Body& body) const {
+    const long end = std::min<long>(rows_.end, batch_.starts[sequence + 1]);
+    for (long row = std::max<long>(rows_.begin, batch_.starts[sequence]); row < end;) {
+      const long first = row++, span = span_of(sequence, first);
+      while (row < end && span_of(sequence, row) == span) row++;
+      const Range splits{seen_by(sequence, first).begin / span,
+                         ceil_div(seen_by(sequence, row - 1).end, span)};
+      body(Bundle{sequence, {first, row}, span, splits});
+    }
+  }
+
+  // The first of [row, member].
+  Partial partials_of(const Bundle& bundle, long head, long split) const {
     const Partial first{static_cast<float*>(context_.scratch), kv_.dim};
-    return first + ((row * kv_.heads + head) * splits_ + split) * group_;
+    const long earlier = (bundle.rows.begin - rows_.begin) * kv_.heads * splits_;
+    return first + (earlier + (head * splits_ + split) * bundle.rows.size()) * group_;
+  }
+  float* head_of(Rows all, long row, long head, long member) const {
+    return all[row - rows_.begin] + (head * group_ + member) * kv_.dim;
+  }
+  KvRun<T> run_at(const LayerTable& table, long head, long position) const {
+    const T* keys = kv_.key<T>(table, head, position / kRun * kRun);
+    return {keys, keys + kv_.key_to_value(), kv_.dim, kv_.width(), {0, kRun}};
+  }
+  // The run to prefetch. A thread's task after a head's last is likely the next head's first.
+  KvRun<T> run_after(const LayerTable& table, long head, long position, Range seen) const {
+    const long later = position + 2 * kRun, past_end = later - round_up(seen.end, kRun);
+    if (past_end < 0) return run_at(table, head, later);
+    const long next_head = std::min(head + 1, kv_.heads - 1);
+    return run_at(table, next_head, std::min(seen.begin + past_end, seen.end - 1));
   }
 
-  void attend(long row, long head, long split) const {
-    const long start = covered(row).begin + split * span_of(row);
-    const long begin = std::max(start, oldest_of(row));
-    const long end = std::min(length_of(row), start + span_of(row));
-    const Partial partials = partials_of(row, head, split);
-    for (long member = 0; member < group_; member++) {
-      std::fill_n((partials + member).output, kv_.dim + 2, 0.0f);
-      (partials + member).maximum() = -kInfinity;
+  void attend(const Bundle& bundle, long head, long split) const {
+    const Range rows = bundle.rows;
+    const Partial partials = partials_of(bundle, head, split);
+    for (long i = 0; i < rows.size() * group_; i++) {
+      const Partial partial = partials + i;
+      const float* query = head_of(queries_, rows.begin + i / group_, head, i % group_);
+      RunArithmetic<T>::load_query(query, scale_, partial);
+      std::fill_n(partial.output, kv_.dim, 0.0f);
+      partial.maximum() = kLowestScore;
+      store(partial.totals(), F32{});
     }
-    const LayerTable table = context_.batch.layer_table(sequences_.begin + row, layer_, kv_);
-    const float* queries = queries_[row] + head * group_ * kv_.dim;
-    const T* keys = kv_.key<T>(table, head, begin);
-    for (long position = start; position < end; position += kRun) {
-      const bool last = position + kRun >= length_of(row);
-      const T* next = last ? keys : kv_.key<T>(table, head, position + kRun);
-      const long count = std::min(end, position + kRun) - std::max(begin, position);
-      const KvRun<T> run{keys, keys + kv_.key_to_value(), count, kv_.dim, next - keys};
-      for_row_tiles<kHeadTile>(group_, [&](long member, auto heads) {
-        attend_run<heads>(run, queries + member * kv_.dim, scale_, partials + member);
-      });
-      keys = next;
+    const Range earliest = seen_by(bundle.sequence, rows.begin);
+    const Range latest = seen_by(bundle.sequence, rows.end - 1);
+    const long start = (bundle.splits.begin + split) * bundle.span;
+    const long begin = std::max(start, earliest.begin / kRun * kRun);
+    const long end = std::min(start + bundle.span, latest.end);
+    const LayerTable table = batch_.layer_table(bundle.sequence, layer_, kv_);
+    for (long position = begin; position < end; position += kRun) {
+      KvRun<T> run = run_at(table, head, position);
+      const KvRun<T> later = run_after(table, head, position, {earliest.begin, latest.end});
+      if (latest.begin <= position && position + kRun <= earliest.end) {
+        RunAttention(run, later, rows.size() * group_).add_to(partials);
+      } else {  // the rows see different parts of it
+        for (long r = 0; r < rows.size(); r++) {
+          const Range seen = seen_by(bundle.sequence, rows.begin + r);
+          run.seen = {std::max(0L, seen.begin - position),
+                      std::min<long>(kRun, seen.end - position)};
+          if (run.seen.size() > 0) RunAttention(run, later, group_).add_to(partials + r * group_);
+        }
+      }
     }
   }
 
-  void merge(long row, long head, long member) const {
-    const long splits = splits_of(row);
-    auto partial = [&](long split) { return partials_of(row, head, split) + member; };
-    float maximum = -kInfinity, total = 0, weights[kMaxSplits];
+  void merge(const Bundle& bundle, long row, long head, long member) const {
+    const long splits = bundle.splits.size(), query = (row - bundle.rows.begin) * group_ + member;
+    auto partial = [&](long split) { return partials_of(bundle, head, split) + query; };
+    float maximum = kLowestScore, weights[kMaxSplits];
     for (long s = 0; s < splits; s++) maximum = std::max(maximum, partial(s).maximum());
+    F32 totals{};
     for (long s = 0; s < splits; s++) {
       weights[s] = exp2(splat(partial(s).maximum() - maximum))[0];
-      total += weights[s] * partial(s).total();
+      totals = multiply_add(totals, splat(weights[s]), load(partial(s).totals()));
     }
-    float* to = out_[row] + (head * group_ + member) * kv_.dim;
+    const float total = sum_of(totals);
+    float* to = head_of(out_, row, head, member);
     for (long d = 0; d < kv_.dim; d += kLanes) {
       F32 sum{};
-      for (long s = 0; s < splits; s++) sum += weights[s] * load(partial(s).output + d);
+      for (long s = 0; s < splits; s++) {
+        sum = multiply_add(sum, splat(weights[s]), load(partial(s).output + d));
+      }
       store(to + d, sum / total);
     }
   }
 
   const KernelContext& context_;
+  const Batch& batch_;
   const KvCache& kv_;
-  const Range sequences_;
+  const Range rows_, sequences_;
   const Rows out_, queries_;
   const long layer_, reach_;
   const float scale_;
   const long group_;
-  long splits_ = 0;  // of the longest sequence
+  long splits_ = 0;  // the most that any bundle has
 };
 
 }  // namespace kvrelay::KVRELAY_BUILD

@@ -5,16 +5,10 @@
 // maximum, so no score matrix is formed.
 #pragma once
 
-#include "../../kernels.h"
-#include "../engines.h"
+#include "products.h"
+#include "softmax.h"
 
 namespace kvrelay::KVRELAY_BUILD {
-
-// Each block of keys is laid out once for a tile, which then costs a few percent of the arithmetic.
-constexpr long kTileColumns = kHasTiles ? 384 : 192, kBlockKeys = (kHasTiles ? 4 : 3) * kRun;
-// Weights are relative to a maximum that may lag by this many doublings, which saves most
-// rescaling.
-constexpr float kMaximumLag = 8;
 
 // Consecutive queries of one sequence.
 struct Queries {
@@ -25,7 +19,7 @@ struct Queries {
   long reach;  // the most positions that a query sees, its own included
 };
 
-template <class T, class Engine>
+template <class T>
 class QueryTile {
  public:
   QueryTile(const KvCache& kv, const Queries& queries, long head, Range columns)
@@ -35,7 +29,7 @@ class QueryTile {
         columns_(columns),
         group_(queries.in.width / kv.dim / kv.heads),
         dim_(kv.dim),
-        words_(round_up(dim_, Engine::kDepth) / kPerWord) {}
+        products_(kv.dim) {}
 
   void run() {
     const long strips = ceil_div(columns_.size(), kStripColumns);
@@ -53,9 +47,8 @@ class QueryTile {
   }
 
  private:
-  using Element = typename Engine::Element;
-  static constexpr int kPerWord = Engine::kPerWord;
-  static constexpr long kBlockWords = kBlockKeys / kPerWord;
+  using Products = ProductsFor<T>;
+  static constexpr long kColumns = Products::kColumns;
 
   float* head_of(Rows rows, long column) const {
     column += columns_.begin;
@@ -64,41 +57,13 @@ class QueryTile {
   long oldest_of(long column) const {
     return std::max(0L, positions_[column] + 1 - queries_.reach);
   }
-  Strip<Line> query_lines() { return {queries_t_, words_}; }
   Strip<Line> output_lines() { return {outputs_t_, dim_}; }
-
-  // Stores dim_ values as a row of words_ words.
-  template <class From>
-  void narrow(const From* from, float scale, float* to) const {
-    for (long d = 0; d < words_ * kPerWord; d += kLanes) {
-      store(reinterpret_cast<Element*>(to) + d, from && d < dim_ ? load(from + d) * scale : F32{});
-    }
-  }
-
-  // One key as a row of words_ words, or zeros if it is null.
-  void copy_key(const T* key, float* to) const {
-    if (!std::is_same_v<T, Element> || !key || dim_ % Engine::kDepth) return narrow(key, 1, to);
-    for (long word = 0; word < words_; word += kLanes) {
-      store(to + word, read<F32>(key + word * kPerWord));
-    }
-  }
-
-  // A word for each of kLanes channels, from kPerWord positions. Those that are null count as zero.
-  INLINE static F32 value_words(const T* const (&values)[kPerWord], long d) {
-    if constexpr (kPerWord == 2) {
-      const U32 low = values[0] ? load_halves(values[0] + d) : U32{};
-      const U32 high = values[1] ? load_halves(values[1] + d) : U32{};
-      return (F32)(low | high << 16);
-    } else {
-      return values[0] ? load(values[0] + d) : F32{};
-    }
-  }
 
   void prefetch_kv(Range positions) const {
     for (long position = positions.begin; position < positions.end;) {
       const T* key = kv_.key<T>(queries_.table, head_, position);
       const long count = std::min(positions.end - position, kRun - position % kRun);
-      for (long i = 0; i < count * dim_; i += sizeof(Line) / sizeof(T)) {
+      for (long i = 0; i < count * kv_.width(); i += sizeof(Line) / sizeof(T)) {
         prefetch_to_l2(key + i);
         prefetch_to_l2(key + kv_.key_to_value() + i);
       }
@@ -108,51 +73,29 @@ class QueryTile {
 
   // Columns past the end repeat the last one.
   void load_queries(long padded_columns) {
-    for (long column = 0; column < padded_columns; column += kLanes) {
-      for (long i = 0; i < kLanes; i++) {
-        const long source = std::min(column + i, columns_.size() - 1);
-        narrow(head_of(queries_.in, source), queries_.scale * kLog2e, keys_ + i * words_);
-        positions_[column + i] = queries_.first_position + (columns_.begin + source) / group_;
-      }
-      for (long word = 0; word < words_; word += kLanes) {
-        F32 square[kLanes];
-        UNROLL for (int i = 0; i < kLanes; i++) square[i] = load(keys_ + i * words_ + word);
-        transpose(square);
-        UNROLL for (int i = 0; i < kLanes; i++)
-            store(query_lines().at(word + i, column), square[i]);
-      }
-      // Finite, since a window can hide a column's whole first block, and inf - inf is NaN.
-      store(maxima_ + column, splat(-1e30f));
-      store(totals_ + column, F32{});
+    float room[kMaxHeadDim];
+    for (long column = 0; column < padded_columns; column++) {
+      const long source = std::min(column, columns_.size() - 1);
+      const float* query = as_keys_are<T>(head_of(queries_.in, source), dim_, room);
+      products_.load_query(column, query, queries_.scale * kLog2e);
+      positions_[column] = queries_.first_position + (columns_.begin + source) / group_;
+      maxima_[column] = kLowestScore;
+      totals_[column] = 0;
     }
   }
 
-  // Fills keys_ and values_t_, in whole runs, with zeros at positions that are not `wanted`.
   void load_block(long first, Range wanted) {
-    for (long run = 0; run < std::min(kBlockKeys, wanted.end - first); run += kRun) {
-      const T* keys = kv_.key<T>(queries_.table, head_, first + run);
-      const T* values = keys + kv_.key_to_value();
-      auto valid = [&](long i) { return wanted.contains(first + run + i); };
-      for (long i = 0; i < kRun; i++) {
-        copy_key(valid(i) ? keys + i * dim_ : nullptr, keys_ + (run + i) * words_);
-      }
-      for (long key = 0; key < kRun; key += kLanes * kPerWord) {
-        for (long d = 0; d < dim_; d += kLanes) {
-          F32 square[kLanes];
-          UNROLL for (int i = 0; i < kLanes; i++) {
-            const T* rows[kPerWord];
-            UNROLL for (int j = 0; j < kPerWord; j++) {
-              const long index = key + i * kPerWord + j;
-              rows[j] = valid(index) ? values + index * dim_ : nullptr;
-            }
-            square[i] = value_words(rows, d);
-          }
-          transpose(square);
-          float* to = values_t_ + d * kBlockWords + (run + key) / kPerWord;
-          UNROLL for (int i = 0; i < kLanes; i++) store(to + i * kBlockWords, square[i]);
-        }
+    KvBlock<T> block;
+    block.count = round_up(std::min(kBlockKeys, wanted.end - first), kRun);
+    for (long run = 0; run < block.count; run += kRun) {
+      const T* key = kv_.key<T>(queries_.table, head_, first + run);
+      for (long i = run; i < run + kRun; i++, key += kv_.width()) {
+        const bool is_wanted = wanted.contains(first + i);
+        block.keys[i] = is_wanted ? key : nullptr;
+        block.values[i] = is_wanted ? key + kv_.key_to_value() : nullptr;
       }
     }
+    products_.load_block(block);
   }
 
   // Adds the loaded block, which starts at position `first`, to the strip that starts at `column`.
@@ -160,30 +103,20 @@ class QueryTile {
     const long visible = std::min(kBlockKeys, positions_[column + kStripColumns - 1] + 1 - first);
     if (visible <= 0 || first + kBlockKeys <= oldest_of(column)) return;
     const bool begun = first > oldest_of(column);
-    const long keys = round_up(visible, Engine::kDepth);
-    engine_.run({keys_,
-                 words_,
-                 {query_lines().line(0, column), words_},
-                 {scores_, kBlockKeys},
-                 keys,
-                 words_,
-                 false});
+    const long keys = round_up(visible, Products::kDepth);
+    const Strip<Line> scores{scores_, kBlockKeys};
+    products_.score(column, keys, scores);
     for (int lane = 0; lane < kStripColumns; lane += kLanes) {
-      soften(Strip<Line>{scores_, kBlockKeys}.at(0, lane), column + lane, first, keys, begun);
+      soften(scores.at(0, lane), column + lane, first, keys, begun);
     }
-    engine_.run({values_t_,
-                 kBlockWords,
-                 {scores_, kBlockKeys},
-                 {output_lines().line(0, column), dim_},
-                 dim_,
-                 keys / kPerWord,
-                 begun});
+    products_.add_values(keys, {scores_, kBlockKeys}, {output_lines().line(0, column), dim_},
+                         begun);
   }
 
   // Of `count` lines, in four chains that do not wait for each other.
   INLINE static F32 highest_of(const float* scores, long count) {
     F32 highest[4];
-    UNROLL for (F32& each : highest) each = load(scores);
+    UNROLL for (F32& each : highest) each = splat(kLowestScore);
     for (long key = 0; key + 3 < count; key += 4) {
       UNROLL for (int i = 0; i < 4; i++) {
         highest[i] = max(highest[i], load(scores + (key + i) * kPanelColumns));
@@ -210,17 +143,9 @@ class QueryTile {
     const F32 highest = highest_of(scores, keys);
     const F32 maximum = highest > before + kMaximumLag ? highest : before;
     const F32 shrink = exp2(before - maximum);
-    F32 totals[kPerWord] = {load(totals_ + column) * shrink};
-    for (long word = 0; word < keys / kPerWord; word++) {
-      F32 weights[kPerWord];
-      UNROLL for (int i = 0; i < kPerWord; i++) {
-        const F32 exponent = load(score(word * kPerWord + i)) - maximum;
-        totals[i] += weights[i] = kPerWord == 2 ? rough_exp2(exponent) : exp2(exponent);
-      }
-      store(score(word), Engine::words(weights));
-    }
+    const F32 total = products_.weigh(scores, column % kStripColumns, keys, highest, maximum);
     store(maxima_ + column, maximum);
-    store(totals_ + column, kPerWord == 2 ? totals[0] + totals[kPerWord - 1] : totals[0]);
+    store(totals_ + column, load(totals_ + column) * shrink + total);
     if (!begun || max_of(maximum - before) == 0) return;
     float* output = output_lines().at(0, column);
     for (long d = 0, dim = dim_; d < dim; d++, output += kPanelColumns) {
@@ -249,31 +174,28 @@ class QueryTile {
   const Queries& queries_;
   const long head_;
   const Range columns_;
-  const long group_, dim_, words_;
-  Engine engine_;
-
-  // Up to 1 MB of stack, of which a head of 64 touches a quarter.
-  Line queries_t_[kTileColumns / kPanelColumns * kMaxHeadDim];  // [panel, word]
-  Line outputs_t_[kTileColumns / kPanelColumns * kMaxHeadDim];  // [panel, dim]
-  Line scores_[2 * kBlockKeys];                                 // [panel, key]
-  alignas(64) float keys_[kBlockKeys * kMaxHeadDim];            // [key, word]
-  alignas(64) float values_t_[kMaxHeadDim * kBlockWords];       // [dim, word]
-  alignas(64) float maxima_[kTileColumns], totals_[kTileColumns];
-  alignas(64) int32_t positions_[kTileColumns];
+  const long group_, dim_;
+  Products products_;
+  Line outputs_t_[kColumns / kPanelColumns * kMaxHeadDim];  // [panel, dim]
+  Line scores_[2 * kBlockKeys];                             // [panel, key]
+  alignas(64) float maxima_[kColumns], totals_[kColumns];
+  alignas(64) int32_t positions_[kColumns];
 };
 
 // All threads finish one KV head before the next, so that it stays in cache. The longest tiles go
 // first, so that the threads end together.
 template <class T>
 void prefill_attention(const KernelContext& context, const Queries& queries) {
-  using Engine = std::conditional_t<kHasBf16 && std::is_same_v<T, Bf16>, Bf16Engine, FloatEngine>;
   const long columns = queries.in.count * (queries.in.width / context.kv.dim / context.kv.heads);
-  const long tiles = ceil_div(columns, kTileColumns);
+  // Narrower tiles if there would otherwise be fewer than threads.
+  const long wanted = ceil_div(context.pool.width(), std::max(1L, context.heads.size()));
+  const long tiles = std::max(ceil_div(columns, ProductsFor<T>::kColumns), wanted);
+  const long width = round_up(ceil_div(columns, tiles), kStripColumns);
   context.pool.run(context.heads.size() * tiles, 1, [&](Range task) {
     const long head = context.heads.begin + task.begin / tiles;
-    const long begin = (tiles - 1 - task.begin % tiles) * kTileColumns;
-    const Range tile{begin, std::min(columns, begin + kTileColumns)};
-    QueryTile<T, Engine>(context.kv, queries, head, tile).run();
+    const long begin = (tiles - 1 - task.begin % tiles) * width;
+    const Range tile{begin, std::min(columns, begin + width)};
+    if (tile.size() > 0) QueryTile<T>(context.kv, queries, head, tile).run();
   });
 }
 
