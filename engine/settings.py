@@ -76,6 +76,11 @@ class EngineSettings(CommonSettings):
         """The most tokens in a step on paged KV. None for a node whose cache keeps everything."""
         return None
 
+    @property
+    def has_int8_kv(self) -> bool:
+        """Whether the node's KV cache is int8. A prefill node's never is."""
+        return False
+
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceSettings(EngineSettings):
@@ -92,11 +97,15 @@ class DeviceSettings(EngineSettings):
     enforce_eager: bool | None = flag(
         None, "Capture no GPU graphs. Default: graphs on CUDA, and none on XPU."
     )
-    kv_cache_dtype: Literal["auto", "fp8"] = flag(
-        "auto", "fp8 doubles the tokens that a GPU's KV cache holds, and rounds them."
+    kv_cache_dtype: Literal["auto", "int8", "fp8"] = flag(
+        "auto", "Rounds a decode node's KV, so twice as much fits: int8 on the CPU, fp8 on a GPU."
     )
     kv_staging_bytes: int | None = flag(
         None,
         "Pinned host memory in which KV waits for a GPU. Default: two of the longest prompts.",
         parse=parse_size,
     )
+
+    @property
+    def has_int8_kv(self) -> bool:
+        return self.kv_cache_dtype == "int8"

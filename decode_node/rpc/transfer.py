@@ -45,7 +45,7 @@ class Fetcher:
         self._membership = membership
         self._as_int8 = as_int8
         self._failed_links = FailedLinks(membership)
-        self._timings = LinkTimings(kv.spec.full_token_bytes)
+        self._timings = LinkTimings(kv.spec.wire_token_bytes)
         self._incoming: list[_Incoming] = []
         self._counters = NodeCounters()
 

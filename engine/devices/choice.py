@@ -55,8 +55,13 @@ def choose_device(
     if choice.device == "cpu" and settings.kv_cache_dtype == "fp8":
         problem = "--kv-cache-dtype fp8 needs a GPU, and decoding would be on the CPU."
         if settings.kernels not in GPU_KERNELS:
-            raise SetupError(problem)
+            raise SetupError(f"{problem} There, use --kv-cache-dtype int8.")
         log.warning("%s It is ignored, as --kernels %s is.", problem, settings.kernels)
+    if choice.device != "cpu" and settings.has_int8_kv:
+        raise SetupError(
+            f"--kv-cache-dtype int8 needs the CPU, and decoding would be on {choice.device}. "
+            "Use --kv-cache-dtype fp8, or --device cpu."
+        )
     return choice
 
 

@@ -50,7 +50,7 @@ class CpuKernels:
     name: str
     pool: _native.Pool
     memory = torch.device("cpu")
-    prompt_rows: ClassVar[tuple[int, ...]] = (131, 13)
+    prompt_rows: ClassVar[tuple[int, ...]] = (131, 13, 5)
 
     def held_precision(self, precision: Precision) -> Precision:
         return precision_on(self.name, precision)

@@ -45,7 +45,7 @@ class LoadedModel:
     config: ModelConfig
     backend: Backend
     host: Host
-    cache_spec: CacheSpec  # in host memory and on the wire
+    cache_spec: CacheSpec  # of the cache in host memory
     budget: KvBudget
     speed: Speedometer
     fingerprint: Fingerprint

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
+import torch
+
 from engine.graph.program import Program
 from engine.kv.spec import CacheSpec
 from engine.models import read_config
@@ -31,6 +33,7 @@ class OpenedModel:
     source: Source
     precision: Precision
     cache: DiskCache
+    has_int8_kv: bool = False
 
     @classmethod
     def of(cls, settings: EngineSettings) -> Self:
@@ -45,10 +48,17 @@ class OpenedModel:
         precision = Precision(_dtype(settings, config), quantization)
         folder = user_path(settings.cache_dir) if settings.cache_dir else default_folder()
         cache = DiskCache(folder, settings.cache_max_bytes)
-        return cls(checkpoint, config, config.record(), source, precision, cache)
+        return cls(
+            checkpoint, config, config.record(), source, precision, cache, settings.has_int8_kv
+        )
 
     @property
     def cache_spec(self) -> CacheSpec:
+        return replace(self.wire_spec, dtype=torch.int8) if self.has_int8_kv else self.wire_spec
+
+    @property
+    def wire_spec(self) -> CacheSpec:
+        """The KV as a prefill node holds and sends it."""
         return CacheSpec.of(self.program, DTYPES[self.precision.dtype])
 
     @cached_property

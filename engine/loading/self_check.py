@@ -16,7 +16,8 @@ from engine.graph.batch import Batch, Entry, SamplingParams
 from engine.graph.ops import OPS, HeadShape
 from engine.graph.program import Matrix, Program
 from engine.graph.recorder import Ops
-from engine.loading.kernel_sets import KernelSet
+from engine.kv.spec import to_rows
+from engine.loading.kernel_sets import TOLERANCES, KernelSet
 from engine.weights.formats.precision import DTYPES, Precision
 from engine.weights.held import held_formats
 from engine.weights.sources.source import RandomWeights, Source
@@ -116,6 +117,8 @@ def _check(
     kv_dtype: torch.dtype,
 ) -> Check:
     tolerance = kernels.tolerance(precision)
+    if kv_dtype == torch.int8 and program.calls("attention"):  # whose products are then 16-bit
+        tolerance = max(tolerance, TOLERANCES["bfloat16"])
     try:
         expected = Interpreter(program, RandomWeights(), kernels.held_precision(precision))
         backend = kernels.load(program, precision)
@@ -152,7 +155,7 @@ def _results(
     generator = torch.Generator().manual_seed(0)
     pages = 1 + max(page for entries in batches for entry in entries for page in entry.table)
     shape = (pages, program.layers, program.kv_heads, 2, BLOCK_TOKENS, program.head_dim)
-    kv = torch.randn(shape, generator=generator).to(kv_dtype).to(device)
+    kv = to_rows(torch.randn(shape, generator=generator), kv_dtype).to(device)
     most = max(len(Batch(entries)) for entries in batches)
     workspace = backend.workspace(Capacity(most, most, max(map(len, batches)), most))
     outputs: list[Tensor] = []

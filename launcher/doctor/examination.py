@@ -101,7 +101,7 @@ def _plan_model(
 ) -> None:
     model = OpenedModel.of(dataclasses.replace(settings, load_format="dummy"))  # no weights
     limit = model.config.max_positions
-    spec = model.cache_spec
+    spec = model.wire_spec
     free = free_memory_bytes()
     context = settings.context or min(_USUAL_CONTEXT, limit - 1)
     if context >= limit:
@@ -112,6 +112,8 @@ def _plan_model(
         kv += (
             f", of which sliding windows leave a decode node {format_size(spec.bytes_for(context))}"
         )
+    if model.has_int8_kv:
+        kv += f". In int8 a decode node holds {format_size(model.cache_spec.bytes_for(context))}"
     facts = [
         Row("Model", f"{settings.model}, with a limit of {limit:,} tokens"),
         Row("Its KV", kv),

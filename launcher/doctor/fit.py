@@ -26,7 +26,7 @@ def fit_on_cpu(
 ) -> Iterator[Row]:
     shared = dataclasses.replace(settings, local_nodes=mesh.cpu_nodes)
     limit = model.config.max_positions
-    spec = model.cache_spec.without_windows()  # as on a prefill node, which needs the most
+    spec = model.wire_spec.without_windows()  # as on a prefill node, which needs the most
     return _rows(
         model,
         context,
@@ -75,10 +75,11 @@ def _rows(
         prompts = tokens // BLOCK_TOKENS // (context // BLOCK_TOKENS + 1)
         room = f"KV for {tokens:,} tokens: {prompts or 'no'} such prompt{'s' * (prompts != 1)}"
         spec = model.cache_spec
-        if spec.layout.windows.size:
-            windowed = spec.pages_in(tokens) // spec.layout.most_pages(context + 1, chunk=1)
-            room += f", or {windowed} on a decode node"
-            prompts = prompts or (windowed if on_gpu else 0)
+        if spec.layout.windows.size or model.has_int8_kv:
+            pages = tokens * model.wire_spec.full_token_bytes // spec.page_bytes
+            decoded = pages // spec.layout.most_pages(context + 1, chunk=1)
+            room += f", or {decoded} on a decode node"
+            prompts = prompts or (decoded if on_gpu else 0)
         label = f"--quantization {quantization}" if quantization else f"As saved, {saved or dtype}"
         warn = not prompts and quantization == model.precision.quantization
         text = f"Weights {format_size(weights)}. {room if tokens else 'They do not fit'}"

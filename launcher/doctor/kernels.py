@@ -42,3 +42,5 @@ def _formats(kernels: KernelSet) -> Iterator[tuple[str, Precision, torch.dtype |
     yield from ((bits, Precision(dtypes[0], bits), None) for bits in ("int8", "int4"))
     if isinstance(kernels, GpuKernels):
         yield "fp8 KV", Precision(dtypes[0]), FP8
+    else:
+        yield "int8 KV", Precision(dtypes[0]), torch.int8

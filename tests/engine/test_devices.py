@@ -130,6 +130,12 @@ def test_what_needs_a_gpu_never_falls_back(settings):
         choose([ARC], [], **settings)
 
 
+def test_int8_kv_is_refused_on_a_gpu():
+    assert choose([ARC], ["xpu"], device="cpu", kv_cache_dtype="int8") == "cpu"
+    with pytest.raises(SetupError, match="--kv-cache-dtype int8 needs the CPU"):
+        choose([ARC], ["xpu"], kv_cache_dtype="int8")
+
+
 @pytest.mark.parametrize("text", ["0", "1.1", "-1", "nan", "most"])
 def test_a_bad_share_is_refused(text):
     with pytest.raises(ValueError, match="such as 0"):

@@ -21,7 +21,7 @@ from engine.loading import kernel_sets
 from engine.loading.gpu_budget import GpuMemory
 from engine.loading.opened_model import OpenedModel
 from launcher.doctor import first_token, gpus
-from launcher.doctor.fit import fit_on_gpu
+from launcher.doctor.fit import fit_on_cpu, fit_on_gpu
 from launcher.doctor.gpus import describe_gpus
 from launcher.doctor.host import describe_cpu
 from launcher.doctor.kernels import report_kernels
@@ -172,6 +172,18 @@ def test_an_8b_model_fits_a_12_gb_card_once_it_is_quantised(tmp_path):
     assert tokens(rows(kv_cache_dtype="fp8")[2]) // 64 == tokens(int4) // 32
     awq = rows(hf_overrides='{"quantization_config": {"quant_method": "awq"}}')[0]
     assert (awq.label, awq.text[:16]) == ("As saved, int4", "Weights 6.0 GiB.")
+
+
+def test_int8_kv_is_counted_on_decode_nodes_alone(tmp_path):
+    def room(**flags):
+        settings, model = opened(folder, **flags)
+        return next(
+            fit_on_cpu(settings, model, 8192, SimpleNamespace(cpu_nodes=2, pools=1), 64 * GIB)
+        ).text
+
+    folder = config_only(tmp_path)
+    assert room().endswith("12 such prompts")
+    assert room(kv_cache_dtype="int8") == f"{room()}, or 24 on a decode node"
 
 
 def test_a_prompts_time_is_its_arithmetic_at_the_timed_rates(tmp_path, monkeypatch):

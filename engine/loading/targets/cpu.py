@@ -25,6 +25,7 @@ from engine.speed import Speedometer, first_guess
 from engine.weights.disk_cache import DiskCache
 from engine.weights.formats.precision import Precision
 from engine.weights.sources.source import Source
+from kvrelay.internal.errors import SetupError
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 from kvrelay.internal.units import format_size
 
@@ -108,12 +109,15 @@ class CpuWeights:
 def choose_cpu_kernels(wanted: str, model: OpenedModel, host: Host) -> str:
     """Returns the fastest kernels that compute the model's ops rightly. `wanted` is --kernels."""
     if wanted == ipex.IPEX:
+        if model.has_int8_kv:
+            raise SetupError("--kernels ipex cannot read --kv-cache-dtype int8. Drop one of them.")
         ipex.check_installed(model.precision)
         return wanted
 
     def fault_of(build: str) -> str | None:
         kernels = CpuKernels(build, host.pool)
-        return first_fault(kernels, model.program, model.source, model.precision)
+        kv_dtype = model.cache_spec.dtype
+        return first_fault(kernels, model.program, model.source, model.precision, kv_dtype)
 
     with host.one_torch_thread():
         return choose_kernels(wanted, _native.builds(), model.program.head_dim, fault_of)

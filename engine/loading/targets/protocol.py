@@ -14,7 +14,7 @@ from engine.speed import Speedometer
 class CachePlan(NamedTuple):
     """The KV cache that a node is to allocate."""
 
-    spec: CacheSpec  # in host memory and on the wire
+    spec: CacheSpec  # of the cache in host memory
     budget: KvBudget
     gpu: OnGpu | None = None
 

@@ -3,12 +3,14 @@
 import dataclasses
 
 import pytest
+import torch
 
 from engine.backends.cpu.backend import NativeBackend
 from engine.backends.reference import ops as reference
 from engine.graph.ops import OPS, HeadShape
 from engine.graph.program import Experts, Matrix
 from engine.graph.recorder import Ops
+from engine.kv import int8_rows
 from engine.loading import kernel_sets
 from engine.loading.kernel_sets import CpuKernels
 from engine.loading.self_check import check_kernels, first_fault, sample_programs
@@ -34,6 +36,16 @@ def failures(build=BUILDS[0], precision=FLOAT32, ops=OPS):
 @every_format
 def test_a_sound_build_passes(build, format):
     assert failures(build, PRECISIONS[format]) == []
+
+
+def test_an_int8_cache_is_checked_as_such(monkeypatch):
+    def fault():
+        kernels = CpuKernels(BUILDS[0], shared_pool())
+        return first_fault(kernels, served_program(), RandomWeights(), FLOAT32, torch.int8)
+
+    assert fault() is None
+    monkeypatch.setattr(int8_rows, "_rotate", torch.clone)
+    assert fault() == "attention: it disagrees with the reference"
 
 
 @pytest.mark.parametrize("op", OPS)
