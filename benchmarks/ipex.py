@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from benchmarks.lib import report
 from benchmarks.lib.client import kvrelay_server
 from benchmarks.lib.contenders import Work, over_http
-from benchmarks.lib.turns import Row, compare
+from benchmarks.lib.turns import Contender, compare
 
 WORKS = (Work(2048), Work(128, 1))
 
@@ -22,9 +22,10 @@ def main() -> None:
         for name, kernels in {"one node": "auto", "ipex": "ipex"}.items():
             # A whole prompt in one step, which suits torch's ops best.
             flags = ["--prefill-nodes=0", "--max-num-batched-tokens=2048", f"--kernels={kernels}"]
-            servers[name] = stack.enter_context(over_http(kvrelay_server(args.model, *flags)))
-        rows = [Row(work, ("ipex",), target=1, ours="one node") for work in WORKS]
-        report.save("ipex", [report.show(compare(row, servers, args.runs)) for row in rows])
+            started = over_http(kvrelay_server(args.model, *flags))
+            servers[Contender(name)] = stack.enter_context(started)
+        rows = [report.show(compare(work, "one node", servers, args.runs)) for work in WORKS]
+    report.save("ipex", rows)
 
 
 if __name__ == "__main__":

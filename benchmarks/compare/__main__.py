@@ -1,89 +1,66 @@
 """Times kvrelay and its peers in one run, in turns, on the same cores."""
 
 import argparse
-import sys
-from contextlib import AbstractContextManager, ExitStack
+import re
 
 from benchmarks.compare.ceilings import Ceilings
+from benchmarks.compare.engines import Engines, add_peer_flags
+from benchmarks.compare.plan import PlannedRow, add_row_flags, plan
+from benchmarks.compare.suites import INT8_KV
+from benchmarks.compare.table import Result, is_met, markdown
 from benchmarks.lib import report
-from benchmarks.lib.client import kvrelay_server, server
-from benchmarks.lib.contenders import Measure, Work, llama_bench, over_http, worker
-from benchmarks.lib.turns import Row, compare
+from benchmarks.lib.turns import compare
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 
-ALL_PEERS = ("transformers", "llama.cpp", "openvino", "vllm")
+
+def measure(planned: PlannedRow, engines: Engines) -> Result:
+    row = planned.row
+    contenders = {instance.contender: engines.get(instance) for instance in planned.instances}
+    ceilings = Ceilings.measure()  # for each row, since a shared machine drifts
+    result = {"row": planned.name} | compare(row.work, row.ours, contenders, planned.turns)
+    checkpoint = Checkpoint.find(planned.model, weights=False)
+    ceiling = ceilings.tokens_per_second(checkpoint, row.work, int8_kv=row.ours == INT8_KV)
+    result["target"] = row.target
+    result["target_share"] = row.target_share
+    result["share_of_ceiling"] = result["kvrelay"] / ceiling
+    result["met"] = is_met(result)
+    return result | ceilings._asdict()
 
 
-SUITES = {
-    "transformers": [
-        Row(Work(8000), ("transformers",), 1.2, "one node"),
-        Row(Work(128, 1), ("transformers",), 2.5, "one node"),
-    ],
-    "peers": [
-        Row(Work(2048), ALL_PEERS, 1.4),
-        Row(Work(8000), ALL_PEERS, 1.4),
-        Row(Work(128, 1), ("llama.cpp",), 1.5),
-        Row(Work(128, 1, "int4"), ("llama.cpp",), 1.5),
-        Row(Work(4096, 1), ("llama.cpp",), 3),
-        Row(Work(32, 16), ("openvino",), 1.5),
-        Row(Work(32, 16, "int8"), ("openvino",), 1.5),
-    ],
-    "large": [Row(Work(1024), ALL_PEERS, 1), Row(Work(128, 1), ALL_PEERS, 1)],
-    "experts": [Row(Work(1024), ("llama.cpp",), 2.5), Row(Work(128, 1), ("llama.cpp",), 1.4)],
-}
-
-
-def start(
-    name: str, weights: str, folder: str, args: argparse.Namespace
-) -> AbstractContextManager[Measure] | None:
-    """None for a peer whose flag was not given."""
-    if name in ("serve", "one node"):
-        flags = [f"--load-format={args.load_format}"]
-        flags += [] if weights == "16-bit" else [f"--quantization={weights}"]
-        flags += [] if name == "serve" else ["--prefill-nodes=0"]
-        return over_http(kvrelay_server(folder, *flags))
-    if name == "transformers":
-        return worker(sys.executable, "on_transformers.py", folder)
-    if name == "llama.cpp" and args.llama_bench:
-        program, gguf = args.llama_bench
-        return llama_bench(program, gguf.format({"16-bit": "f16", "int4": "Q4_0"}[weights]))
-    if name == "openvino" and args.openvino:
-        python, exported = args.openvino
-        return worker(python, "on_openvino.py", exported.format(weights.replace("16-bit", "fp16")))
-    if name == "vllm" and args.vllm:
-        python, dtype = args.vllm
-        command = [python, "-m", "vllm.entrypoints.openai.api_server", "--host=127.0.0.1"]
-        command += [f"--model={folder}", f"--dtype={dtype}", "--max-model-len=8192"]
-        return over_http(server(command, ready="Application startup complete"))
-    return None
+def run(suite: str, rows: list[PlannedRow], engines: Engines, earlier: list[Result]) -> None:
+    """Saves after each row. A row that is run again takes the place of its earlier result."""
+    results = {result["row"]: result for result in earlier if "row" in result}
+    try:
+        for index, planned in enumerate(rows):
+            engines.stop(keep=[instance for each in rows[index:] for instance in each.instances])
+            results[planned.name] = report.show(measure(planned, engines))
+            report.save(suite, list(results.values()))
+    finally:
+        engines.stop()
+        if results:
+            print(f"\n{markdown(list(results.values()))}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suite", choices=SUITES)
-    parser.add_argument("--model", default=report.SMOLLM2)
+    add_row_flags(parser)
+    add_peer_flags(parser)
     parser.add_argument("--load-format", default="auto")
-    parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--only", default="", help="rows whose name has this text")
-    parser.add_argument("--llama-bench", nargs=2, metavar=("PROGRAM", "MODEL-{}.gguf"))
-    parser.add_argument("--openvino", nargs=2, metavar=("PYTHON", "FOLDER-{}"))
-    parser.add_argument("--vllm", nargs=2, metavar=("PYTHON", "DTYPE"))
+    parser.add_argument("--append", action="store_true", help="keep the suite's saved rows")
+    parser.add_argument("--list", action="store_true", help="print what would run, and end")
     args = parser.parse_args()
 
-    checkpoint, results = Checkpoint.find(args.model, weights=True), []
-    running: dict[tuple[str, str], Measure] = {}
-    with ExitStack() as stack:
-        for row in (each for each in SUITES[args.suite] if args.only in str(each.work)):
-            keys = [(name, row.work.weights) for name in (row.ours, *row.peers)]
-            for key in keys:
-                if key not in running and (contender := start(*key, str(checkpoint.folder), args)):
-                    running[key] = stack.enter_context(contender)
-            ceilings = Ceilings.measure()  # for each row, since a shared machine drifts
-            result = compare(row, {k[0]: running[k] for k in keys if k in running}, args.runs)
-            share = result["kvrelay"] / ceilings.tokens_per_second(checkpoint, row.work)
-            extras = {"target": row.target, "share_of_ceiling": share, **ceilings._asdict()}
-            results.append(report.show(result | extras))
-    report.save(args.suite, results)
+    engines = Engines(args)
+    try:
+        rows = plan(args, engines)
+    except (ValueError, re.error) as error:
+        parser.error(str(error))
+    if not args.list:
+        run(args.suite, rows, engines, report.load(args.suite) if args.append else [])
+        return
+    for planned in rows:
+        names = (" ".join(instance.contender).strip() for instance in planned.instances)
+        print(f"{planned.name}\n    {planned.turns} x ({', '.join(names)})")
 
 
 if __name__ == "__main__":

@@ -1,51 +1,72 @@
 """The most tokens per second that this machine's arithmetic and memory allow."""
 
+import functools
 import subprocess
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.lib.contenders import Work
-from engine.backends.cpu.packing import packed_bytes
 from engine.graph.ops import cost_of
 from engine.graph.program import Matrix, Program
 from engine.models import record_model
-from engine.weights.formats.precision import Precision
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
+
+# Bits for a weight of the layers and of the output layer, with their scales. They are those of
+# GGUF's Q8_0 and Q4_0, so that a change to one of kvrelay's formats cannot move its ceiling.
+_BITS = {"16-bit": (16, 16), "int8": (8.5, 8.5), "int4": (4.5, 8.5)}
 
 
 class Ceilings(NamedTuple):
-    flops: float  # on vector units, in float32 or bfloat16; tiles and integers can go beyond it
+    """Rates per second, of all cores' vector units. AMX's tiles can go beyond them."""
+
+    flops: float  # in float32 or bfloat16, whichever is faster
+    int8_ops: float
     read_bytes: float
 
     @classmethod
     def measure(cls) -> "Ceilings":
-        with tempfile.TemporaryDirectory() as folder:
-            source, program = Path(__file__).with_suffix(".cpp"), Path(folder, "ceilings")
-            flags = ["-std=c++17", "-O3", "-march=native", "-ffp-contract=fast", "-fopenmp"]
-            subprocess.run(["c++", *flags, source, "-o", program], check=True)
-            return cls(*map(float, subprocess.check_output(program).split()))
+        program = Path(_build_folder().name, "ceilings")
+        return cls(*map(float, subprocess.check_output(program).split()))
 
-    def tokens_per_second(self, checkpoint: Checkpoint, work: Work) -> float:
+    def tokens_per_second(
+        self, checkpoint: Checkpoint, work: Work, *, int8_kv: bool = False
+    ) -> float:
+        """Counts linears at the rate of the weights' type, and attention at that of floats."""
         _, program = record_model(checkpoint.config)
         shares = _shares(program)
         head = next(matrix for matrix in shares if matrix.sensitive)
         layers = [matrix for matrix in shares if not matrix.sensitive]
-        layer_flops = sum(2 * m.outputs * m.inputs * shares[m] for m in layers)
-        pair_flops = sum(cost_of(instruction).pair_flops for instruction in program.instructions)
+        rate = self.flops if work.weights == "16-bit" else max(self.int8_ops, self.flops)
+        layer_seconds = sum(2 * m.outputs * m.inputs * shares[m] for m in layers) / rate
+        pair_seconds = sum(cost_of(each).pair_flops for each in program.instructions) / self.flops
         if not work.streams:
-            return self.flops / (layer_flops + pair_flops * work.context / 2)
+            return 1 / (layer_seconds + pair_seconds * work.context / 2)
 
         context = work.context + work.new_tokens / 2
-        precision = Precision("bfloat16", None if work.weights == "16-bit" else work.weights)
+        head_weights = head.outputs * head.inputs
+        token_seconds = layer_seconds + 2 * head_weights / rate + pair_seconds * context
         # A matrix is read if any stream uses it, and streams choose their experts at random.
-        weight_bytes = sum(
-            packed_bytes(m, precision.format_of(m)) * (1 - (1 - shares[m]) ** work.streams)
-            for m in (*layers, head)
+        layer_weights = sum(
+            m.outputs * m.inputs * (1 - (1 - shares[m]) ** work.streams) for m in layers
         )
-        kv_bytes = work.streams * context * 4 * program.layers * program.kv_heads * program.head_dim
-        flops = work.streams * (layer_flops + 2 * head.outputs * head.inputs + pair_flops * context)
-        return work.streams / max((weight_bytes + kv_bytes) / self.read_bytes, flops / self.flops)
+        layer_bits, head_bits = _BITS[work.weights]
+        weight_bytes = (layer_weights * layer_bits + head_weights * head_bits) / 8
+        kv_values = (
+            work.streams * context * 2 * program.layers * program.kv_heads * program.head_dim
+        )
+        read_seconds = (weight_bytes + kv_values * (1 if int8_kv else 2)) / self.read_bytes
+        return work.streams / max(read_seconds, work.streams * token_seconds)
+
+
+@functools.cache
+def _build_folder() -> tempfile.TemporaryDirectory[str]:
+    """Compiles ceilings.cpp into a folder that lasts as long as this process."""
+    folder = tempfile.TemporaryDirectory()
+    source = Path(__file__).with_suffix(".cpp")
+    flags = ["-std=c++17", "-O3", "-march=native", "-ffp-contract=fast", "-fopenmp"]
+    subprocess.run(["c++", *flags, source, "-o", Path(folder.name, "ceilings")], check=True)
+    return folder
 
 
 def _shares(program: Program) -> dict[Matrix, float]:

@@ -21,7 +21,7 @@ from launcher.processes.ports import reserved_port
 
 Arrivals = list[tuple[float, int]]  # when each chunk came, and the tokens so far
 
-_KVRELAY = [sys.executable, "-m", "launcher"]
+_KVRELAY = (sys.executable, "-m", "launcher")
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -111,8 +111,8 @@ class Server:
 
 
 @contextmanager
-def kvrelay_server(model: str, *flags: str) -> Iterator[Server]:
-    with server([*_KVRELAY, "serve", model, "--grpc-port=0", *flags], ready="Serving ") as running:
+def kvrelay_server(model: str, *flags: str, program: Sequence[str] = _KVRELAY) -> Iterator[Server]:
+    with server([*program, "serve", model, "--grpc-port=0", *flags], ready="Serving ") as running:
         yield running
 
 

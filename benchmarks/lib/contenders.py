@@ -2,8 +2,10 @@
 
 import json
 import subprocess
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -12,11 +14,16 @@ from benchmarks.lib.client import Arrivals, Server, random_prompt
 from launcher.placement.nodes import place_node
 from launcher.placement.topology import read_topology
 
+# Of many streams, the first must still be running when the last has had its tokens.
+_SPARE_TOKENS = 256
+_LOOK_SECONDS = 0.25
+
 
 class Work(NamedTuple):
     context: int  # the prompt's length
     streams: int = 0  # 0 times the prefill, and any other number the decoding of so many
     weights: str = "16-bit"
+    steps: int = 0  # how many tokens of each stream are timed, if not the usual number
 
     def __str__(self) -> str:
         kind = f"decode {self.streams} x" if self.streams else "prefill"
@@ -24,11 +31,15 @@ class Work(NamedTuple):
 
     @property
     def new_tokens(self) -> int:
-        """Of many streams, the first must still be running well after the last has begun."""
-        return {0: 1, 1: 128}.get(self.streams, 320)
+        return self.steps or {0: 1, 1: 128}.get(self.streams, 320)
 
 
 Measure = Callable[[Work], float]
+
+
+def compute_threads() -> int:
+    """Returns the threads that kvrelay computes on, which is what a peer gets too."""
+    return len(place_node(read_topology()).cpus)
 
 
 def decode_rate(streams: Sequence[Arrivals]) -> float:
@@ -37,7 +48,7 @@ def decode_rate(streams: Sequence[Arrivals]) -> float:
     rate = 0.0
     for arrivals in streams:
         shared = [each for each in arrivals if start <= each[0] <= end]
-        if len(shared) < 10:
+        if len(shared) < 2 or shared[-1][1] - shared[0][1] < 10:
             raise RuntimeError("The streams hardly ran at the same time.")
         (t0, n0), *_, (t1, n1) = shared
         rate += (n1 - n0) / (t1 - t0)
@@ -46,17 +57,38 @@ def decode_rate(streams: Sequence[Arrivals]) -> float:
 
 @contextmanager
 def over_http(started: AbstractContextManager[Server]) -> Iterator[Measure]:
+    # The latest prompt of each length. One stream takes it up, and so skips a long prefill.
+    prompts: dict[int, list[int]] = {}
+
     def measure(work: Work) -> float:
-        if not work.streams:
-            return work.context / server.first_token_seconds(work.context)
-        prompts = [random_prompt(work.context) for _ in range(work.streams)]
-        with ThreadPoolExecutor(work.streams) as pool:
-            streams = pool.map(lambda prompt: server.stream(prompt, work.new_tokens, []), prompts)
-            return decode_rate(list(streams))
+        if work.streams > 1:
+            return decode_rate(_many_streams(server, work))
+        if not work.streams or work.context not in prompts:
+            prompts[work.context] = random_prompt(work.context)
+        sent = time.perf_counter()
+        arrivals = server.stream(prompts[work.context], work.new_tokens, [])
+        return decode_rate([arrivals]) if work.streams else work.context / (arrivals[0][0] - sent)
 
     with started as server:
         server.stream(random_prompt(64), 8, [])
         yield measure
+
+
+def _many_streams(server: Server, work: Work) -> list[Arrivals]:
+    """Hangs up on all of them once the last has had its tokens."""
+    streams: list[Arrivals] = [[] for _ in range(work.streams)]
+    stop = threading.Event()
+    most = work.new_tokens + _SPARE_TOKENS
+    with ThreadPoolExecutor(work.streams) as pool:
+        calls = [
+            pool.submit(server.stream, random_prompt(work.context), most, arrivals, stop)
+            for arrivals in streams
+        ]
+        while not wait(calls, _LOOK_SECONDS, FIRST_COMPLETED).done:
+            if all(arrivals and arrivals[-1][1] >= work.new_tokens for arrivals in streams):
+                break
+        stop.set()
+        return [call.result() for call in calls]
 
 
 @contextmanager
@@ -80,26 +112,3 @@ def worker(python: str, script: str, *arguments: str) -> Iterator[Measure]:
     ) as process:
         ask([random_prompt(64)], 8)
         yield measure
-
-
-@contextmanager
-def llama_bench(program: str, gguf: str) -> Iterator[Measure]:
-    """llama.cpp's own timer, which pays for neither HTTP nor sampling."""
-
-    def measure(work: Work) -> float:
-        # The short prompt is the warm-up.
-        sizes = {"-p": f"64,{work.context}", "-n": 0}
-        if work.streams:
-            sizes = {"-p": 0, "-n": work.new_tokens, "-d": work.context}
-        # Flash attention is tried on and off where that is cheap. It wins on long prompts.
-        options = sizes | {
-            "-fa": "0,1" if work.streams else "1",
-            "-t": len(place_node(read_topology()).cpus),
-        }
-        command = [program, "-m", gguf, "-r", "1", "-o", "json"]
-        command += [] if work.streams else ["--no-warmup"]  # which is the whole prompt again
-        command += [str(word) for option in options.items() for word in option]
-        output = subprocess.run(command, check=True, capture_output=True).stdout
-        return max(float(r["avg_ts"]) for r in json.loads(output) if r["n_prompt"] != 64)
-
-    yield measure

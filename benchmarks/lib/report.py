@@ -12,6 +12,8 @@ import kvrelay
 
 FORMAT_VERSION = 1
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM2_LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def show(row: dict[str, Any]) -> dict[str, Any]:
@@ -29,10 +31,20 @@ def save(name: str, rows: Sequence[dict[str, Any]]) -> None:
         "cpus": len(os.sched_getaffinity(0)),
         "results": _rounded(list(rows)),
     }
-    path = Path("build/benchmarks", f"{name}.json")
+    path = _path(name)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(content, indent=1) + "\n")
     print(f"Saved {path}")
+
+
+def load(name: str) -> list[dict[str, Any]]:
+    """Returns the rows that were saved last under this name, if any were."""
+    path = _path(name)
+    return list(json.loads(path.read_text())["results"]) if path.exists() else []
+
+
+def _path(name: str) -> Path:
+    return Path("build/benchmarks", f"{name}.json")
 
 
 def _rounded(value: Any) -> Any:

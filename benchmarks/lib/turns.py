@@ -2,25 +2,49 @@
 
 import statistics
 import time
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from benchmarks.lib.contenders import Measure, Work
 
-
-class Row(NamedTuple):
-    work: Work
-    peers: tuple[str, ...]
-    target: float  # times the fastest of them
-    ours: str = "serve"  # or "one node"
+_SETTLE_SECONDS = 0.5  # some peers' threads go on spinning after their turn
 
 
-def compare(row: Row, contenders: dict[str, Measure], runs: int) -> dict[str, Any]:
-    rates: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(runs):
-        for name, measure in contenders.items():
-            time.sleep(2)  # some peers' threads go on spinning after their turn
-            rates[name].append(measure(row.work))
-    medians = {name: statistics.median(values) for name, values in rates.items()}
-    ours = medians.pop(row.ours)
-    ratio = ours / max(medians.values()) if medians else None
-    return {"work": str(row.work), "kvrelay": ours, **medians, "ratio": ratio, "runs": rates}
+class Contender(NamedTuple):
+    engine: str
+    variant: str = ""  # a peer's file and options, if it has a choice of them
+
+
+def compare(
+    work: Work, ours: str, contenders: Mapping[Contender, Measure], turns: int
+) -> dict[str, Any]:
+    """Returns each engine's median, and the ratio of the engine `ours` to the fastest other.
+
+    An engine's variants all run in the first turn, and only its fastest goes on.
+    """
+    fastest: dict[str, Contender] = {}
+    runs: dict[str, list[float]] = {}
+    for contender, measure in contenders.items():
+        rate = _take_turn(measure, work)
+        if rate > runs.get(contender.engine, [0.0])[0]:
+            fastest[contender.engine] = contender
+            runs[contender.engine] = [rate]
+    for _ in range(turns - 1):
+        for engine, contender in fastest.items():
+            runs[engine].append(_take_turn(contenders[contender], work))
+
+    medians = {engine: statistics.median(rates) for engine, rates in runs.items()}
+    our_rate = medians.pop(ours)
+    return {
+        "work": str(work),
+        "kvrelay": our_rate,
+        **medians,
+        "ratio": our_rate / max(medians.values()) if medians else None,
+        "runs": runs,
+        "variants": {engine: each.variant for engine, each in fastest.items() if each.variant},
+    }
+
+
+def _take_turn(measure: Measure, work: Work) -> float:
+    time.sleep(_SETTLE_SECONDS)
+    return measure(work)

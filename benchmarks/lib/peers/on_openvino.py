@@ -11,7 +11,7 @@ import openvino_genai as genai
 
 def main() -> None:
     scheduler = genai.SchedulerConfig()
-    scheduler.cache_size = 1  # GB
+    scheduler.cache_size = 2  # GB
     scheduler.max_num_batched_tokens = 2048
     pipeline = genai.ContinuousBatchingPipeline(sys.argv[1], scheduler, "CPU")
     for line in sys.stdin:
