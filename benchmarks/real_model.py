@@ -14,7 +14,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks.lib import report
 from benchmarks.lib.client import Server, kvrelay_server
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPT_LENGTHS, NEW_TOKENS, FLOAT32_TOLERANCE = (20, 200, 1100), 16, 0.005
 TEXT = "\n".join(topics[name] for name in sorted(topics))  # Python's language reference
 ANSWER = "48213"
@@ -84,7 +83,7 @@ def buried_fact(server: Server, tokenizer: Any, length: int) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=GRANITE)
+    parser.add_argument("--model", default=report.GRANITE)
     parser.add_argument("--document-tokens", type=int, default=16_000)
     args = parser.parse_args()
 
