@@ -64,6 +64,7 @@ class DecodeNode(Node, DecodeServicer):
             cached_window_keys=pool.cached_window_keys,
             store=store,
         )
+        self._core.has_commands = self.compute.has_commands
         self._paged_store = store and PagedStore(store, self._core, self.compute, engine.speed.cost)
         as_int8 = settings.kv_wire_dtype == "int8"
         self._fetcher = Fetcher(pages.incoming, self.membership, precision, as_int8=as_int8)

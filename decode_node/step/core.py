@@ -2,6 +2,7 @@
 
 import copy
 import time
+from collections.abc import Callable
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from decode_node.scheduling.scheduler import SchedulerConfig
 from decode_node.scheduling.sequence import Status
 from decode_node.speculation.config import read_speculative_config
 from decode_node.step.model_runner import ModelRunner, SamplerOutput, capacity_for
+from decode_node.step.multi_step import run_further_steps
 from decode_node.step.outbox import Outbox
 from decode_node.step.pages import allocate_pages
 from decode_node.step.scheduled import ScheduledStream, assign_rows
@@ -48,7 +50,9 @@ class EngineCore:
         capacity = capacity_for(self._scheduler.config.max_num_seqs, config.max_num_batched_tokens)
         columns = self._scheduler.pool.layout.num_columns
         self._model_runner = ModelRunner(engine.backend, capacity, self.pages.tensor, columns)
-        self._outbox = Outbox()
+        self._outbox = Outbox(on_gpu=engine.gpu is not None)
+        # Whether commands wait for the step to end. Whoever runs the steps may say so.
+        self.has_commands: Callable[[], bool] = lambda: True
         self.speculator: Speculator | None = None
         if speculation:
             method = read_speculative_config(speculation)
@@ -100,6 +104,7 @@ class EngineCore:
         started = time.monotonic()
         outputs = self._model_runner.execute(scheduled)
         self._learn_speed(scheduled, time.monotonic() - started)
+        self._run_further_steps(scheduled, outputs)
         self._account(scheduled, time.monotonic() - drafting_since)
         if not all(output.finite for output in outputs):
             self._engine.check_health()  # a broken card ends the node, and the streams move
@@ -111,6 +116,20 @@ class EngineCore:
         self.snapshots.publish_if_stale()
         self._outbox.flush_if_due()
         return True
+
+    def _run_further_steps(
+        self, scheduled: list[ScheduledStream], outputs: list[SamplerOutput]
+    ) -> None:
+        """Goes on with a batch that the scheduler would only pick again, until a message is due."""
+        if self.speculator or self._engine.gpu or len(scheduled) < len(self._scheduler.running):
+            return
+        streams = [each.stream for each in scheduled]
+        count = run_further_steps(self._model_runner, streams, outputs, self._must_end_step)
+        self._counters.progress += count
+        self._counters.computed_tokens += count * len(streams)
+
+    def _must_end_step(self) -> bool:
+        return self._outbox.is_due() or self.has_commands()
 
     def _update(self, scheduled: ScheduledStream, output: SamplerOutput) -> None:
         """Counts the KV that the step has computed for a stream, and emits its new tokens."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from decode_node.step.scheduled import ScheduledStream
 from engine.graph.backend import Backend, Capacity, run_whole, warm_up
-from engine.graph.batch import NO_TOKEN, Batch
+from engine.graph.batch import NO_TOKEN, Batch, SamplingParams
 from engine.sampling.edits import LogitsEdit, apply_edits, sampling_after
 from engine.sampling.logprobs import token_logprobs
 from kvrelay.v1.common_pb2 import TokenLogprobs
@@ -39,12 +39,14 @@ class ModelRunner:
         self._kv = kv
         self._workspace = backend.workspace(capacity)
         self._logits = self._workspace.view(backend.program.output)  # [sampled row, vocabulary]
+        self._batch: Batch | None = None  # the latest
         warm_up(self._workspace, kv)
 
     def execute(self, scheduled: Sequence[ScheduledStream]) -> list[SamplerOutput]:
         """Runs one step. That is one call to the back end, or two if any logits are edited."""
         entries = [entry for each in scheduled for entry in each.entries()]
         batch = Batch(entries, self._table_columns)
+        self._batch = batch
         unedited: dict[int, Tensor] = {}
         if any(each.edited for each in scheduled):
             unedited = self._run_edited(batch, scheduled)
@@ -52,6 +54,14 @@ class ModelRunner:
             run_whole(self._backend, self._workspace, batch, self._kv)
         sampled = batch.sampled.tolist()
         return [self._output(each, sampled, unedited.get(i)) for i, each in enumerate(scheduled)]
+
+    def execute_next(self, samplings: Sequence[SamplingParams]) -> list[int]:
+        """Runs the tokens that the latest step has sampled, one for each stream, and samples on."""
+        batch = self._batch
+        assert batch is not None
+        batch.advance(samplings)
+        run_whole(self._backend, self._workspace, batch, self._kv)
+        return list(batch.sampled.tolist())
 
     def _run_edited(self, batch: Batch, scheduled: Sequence[ScheduledStream]) -> dict[int, Tensor]:
         """Edits the logits before the last op, which samples.

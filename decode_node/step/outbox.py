@@ -6,15 +6,20 @@ from decode_node.step.stream import Event, Mailbox, Stream
 from kvrelay.v1.common_pb2 import TokenLogprobs
 from kvrelay.v1.decode_pb2 import DecodeResponse, Tokens
 
-# A message costs this node and the router a good part of a small model's step, so the tokens of
-# faster steps go out together. A first or last token never waits, and nor does any other event.
-_MESSAGE_SECONDS = 0.010
+# A message costs this node, the router and a local client about a millisecond together, so the
+# tokens of fast steps share one. A first or last token never waits, and nor does any other event.
+_GPU_MESSAGE_SECONDS = 0.010
+# On a CPU that time is taken from the steps, so messages are rarer, the more so for many streams.
+_MESSAGE_SECONDS = 0.025
+_STREAMS_AT_FULL_RATE = 8
+_LONGEST_WAIT_FACTOR = 2
 
 
 class Outbox:
     """Nothing leaves before a flush. Each stream's events keep their order."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, on_gpu: bool = False) -> None:
+        self._on_gpu = on_gpu
         self._events: list[tuple[Mailbox, Event]] = []
         self._open: dict[Stream, Tokens] = {}  # the messages among them that take more tokens
         self._due = 0.0
@@ -47,17 +52,28 @@ class Outbox:
             counts.draft_tokens += drafted
             counts.accepted_tokens += accepted
 
+    def is_due(self) -> bool:
+        """Returns whether a token that came now would leave at once."""
+        return time.monotonic() >= self._due
+
     def flush_if_due(self) -> None:
-        if time.monotonic() >= self._due:
+        if self.is_due():
             self.flush()
 
     def flush(self) -> None:
         if self._events:
             mailbox, _ = self._events[0]
             mailbox.loop.call_soon_threadsafe(_deliver, self._events)
+            self._due = time.monotonic() + self._pause_after(len(self._open))
             self._events = []
             self._open = {}
-            self._due = time.monotonic() + _MESSAGE_SECONDS
+
+    def _pause_after(self, messages: int) -> float:
+        if self._on_gpu:
+            return _GPU_MESSAGE_SECONDS
+        return _MESSAGE_SECONDS * min(
+            max(1, messages / _STREAMS_AT_FULL_RATE), _LONGEST_WAIT_FACTOR
+        )
 
     def _open_message(self, stream: Stream) -> Tokens:
         """Begins a message for the stream's newest token. The prompt's logprobs lead the first."""

@@ -78,5 +78,13 @@ class Batch:
         self.noise_keys = np.array(keys, np.uint64)
         self.sampled = np.zeros(len(rows), np.int32)
 
+    def advance(self, samplings: Sequence[SamplingParams]) -> None:
+        """Replaces each sequence's one token by the one that was sampled after it."""
+        for index, sampling in enumerate(samplings):
+            position = self.firsts.item(index) + 1
+            self.tokens[index] = self.sampled.item(index)
+            self.firsts[index] = position
+            self.noise_keys[index] = sampling.noise_key(position + 1)
+
     def __len__(self) -> int:
         return len(self.tokens)

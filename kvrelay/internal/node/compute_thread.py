@@ -43,6 +43,9 @@ class ComputeThread:
         """Has the command run between two steps, after those that were submitted before."""
         self._inbox.put(command)
 
+    def has_commands(self) -> bool:
+        return not self._inbox.empty()
+
     def move_to(self, cpus: Sequence[int]) -> None:
         self.submit(lambda: self.cores.assign(cpus))
 
@@ -64,7 +67,7 @@ class ComputeThread:
                 self._worker.publish()
                 self._resting = True
                 self.cores.rest()
-            if not worked or not self._inbox.empty():
+            if not worked or self.has_commands():
                 self._run_commands()
                 self._worker.publish()
                 after_commands()

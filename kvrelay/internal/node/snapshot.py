@@ -6,8 +6,8 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-# Routers get a status at most this often, so a snapshot of mere progress need be no fresher.
-_REFRESH_SECONDS = 0.02
+# Without news, routers get a status only twice a second, so mere progress need be no fresher.
+_REFRESH_SECONDS = 0.1
 # With a long queue a snapshot takes a while. Refreshing gets at most this share of the time.
 _REFRESH_SHARE = 0.01
 
