@@ -1,15 +1,23 @@
-"""One stream's speed with and without speculative decoding, on quotation and on free prose."""
+"""Decoding with and without speculation, by two servers that take turns.
+
+By default it times n-grams on quotation and on free prose. With --draft it times a draft model on
+everyday chat, for one stream and for 16.
+"""
 
 import argparse
 import json
 import re
 import statistics
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 import httpx
 
 from benchmarks.lib import report
 from benchmarks.lib.client import Server, kvrelay_server
+from benchmarks.lib.contenders import decode_rate
 
 _PASSAGE = (
     "The ferry leaves the north pier at a quarter past six, unless the wind is from the east. "
@@ -40,18 +48,33 @@ _TASKS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "story": ("Write a long story about a lighthouse keeper.", "", _WARM),
     "essay": ("Explain at length why the seasons change.", "", _WARM),
 }
+_QUESTIONS = [
+    "How do vaccines work?",
+    "Can you suggest a simple dinner that I could cook tonight?",
+    "My laptop has become slow. What should I check first?",
+    "Write a friendly message that invites my neighbours to a barbecue.",
+    "What are the pros and cons of renting a home instead of buying one?",
+    "How should I prepare for my first job interview?",
+]
+_COUNTS = ("draft_tokens", "accepted_tokens")
+_WEIGHTS = {"16-bit": [], "int8": ["--quantization=int8"], "int4": ["--quantization=int4"]}
+# The least that a draft model should multiply the speed by.
+_CHAT_TARGETS = {"16-bit": 1.9, "int8": 1.6}
+_BATCH_TARGET = 0.97
+_BATCH_STREAMS = 16
+_BATCH_TOKENS = 28
+_BATCH_PROMPT_TOKENS = 4  # so few that the streams begin almost together
 
 
-def prompts(model: str) -> dict[str, list[int]]:
-    from transformers import AutoTokenizer
+def encode(server: Server, **body: Any) -> list[int]:
+    reply = httpx.post(f"http://{server.address}/tokenize", json=body, trust_env=False)
+    return list(reply.raise_for_status().json()["tokens"])
 
-    tokenizer = AutoTokenizer.from_pretrained(model)
-    encoded = {}
-    for name, (request, start, _) in _TASKS.items():
-        chat = [{"role": "user", "content": request}]
-        text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-        encoded[name] = tokenizer.encode(f"{text}{start}", add_special_tokens=False)
-    return encoded
+
+def chat_prompt(server: Server, request: str, start: str = "") -> list[int]:
+    """Returns the tokens of a request, and of the start of its answer."""
+    prompt = encode(server, messages=[{"role": "user", "content": request}])
+    return prompt + (encode(server, prompt=start, add_special_tokens=False) if start else [])
 
 
 def counted(server: Server, name: str) -> float:
@@ -65,7 +88,7 @@ def compare(
     """The servers take turns, so that a drift in the machine's speed falls on both."""
     for server in servers:
         server.complete(prompt)  # from here on the prompt is cached
-    before = {name: counted(servers[1], name) for name in ("draft_tokens", "accepted_tokens")}
+    before = {name: counted(servers[1], name) for name in _COUNTS}
     pairs = [
         [server.complete(prompt, max_tokens=tokens, **fields) for server in servers]
         for _ in range(runs)
@@ -83,29 +106,95 @@ def compare(
     }
 
 
+def compare_chats(
+    servers: list[Server], questions: Sequence[str], tokens: int, **fields: Any
+) -> dict[str, Any]:
+    """Times answers from their first token on, which includes the draft model's catching up."""
+    before = {name: counted(servers[1], name) for name in _COUNTS}
+    prompts = [chat_prompt(servers[0], question) for question in questions]
+    pairs = [
+        [decode_rate([server.stream(prompt, tokens, [], **fields)]) for server in servers]
+        for prompt in prompts
+    ]
+    return _summary(pairs) | {name: counted(servers[1], name) - n for name, n in before.items()}
+
+
+def compare_batches(servers: list[Server], runs: int) -> dict[str, Any]:
+    """Times many streams, each of which goes on from a few words of prose."""
+    before = {name: counted(servers[1], name) for name in _COUNTS}
+    prose = encode(servers[0], prompt=_PASSAGE)
+    starts = range(0, _BATCH_STREAMS * _BATCH_PROMPT_TOKENS, _BATCH_PROMPT_TOKENS)
+    prompts = [prose[start : start + _BATCH_PROMPT_TOKENS] for start in starts]
+
+    def rate(server: Server) -> float:
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            streams = pool.map(lambda prompt: server.stream(prompt, _BATCH_TOKENS, []), prompts)
+            return decode_rate(list(streams))
+
+    pairs = [[rate(server) for server in servers] for _ in range(runs)]
+    return _summary(pairs) | {name: counted(servers[1], name) - n for name, n in before.items()}
+
+
+def _summary(pairs: list[list[float]]) -> dict[str, Any]:
+    """Sums up turns of equally many tokens. A pair is the plain rate, and then the other."""
+    plain, fast = (statistics.harmonic_mean(rates) for rates in zip(*pairs, strict=True))
+    ratios = [other / one for one, other in pairs]
+    return {
+        "plain_tokens_per_s": plain,
+        "speculative_tokens_per_s": fast,
+        "speedup": fast / plain,
+        "speedup_of_pairs": [min(ratios), statistics.median(ratios), max(ratios)],
+    }
+
+
+@contextmanager
+def both_servers(model: str, config: str, flags: Sequence[str]) -> Iterator[list[Server]]:
+    with (
+        kvrelay_server(model, *flags) as plain,
+        kvrelay_server(model, *flags, f"--speculative-config={config}") as fast,
+    ):
+        yield [plain, fast]
+
+
+def ngram_rows(args: argparse.Namespace, flags: list[str]) -> Iterator[dict[str, Any]]:
+    config = args.config or json.dumps({"method": "ngram"})
+    flags = ["--prefill-nodes=0", "--kv-cache-memory-bytes=1G", *flags]
+    with both_servers(args.model, config, flags) as servers:
+        for name in args.tasks:
+            request, start, fields = _TASKS[name]
+            prompt = chat_prompt(servers[0], request, start)
+            row = compare(servers, prompt, fields, args.tokens or 128, args.runs or 7)
+            yield {"task": name} | row
+
+
+def draft_model_rows(args: argparse.Namespace, flags: list[str]) -> Iterator[dict[str, Any]]:
+    config = json.dumps({"model": args.draft} | json.loads(args.config or "{}"))
+    tokens = args.tokens or 64
+    for weights in args.weights:
+        with both_servers(args.model, config, [*_WEIGHTS[weights], *flags]) as servers:
+            row = compare_chats(servers, _QUESTIONS, tokens)
+            yield {"task": "chat", "weights": weights, "target": _CHAT_TARGETS.get(weights)} | row
+            row = compare_chats(servers, _QUESTIONS[:3], tokens, **_WARM)
+            yield {"task": "chat at temperature 0.8", "weights": weights} | row
+            row = compare_batches(servers, args.runs or 2)
+            task = f"{_BATCH_STREAMS} streams"
+            yield {"task": task, "weights": weights, "target": _BATCH_TARGET} | row
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=report.SMOLLM2)
-    parser.add_argument("--config", default=json.dumps({"method": "ngram"}))
-    parser.add_argument("--tokens", type=int, default=128)
-    parser.add_argument("--runs", type=int, default=7)
+    parser.add_argument("--draft", help="a draft model for --model")
+    parser.add_argument("--config", help="--speculative-config, or with --draft its other keys")
+    parser.add_argument("--tokens", type=int, help="of an answer: 128, or 64 with --draft")
+    parser.add_argument("--runs", type=int, help="of a task: 7, or with --draft 2 of 16 streams")
     parser.add_argument("--tasks", nargs="+", choices=_TASKS, default=list(_TASKS))
+    parser.add_argument("--weights", nargs="+", choices=_WEIGHTS, default=list(_CHAT_TARGETS))
     args, flags = parser.parse_known_args()  # the rest are for both servers
 
-    tasks = prompts(args.model)
-    flags = ["--prefill-nodes=0", "--kv-cache-memory-bytes=1G", *flags]
-    with (
-        kvrelay_server(args.model, *flags) as plain,
-        kvrelay_server(args.model, *flags, f"--speculative-config={args.config}") as fast,
-    ):
-        results = [
-            report.show(
-                {"task": name}
-                | compare([plain, fast], tasks[name], _TASKS[name][2], args.tokens, args.runs)
-            )
-            for name in args.tasks
-        ]
-    report.save("speculation", results)
+    rows = draft_model_rows(args, flags) if args.draft else ngram_rows(args, flags)
+    results = [report.show(row) for row in rows]
+    report.save("speculation_draft_model" if args.draft else "speculation", results)
 
 
 if __name__ == "__main__":
