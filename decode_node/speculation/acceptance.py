@@ -1,10 +1,14 @@
 """How likely a draft model's tokens are to be accepted, learnt from those that were checked."""
 
-_FIRST_HIT_RATE = 0.7
+_FIRST_HIT_RATE = 0.75
 _BINS = 8
 # The weight of one checked token in the moving average of a bin, of a stream and of the node.
-_BIN_RATE, _STREAM_RATE, _NODE_RATE = 0.02, 0.05, 0.01
-_RECOVERY_RATE = 0.005  # for each step without a draft
+_BIN_RATE = 0.02
+_STREAM_RATE = 0.05
+_NODE_RATE = 0.01
+# Without drafts nothing is learnt, so each such step moves a stream's hit rate towards a high one.
+_HOPEFUL_HIT_RATE = 0.85
+_RECOVERY_RATE = 0.005
 
 
 class Acceptance:
@@ -38,7 +42,7 @@ class HitRate:
 
     def recover(self) -> None:
         """Lets a step go by without a draft. So a stream whose drafts failed is tried again."""
-        self.value += (_FIRST_HIT_RATE - self.value) * _RECOVERY_RATE
+        self.value += (_HOPEFUL_HIT_RATE - self.value) * _RECOVERY_RATE
 
 
 def _bin_of(confidence: float) -> int:

@@ -33,9 +33,14 @@ class DraftContext:
     def tokens_left(self) -> int:
         return len(self.tokens) - self.num_computed
 
+    @property
+    def stream_length(self) -> int:
+        """The stream's length when it was last followed."""
+        return self.num_real + self.num_skipped
+
     def follow(self) -> None:
         """Puts the stream's new tokens in place of the draft. It keeps the KV that was right."""
-        new = self.stream.tokens[self.num_real + self.num_skipped :]
+        new = self.stream.tokens[self.stream_length :]
         right = self.num_real
         for drafted, real in zip(self.tokens[right:], new, strict=False):
             if drafted != real:

@@ -103,7 +103,7 @@ class ModelDrafter(Drafter):
                 hit_rate.recover()
             return
         # The step's last token judges one more guess for free, if one was drafted but not checked.
-        drawn = stream.tokens[draft.context.num_real + draft.context.num_skipped :]
+        drawn = stream.tokens[draft.context.stream_length :]
         for guess, token in zip(draft.guesses, drawn, strict=False):
             hit = guess.token == token
             self._acceptance.observe(guess.confidence, hit)
@@ -157,11 +157,14 @@ class ModelDrafter(Drafter):
             edits = [draft.processor.next_edit() if draft.processor else None for draft in drafts]
             guesses = self._runner.guess([draft.context for draft in drafts], edits)
             for draft, guess in zip(drafts, guesses, strict=True):
-                if not guess or guess.token in draft.context.stream.stop_tokens:
+                if not guess:
+                    draft.hit_rate.observe(False)
                     draft.end()
-                    continue
-                draft.append(guess, self._acceptance.chance(guess.confidence))
-                rows += 1
+                elif guess.token in draft.context.stream.stop_tokens:
+                    draft.end()
+                else:
+                    draft.append(guess, self._acceptance.chance(guess.confidence))
+                    rows += 1
             drafts = [draft for draft in drafts if len(draft.guesses) < draft.limit]
             drafts.sort(key=lambda draft: -draft.next_chance)
             del drafts[plan.worth_drafting([draft.next_chance for draft in drafts], rows) :]

@@ -8,11 +8,13 @@ from engine.backends.gpu.backend import workspace_bytes
 from engine.backends.gpu.device import Device
 from engine.backends.gpu.paged_kv import DeviceKv
 from engine.backends.gpu.weights import weight_bytes
+from engine.backends.reference.ipex import IPEX
 from engine.graph.backend import Backend, Capacity
 from engine.kv.paged import PagedKv
 from engine.loading.host import Host
 from engine.loading.loaded_model import LoadedDraft, LoadedModel
 from engine.loading.opened_model import OpenedModel
+from engine.loading.selection import REFERENCE
 from engine.loading.targets import cpu, gpu
 from engine.settings import DeviceSettings
 from engine.speed import Speedometer
@@ -60,9 +62,9 @@ class DraftLoader:
     def _estimate_bytes(self) -> int:
         model = self._model
         if self._settings.device == "cpu":
-            kernels = self._settings.kernels
-            build = _native.builds()[0] if kernels == "auto" else kernels
-            taken = self._cpu_weights(build).private_bytes
+            wanted = self._settings.kernels
+            kernels = wanted if wanted in (REFERENCE, IPEX) else _native.builds()[0]
+            taken = self._cpu_weights(kernels).private_bytes
         else:
             taken = weight_bytes(model.program, model.precision, model.source)
             taken += workspace_bytes(model.program, self._capacity)
