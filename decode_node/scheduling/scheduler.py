@@ -118,12 +118,7 @@ class Scheduler(Generic[S]):
         if self._admission_due:
             self._admit()
         preempted += self._take_fair_share()
-        waiting = self.waiting
-        limit = self.config.max_waiting_requests
-        overflow = self._in_turns(waiting)[limit:] if len(waiting) > limit else []
-        refused = [each for each in overflow if not each.resumed]
-        for sequence in refused:
-            self.free(sequence)
+        refused = self._refuse_overflow()
         transfers = self._new_transfers
         self._new_transfers = []
         return SchedulerOutput(self._batch(), preempted, refused, transfers)
@@ -230,6 +225,16 @@ class Scheduler(Generic[S]):
             self._set_status(sequence, Status.PREEMPTED)  # it is freed once its transfer has ended
         else:
             self.free(sequence)
+
+    def _refuse_overflow(self) -> list[S]:
+        """Ends the waiting sequences for which the queue has no room, and returns them."""
+        limit = self.config.max_waiting_requests
+        if len(self.sequences) <= limit or len(self.waiting) <= limit:
+            return []
+        refused = [each for each in self._in_turns(self.waiting)[limit:] if not each.resumed]
+        for sequence in refused:
+            self.free(sequence)
+        return refused
 
     def _in_turns(self, waiting: list[S]) -> list[S]:
         return in_turns(waiting, (each for each in self.sequences if each.is_active))
