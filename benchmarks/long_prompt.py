@@ -1,9 +1,7 @@
-"""A 32,768-token prompt: the prefill node's memory, and what the head-by-head order gives."""
+"""The prefill node's memory for a prompt of 32,768 tokens."""
 
 import argparse
-import statistics
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +10,7 @@ import psutil
 from benchmarks.dummy_model import write_dummy
 from benchmarks.lib import report
 from benchmarks.lib.client import kvrelay_server
-from engine.graph.backend import Capacity
-from engine.graph.batch import Batch, Entry
-from engine.graph.plan import StageKind
-from engine.kv.static import StaticKv
-from engine.loading.loader import load_model
 from engine.models import read_config
-from engine.settings import EngineSettings
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 
 TOKENS = 32_768
@@ -47,41 +39,11 @@ def _peak_bytes(pid: int) -> int:
     return int(status.partition("VmHWM:")[2].split()[0]) * 1024
 
 
-def head_order(folder: Path) -> dict[str, Any]:
-    """One layer's attention for the prompt's last queries, as the same tiles in two orders."""
-    engine = load_model(EngineSettings(model=str(folder), load_format="dummy"))
-    backend, heads, band = (
-        engine.backend,
-        range(engine.cache_spec.heads),
-        128 * engine.host.pool.width(),
-    )
-    kv = StaticKv(engine.cache_spec, TOKENS, slots=1).tensor.normal_()
-    rows = 8 * band
-    workspace = backend.workspace(Capacity(rows, rows, sequences=1, samples=0))
-    workspace.load(Batch([Entry(range(rows), TOKENS - rows, [0])]), kv)
-    workspace.run(backend.plan.stages[0].ops, range(rows), heads)
-    ops = next(stage.ops for stage in backend.plan.stages if stage.kind is StageKind.ATTENTION)
-
-    bands = [range(start, start + band) for start in range(0, rows, band)]
-    orders = {
-        "head_by_head_s": [(part, head) for head in heads for part in bands],
-        "heads_interleaved_s": [(part, head) for part in bands for head in heads],
-    }
-    seconds: dict[str, list[float]] = {name: [] for name in orders}
-    for _ in range(5):
-        for name, order in orders.items():
-            began = time.perf_counter()
-            for part, head in order:
-                workspace.run(ops, part, range(head, head + 1))
-            seconds[name].append(time.perf_counter() - began)
-    return {name: statistics.median(values) for name, values in seconds.items()}
-
-
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     with tempfile.TemporaryDirectory() as name:
         write_dummy("long", Path(name))
-        report.save("long_prompt", [report.show(each(Path(name))) for each in (memory, head_order)])
+        report.save("long_prompt", [report.show(memory(Path(name)))])
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from torch import Tensor
 from engine.graph.backend import Backend, Capacity
 from engine.graph.batch import Batch, Entry
 from engine.graph.plan import Stage, StageKind
+from engine.graph.program import Program
 
 TILE_ROWS = 384
 # Many threads take several tiles at once, so that each has enough weights for the rows it fetches.
@@ -15,7 +16,9 @@ _THREADS_PER_TILE = 4
 _MOST_TILES = 4
 # Query-key pairs in a piece of attention, for each thread: enough tiles that the wait for the last
 # one is small, and few enough to keep a piece well under a second.
-_PAIRS_PER_THREAD = 4_000_000
+_PAIRS_PER_THREAD = 12_000_000
+# A thread lays out each key once for up to this many queries, so it should get no fewer.
+_TILE_QUERIES = 384
 
 
 class Progress(NamedTuple):
@@ -40,7 +43,7 @@ def full_pass(
     last = next(i for i, stage in enumerate(backend.plan.stages) if stage.stores == program.layers)
     layers = 0
     for index, stage in enumerate(backend.plan.stages[: last + 1]):
-        pieces = _pieces(stage, count, first + count, program.kv_heads, threads)
+        pieces = _pieces(stage, count, first + count, program, threads)
         for done, (rows, heads) in enumerate(pieces, 1):
             workspace.run(stage.ops, rows, heads)
             if done == len(pieces):
@@ -49,13 +52,17 @@ def full_pass(
 
 
 def _pieces(
-    stage: Stage, rows: int, keys: int, heads: int, threads: int
+    stage: Stage, rows: int, keys: int, program: Program, threads: int
 ) -> list[tuple[range, range]]:
     """Cuts a stage into short pieces of work, each of which is some rows and some KV heads."""
+    heads = program.kv_heads
     if stage.kind is StageKind.ROWS:
         return [(tile, range(heads)) for tile in _cut(rows, _piece_rows(threads))]
-    # The most rows of one head that a piece takes.
-    most = max(64, _PAIRS_PER_THREAD // keys // 64 * 64) * threads
+    group = program.instructions[stage.ops.start].args["queries"].width // (
+        heads * program.head_dim
+    )
+    tiles = max(1, _PAIRS_PER_THREAD // keys // _TILE_QUERIES) * threads
+    most = max(1, tiles * _TILE_QUERIES // group)  # rows of one KV head that a piece takes
     if rows <= most:
         return [(range(rows), some) for some in _cut(heads, most // rows)]
     return [(part, range(head, head + 1)) for head in range(heads) for part in _cut(rows, most)]

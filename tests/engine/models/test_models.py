@@ -89,6 +89,7 @@ def test_every_architecture_has_a_case():
 @pytest.mark.parametrize("name", CASES)
 def test_logits_equal_transformers(case, monkeypatch, name, build):
     monkeypatch.setattr(full_pass, "_PAIRS_PER_THREAD", 50_000)  # so that attention is cut up
+    monkeypatch.setattr(full_pass, "_TILE_QUERIES", 64)
     program, source, expected = case(name)
     assert_same(decoded_logits(make_backend(build, program, source=source)), expected)
 
@@ -97,6 +98,7 @@ def test_logits_equal_transformers(case, monkeypatch, name, build):
 @pytest.mark.parametrize("name", ["llama_sharded", "mixtral"])
 def test_a_pass_goes_on_from_a_cached_prefix(case, monkeypatch, name, build):
     monkeypatch.setattr(full_pass, "_PAIRS_PER_THREAD", 5_000)
+    monkeypatch.setattr(full_pass, "_TILE_QUERIES", 64)
     program, source, expected = case(name)
     backend = make_backend(build, program, source=source)
     for cached in ([32], [96, 416], [438]):

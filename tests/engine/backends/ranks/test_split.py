@@ -56,6 +56,7 @@ def test_two_ranks_equal_transformers_in_every_family(name, tmp_path):
 @pytest.mark.parametrize(("ranks", "build"), [(3, BUILDS[0]), (2, "reference"), (6, "portable")])
 def test_more_ranks_uneven_shares_pieces_of_attention_and_the_ring(ranks, build, monkeypatch):
     monkeypatch.setattr(full_pass, "_PAIRS_PER_THREAD", 5_000)
+    monkeypatch.setattr(full_pass, "_TILE_QUERIES", 64)
     monkeypatch.setattr(group, "_EXCHANGED_BYTES", 20_000)
     heads = {"num_attention_heads": 12, "num_key_value_heads": 6, "head_dim": 16}
     program = llama(intermediate_size=210, mlp_bias=True, attention_bias=True, **heads)

@@ -187,9 +187,9 @@ class QueryTile {
 template <class T>
 void prefill_attention(const KernelContext& context, const Queries& queries) {
   const long columns = queries.in.count * (queries.in.width / context.kv.dim / context.kv.heads);
-  // Narrower tiles if there would otherwise be fewer than threads.
-  const long wanted = ceil_div(context.pool.width(), std::max(1L, context.heads.size()));
-  const long tiles = std::max(ceil_div(columns, ProductsFor<T>::kColumns), wanted);
+  // Narrower tiles, if that gives every thread as many.
+  const long sharing = ceil_div(context.pool.width(), std::max(1L, context.heads.size()));
+  const long tiles = round_up(ceil_div(columns, ProductsFor<T>::kColumns), sharing);
   const long width = round_up(ceil_div(columns, tiles), kStripColumns);
   context.pool.run(context.heads.size() * tiles, 1, [&](Range task) {
     const long head = context.heads.begin + task.begin / tiles;
