@@ -48,6 +48,16 @@ def first_guess(program: Program, plan: Plan, one: float, many: float, count: in
     return Cost(fixed, per_flop * work.linear, per_flop * max(1, work.squared))
 
 
+def guess_from_rates(
+    program: Program, plan: Plan, step: float, per_linear_flop: float, per_attention_flop: float
+) -> Cost:
+    """Estimates a prompt's cost from the core-seconds of a flop, and of a step of one token."""
+    work = flops(program, plan)
+    in_linears = 2 * _weights_read(program, plan, tokens=1)
+    linear = per_linear_flop * in_linears + per_attention_flop * (work.linear - in_linears)
+    return Cost(step, linear, per_attention_flop * max(1, work.squared))
+
+
 def _weights_read(program: Program, plan: Plan, tokens: int) -> float:
     """Counts the weights that a step reads, if its tokens choose their experts at random."""
     costs = _prompt_costs(program, plan)

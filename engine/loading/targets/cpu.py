@@ -1,17 +1,14 @@
 """Loads a model onto this process's CPUs."""
 
 import logging
-import time
 
 from engine.backends.cpu import _native
 from engine.backends.cpu.backend import NativeBackend
 from engine.backends.cpu.packed_model import PackedModel, precision_on
 from engine.backends.reference import ipex
 from engine.backends.reference.interpreter import Interpreter
-from engine.graph.backend import Backend, Capacity, run_whole
-from engine.graph.batch import Batch, Entry, SamplingParams
+from engine.graph.backend import Backend
 from engine.graph.program import Program
-from engine.kv.paged import PagedKv
 from engine.kv.spec import CacheSpec
 from engine.loading.host import Host
 from engine.loading.kernel_sets import CpuKernels
@@ -19,19 +16,18 @@ from engine.loading.kv_budget import KvBudget
 from engine.loading.opened_model import OpenedModel
 from engine.loading.selection import REFERENCE, choose_kernels
 from engine.loading.self_check import first_fault
+from engine.loading.targets.calibration import time_layers
 from engine.loading.targets.protocol import CachePlan
 from engine.settings import EngineSettings
-from engine.speed import Speedometer, first_guess
+from engine.speed import Speedometer
 from engine.weights.disk_cache import DiskCache
 from engine.weights.formats.precision import Precision
 from engine.weights.sources.source import Source
 from kvrelay.internal.errors import SetupError
-from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 from kvrelay.internal.units import format_size
 
 log = logging.getLogger(__name__)
 
-_CALIBRATION_TOKENS = 2 * BLOCK_TOKENS
 _TORCH_BACKENDS = {REFERENCE: Interpreter, ipex.IPEX: ipex.IpexBackend}
 
 
@@ -61,7 +57,8 @@ class CpuTarget:
         return weights.start_backend(self.host)
 
     def calibrate(self, backend: Backend) -> Speedometer:
-        return time_steps(backend, self.model.cache_spec, self.host.pool)
+        step_tokens = self._settings.paged_chunk_tokens
+        return time_layers(backend, self.model.cache_spec, self.host.pool, step_tokens)
 
     def plan_cache(self) -> CachePlan:
         log_choices(self._kernels, str(self.host.cpus), self.model.cache_spec, self._budget)
@@ -132,30 +129,3 @@ def log_choices(kernels: str, cpus: str, cache_spec: CacheSpec, budget: KvBudget
         f"{budget.tokens:,}",
         f"{budget.max_model_len:,}",
     )
-
-
-def time_steps(backend: Backend, cache_spec: CacheSpec, pool: _native.Pool) -> Speedometer:
-    """Times two steps at their best: a node that looks slow gets no work to prove otherwise."""
-    count = _CALIBRATION_TOKENS
-    cache = PagedKv(cache_spec.without_windows(), num_pages=2)
-    workspace = backend.workspace(Capacity(count, count, sequences=1, samples=1))
-
-    def core_seconds(entry: Entry, within: float) -> float:
-        times: list[float] = []
-        deadline = time.perf_counter() + within
-        while len(times) < 2 or (len(times) < 20 and time.perf_counter() < deadline):
-            cores = pool.width()
-            used = time.process_time()
-            started = time.perf_counter()
-            run_whole(backend, workspace, Batch([entry]), cache.tensor)
-            on_the_clock = (time.perf_counter() - started) * max(cores, pool.width())
-            # CPU time leaves out what other processes, which are starting too, took of the cores.
-            times.append(min(on_the_clock, time.process_time() - used or on_the_clock))
-        return min(times)
-
-    one = core_seconds(Entry([0], 0, [0], SamplingParams()), within=0.1)
-    # Different tokens, since equal ones would all choose the same experts.
-    many = core_seconds(
-        Entry([i % backend.program.output.width for i in range(count)], 0, [0, 1]), within=0.5
-    )
-    return Speedometer(first_guess(backend.program, backend.plan, one, many, count), pool.width)

@@ -15,7 +15,8 @@ from engine.backends.ranks.split import split_program
 from engine.graph.backend import Backend
 from engine.loading.host import Host
 from engine.loading.opened_model import OpenedModel
-from engine.loading.targets.cpu import CpuWeights, choose_cpu_kernels, log_choices, time_steps
+from engine.loading.targets.calibration import time_layers
+from engine.loading.targets.cpu import CpuWeights, choose_cpu_kernels, log_choices
 from engine.loading.targets.protocol import CachePlan
 from engine.settings import EngineSettings
 from engine.speed import Speedometer
@@ -64,7 +65,8 @@ class RanksTarget:
         return LeaderBackend(Rank(backend, own.sums, group), followers)
 
     def calibrate(self, backend: Backend) -> Speedometer:
-        return time_steps(backend, self._cache_spec, self.host.pool)
+        step_tokens = self._settings.paged_chunk_tokens
+        return time_layers(backend, self._cache_spec, self.host.pool, step_tokens)
 
     def plan_cache(self) -> CachePlan:
         cpus = " | ".join(map(str, self._followers.cpus))
