@@ -19,16 +19,24 @@ class Speeds(NamedTuple):
     step: float  # seconds for a decode step of one row, with no context
     row: float  # for each further row
     context: float  # for each token in the context of a row
+    relayed_byte: float = 0.0  # that a link of a chain loses for each byte to or from another
+    error: float = 1.0  # a prefill node's real time, over what it predicts
 
     def times(self, factor: float) -> Self:
         """A node that is so many times as fast."""
         prompt = Cost(*(term / factor for term in self.prompt))
-        return type(self)(prompt, self.step / factor, self.row / factor, self.context / factor)
+        step, row, context = (term / factor for term in (self.step, self.row, self.context))
+        return self._replace(prompt=prompt, step=step, row=row, context=context)
 
 
 class Wire(NamedTuple):
     layout: CacheLayout
     token_bytes: int  # of one token in every layer
+    bytes_per_second: float = 1e9
+
+    @property
+    def token_seconds(self) -> float:
+        return self.token_bytes / self.bytes_per_second
 
     @classmethod
     def of(cls, model: str) -> Self:

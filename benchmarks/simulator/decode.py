@@ -1,117 +1,30 @@
-"""Nodes that run the real schedulers and report the real status, and only pretend to compute."""
+"""A simulated decode node."""
 
-import math
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass
 
 from benchmarks.simulator.clock import Alarm, Clock
 from benchmarks.simulator.costs import Speeds, Wire
+from benchmarks.simulator.node import KV_TOKENS, Node
+from benchmarks.simulator.prefill import Link, Pass, PrefillNode
 from decode_node.scheduling import load as decode_load
 from decode_node.scheduling import scheduler as decode
 from decode_node.scheduling.sequence import Sequence
 from decode_node.settings import DecodeSettings
 from engine.kv.block_pool import BlockPool
-from kvrelay.internal.node.base import STATUS_SECONDS
 from kvrelay.internal.node.link_timings import LinkTimings
-from kvrelay.internal.scheduling.prefix_cache import CachedKeys
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 from kvrelay.v1.node_pb2 import NodeStatus
-from prefill_node import load as prefill_load
-from prefill_node import scheduler as prefill
-from prefill_node.runner import SLOTS
-from prefill_node.slots import SlotPool
-from router.mesh.nodes.ledger import Ledger
 from router.mesh.routing.estimate import HANDOVER_SECONDS
 
 OUTPUT_TOKEN = 0  # every answer is made of this
-_KV_TOKENS = 1 << 18
-_LINK_BYTES_PER_SECOND = 1e9
-
-
-class Node:
-    def __init__(
-        self, clock: Clock, cached_keys: CachedKeys, cached_window_keys: CachedKeys
-    ) -> None:
-        self.ledgers: list[Ledger] = []  # one in each router
-        self.clock = clock
-        self._watching = ExitStack()
-        self._prefix_changes = self._watching.enter_context(cached_keys.watch())
-        self._window_changes = self._watching.enter_context(cached_window_keys.watch())
-        self._sent_at = -math.inf
-        self._status_alarm = Alarm(clock, self._send_status)
-        self.announce()
-
-    def load(self) -> NodeStatus:
-        raise NotImplementedError
-
-    def announce(self) -> None:
-        self._status_alarm.set(self._sent_at + STATUS_SECONDS[0])
-
-    def _send_status(self) -> None:
-        status, self._sent_at = self.load(), self.clock.now
-        status.prefixes.CopyFrom(self._prefix_changes())
-        status.window_prefixes.MergeFrom(self._window_changes())
-        status.max_model_len, status.caches_prefixes = _KV_TOKENS, True
-        for ledger in self.ledgers:
-            ledger.update(status, self._sent_at)
-        if status.request_ids:  # an idle node would only repeat itself
-            self._status_alarm.set(self._sent_at + STATUS_SECONDS[1])
-
-
-@dataclass(eq=False, kw_only=True)
-class Pass(prefill.Job):
-    on_done: Callable[[float], None]  # takes the seconds that it computed
-
-
-class PrefillNode(Node):
-    def __init__(self, clock: Clock, speeds: Speeds) -> None:
-        self._cost = speeds.prompt
-        slots = SlotPool(SLOTS, _KV_TOKENS, truncate=lambda slot, tokens: None)
-        self._scheduler = prefill.Scheduler[Pass](slots, lambda: speeds.prompt)
-        self._running: Pass | None = None
-        self._alarm = Alarm(clock, self._finish)
-        super().__init__(clock, slots.cached_keys, CachedKeys())
-
-    def load(self) -> NodeStatus:
-        self._catch_up()
-        load = prefill_load.take_snapshot(self._scheduler)
-        return prefill_load.describe(load, self._cost, self.clock.now)
-
-    def add(self, job: Pass) -> None:
-        self._catch_up()
-        self._scheduler.add(job)
-        self._run_next()
-
-    def _whole_seconds(self, job: Pass) -> float:
-        return self._cost.seconds(job.begin, len(job.tokens))
-
-    def _catch_up(self) -> None:
-        if (job := self._running) and self._alarm.when and (whole := self._whole_seconds(job)):
-            share = 1 - (self._alarm.when - self.clock.now) / whole
-            self._scheduler.charge(job, (share - job.progress) * whole, self.clock.now)
-            job.progress = share
-
-    def _run_next(self) -> None:
-        self._running = job = self._scheduler.next_job()
-        if job and job.lease:
-            self._scheduler.slots.free_source(job.lease)
-        self._alarm.set(self.clock.now + job.seconds_left(self._cost) if job else None)
-        self.announce()
-
-    def _finish(self) -> None:
-        job = self._running
-        assert job
-        self._scheduler.finish(job)
-        self._scheduler.remove(job)
-        job.on_done(self._whole_seconds(job))
-        self._run_next()
 
 
 @dataclass(eq=False, kw_only=True)
 class Stream(Sequence):
     output_left: int
     source: PrefillNode | None
+    chain: list[Link]  # the links before the source
     on_first_token: Callable[[], None]
     on_end: Callable[[], None]
 
@@ -124,7 +37,7 @@ class DecodeNode(Node):
         config = decode.SchedulerConfig(
             usual.max_num_seqs, usual.max_waiting_requests, usual.step_tokens
         )
-        pool = BlockPool(_KV_TOKENS // BLOCK_TOKENS * wire.layout.num_columns, wire.layout)
+        pool = BlockPool(KV_TOKENS // BLOCK_TOKENS * wire.layout.num_columns, wire.layout)
         self._scheduler = decode.Scheduler[Stream](pool, config, lambda: speeds.prompt)
         self._speeds, self._wire = speeds, wire
         self._timings = decode_load.StepTimings()
@@ -209,7 +122,7 @@ class DecodeNode(Node):
     def _fetch(self, stream: Stream) -> None:
         def on_done(compute_seconds: float) -> None:
             fetched = self._wire.layout.windows.kv_tokens(stream.tokens_left - 1)
-            link = fetched * self._wire.token_bytes / _LINK_BYTES_PER_SECOND
+            link = fetched * self._wire.token_seconds
             exposed = (
                 max(link / self._wire.layout.num_layers, link - compute_seconds) + HANDOVER_SECONDS
             )
@@ -227,5 +140,6 @@ class DecodeNode(Node):
                 keys=stream.keys[: len(tokens) // BLOCK_TOKENS],
                 waiting_since=stream.arrival,
                 on_done=on_done,
+                chain=stream.chain,
             )
         )

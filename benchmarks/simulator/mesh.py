@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from benchmarks.simulator.clock import Clock
 from benchmarks.simulator.costs import Speeds, Wire
-from benchmarks.simulator.nodes import DecodeNode, PrefillNode, Stream
+from benchmarks.simulator.decode import DecodeNode, Stream
+from benchmarks.simulator.prefill import PrefillNode
 from benchmarks.simulator.traffic import Request
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, block_keys
 from router.mesh.nodes.ledger import Ledger
@@ -34,18 +35,27 @@ class Outcome:
     ttft: float = math.inf
     mean_gap: float = math.inf
     decision_seconds: float = 0.0  # of real time
+    links: int = 0  # the prefill nodes on its route
 
 
 def simulate(mesh: Mesh, trace: Sequence[Request], drain_seconds: float) -> list[Outcome]:
+    outcomes, _ = simulate_nodes(mesh, trace, drain_seconds)
+    return outcomes
+
+
+def simulate_nodes(
+    mesh: Mesh, trace: Sequence[Request], drain_seconds: float
+) -> tuple[list[Outcome], list[PrefillNode]]:
+    """Also returns the prefill nodes, as the trace has left them."""
     clock = Clock()
-    prefills = {f"p{i}": PrefillNode(clock, speeds) for i, speeds in enumerate(mesh.prefill)}
+    prefills = {f"p{i}": PrefillNode(clock, s, mesh.wire) for i, s in enumerate(mesh.prefill)}
     decodes = {f"d{i}": DecodeNode(clock, s, mesh.wire) for i, s in enumerate(mesh.decode)}
     routers = [_Router(clock, prefills, decodes, mesh.rules) for _ in range(mesh.routers)]
     outcomes = [Outcome(request) for request in trace]
     for index, (outcome, router) in enumerate(zip(outcomes, itertools.cycle(routers))):
         clock.at(outcome.request.at, partial(router.send, str(index), outcome))
     clock.run(until=trace[-1].at + drain_seconds)
-    return outcomes
+    return outcomes, list(prefills.values())
 
 
 class _Router:
@@ -81,6 +91,7 @@ class _Router:
         gc.enable()
         assert route
         outcome.predicted = route.ttft_seconds
+        outcome.links = len(route.chain)
         booked = [ledgers[leg.node.address] for leg in route.legs]
         for ledger in booked:
             ledger.book(request_id, demand, route, now)
@@ -104,6 +115,7 @@ class _Router:
             expected_at=now + route.ttft_seconds,
             output_left=request.output,
             source=self._prefills.get(route.prefill_name),
+            chain=[(self._prefills[leg.node.address], leg.end) for leg in route.upstream],
             on_first_token=on_first_token,
             on_end=on_end,
         )

@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from benchmarks.simulator.nodes import OUTPUT_TOKEN
+from benchmarks.simulator.decode import OUTPUT_TOKEN
 
 _Text = tuple[int, int]  # one token id, so many times
 

@@ -23,6 +23,17 @@ def test_a_lone_request_takes_the_sum_of_its_parts_and_a_repeat_only_a_step():
     assert (first.mean_gap, again.ttft) == pytest.approx((0.01, 0.01))
 
 
+@pytest.mark.parametrize(("link_seconds", "expected"), [(0, 4.0), (0.002, 16.0)])
+def test_a_chain_takes_as_long_as_one_link_or_its_slowest_transfer(link_seconds, expected):
+    # The router takes every link for a fast one. The last one sends 8,000 tokens either way.
+    wire = WIRE._replace(bytes_per_second=10_000 / (link_seconds or 1e-9))
+    mesh = Mesh([SPEEDS] * 2, [SPEEDS], wire, Rules("always", max_chain=2), routers=1)
+    (outcome,) = simulate(mesh, [Request(1, ((1, 8001),), output=1)], 99)
+    assert outcome.links == 2
+    assert outcome.ttft >= expected
+    assert link_seconds or outcome.ttft == pytest.approx(outcome.predicted, rel=0.02)
+
+
 @pytest.mark.parametrize("kind", slow_but(TRAFFIC, ["rag"]))
 def test_on_unequal_nodes_predictions_hold_and_beat_the_plain_policies(kind):
     def run(policy):
