@@ -158,12 +158,14 @@ def describe(load: Load, cost: Cost, now: float) -> NodeStatus:
 
 def _describe_passes(load: Load, running: list[_Prompt], cost: Cost) -> Iterator[PassStatus]:
     """Describes the prompts that the node computes itself, given in the order of running."""
-    slowdown = 1 + load.step_seconds / load.max_stall  # live streams get the rest of each step
+    has_streams = len(load.request_ids) > len(load.prompts)
+    step_seconds = load.step_seconds if has_streams else cost.fixed
     remaining = 0.0
     for each in running:
         begin, end = each.uncomputed
-        left = cost.seconds(begin, end)
-        remaining += left * slowdown
+        work = max(cost.seconds(begin, end) - cost.fixed, 0)
+        steps = max((end - begin) / load.step_tokens, work / load.max_stall)
+        remaining += work + steps * step_seconds
         yield PassStatus(
             request_id=each.request_id,
             state=PassStatus.STATE_COMPUTING,
@@ -179,6 +181,7 @@ def _describe_decode(load: Load, now: float) -> DecodeLoad:
     message = DecodeLoad(
         streaming=len(load.request_ids) - len(load.prompts),
         step_seconds=load.step_seconds,
+        step_tokens=load.step_tokens,
         hold_seconds=load.hold_seconds,
         room_requests=load.max_num_seqs - len(load.request_ids),
         window=load.windows.message() if load.windows.size else None,

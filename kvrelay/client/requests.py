@@ -37,6 +37,7 @@ class Options(TypedDict, total=False):
     truncate_prompt_tokens: int
     top_logprobs: int
     echo: bool
+    return_progress: bool
     priority: int
     cache_salt: str
     json_schema: Json

@@ -298,6 +298,7 @@ class DecodeLoad(_message.Message):
     FAILED_LINKS_FIELD_NUMBER: _builtins.int
     WINDOW_FIELD_NUMBER: _builtins.int
     TENANTS_FIELD_NUMBER: _builtins.int
+    STEP_TOKENS_FIELD_NUMBER: _builtins.int
     streaming: _builtins.int
     """Running requests that have begun their output, which a prefill on this node would hold up."""
     step_seconds: _builtins.float
@@ -316,6 +317,8 @@ class DecodeLoad(_message.Message):
     which is expected in transfer_wait_seconds.
     """
     transfer_wait_seconds: _builtins.float
+    step_tokens: _builtins.int
+    """The most tokens in a step. A prompt that it computes itself pays fixed_seconds in each one."""
     @_builtins.property
     def link_token_seconds(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """The measured time to receive one token's KV, by the PrefillTarget address that it came from."""
@@ -353,10 +356,11 @@ class DecodeLoad(_message.Message):
         failed_links: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         window: Global___SlidingWindow | None = ...,
         tenants: _abc.Iterable[Global___TenantLoad] | None = ...,
+        step_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_transfer_limit_tokens", b"_transfer_limit_tokens", "transfer_limit_tokens", b"transfer_limit_tokens", "window", b"window"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_transfer_limit_tokens", b"_transfer_limit_tokens", "default_link_token_seconds", b"default_link_token_seconds", "failed_links", b"failed_links", "hold_seconds", b"hold_seconds", "kv_layers", b"kv_layers", "link_token_seconds", b"link_token_seconds", "room_requests", b"room_requests", "room_tokens", b"room_tokens", "step_seconds", b"step_seconds", "streaming", b"streaming", "tenants", b"tenants", "transfer_limit_tokens", b"transfer_limit_tokens", "transfer_wait_seconds", b"transfer_wait_seconds", "waiters", b"waiters", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_transfer_limit_tokens", b"_transfer_limit_tokens", "default_link_token_seconds", b"default_link_token_seconds", "failed_links", b"failed_links", "hold_seconds", b"hold_seconds", "kv_layers", b"kv_layers", "link_token_seconds", b"link_token_seconds", "room_requests", b"room_requests", "room_tokens", b"room_tokens", "step_seconds", b"step_seconds", "step_tokens", b"step_tokens", "streaming", b"streaming", "tenants", b"tenants", "transfer_limit_tokens", b"transfer_limit_tokens", "transfer_wait_seconds", b"transfer_wait_seconds", "waiters", b"waiters", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__transfer_limit_tokens: _TypeAlias = _typing.Literal["transfer_limit_tokens"]  # noqa: Y015
     _WhichOneofArgType__transfer_limit_tokens: _TypeAlias = _typing.Literal["_transfer_limit_tokens", b"_transfer_limit_tokens"]  # noqa: Y015

@@ -32,6 +32,7 @@ class Chunk(NamedTuple):
     has_token: bool  # or else it only opens or closes the answer
     usage: Json | None
     headers: Mapping[str, str]
+    progress: Json | None = None  # of the prompt, if the request has return_progress
 
 
 class Api:
@@ -132,6 +133,8 @@ async def _events(reply: httpx.Response) -> AsyncGenerator[Json, None]:
 
 
 def _chunk(event: Json, headers: Mapping[str, str]) -> Chunk:
+    if progress := event.get("prompt_progress"):
+        return Chunk("", has_token=False, usage=None, headers=headers, progress=progress)
     text = ""
     has_token = False
     for choice in event["choices"]:

@@ -13,7 +13,8 @@ from rich.console import Console
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.paths import user_path
 from kvrelay.internal.units import format_seconds
-from launcher.clients.api import Api, Json
+from launcher.clients.api import Api, Json, RequestFailed
+from launcher.clients.progress_bar import ProgressBar
 from launcher.clients.settings import ChatSettings
 from launcher.terminal import printable
 
@@ -56,6 +57,7 @@ def _read_line(prompt: str) -> str:
 class _Chat:
     def __init__(self, settings: ChatSettings) -> None:
         self._settings = settings
+        self._asks_for_progress = _notes.is_terminal
         self._clear()
         if settings.file:
             self._add_file(settings.file)
@@ -95,7 +97,7 @@ class _Chat:
         ]
         pieces: list[str] = []
         try:
-            summary = await self._stream(asked, pieces)
+            summary = await self._answer(asked, pieces)
         finally:
             if any(pieces):
                 print(flush=True)
@@ -103,22 +105,37 @@ class _Chat:
                 self._files = []
         _notes.print(printable(summary), style="dim")
 
+    async def _answer(self, messages: list[dict[str, str]], pieces: list[str]) -> str:
+        try:
+            return await self._stream(messages, pieces)
+        except RequestFailed as error:
+            if not (self._asks_for_progress and "return_progress" in str(error)):
+                raise
+        self._asks_for_progress = False  # some servers refuse a field that they do not know
+        return await self._stream(messages, pieces)
+
     async def _stream(self, messages: list[dict[str, str]], pieces: list[str]) -> str:
         settings = self._settings
         options = {"temperature": settings.temperature, "max_tokens": settings.max_tokens}
-        body = {name: value for name, value in options.items() if value is not None}
+        body: Json = {name: value for name, value in options.items() if value is not None}
+        if self._asks_for_progress:
+            body["return_progress"] = True
         times: list[float] = []
         usage: Json = {}
         async with Api(settings) as api:
             began = time.perf_counter()
             chunks = api.chat(body | {"model": self.model, "messages": messages})
             async with contextlib.aclosing(chunks):
-                async for chunk in chunks:
-                    if chunk.has_token:
-                        times.append(time.perf_counter() - began)
-                    pieces.append(chunk.text)
-                    print(printable(chunk.text), end="", flush=True)
-                    usage = chunk.usage or usage
+                with ProgressBar(_notes) as bar:
+                    async for chunk in chunks:
+                        if chunk.progress:
+                            bar.update(chunk.progress)
+                        if chunk.has_token:
+                            bar.close()
+                            times.append(time.perf_counter() - began)
+                        pieces.append(chunk.text)
+                        print(printable(chunk.text), end="", flush=True)
+                        usage = chunk.usage or usage
         return _summary(times or [time.perf_counter() - began], usage, chunk.headers)
 
 
@@ -134,7 +151,8 @@ def _summary(times: list[float], usage: Json, headers: Mapping[str, str]) -> str
             parts[-1] += f" at {(usage['completion_tokens'] - 1) / (times[-1] - times[0]):.0f}/s"
     route = ""
     if decode := headers.get("x-kvrelay-decode"):
-        route = f"\nRoute: prefill {headers.get('x-kvrelay-prefill')}, decode {decode}"
+        prefill = headers.get("x-kvrelay-prefill-chain") or headers.get("x-kvrelay-prefill", "")
+        route = f"\nRoute: prefill {prefill.replace(',', ' > ')}, decode {decode}"
     return ", ".join(parts) + route
 
 

@@ -69,14 +69,24 @@ def describe(nodes: list[Json]) -> RenderableType:
     for name in _FIGURES:
         table.add_column(name, justify="right", no_wrap=True)
     notes = []
+    passes = []
     for node in sorted(nodes, key=lambda node: (node["role"] != "prefill", node["address"])):
         address, state = printable(node["address"]), node["state"]
         figures = [] if state == "down" else _figures(node)
         table.add_row(node["role"], Text(address), Text(state, _COLOURS.get(state, "")), *figures)
+        passes += [_pass_line(address, each) for each in node.get("passes", ())]
         if node["reason"]:
             notes.append(f"{address}: {node['reason']}")
         notes += [f"{address} to {peer}: {why}" for peer, why in node["failed_links"].items()]
-    return Group(table, *(Text(printable(note), "red") for note in notes))
+    return Group(table, *passes, *(Text(printable(note), "red") for note in notes))
+
+
+def _pass_line(address: str, each: Json) -> Text:
+    tokens = f"tokens {each['begin']:,} to {each['end']:,} of {each['request_id']}"
+    line = f"{address}: {each['state']} {tokens}, {each['share']:.0%}"
+    if each["state"] == "computing":
+        line += f", {format_seconds(each['remaining_seconds'])} left"
+    return Text(printable(line))
 
 
 def _figures(node: Json) -> list[str]:

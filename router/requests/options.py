@@ -47,6 +47,7 @@ class Options(SamplingOptions):
     skip_special_tokens: bool = True
     top_logprobs: LogprobCount | None = None  # None asks for no logprobs at all
     echo: bool = False
+    return_progress: bool = False  # a stream tells how far its prompt is
     add_special_tokens: bool | None = None  # by default, only where no template writes its own BOS
     truncate_prompt_tokens: int | None = Field(None, ge=-1)  # keeps the last; -1 is all that fit
     priority: int = Field(0, ge=-(2**31), lt=2**31)

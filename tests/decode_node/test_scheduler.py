@@ -235,6 +235,13 @@ def test_prompts_keep_to_the_stall_that_live_streams_allow(max_stall, chunk):
     assert scheduler.schedule().batch == [(live, 1), (first, chunk)]
 
 
+def test_the_step_of_a_first_token_keeps_to_that_requests_stall_too():
+    scheduler = make_scheduler()
+    long = add(scheduler, [2] * 200)
+    chat = add(scheduler, [1] * 5, max_stall=0.205)
+    assert scheduler.schedule().batch == [(chat, 5), (long, 15)]
+
+
 def test_a_stream_of_short_prompts_does_not_starve_a_long_one():
     scheduler = make_scheduler()
     long = add(scheduler, [1] * 150)

@@ -41,21 +41,24 @@ def load_models(folder):
 
 
 class Gate:
-    """An engine's back end, which can be held before its first attention."""
+    """An engine's back end, which can be held before a stage: at first, its first attention."""
 
     def __init__(self, backend):
         self.name, self.program, self.plan = backend.name, backend.program, backend.plan
         self._backend = backend
         self.open = threading.Event()
         self.open.set()
+        self.stage = 1
+        self.rows = 0  # that it has taken through a stage
 
     def workspace(self, capacity):
         workspace = self._backend.workspace(capacity)
         run = workspace.run
 
         def gated(ops, rows, heads):
-            if ops.start >= self.plan.stages[1].ops.start:
+            if ops.start >= self.plan.stages[self.stage].ops.start:
                 assert self.open.wait(30)
+            self.rows += len(rows)
             run(ops, rows, heads)
 
         workspace.run = gated
@@ -76,6 +79,7 @@ class Nodes:
         gate = Gate(engine.backend)
         engine = replace(engine, backend=gate, budget=budget)
         node = PrefillNode(engine, PrefillSettings(model="", **settings))
+        node.backend = gate
         node.gate = gate.open
         node.address = await self._stack.enter_async_context(node.serving("127.0.0.1", 0))
         channel = node.membership.open_channel(node.address)

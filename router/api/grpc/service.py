@@ -16,6 +16,7 @@ from kvrelay.v1 import inference_pb2 as pb
 from router.answers.generation import Generation
 from router.api.grpc.messages import read_options, read_prompt, response, usage
 from router.api.grpc.wire import parse
+from router.api.progress import stream_items
 from router.errors import ApiError, drop_tracebacks
 from router.model.served_model import Model
 from router.requests.admission import PIECE_BYTES, Ticket
@@ -44,12 +45,16 @@ class _Call:
         async with self._ticket.evictable():
             generation = await self._accept(request_type)
             started = False
-            async with aclosing(generation.deltas()) as deltas:
-                async for delta in deltas:
+            async with aclosing(stream_items(generation)) as items:
+                async for item in items:
                     if not started:
                         await self._context.send_initial_metadata(tuple(generation.headers.items()))
                         started = True
-                    await self._write(response(delta, generation).SerializeToString())
+                    if isinstance(item, pb.PromptProgress):
+                        message = pb.GenerateResponse(prompt_progress=item)
+                    else:
+                        message = response(item, generation)
+                    await self._write(message.SerializeToString())
 
     async def whole(self, request_type: _RequestType) -> None:
         def write() -> bytes:

@@ -39,9 +39,7 @@ class BlockFormat(ReplyFormat[B]):
         return "".join(self._events(delta))
 
     def _events(self, delta: Delta) -> Iterator[str]:
-        if not self._started:
-            self._started = True
-            yield self._start()
+        yield self._start_once()
         self.latest = delta
         # What continues the open call goes first, or the text that follows it would close it.
         first_new = next((i for i, call in enumerate(delta.calls) if call.id), len(delta.calls))
@@ -60,6 +58,12 @@ class BlockFormat(ReplyFormat[B]):
             if not self.blocks:  # clients read the first block without looking
                 yield from self._begin(Block(0, "text"))
             yield self._close(self.blocks[-1])
+
+    def _start_once(self) -> str:
+        if self._started:
+            return ""
+        self._started = True
+        return self._start()
 
     def _begin(self, block: Block) -> Iterator[str]:
         if self.blocks:

@@ -35,6 +35,10 @@ class ReplyFormat(ABC, Generic[B]):
         """Returns the events that stream one delta."""
 
     @abstractmethod
+    def progress_events(self, fields: Json) -> str:
+        """Returns an event that adds nothing to the answer, with these fields in it."""
+
+    @abstractmethod
     def last_events(self) -> str:
         """Returns the events that end a stream once every choice has finished."""
 

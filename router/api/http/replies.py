@@ -5,8 +5,11 @@ from contextlib import aclosing
 from functools import partial
 from typing import Any
 
+from kvrelay.v1.inference_pb2 import PromptProgress
 from router.api.http.connection import Connection
 from router.api.http.format import ReplyFormat, encode, encode_long
+from router.api.progress import stream_items
+from router.requests.schema import Json
 from router.work.workers import Lane
 
 # How long a stream's headers wait for the first token, and the time between its comments.
@@ -49,13 +52,20 @@ async def send_stream(connection: Connection, format: ReplyFormat[Any], lane: La
 
     heartbeat = asyncio.create_task(send_heartbeats())
     try:
-        async with aclosing(generation.deltas()) as deltas:
-            async for delta in deltas:
-                if delta.echo:  # a long prompt's logprobs take long to write
-                    events = await lane.run(connection.ticket.key, partial(format.events, delta))
+        async with aclosing(stream_items(generation)) as items:
+            async for item in items:
+                if isinstance(item, PromptProgress):
+                    events = format.progress_events(_progress_fields(item))
+                elif item.echo:  # a long prompt's logprobs take long to write
+                    events = await lane.run(connection.ticket.key, partial(format.events, item))
                 else:
-                    events = format.events(delta)
+                    events = format.events(item)
                 await write(events)
     finally:
         heartbeat.cancel()
     await write(format.last_events(), last=True)
+
+
+def _progress_fields(progress: PromptProgress) -> Json:
+    names = PromptProgress.DESCRIPTOR.fields_by_name
+    return {"prompt_progress": {name: getattr(progress, name) for name in names}}

@@ -184,6 +184,7 @@ class Ledger:
             passes=status.passes,
             num_streaming=decode.streaming,
             step_seconds=step_seconds + cost.linear * (num_requests - decode.streaming + 1),
+            step_tokens=decode.step_tokens,
             room_tokens=decode.room_tokens - sum(each.kv_tokens for each in bookings),
             room_requests=decode.room_requests - len(bookings),
             waiters=decode.waiters,

@@ -55,6 +55,7 @@ class Candidate:
     # The rest describes a decode node only.
     num_streaming: int  # requests that have had their first token
     step_seconds: float  # once the requests that it has are all streaming
+    step_tokens: int  # the most in a step, or 0 if it does not say
     room_tokens: int  # KV that is left for a new request
     room_requests: int  # places that are left in the batch
     waiters: Sequence[Waiters]  # what the waiting requests will take, by priority

@@ -76,7 +76,9 @@ def local_seconds(decode: Leg, max_stall: float) -> float:
         running = _prompt_step_seconds(node, max_stall) / 2
         shared = running + max(max_stall - decode.compute_seconds, 0)
     if not node.num_streaming:
-        return decode.seconds + shared
+        new_tokens = decode.end - decode.cached_tokens
+        further_steps = (new_tokens - 1) // node.step_tokens if node.step_tokens else 0
+        return decode.seconds + further_steps * node.cost.fixed + shared
     # Prompts get `max_stall` of each step, and first the running step must end.
     slowdown = 1 + node.step_seconds / max_stall
     turn = decode.ready_seconds + (decode.wait_seconds - decode.ready_seconds) * slowdown

@@ -178,5 +178,4 @@ def _chain_charge(chain: Chain, busy_share: float) -> float:
     further = sum(computes) - max(computes)
     # Relaying KV takes a core about as long as a link takes that has not been timed.
     relaying = sum(leg.end * leg.node.default_link_token_seconds for leg in chain[:-1])
-    own = sum(map(_compute_charge, chain)) + _WORK_CHARGE * relaying
-    return own + _DELAY_CHARGE * busy_share * (further + relaying)
+    return sum(map(_compute_charge, chain)) + _DELAY_CHARGE * busy_share * (further + relaying)

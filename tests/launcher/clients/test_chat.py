@@ -1,7 +1,10 @@
+import asyncio
+
 import pytest
 
 from kvrelay.internal.errors import SetupError
 from launcher.clients.chat import read_text
+from router.api.progress import REPORT_SECONDS
 from tests.launcher.clients.conftest import kvrelay
 from tests.router.conftest import ANSWER, EOS
 
@@ -36,6 +39,20 @@ async def test_a_question_that_got_no_text_is_forgotten(rig, node):
 async def test_an_answer_cannot_drive_the_terminal(rig, node):
     node.answer = [*rig.model.encode("a\x1b[2Jb"), EOS]
     assert (await kvrelay("chat", rig.endpoints.url, typed="Hi\n")).out == "a[2Jb\n"
+
+
+async def test_a_terminal_gets_a_bar_while_the_prompt_is_computed(rig, node):
+    async def takes_a_while(call):
+        node.status.passes.add(
+            request_id=call.request.request_id, state="STATE_COMPUTING", remaining_seconds=42
+        )
+        await asyncio.sleep(3 * REPORT_SECONDS)
+        await call.finish()
+
+    node.scripts = [takes_a_while]
+    ran = await kvrelay("chat", rig.endpoints.url, typed="Hi\n", FORCE_COLOR="1", TERM="xterm")
+    assert ran.out == f"{ANSWER}\n"
+    assert "tokens, 42.0s left" in ran.err
 
 
 async def test_a_script_stops_at_a_refusal(rig, node):

@@ -5,6 +5,7 @@ from tests.launcher.clients.conftest import kvrelay
 async def test_the_table_has_each_nodes_figures_and_why_one_is_down(rig):
     kv = {"kv_tokens_held": 250, "kv_tokens_cached": 100, "kv_tokens_total": 1000}
     node = await rig.add("decode", running=3, waiting=1, cpus="0-2", **kv)
+    node.status.passes.add(request_id="r", state=1, end=6000, share=0.4, remaining_seconds=12)
     gone = await rig.add("prefill")
     await rig.start(disaggregate="never")
     node.cached_tokens = 32
@@ -13,11 +14,12 @@ async def test_the_table_has_each_nodes_figures_and_why_one_is_down(rig):
     await rig.sees(gone, state="down")
 
     ran = await kvrelay("status", rig.endpoints.url)
-    *_, down, ready, note = ran.out.splitlines()
+    *_, down, ready, running, note = ran.out.splitlines()
     assert ran.status == 0
     assert down.split() == ["prefill", gone.address, "down"]
     assert ready.split()[:5] == ["decode", node.address, "ready", "0-2", "3/1"]
     assert ready.split()[6:9] == ["25%", "10%", "50%"]
+    assert running == f"{node.address}: computing tokens 0 to 6,000 of r, 40%, 12.0s left"
     assert note.startswith(f"{gone.address}: unreachable")
 
     await node.stop()

@@ -68,6 +68,22 @@ def test_auto_charges_a_local_prefill_for_the_streams_that_it_holds_up():
     assert chosen(busy, serving(1), "auto", 500, rules={"max_stall_seconds": 0.002}) == ("p", "d")
 
 
+@pytest.mark.parametrize(("slowdown", "prefill"), [(1.5, "p"), (3, "local")])
+def test_a_long_prompt_stays_on_an_idle_decode_node_only_if_that_is_clearly_sooner(
+    slowdown, prefill
+):
+    assert chosen([node("p", per_token=0.001 * slowdown)], [node("d")], "auto") == (prefill, "d")
+
+
+def test_a_prediction_counts_the_step_that_is_running_and_every_step_of_its_own():
+    busy = {"queue": [{"rank_seconds": 5, "seconds": 5}], "prompt_step_seconds": 0.4}
+    # Half of the running step, and then its own, which the long prompt fills up to the stall.
+    assert route([], [node("d", **busy)], tokens=20).ttft_seconds == pytest.approx(0.2 + 0.1)
+    assert route([node("p", **busy)], [node("d")], tokens=20).prefill.wait_seconds == 0.2
+    stepping = node("d", cost={"fixed_seconds": 0.05}, decode={"step_tokens": 100})
+    assert route([], [stepping], tokens=1000).ttft_seconds == pytest.approx(10 * 0.05)
+
+
 def test_predictions_share_a_node_among_tenants():
     def wait(tenant, **status):
         best = route([], [node("d", **status)], "never", tenant=tenant)

@@ -26,6 +26,7 @@ class _ChoicesFormat(ReplyFormat[Body]):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    empty_fields: ClassVar[Json]  # of a choice in a chunk that adds nothing
 
     def __init__(self, model: Model, generation: Generation, body: Body) -> None:
         super().__init__(model, generation, body)
@@ -45,6 +46,11 @@ class _ChoicesFormat(ReplyFormat[Body]):
         if self.body.stream_options.continuous_usage_stats:
             chunk["usage"] = self._usage()
         return event(chunk)
+
+    def progress_events(self, fields: Json) -> str:
+        # With a choice, since clients read the first without looking.
+        choice = {"index": 0, **self.empty_fields, "logprobs": None, "finish_reason": None}
+        return event(self._reply(self.chunk_object, [choice]) | fields)
 
     def last_events(self) -> str:
         usage = event(self._reply(self.chunk_object, []) | {"usage": self._usage()})
@@ -112,6 +118,7 @@ class ChatFormat(_ChoicesFormat):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    empty_fields: ClassVar[Json] = {"delta": {}}
 
     def _reply(self, kind: str, choices: list[Json]) -> Json:
         reply = super()._reply(kind, choices)
@@ -147,6 +154,7 @@ class ChatFormat(_ChoicesFormat):
 class CompletionFormat(_ChoicesFormat):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
+    empty_fields: ClassVar[Json] = {"text": ""}
 
     def __init__(self, model: Model, generation: Generation, body: Body) -> None:
         super().__init__(model, generation, body)

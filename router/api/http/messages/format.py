@@ -25,6 +25,9 @@ class MessagesFormat(BlockFormat[MessagesBody]):
         self.events(answers[0])  # builds the blocks
         return self._message() | self._ending()
 
+    def progress_events(self, fields: Json) -> str:
+        return named_event("ping", fields)  # message_start waits, since it has the cached tokens
+
     def last_events(self) -> str:
         ending = named_event("message_delta", {"delta": self._ending(), "usage": self._usage()})
         return ending + named_event("message_stop", {})

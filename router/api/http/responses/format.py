@@ -30,6 +30,10 @@ class ResponsesFormat(BlockFormat[ResponsesBody]):
         self.events(answers[0])  # builds the blocks
         return self._finished()
 
+    def progress_events(self, fields: Json) -> str:
+        start = self._start_once()
+        return start + self._event("in_progress", response=self._response("in_progress"), **fields)
+
     def last_events(self) -> str:
         response = self._finished()
         return self._event(response["status"], response=response)
