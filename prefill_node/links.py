@@ -59,7 +59,8 @@ class Links:
                 FillerRequest(), metadata=self.membership.metadata, timeout=_FILLER_TIMEOUT_SECONDS
             ):
                 arrivals.append(time.monotonic())
-                if len(arrivals) > 3 and arrivals[-1] - arrivals[0] > _TIMED_SECONDS:
+                enough = _TIMED_SECONDS if len(arrivals) > 3 else _FILLER_TIMEOUT_SECONDS / 4
+                if arrivals[-1] - arrivals[0] > enough:
                     break
         return arrivals
 

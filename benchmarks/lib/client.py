@@ -56,6 +56,11 @@ class Server:
             body = json.load(reply)
         return Answer(time.perf_counter() - started, body, dict(reply.headers))
 
+    def route_of(self, prompt: list[int]) -> dict[str, str]:
+        """Returns the reply's headers, and hangs up without waiting for a token."""
+        with self._post({"prompt": prompt, "stream": True, "return_progress": True}) as reply:
+            return dict(reply.headers)
+
     def nodes(self) -> list[dict[str, Any]]:
         with _direct.open(f"http://{self.address}/mesh") as reply:
             return list(json.load(reply)["nodes"])

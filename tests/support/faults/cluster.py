@@ -8,9 +8,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from kvrelay.v1.inference_pb2_grpc import InferenceStub
 from launcher.processes.ports import reserved_port
+from tests.support.faults.forked import launch_forked
 from tests.support.faults.link import Link
 from tests.support.serve import Mesh, NodeEntry, launch, router
 
@@ -21,11 +23,22 @@ _PACED_KVRELAY = (sys.executable, "-m", "tests.support.faults.paced_node")
 class Node:
     """One node's process, which can be slowed, harmed and mended. `stack` ends it."""
 
-    def __init__(self, role: str, arguments: Sequence[str], folder: Path, stack: ExitStack) -> None:
+    def __init__(
+        self,
+        role: str,
+        arguments: Sequence[str],
+        folder: Path,
+        stack: ExitStack,
+        *,
+        forked: bool = False,
+    ) -> None:
         self.role = role
+        self._forked = forked
         self.port = stack.enter_context(reserved_port("127.0.0.1"))
         self.link = stack.enter_context(Link(self.port))  # from the router
-        self.kv_link = stack.enter_context(Link(self.port))  # from decode nodes
+        self.kv_link = stack.enter_context(
+            Link(self.port)
+        )  # from decode nodes, and from the next link of a chain
         self.log = folder / f"{role}-{self.port}.log"
         self._pace = self.log.with_suffix(".pace")
         self._words = [str(self._pace), role, *arguments, f"--port={self.port}", "--no-pin-threads"]
@@ -64,8 +77,11 @@ class Node:
             self._start()
 
     def _start(self) -> None:
-        started = launch(*self._words, program=_PACED_KVRELAY, log=self.log)
-        self.process = self._running.enter_context(started)
+        if self._forked:
+            self.process: Any = self._running.enter_context(launch_forked(self._words, self.log))
+        else:
+            started = launch(*self._words, program=_PACED_KVRELAY, log=self.log)
+            self.process = self._running.enter_context(started)
 
 
 @dataclass(frozen=True)
@@ -93,15 +109,24 @@ def routed(
     """Puts a router in front of the nodes. It sends every prompt to a prefill node."""
     addresses = [node.link.address for node in prefills], [node.link.address for node in decodes]
     watched = [node.process for node in (*prefills, *decodes)]
-    with router(model, *addresses, "--disaggregate=always", *flags, watched=watched) as mesh:
+    flags = "--disaggregate=always", *flags
+    program = (*_PACED_KVRELAY, os.devnull)  # it has no pace, but the nodes' timeouts
+    with router(model, *addresses, *flags, program=program, watched=watched) as mesh:
         yield Cluster(prefills, decodes, mesh)
 
 
 @contextmanager
 def cluster(
-    model: str, folder: Path, size: int, flags: Sequence[str], decode_flags: Sequence[str] = ()
+    model: str,
+    folder: Path,
+    size: int,
+    flags: Sequence[str],
+    decode_flags: Sequence[str] = (),
+    *,
+    prefill_nodes: int = 0,
+    forked: bool = False,
 ) -> Iterator[Cluster]:
-    """`size` nodes of each kind, in float32. Their logs go to `folder`."""
+    """`size` nodes of each kind, or else `prefill_nodes`, in float32. Their logs go to `folder`."""
     token = folder / "token"
     token.write_text(os.urandom(16).hex())
     secret, cpus = f"--mesh-token-file={token}", sorted(os.sched_getaffinity(0))
@@ -109,9 +134,9 @@ def cluster(
 
         def start(role: str, index: int, *more: str) -> Node:
             arguments = [model, "--dtype=float32", secret, f"--cpus={cpus[index % len(cpus)]}"]
-            return Node(role, [*arguments, *flags, *more], folder, stack)
+            return Node(role, [*arguments, *flags, *more], folder, stack, forked=forked)
 
-        prefills = [start("prefill", size + index) for index in range(size)]
+        prefills = [start("prefill", size + index) for index in range(prefill_nodes or size)]
         decodes = [start("decode", index, *decode_flags) for index in range(size)]
         patience = "--resume-timeout=120"  # on a crowded machine, a restart outlasts the default
         yield stack.enter_context(routed(model, prefills, decodes, secret, patience))
