@@ -16,6 +16,7 @@ from engine.loading.loaded_model import LoadedDraft, LoadedModel
 from engine.loading.opened_model import OpenedModel
 from engine.loading.selection import REFERENCE
 from engine.loading.targets import cpu, gpu
+from engine.loading.targets.calibration import time_layers
 from engine.settings import DeviceSettings
 from engine.speed import Speedometer
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
@@ -75,7 +76,7 @@ class DraftLoader:
         weights = self._cpu_weights(cpu.choose_cpu_kernels(kernels, model, host))
         weights.map_cached(model.cache, model.fingerprint.weights, host)
         backend = weights.start_backend(host)
-        speed = cpu.time_steps(backend, self._spec, host.pool)
+        speed = time_layers(backend, self._spec, host.pool, self._capacity.rows)
         host.pool.rest()
         return backend, speed
 
