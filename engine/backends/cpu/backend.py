@@ -75,9 +75,14 @@ class NativeWorkspace:
     def __init__(self, backend: NativeBackend, native: _native.Workspace) -> None:
         self._backend = backend
         self._native = native
+        self._kv: Tensor | None = None
 
     def load(self, batch: Batch, kv: Tensor) -> None:
-        self._native.load(batch, kv.view(torch.uint8).numpy(), _KV_TYPES[kv.dtype])
+        if kv is not self._kv:  # calls into torch are slow, with the caches as cold as a step's
+            self._kv_bytes = kv.view(torch.uint8).numpy()
+            self._kv_type = _KV_TYPES[kv.dtype]
+            self._kv = kv
+        self._native.load(batch, self._kv_bytes, self._kv_type)
 
     def run(self, ops: range, rows: range, heads: range) -> None:
         self._native.run(ops, rows, heads)
