@@ -77,4 +77,6 @@ def _plan_row(row: Row, args: argparse.Namespace, engines: Engines) -> PlannedRo
             contenders += [Contender(peer, variant) for variant in variants or [default]]
     instances = [Instance(contender, model, row.work.weights) for contender in contenders]
     turns = [args.runs, *(int(count) for (count,) in given(args.turns))]
+    if turns[-1] < 1:
+        raise ValueError("a row needs at least one turn")
     return PlannedRow(name, row, model, instances, turns[-1])

@@ -17,6 +17,8 @@ from launcher.placement.topology import read_topology
 # Of many streams, the first must still be running when the last has had its tokens.
 _SPARE_TOKENS = 256
 _LOOK_SECONDS = 0.25
+# A prompt of so many tokens leads each turn, since the system may have paged idle weights out.
+_WAKING_TOKENS = 8
 
 
 class Work(NamedTuple):
@@ -61,6 +63,7 @@ def over_http(started: AbstractContextManager[Server]) -> Iterator[Measure]:
     prompts: dict[int, list[int]] = {}
 
     def measure(work: Work) -> float:
+        server.first_token_seconds(_WAKING_TOKENS)
         if work.streams > 1:
             return decode_rate(_many_streams(server, work))
         if not work.streams or work.context not in prompts:
@@ -102,6 +105,7 @@ def worker(python: str, script: str, *arguments: str) -> Iterator[Measure]:
         return list(json.loads(process.stdout.readline()))
 
     def measure(work: Work) -> float:
+        ask([random_prompt(_WAKING_TOKENS)], 1)
         prompts = [random_prompt(work.context) for _ in range(work.streams or 1)]
         streams = ask(prompts, work.new_tokens)
         return decode_rate(streams) if work.streams else work.context / streams[0][0][0]
