@@ -9,6 +9,30 @@
 
 namespace kvrelay::KVRELAY_BUILD {
 
+// The order in which a thread reads one split: each run through all its heads, which lie side by
+// side in a page. Head by head, the jumps from page to page would cost up to a fifth of the speed.
+struct Walk {
+  struct Place {
+    long position, head;
+  };
+  Range positions, heads;
+
+  Place first() const { return {positions.begin, heads.begin}; }
+  bool has(Place place) const { return place.position < positions.end; }
+  Place after(Place place) const {
+    if (place.head + 1 < heads.end) return {place.position, place.head + 1};
+    return {place.position + kRun, heads.begin};
+  }
+  // What to prefetch. Near the end, that is where the next task begins: at the next heads, or else
+  // in the next split of a sequence of `length` positions.
+  Place ahead_of(Place place, long all_heads, long length) const {
+    const Place later = after(after(place));
+    if (has(later)) return later;
+    if (later.head + heads.size() < all_heads) return {positions.begin, later.head + heads.size()};
+    return {std::min(later.position, (length - 1) / kRun * kRun), later.head - heads.begin};
+  }
+};
+
 template <class T>
 class DecodeAttention {
  public:
@@ -33,12 +57,14 @@ class DecodeAttention {
 
   void run() const {
     const Range heads = context_.heads;
-    context_.pool.run(sequences_.size() * heads.size() * splits_, 4, [&](Range tasks) {
-      for (long task = tasks.begin; task < tasks.end; task++) {
-        const long head = heads.begin + task / splits_ % heads.size(), split = task % splits_;
-        for_bundles(sequences_.begin + task / splits_ / heads.size(), [&](const Bundle& bundle) {
-          if (split < bundle.splits.size()) attend(bundle, head, split);
+    context_.pool.run(sequences_.size() * splits_ * heads.size(), 16, [&](Range tasks) {
+      for (long task = tasks.begin; task < tasks.end;) {
+        const long piece = task / heads.size(), first = heads.begin + task % heads.size();
+        const Range some{first, std::min(heads.end, first + tasks.end - task)};
+        for_bundles(sequences_.begin + piece / splits_, [&](const Bundle& bundle) {
+          if (piece % splits_ < bundle.splits.size()) attend(bundle, some, piece % splits_);
         });
+        task += some.size();
       }
     });
     for_rows(context_, rows_.size(), [&](long r) {
@@ -93,48 +119,50 @@ class DecodeAttention {
   float* head_of(Rows all, long row, long head, long member) const {
     return all[row - rows_.begin] + (head * group_ + member) * kv_.dim;
   }
-  KvRun<T> run_at(const LayerTable& table, long head, long position) const {
-    const T* keys = kv_.key<T>(table, head, position / kRun * kRun);
-    return {keys, keys + kv_.key_to_value(), kv_.dim, kv_.width(), {0, kRun}};
-  }
-  // The run to prefetch. A thread's task after a head's last is likely the next head's first.
-  KvRun<T> run_after(const LayerTable& table, long head, long position, Range seen) const {
-    const long later = position + 2 * kRun, past_end = later - round_up(seen.end, kRun);
-    if (past_end < 0) return run_at(table, head, later);
-    const long next_head = std::min(head + 1, kv_.heads - 1);
-    return run_at(table, next_head, std::min(seen.begin + past_end, seen.end - 1));
-  }
 
-  void attend(const Bundle& bundle, long head, long split) const {
-    const Range rows = bundle.rows;
-    const Partial partials = partials_of(bundle, head, split);
-    for (long i = 0; i < rows.size() * group_; i++) {
-      const Partial partial = partials + i;
-      const float* query = head_of(queries_, rows.begin + i / group_, head, i % group_);
+  void begin_partials(const Bundle& bundle, long head, long split) const {
+    for (long i = 0; i < bundle.rows.size() * group_; i++) {
+      const Partial partial = partials_of(bundle, head, split) + i;
+      const float* query = head_of(queries_, bundle.rows.begin + i / group_, head, i % group_);
       RunArithmetic<T>::load_query(query, scale_, partial);
       std::fill_n(partial.output, kv_.dim, 0.0f);
       partial.maximum() = kLowestScore;
       store(partial.totals(), F32{});
     }
-    const Range earliest = seen_by(bundle.sequence, rows.begin);
-    const Range latest = seen_by(bundle.sequence, rows.end - 1);
+  }
+
+  void attend(const Bundle& bundle, Range heads, long split) const {
+    const Range earliest = seen_by(bundle.sequence, bundle.rows.begin);
+    const Range latest = seen_by(bundle.sequence, bundle.rows.end - 1);
     const long start = (bundle.splits.begin + split) * bundle.span;
-    const long begin = std::max(start, earliest.begin / kRun * kRun);
-    const long end = std::min(start + bundle.span, latest.end);
+    const Range positions{std::max(start, earliest.begin / kRun * kRun),
+                          std::min(start + bundle.span, latest.end)};
+    const Walk walk{positions, heads};
     const LayerTable table = batch_.layer_table(bundle.sequence, layer_, kv_);
-    for (long position = begin; position < end; position += kRun) {
-      KvRun<T> run = run_at(table, head, position);
-      const KvRun<T> later = run_after(table, head, position, {earliest.begin, latest.end});
-      if (latest.begin <= position && position + kRun <= earliest.end) {
-        RunAttention(run, later, rows.size() * group_).add_to(partials);
-      } else {  // the rows see different parts of it
-        for (long r = 0; r < rows.size(); r++) {
-          const Range seen = seen_by(bundle.sequence, rows.begin + r);
-          run.seen = {std::max(0L, seen.begin - position),
-                      std::min<long>(kRun, seen.end - position)};
-          if (run.seen.size() > 0) RunAttention(run, later, group_).add_to(partials + r * group_);
-        }
+    auto run_at = [&](Walk::Place place) {
+      const T* keys = kv_.key<T>(table, place.head, place.position);
+      return KvRun<T>{keys, keys + kv_.key_to_value(), kv_.dim, kv_.width(), {0, kRun}};
+    };
+    for (Walk::Place place = walk.first(); walk.has(place); place = walk.after(place)) {
+      if (place.position == positions.begin) begin_partials(bundle, place.head, split);
+      const KvRun<T> run = run_at(place);
+      const KvRun<T> later = run_at(walk.ahead_of(place, kv_.heads, latest.end));
+      const Partial partials = partials_of(bundle, place.head, split);
+      if (latest.begin <= place.position && place.position + kRun <= earliest.end) {
+        RunAttention(run, later, bundle.rows.size() * group_).add_to(partials);
+      } else {
+        attend_row_by_row(bundle, place.position, run, later, partials);
       }
+    }
+  }
+
+  // For a run of which the rows see different parts.
+  void attend_row_by_row(const Bundle& bundle, long position, KvRun<T> run, const KvRun<T>& later,
+                         Partial partials) const {
+    for (long r = 0; r < bundle.rows.size(); r++) {
+      const Range seen = seen_by(bundle.sequence, bundle.rows.begin + r);
+      run.seen = {std::max(0L, seen.begin - position), std::min<long>(kRun, seen.end - position)};
+      if (run.seen.size() > 0) RunAttention(run, later, group_).add_to(partials + r * group_);
     }
   }
 
