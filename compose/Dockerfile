@@ -32,7 +32,7 @@ RUN python3 -m venv /opt/tools \
 FROM system
 # A new volume takes its owner from the folder that it is mounted on.
 RUN useradd --uid 10001 --user-group --create-home kvrelay \
- && install -d -o kvrelay -g kvrelay /models /run/kvrelay/secret /run/kvrelay/claims
+ && install -d -o kvrelay -g kvrelay /models /kv-store /run/kvrelay/secret /run/kvrelay/claims
 COPY --from=build /opt/kvrelay /opt/kvrelay
 COPY compose/health.py /opt/kvrelay/
 # Intel's driver caches compiled kernels only in a folder that exists, so it gets the volume's root.

@@ -66,6 +66,7 @@ services:
 
 volumes:
   models:
+  kv-store:
   secret:
   claims:
     # In memory, since nodes write to it all the time as they lend each other cores.

@@ -37,5 +37,6 @@ services:
       KVRELAY_CLAIMS_DIR: /run/kvrelay/claims
     volumes:
       - claims:/run/kvrelay/claims
+      - kv-store:/kv-store # used if .env has KVRELAY_KV_STORE_DIR=/kv-store
     healthcheck:
       test: [CMD, python, -IS, /opt/kvrelay/health.py, node]

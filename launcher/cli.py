@@ -11,6 +11,7 @@ import typer
 import kvrelay
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.net import open_files
+from launcher.arguments.files_command import FilesCommand
 from launcher.arguments.flags import as_command
 from launcher.arguments.server_command import ServerCommand
 from launcher.clients import commands
@@ -35,13 +36,16 @@ _SERVERS = {
 _TOOLS = {
     "status": as_command(commands.run_status),
     "chat": as_command(commands.run_chat),
+    "warm": as_command(commands.run_warm),
     "bench": as_command(commands.run_bench),
     "doctor": as_command(run_doctor, leave_out=DoctorSettings.not_offered()),
 }
 for _name, _command in _SERVERS.items():
     app.command(_name, cls=ServerCommand)(_command)
 for _name, _command in _TOOLS.items():
-    app.command(_name, context_settings={"allow_extra_args": True})(_command)  # it refuses them
+    _class = FilesCommand if _name == "warm" else None
+    _takes_extra = {"allow_extra_args": True}  # so that it can refuse them in its own words
+    app.command(_name, cls=_class, context_settings=_takes_extra)(_command)
 app.command("rank", hidden=True)(as_command(ranks.run_rank))
 
 

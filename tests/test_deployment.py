@@ -27,7 +27,7 @@ def merged(base, patch):
 def manifests():
     every_pod = yaml.safe_load((FOLDER / "kubernetes/base/every-pod.yaml").read_text())
     for path in sorted(FOLDER.glob("kubernetes/*/*.yaml")):
-        if path.stem not in ("kustomization", "every-pod", "decode-patch"):
+        if path.stem not in ("kustomization", "every-pod", "decode-patch", "node-patch"):
             for each in yaml.safe_load_all(path.read_text()):
                 yield merged(every_pod, each) if each["kind"] == "Deployment" else each
 
@@ -77,6 +77,22 @@ def test_a_gpu_decode_node_has_its_card_its_image_and_no_way_to_fall_back(device
     service = yaml.safe_load((FOLDER / f"{device}.yaml").read_text())["services"]["decode"]
     assert service["image"] == node["image"] == f"kvrelay:{device}"
     assert service["build"]["args"]["DEVICE"] == service["environment"]["KVRELAY_DEVICE"] == device
+
+
+def test_the_kv_store_is_on_a_volume_that_the_nodes_can_write():
+    patch = yaml.safe_load((FOLDER / "kubernetes/kv-store/node-patch.yaml").read_text())
+    spec = patch["spec"]["template"]["spec"]
+    [node], [volume] = spec["containers"], spec["volumes"]
+    [claim] = [m for m in manifests() if m["kind"] == "PersistentVolumeClaim"]
+    folder = node["env"][0]["value"]
+    assert node["volumeMounts"] == [{"name": volume["name"], "mountPath": folder}]
+    assert volume["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]
+
+    services = yaml.safe_load((FOLDER / "services.yaml").read_text())["services"]
+    assert f"kv-store:{folder}" in services["node"]["volumes"]
+    for name in ("compose.yaml", "two-hosts/compose.yaml"):
+        assert "kv-store" in yaml.safe_load((FOLDER / name).read_text())["volumes"]
+    assert re.search(f"install -d .* {folder}", (FOLDER / "Dockerfile").read_text())
 
 
 def test_what_the_image_copies_is_not_ignored():

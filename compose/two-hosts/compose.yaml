@@ -48,5 +48,6 @@ services:
 
 volumes:
   models:
+  kv-store:
   claims:
     driver_opts: {type: tmpfs, device: tmpfs, o: mode=1777}

@@ -75,14 +75,13 @@ class _Chat:
             asyncio.run(self._ask(line))
 
     def _clear(self) -> None:
-        system = self._settings.system
-        self._messages = [{"role": "system", "content": system}] if system else []
+        self._messages = system_messages(self._settings.system)
         self._files: list[str] = []  # they go before the next question, and so stay a prefix
 
     def _add_file(self, name: str) -> None:
         path = user_path(name)
         text = read_text(path)
-        self._files.append(f"The file {path.name}:\n\n{text}")
+        self._files.append(file_in_prompt(path, text))
         _notes.print(f"Read {path.name}: {len(text):,} characters.", style="dim")
 
     async def _first_model(self) -> str:
@@ -154,6 +153,15 @@ def _summary(times: list[float], usage: Json, headers: Mapping[str, str]) -> str
         prefill = headers.get("x-kvrelay-prefill-chain") or headers.get("x-kvrelay-prefill", "")
         route = f"\nRoute: prefill {prefill.replace(',', ' > ')}, decode {decode}"
     return ", ".join(parts) + route
+
+
+def system_messages(system: str | None) -> list[dict[str, str]]:
+    return [{"role": "system", "content": system}] if system else []
+
+
+def file_in_prompt(path: Path, text: str) -> str:
+    """Words a file for the model. Other words would miss the KV that users have stored."""
+    return f"The file {path.name}:\n\n{text}"
 
 
 def read_text(path: Path) -> str:

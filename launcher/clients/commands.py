@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from launcher.clients.settings import BenchSettings, ChatSettings, StatusSettings
+from launcher.clients.settings import BenchSettings, ChatSettings, StatusSettings, WarmSettings
 
 
 def run_status(settings: StatusSettings) -> None:
@@ -19,6 +19,14 @@ def run_status(settings: StatusSettings) -> None:
 def run_chat(settings: ChatSettings) -> None:
     """Chat with a server in the terminal."""
     from launcher.clients.chat import run
+
+    with _interruptible():
+        run(settings)
+
+
+def run_warm(settings: WarmSettings) -> None:
+    """Compute documents now, so that questions on them start at once."""
+    from launcher.clients.warm import run
 
     with _interruptible():
         run(settings)

@@ -1,4 +1,4 @@
-"""The flags of `kvrelay status`, `chat` and `bench`."""
+"""The flags of `kvrelay status`, `chat`, `warm` and `bench`."""
 
 import math
 from dataclasses import dataclass
@@ -47,6 +47,14 @@ class ChatSettings(GeneratingSettings):
     system: str | None = flag(None, "A system message.")
     temperature: float | None = flag(None, "Default: the server's.", minimum=0)
     max_tokens: int | None = flag(None, "Longest answer. Default: the server's.", parse=parse_size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WarmSettings(GeneratingSettings):
+    file: tuple[str, ...] = flag(
+        (), "Text files to compute, each as a prompt of its own.", paths=True
+    )
+    system: str | None = flag(None, "The system message that questions on them will have.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from kvrelay.internal.units import format_seconds
+from kvrelay.internal.units import format_seconds, format_size
 from launcher.clients.api import Api, Json, RequestFailed
 from launcher.clients.settings import StatusSettings
 from launcher.terminal import printable
@@ -70,7 +70,7 @@ def describe(nodes: list[Json]) -> RenderableType:
         table.add_column(name, justify="right", no_wrap=True)
     notes = []
     passes = []
-    for node in sorted(nodes, key=lambda node: (node["role"] != "prefill", node["address"])):
+    for node in _in_order(nodes):
         address, state = printable(node["address"]), node["state"]
         figures = [] if state == "down" else _figures(node)
         table.add_row(node["role"], Text(address), Text(state, _COLOURS.get(state, "")), *figures)
@@ -78,7 +78,31 @@ def describe(nodes: list[Json]) -> RenderableType:
         if node["reason"]:
             notes.append(f"{address}: {node['reason']}")
         notes += [f"{address} to {peer}: {why}" for peer, why in node["failed_links"].items()]
-    return Group(table, *passes, *(Text(printable(note), "red") for note in notes))
+        if failure := (node.get("store") or {}).get("failure"):
+            notes.append(f"{address}: its KV store {failure}")
+    return Group(
+        table, *_store_tables(nodes), *passes, *(Text(printable(note), "red") for note in notes)
+    )
+
+
+def _store_tables(nodes: list[Json]) -> list[RenderableType]:
+    """Returns a table of the bytes stored and each tier's hits, if any node has a store."""
+    if not any(node.get("store") for node in nodes):
+        return []
+    table = Table("Role", "Address", box=box.SIMPLE_HEAD, show_edge=False, padding=0)
+    for name in ("Stored", "Cap", "Tokens from\nmemory", "Tokens from\ndisk", "Tokens from\npeers"):
+        table.add_column(name, justify="right", no_wrap=True)
+    for node in _in_order(nodes):
+        if node["state"] != "down":
+            store = node["store"]
+            sizes = [format_size(store[k]) if store else "-" for k in ("stored_bytes", "max_bytes")]
+            hits = [f"{node[f'{tier}_hit_tokens']:,}" for tier in ("memory", "disk", "peer")]
+            table.add_row(node["role"], Text(printable(node["address"])), *sizes, *hits)
+    return ["", table]
+
+
+def _in_order(nodes: list[Json]) -> list[Json]:
+    return sorted(nodes, key=lambda node: (node["role"] != "prefill", node["address"]))
 
 
 def _pass_line(address: str, each: Json) -> Text:

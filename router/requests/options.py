@@ -8,6 +8,7 @@ from router.requests.schema import FailFastList, Schema
 from router.requests.structured import StructuredOutputs
 
 TokenLimit = Annotated[int, Field(ge=1, lt=2**32)]
+TokenLimitOrZero = Annotated[int, Field(ge=0, lt=2**32)]  # 0 only has the prompt computed
 LogprobCount = Annotated[int, Field(ge=0, le=20)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 _ShortText = Annotated[str, Field(max_length=1024)]
@@ -17,6 +18,7 @@ Stops = Annotated[
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 MAX_N = 128
+LOWEST_PRIORITY = 2**31 - 1
 _MAX_BIASES = 4096
 
 
@@ -50,8 +52,13 @@ class Options(SamplingOptions):
     return_progress: bool = False  # a stream tells how far its prompt is
     add_special_tokens: bool | None = None  # by default, only where no template writes its own BOS
     truncate_prompt_tokens: int | None = Field(None, ge=-1)  # keeps the last; -1 is all that fit
-    priority: int = Field(0, ge=-(2**31), lt=2**31)
+    priority: int = Field(0, ge=-(2**31), le=LOWEST_PRIORITY)
     cache_salt: _ShortText = ""
+
+    @property
+    def is_warming(self) -> bool:
+        """Whether it only has a prompt computed for later, so that nobody waits for a token."""
+        return self.max_tokens == 0 and self.priority == LOWEST_PRIORITY
 
     @field_validator("logit_bias", mode="before")
     @classmethod

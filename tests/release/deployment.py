@@ -53,7 +53,7 @@ HTTP_CALLS = {
     "count": ("/v1/messages/count_tokens", {"model": "tiny", "messages": HELLO}),
     "tokenize": ("/tokenize", {"prompt": "Hi", "return_token_strs": True}),
     "detokenize": ("/detokenize", {"tokens": [64, 65]}),
-    "bad value": ("/v1/completions", {"prompt": "Hi", "max_tokens": 0}),
+    "bad value": ("/v1/completions", {"prompt": "Hi", "max_tokens": -1}),
     "unknown model": ("/v1/completions", {"prompt": "Hi", "model": "absent"}),
     **{path: (path, None) for path in ("/v1/models", "/v1/models/tiny", "/health", "/live")},
     **{path: (path, None) for path in ("/version", "/mesh")},

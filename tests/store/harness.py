@@ -1,4 +1,4 @@
-"""A store with made-up KV and no model. A block's bytes follow from its key, so any can be checked."""
+"""A store with no model. A block's bytes follow from its key, so any can be checked."""
 
 import hashlib
 import time

@@ -1,4 +1,4 @@
-"""The files are promised to every later release. `sample/` is as version 1 wrote them: never edit it."""
+"""Every later release must read these files. `sample/` is as version 1 wrote it: never edit it."""
 
 import shutil
 import struct

@@ -80,7 +80,7 @@ async def generate(decode, prompt, *chain, ends=(), **fields):
 
 @asynccontextmanager
 async def with_store(role, model, store, engine_flags=None, **flags):
-    """Yields `ask`, which goes through a node of that role. Only that node has a store, or a cache."""
+    """Yields a node of that role, and `ask`, which goes through it. No other node caches."""
     async with start(role, engine_of(model, **engine_flags or {}), store, **flags) as node:
         if role == "decode":
             yield SimpleNamespace(node=node, ask=functools.partial(generate, node))

@@ -29,6 +29,16 @@ _OF_A_NODE: list[tuple[str, str, Callable[[NodeStatus], float]]] = [
         "Time that transfers went on after their prefill had ended.",
         lambda s: s.counters.exposed_transfer_seconds,
     ),
+    ("memory_hit_tokens_total", "Tokens found in memory.", lambda s: s.counters.memory_hit_tokens),
+    ("disk_hit_tokens_total", "Tokens loaded from disk.", lambda s: s.counters.disk_hit_tokens),
+    ("peer_hit_tokens_total", "Tokens that a peer had.", lambda s: s.counters.peer_hit_tokens),
+    ("store_bytes", "KV in the store's folder.", lambda s: s.store.stored_bytes),
+    ("store_capacity_bytes", "That folder's cap.", lambda s: s.store.max_bytes),
+    ("store_read_bytes_total", "KV loaded from it.", lambda s: s.store.read_bytes),
+    ("store_written_bytes_total", "KV written to it.", lambda s: s.store.written_bytes),
+    ("store_pending_writes", "Prefixes that wait to be written.", lambda s: s.store.pending_writes),
+    ("store_dropped_writes_total", "Prefixes not written whole.", lambda s: s.store.dropped_writes),
+    ("store_faults_total", "Failed reads and writes.", lambda s: s.store.faults),
 ]
 
 

@@ -8,7 +8,7 @@ from pydantic import AliasChoices, Field
 from router.api.http import unsupported
 from router.errors import InvalidRequest
 from router.requests.json_body import read_json
-from router.requests.options import Options
+from router.requests.options import LOWEST_PRIORITY, Options, TokenLimitOrZero
 from router.requests.request import Prompt
 from router.requests.schema import FailFastList, Json, Schema
 from router.requests.structured import ResponseFormat, StructuredOutputs
@@ -24,6 +24,7 @@ class Body(Options):
 
     unsupported_fields: ClassVar[unsupported.NeutralValues]
 
+    max_tokens: TokenLimitOrZero | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
@@ -45,6 +46,8 @@ class Body(Options):
         unsupported.refuse_unsupported(fields, cls.unsupported_fields)
         body = cls.parse(fields)
         body._merge_formats(fields.get("structured_outputs") or {})
+        if body.max_tokens == 0 and not body.echo and "priority" not in body.model_fields_set:
+            body.priority = LOWEST_PRIORITY
         return body
 
     def to_prompts(self) -> Sequence[Prompt]:

@@ -1,6 +1,6 @@
 """The nodes as `GET /mesh` shows them."""
 
-from kvrelay.v1.node_pb2 import PassStatus
+from kvrelay.v1.node_pb2 import PassStatus, StoreStatus
 from router.mesh.nodes.expectation import Role
 from router.mesh.nodes.ledger import Ledger
 from router.mesh.nodes.node import State
@@ -50,7 +50,25 @@ def _entry(
         "busy_seconds": status.counters.busy_seconds,
         "prompt_seconds": status.counters.prompt_seconds,
         "waited_seconds": status.counters.waited_seconds,
+        "memory_hit_tokens": status.counters.memory_hit_tokens,
+        "disk_hit_tokens": status.counters.disk_hit_tokens,
+        "peer_hit_tokens": status.counters.peer_hit_tokens,
+        "store": _store(status.store) if status.HasField("store") else None,
         "recent": recent,
+    }
+
+
+def _store(status: StoreStatus) -> Json:
+    return {
+        "stored_bytes": status.stored_bytes,
+        "max_bytes": status.max_bytes,
+        "load_token_seconds": status.load_token_seconds,
+        "read_bytes": status.read_bytes,
+        "written_bytes": status.written_bytes,
+        "pending_writes": status.pending_writes,
+        "dropped_writes": status.dropped_writes,
+        "faults": status.faults,
+        "failure": status.failure or None,
     }
 
 

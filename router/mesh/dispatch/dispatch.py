@@ -37,6 +37,7 @@ class Dispatch:
         self.first_token = FirstToken(request)
         self.prompt = PromptTracker(len(request.prompt_token_ids))
         self._arrival = request.arrival
+        self._is_warming = request.options.is_warming
         self._routes = routes
         self._count_resumption = count_resumption
         self._leader: Route | None = None
@@ -60,7 +61,8 @@ class Dispatch:
         )
         if route is None:
             return None
-        if not (is_retry or self._leader):  # otherwise work has been spent on the request already
+        has_begun = is_retry or self._leader  # work has been spent on the request already
+        if not (has_begun or self._is_warming):
             self._routes.check_slo(self._arrival.age_seconds + route.ttft_seconds)
         sources = [leg.node for leg in route.chain]
         return Attempt(route.decode.node, sources, partial(self._generate, demand, route))

@@ -115,7 +115,7 @@ BAD_FIELDS = [
     {"temperature": -1},
     {"top_p": 7},
     {"top_p": "high"},
-    {"max_tokens": 0},
+    {"max_tokens": -1},
     {"max_tokens": 10**30},
     {"seed": 2**64},
     {"stop": [1]},

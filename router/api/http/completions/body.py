@@ -1,7 +1,7 @@
 """The requests of the chat and text completion endpoints."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
 from pydantic import AliasChoices, Field, field_validator, model_validator
 
@@ -9,7 +9,7 @@ from router.api.http import unsupported
 from router.api.http.bodies import Body
 from router.errors import InvalidRequest
 from router.requests.chat import Chat, thinking_switches
-from router.requests.options import LogprobCount, TokenLimit
+from router.requests.options import LogprobCount, TokenLimitOrZero
 from router.requests.request import Prompt
 
 _Prompts = str | list[int] | list[str] | list[list[int]]
@@ -18,7 +18,7 @@ _Prompts = str | list[int] | list[str] | list[list[int]]
 class ChatBody(Body, Chat):
     unsupported_fields = unsupported.CHAT
 
-    max_tokens: TokenLimit | None = Field(
+    max_tokens: TokenLimitOrZero | None = Field(
         None, validation_alias=AliasChoices("max_completion_tokens", "max_tokens")
     )
     logprobs: bool = False
@@ -58,7 +58,7 @@ class CompletionBody(Body):
     unsupported_fields = unsupported.COMPLETION
 
     prompt: list[str | list[int]]
-    max_tokens: Annotated[int, Field(ge=0, lt=2**32)] | None = 16
+    max_tokens: TokenLimitOrZero | None = 16
     top_logprobs: LogprobCount | None = Field(None, validation_alias="logprobs")
 
     @field_validator("prompt", mode="plain", json_schema_input_type=_Prompts)
@@ -76,12 +76,6 @@ class CompletionBody(Body):
     @classmethod
     def _false_is_absent(cls, count: Any) -> Any:
         return None if count is False else count
-
-    @model_validator(mode="after")
-    def _check_max_tokens(self) -> Self:
-        if self.max_tokens == 0 and not self.echo:
-            raise InvalidRequest("max_tokens can be 0 only with echo.", param="max_tokens")
-        return self
 
     def to_prompts(self) -> Sequence[Prompt]:
         return self.prompt
