@@ -47,12 +47,13 @@ function(add_kernels name lanes bf16 tiles)
 endfunction()
 
 # Narrowest first. Where builds share an inline function the linker keeps the first copy, which
-# every later build's CPU can run.
+# every later build's CPU can run. AVX-VNNI's instructions occur only in that build's own functions.
 add_kernels(portable 4 0 0)
 if(X86_BASELINE)
   set(AVX2 -mavx2 -mfma -mf16c -mtune=skylake)
   set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   add_kernels(avx2 8 0 0 ${AVX2})
+  add_kernels(avx_vnni 8 0 0 ${AVX2} -mavxvnni)
   add_kernels(avx512 16 0 0 ${AVX512})
   add_kernels(avx512_vnni 16 0 0 ${AVX512} -mavx512vnni)
   add_kernels(avx512_bf16 16 1 0 ${AVX512} -mavx512vnni -mavx512bf16)

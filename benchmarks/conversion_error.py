@@ -13,6 +13,7 @@ from torch import Tensor
 
 from benchmarks.lib import report
 from engine.models import record_model
+from engine.weights.formats.format import WeightFormat
 from engine.weights.formats.precision import round_to
 from engine.weights.held import read_rounded
 from engine.weights.sources.source import Safetensors
@@ -50,15 +51,15 @@ def main() -> None:
     for name, store in FORMATS.items():
         squares: defaultdict[str, float] = defaultdict(float)
         for matrix in (each for each in program.matrices if not each.sensitive):
-            weight = read_rounded(source, matrix, "float32")
+            weight = read_rounded(source, matrix, WeightFormat.FLOAT32)
             stored = store(weight)
-            held = round_to(stored, "int8")
+            held = round_to(stored, WeightFormat.INT8)
             differences = {
                 "original": weight,
                 "checkpoint": stored - weight,
                 "conversion": held - stored,
                 "both": held - weight,
-                "both, as int4": round_to(stored, "int4") - weight,
+                "both, as int4": round_to(stored, WeightFormat.INT4) - weight,
             }
             for key, difference in differences.items():
                 squares[key] += float(difference.square().sum())

@@ -107,7 +107,7 @@ def measure(settings: EngineSettings) -> dict[str, Any]:
     load_model(settings)
     peak, seconds = _status_bytes("VmHWM") - before, time.process_time() - started
     model = OpenedModel.of(settings)
-    weights = PackedModel(model.program, model.source, model.precision).bytes
+    weights = PackedModel(model.program, model.source, model.precision.on_cpu()).bytes
     sizes = {"weights MiB": weights >> 20, "peak MiB": peak >> 20, "ratio": peak / weights}
     return sizes | {"met": peak <= TARGET * weights, "CPU seconds": seconds}
 

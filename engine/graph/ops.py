@@ -99,7 +99,7 @@ def _attention_cost(instruction: Instruction) -> OpCost:
     return OpCost(pair_flops=4 * width, window=instruction.args["window"])
 
 
-# The widths of the sample cases. int8 weights can be rotated only if they have _WIDE inputs.
+# The widths of the sample cases: a short group of rotated weights, and a whole one.
 _WIDTH = 128
 _WIDE = 256
 

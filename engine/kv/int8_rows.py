@@ -5,10 +5,10 @@ A few channels of a key are far larger than the rest, and would leave those too 
 are first turned by a Hadamard matrix. Queries are turned alike, and the scores are unchanged.
 """
 
-import functools
-
 import torch
 from torch import Tensor
+
+from engine.weights.formats.rotated import hadamard
 
 SCALE_BYTES = 2
 _TINY = 1e-30
@@ -39,11 +39,4 @@ def _rotate(keys: Tensor) -> Tensor:
     """Turns each block of the largest power of two that divides a head. Twice is no turn."""
     dim = keys.shape[-1]
     block = dim & -dim
-    return (keys.reshape(-1, block) @ _hadamard(block)).view(keys.shape)
-
-
-@functools.cache
-def _hadamard(size: int) -> Tensor:
-    pair = torch.tensor([[1.0, 1.0], [1.0, -1.0]])
-    signs = functools.reduce(torch.kron, [pair] * (size.bit_length() - 1), torch.ones(1, 1))
-    return signs / size**0.5
+    return (keys.reshape(-1, block) @ hadamard(block)).view(keys.shape)

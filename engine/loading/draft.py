@@ -75,7 +75,7 @@ class DraftLoader:
         model = self._model
         weights = self._cpu_weights(cpu.choose_cpu_kernels(kernels, model, host))
         weights.map_cached(model.cache, model.fingerprint.weights, host)
-        backend = weights.start_backend(host)
+        backend = weights.start_backend(host, model.cache)
         speed = time_layers(backend, self._spec, host.pool, self._capacity.rows)
         host.pool.rest()
         return backend, speed

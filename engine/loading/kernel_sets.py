@@ -7,7 +7,7 @@ import torch
 
 from engine.backends.cpu import _native
 from engine.backends.cpu.backend import NativeBackend
-from engine.backends.cpu.packed_model import PackedModel, precision_on
+from engine.backends.cpu.packed_model import PackedModel
 from engine.backends.gpu.backend import GpuBackend
 from engine.backends.gpu.device import Device
 from engine.graph.backend import Backend
@@ -35,9 +35,6 @@ class KernelSet(Protocol):
     def memory(self) -> torch.device:
         """Where its KV cache must lie."""
 
-    def held_precision(self, precision: Precision) -> Precision:
-        """Returns the precision in which it holds weights when `precision` is asked for."""
-
     def tolerance(self, precision: Precision) -> float:
         """Returns how far a row may be from the reference's, as a share of its norm."""
 
@@ -52,14 +49,11 @@ class CpuKernels:
     memory = torch.device("cpu")
     prompt_rows: ClassVar[tuple[int, ...]] = (131, 13, 5)
 
-    def held_precision(self, precision: Precision) -> Precision:
-        return precision_on(self.name, precision)
-
     def tolerance(self, precision: Precision) -> float:
         return _INT8_INPUTS_TOLERANCE if precision.quantization else TOLERANCES[precision.dtype]
 
     def load(self, program: Program, precision: Precision) -> Backend:
-        weights = PackedModel(program, RandomWeights(), self.held_precision(precision))
+        weights = PackedModel(program, RandomWeights(), precision)
         weights.load_private()
         return NativeBackend(program, weights, self.name, self.pool)
 
@@ -73,9 +67,6 @@ class GpuKernels:
     @property
     def memory(self) -> torch.device:
         return self.device.torch
-
-    def held_precision(self, precision: Precision) -> Precision:
-        return precision
 
     def tolerance(self, precision: Precision) -> float:
         return TOLERANCES[precision.dtype]

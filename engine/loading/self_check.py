@@ -120,7 +120,7 @@ def _check(
     if kv_dtype == torch.int8 and program.calls("attention"):  # whose products are then 16-bit
         tolerance = max(tolerance, TOLERANCES["bfloat16"])
     try:
-        expected = Interpreter(program, RandomWeights(), kernels.held_precision(precision))
+        expected = Interpreter(program, RandomWeights(), precision)
         backend = kernels.load(program, precision)
         worst = disagreement(backend, kernels.memory, expected, batches, kv_dtype)
     except MissingKernelError as error:

@@ -24,9 +24,9 @@ import xxhash
 
 log = logging.getLogger(__name__)
 
-# It also covers the layouts in packing.py and the rounding in precision.py. It is part of a file's
+# It also covers the layouts in packing.py and the rounding in formats/. It is part of a file's
 # name, so a release of version 1, which sets modification times, never touches these files.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _TRAILER = struct.Struct("<8sI16sQ")
 _MAGIC = b"kvrelay\0"
 _SUFFIX = ".kvrelay"

@@ -1,28 +1,25 @@
 """A program's matrices in the form that a back end holds them: floats, or codes and scales."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from engine.graph.program import Experts, Matrix, Program
-from engine.weights.formats.precision import (
-    CODE_BITS,
-    DTYPES,
-    Held,
-    Precision,
-    Quantized,
-    as_floats,
-    hold,
-)
-from engine.weights.formats.rotation import ROTATED_GROUP, ROTATED_INT8, Rotated
+from engine.weights.formats.format import WeightFormat
+from engine.weights.formats.precision import Held, Precision, Quantized, as_floats, hold
+from engine.weights.formats.rotated import Rotated, input_scales, quantize_rotated
 from engine.weights.formats.stored import Stored
 from engine.weights.sources.source import Source
 
 _PIECE_WEIGHTS = 1 << 19  # converted at once, which keeps the temporaries in a core's cache
+_SAMPLE_ROWS = 256  # at each end of a matrix, from which its inputs' scales are estimated
 
 
-def held_formats(program: Program, source: Source, precision: Precision) -> dict[Matrix, str]:
+def held_formats(
+    program: Program, source: Source, precision: Precision
+) -> dict[Matrix, WeightFormat]:
     """Chooses the format that each of a program's matrices is held in.
 
     Parts that are fused share the widest of their formats, and so do the experts of one op.
@@ -30,21 +27,19 @@ def held_formats(program: Program, source: Source, precision: Precision) -> dict
     formats = {}
     for matrix in program.matrices:
         parts = _open_parts(source, matrix)
-        formats[matrix] = max((precision.format_of(matrix, p.format) for p in parts), key=_bits)
-        if precision.rotated and formats[matrix] == "int8" and _can_rotate(matrix, parts):
-            formats[matrix] = ROTATED_INT8
+        formats[matrix] = _widest(precision.format_of(matrix, part.format) for part in parts)
     for instruction in program.instructions:
         for experts in (
             arg.matrices for arg in instruction.args.values() if isinstance(arg, Experts)
         ):
-            formats |= dict.fromkeys(experts, max((formats[m] for m in experts), key=_bits))
+            formats |= dict.fromkeys(experts, _widest(formats[matrix] for matrix in experts))
     return formats
 
 
 def read_held(
-    source: Source, matrix: Matrix, format: str, device: torch.device | str = "cpu"
+    source: Source, matrix: Matrix, format: WeightFormat, device: torch.device | str = "cpu"
 ) -> Held:
-    """Reads a matrix onto a device, a piece at a time. Floats are [outputs, inputs]."""
+    """Reads a matrix onto a device, a piece at a time, unrotated. Floats are [outputs, inputs]."""
     reader = MatrixReader(source, matrix, format)
     whole: list[Tensor] = []  # a tensor for each field of the format
     for rows in reader.pieces():
@@ -53,23 +48,27 @@ def read_held(
             whole = [f.new_empty(matrix.outputs, *f.shape[1:], device=device) for f in fields]
         for target, field in zip(whole, fields, strict=True):
             target[rows.start : rows.stop] = field
-    return _held(whole, format)
+    return _held(whole)
 
 
-def read_rounded(source: Source, matrix: Matrix, format: str) -> Tensor:
+def read_rounded(source: Source, matrix: Matrix, format: WeightFormat) -> Tensor:
     """Returns the float32 values that the matrix has once it is held in `format`."""
     reader = MatrixReader(source, matrix, format)
     whole = torch.empty(matrix.outputs, matrix.inputs)
     for rows in reader.pieces():
-        held = reader.read(torch.arange(rows.start, rows.stop))
-        whole[rows.start : rows.stop] = as_floats(held, matrix.inputs)
+        numbers = torch.arange(rows.start, rows.stop)
+        if format.is_rotated:
+            floats = reader.read_rotated(numbers).floats()[:, : matrix.inputs]
+        else:
+            floats = as_floats(reader.read(numbers), matrix.inputs)
+        whole[rows.start : rows.stop] = floats
     return whole
 
 
 class MatrixReader:
     """Converts some rows at a time, so that no matrix is ever whole in a wider form."""
 
-    def __init__(self, source: Source, matrix: Matrix, format: str) -> None:
+    def __init__(self, source: Source, matrix: Matrix, format: WeightFormat) -> None:
         self.matrix = matrix
         self.format = format
         self._parts = _open_parts(source, matrix)
@@ -85,20 +84,40 @@ class MatrixReader:
 
         Any beyond the last output are padding, and are zero.
         """
+        return self._read(rows, self.format)
+
+    def read_rotated(self, rows: Tensor) -> Rotated:
+        """Does the same for a rotated format."""
+        return quantize_rotated(self._floats(rows), self.format.bits, self._input_scales)
+
+    @cached_property
+    def _input_scales(self) -> Tensor:
+        if self.matrix.sensitive:  # the columns of embeddings say nothing of the inputs' sizes
+            return torch.ones(self.matrix.inputs)
+        rows = torch.arange(self.matrix.outputs)
+        last_part = rows[-self.matrix.parts[-1][1] :]
+        first_rows = self._floats(rows[:_SAMPLE_ROWS])
+        last_rows = self._floats(last_part[-_SAMPLE_ROWS:])
+        return input_scales(first_rows, last_rows)
+
+    def _floats(self, rows: Tensor) -> Tensor:
+        return as_floats(self._read(rows, WeightFormat.FLOAT32), self.matrix.inputs)
+
+    def _read(self, rows: Tensor, format: WeightFormat) -> Held:
         blocks = []
         start = 0
         for part, (_, size) in zip(self._parts, self.matrix.parts, strict=True):
             own = rows[(rows >= start) & (rows < start + size)]
             if len(own):
-                blocks.append(_fields(part.read(own - start, self.format)))
+                blocks.append(_fields(part.read(own - start, format)))
             start += size
         padding = int((rows >= start).sum())
         if padding:
-            blocks.append(_fields(hold(torch.zeros(padding, self.matrix.inputs), self.format)))
+            blocks.append(_fields(hold(torch.zeros(padding, self.matrix.inputs), format)))
         fields = (
             blocks[0] if len(blocks) == 1 else [torch.cat(f) for f in zip(*blocks, strict=True)]
         )
-        return _held(fields, self.format)
+        return _held(fields)
 
 
 def _open_parts(source: Source, matrix: Matrix) -> list[Stored]:
@@ -109,21 +128,14 @@ def _fields(held: Held) -> list[Tensor]:
     return [held] if isinstance(held, Tensor) else list(held)
 
 
-def _held(fields: list[Tensor], format: str) -> Held:
-    if format in DTYPES:
-        return fields[0]
-    return Rotated(*fields) if format == ROTATED_INT8 else Quantized(*fields)
+def _held(fields: list[Tensor]) -> Held:
+    return fields[0] if len(fields) == 1 else Quantized(*fields)
 
 
-def _can_rotate(matrix: Matrix, parts: list[Stored]) -> bool:
-    """Whether a matrix may be held as rotated int8.
-
-    A checkpoint's own codes must be kept, and embeddings are read a row at a time.
-    """
-    from_floats = all(part.format is None for part in parts)
-    return from_floats and not matrix.sensitive and matrix.inputs % ROTATED_GROUP == 0
-
-
-def _bits(format: str) -> int:
-    """Ranks formats by width. Plain int8 is above rotated, since any matrix can take it."""
-    return 7 if format == ROTATED_INT8 else CODE_BITS.get(format, 16)
+def _widest(formats: Iterable[WeightFormat]) -> WeightFormat:
+    """Returns the format that can serve for all. If any must keep its codes, it is not rotated."""
+    distinct = set(formats)
+    widest = max(distinct, key=lambda format: (format.bits, not format.is_rotated))
+    if widest.is_rotated and not all(format.is_rotated for format in distinct):
+        return WeightFormat(f"int{widest.bits}")
+    return widest

@@ -32,10 +32,11 @@ _TIMED_SECONDS = 0.5
 def prefill_seconds(kernels: KernelSet, model: OpenedModel, context: int) -> float:
     decoder = model.config.decoder
     heads = decoder.layers[0].attention
-    precision = Precision(
-        model.precision.dtype, model.precision.quantization or saved_format(model)
-    )
-    rows, width, past = _CPU_SAMPLE if kernels.memory.type == "cpu" else _GPU_SAMPLE
+    saved = saved_format(model)
+    on_cpu = kernels.memory.type == "cpu"
+    quantization = model.precision.quantization or saved
+    precision = Precision(model.precision.dtype, quantization, rotated=on_cpu and not saved)
+    rows, width, past = _CPU_SAMPLE if on_cpu else _GPU_SAMPLE
     rows = min(rows, context)
     width = min(width, decoder.hidden_size)
     first = min(past, (context - rows) // 2)  # an average row has half of the prompt before it

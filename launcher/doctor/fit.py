@@ -12,6 +12,7 @@ from engine.loading.gpu_budget import GpuMemory, plan_gpu_budget
 from engine.loading.kv_budget import KvBudget, plan_budget
 from engine.loading.opened_model import OpenedModel
 from engine.loading.targets.gpu import pool_spec
+from engine.weights.formats.format import WeightFormat
 from engine.weights.formats.precision import Precision
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
@@ -49,11 +50,12 @@ def fit_on_gpu(
     )
 
 
-def saved_format(model: OpenedModel) -> str | None:
+def saved_format(model: OpenedModel) -> WeightFormat | None:
     """What a quantised checkpoint's layers are held in, as far as its config.json tells."""
     if not (options := model.checkpoint.config.get("quantization_config")):
         return None
-    return "int4" if re.search(r'"awq"|bits?": 4\b', json.dumps(options).lower()) else "int8"
+    has_4_bits = re.search(r'"awq"|bits?": 4\b', json.dumps(options).lower())
+    return WeightFormat.INT4 if has_4_bits else WeightFormat.INT8
 
 
 def _rows(
@@ -62,7 +64,7 @@ def _rows(
     dtype = model.precision.dtype
     saved = saved_format(model)
     for quantization in (None, "int8", "int4"):
-        precision = Precision(dtype, quantization)
+        precision = Precision(dtype, quantization, rotated=not on_gpu)
         weights = 0
         for matrix in model.program.matrices:
             stored = None if matrix.sensitive else saved

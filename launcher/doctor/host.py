@@ -14,7 +14,8 @@ from launcher.placement.nodes import MeshPlacement
 from launcher.placement.topology import Topology
 
 _FEATURES = (
-    *("avx2", "fma", "avx512f", "avx512_vnni", "avx512_bf16", "amx_tile", "amx_bf16", "amx_int8"),
+    *("avx2", "fma", "avx_vnni", "avx512f", "avx512_vnni", "avx512_bf16"),
+    *("amx_tile", "amx_bf16", "amx_int8"),
     *("asimd", "asimddp", "bf16", "i8mm", "sve"),
 )
 # Named one by one, since any other variable may hold a secret.

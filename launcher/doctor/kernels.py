@@ -39,7 +39,10 @@ def _formats(kernels: KernelSet) -> Iterator[tuple[str, Precision, torch.dtype |
     if isinstance(kernels, GpuKernels) and not kernels.device.has_bfloat16:
         dtypes.remove("bfloat16")
     yield from ((dtype, Precision(dtype), None) for dtype in dtypes)
-    yield from ((bits, Precision(dtypes[0], bits), None) for bits in ("int8", "int4"))
+    for bits in ("int8", "int4"):
+        yield bits, Precision(dtypes[0], bits), None
+        if not isinstance(kernels, GpuKernels):
+            yield f"rotated {bits}", Precision(dtypes[0], bits).on_cpu(), None
     if isinstance(kernels, GpuKernels):
         yield "fp8 KV", Precision(dtypes[0]), FP8
     else:

@@ -23,6 +23,7 @@ class Format(Enum):
     int8 = 3
     int4 = 4
     rotated_int8 = 5
+    rotated_int4 = 6
 
 class KvType(Enum):
     float32 = 0
@@ -46,7 +47,7 @@ class Vector:
 
 class Weight:
     def __init__(
-        self, packed: NDArray[np.uint8], format: Format, outputs: int, inputs: int
+        self, packed: NDArray[np.uint8], format: Format, outputs: int, inputs: int, crossover: int
     ) -> None: ...
 
 class Pool:
@@ -79,6 +80,9 @@ class Graph:
 
     def __init__(
         self, build: str, buffers: Sequence[Buffer], layers: int, kv_heads: int, head_dim: int, /
+    ) -> None: ...
+    def linear(
+        self, out: Value, x: Value, weight: Weight, bias: Vector | None, residual: Value | None
     ) -> None: ...
     def has_rowwise(self, op: str) -> bool: ...
     def rowwise(

@@ -1,5 +1,6 @@
 """Builds a program into a native graph."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,16 +14,24 @@ from engine.graph.backend import Capacity, MissingKernelError
 from engine.graph.batch import Batch
 from engine.graph.plan import Plan
 from engine.graph.program import Experts, Matrix, Program, Value, Vector
+from engine.weights.formats.format import WeightFormat
 from engine.weights.sources.source import read_vector
 
 _KV_TYPES = {getattr(torch, each.name): each for each in _native.KvType}
+# The self-check has batches on both sides of this, and so reaches both methods of each format.
+_UNTIMED_CROSSOVER = 32
 
 
 class NativeBackend:
     """A program as a static graph in C++. A step is one call, without the GIL."""
 
     def __init__(
-        self, program: Program, weights: PackedModel, build: str, pool: _native.Pool
+        self,
+        program: Program,
+        weights: PackedModel,
+        build: str,
+        pool: _native.Pool,
+        crossovers: Mapping[WeightFormat, int] | None = None,
     ) -> None:
         self.name = build
         self.program = program
@@ -34,8 +43,8 @@ class NativeBackend:
                 case Value():
                     return _native.Value(self.plan.buffer_of(arg), arg.column, arg.width)
                 case Matrix():
-                    format = _native.Format[weights.formats[arg]]
-                    return _native.Weight(weights[arg], format, arg.outputs, arg.inputs)
+                    crossover = (crossovers or {}).get(weights.formats[arg], _UNTIMED_CROSSOVER)
+                    return weights.operand(arg, crossover)
                 case Experts():
                     return [bind(matrix) for matrix in arg.matrices]
                 case Vector():

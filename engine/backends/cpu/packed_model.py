@@ -4,13 +4,13 @@ import itertools
 import logging
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from engine.backends.cpu import _native
 from engine.backends.cpu.packing import pack, packed_bytes
 from engine.graph.program import Matrix, Program
 from engine.memory import Reservation
@@ -20,11 +20,6 @@ from engine.weights.held import MatrixReader, held_formats
 from engine.weights.sources.source import Source
 
 log = logging.getLogger(__name__)
-
-
-def precision_on(build: str, precision: Precision) -> Precision:
-    """Adapts a precision to a kernel build. Only builds with matrix tiles take rotated int8."""
-    return replace(precision, rotated=build.startswith("amx"))
 
 
 class PackedModel:
@@ -41,6 +36,11 @@ class PackedModel:
     def __getitem__(self, matrix: Matrix) -> NDArray[np.uint8]:
         return self._memory[self._places[matrix]]
 
+    def operand(self, matrix: Matrix, crossover: int) -> _native.Weight:
+        """Returns a matrix as the kernels take it. crossovers.py says what `crossover` is."""
+        format = _native.Format[self.formats[matrix]]
+        return _native.Weight(self[matrix], format, matrix.outputs, matrix.inputs, crossover)
+
     def copy_name(self, weights: str, cpu: int) -> str:
         """Names the copy of these weights that serves a CPU.
 
@@ -48,7 +48,8 @@ class PackedModel:
         """
         numa = [path.name for path in Path(f"/sys/devices/system/cpu/cpu{cpu}").glob("node*")]
         # The same tensors mean other weights under another scheme.
-        layout = xxhash.xxh3_128_hexdigest(f"{self.source.scheme} {self.formats}".encode())
+        formats = {matrix: str(format) for matrix, format in self.formats.items()}
+        layout = xxhash.xxh3_128_hexdigest(f"{self.source.scheme} {formats}".encode())
         return f"weights {weights} {layout} {numa}"
 
     def load_cached(self, cache: DiskCache, digest: str, cpu: int) -> bool:

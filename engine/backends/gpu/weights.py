@@ -12,7 +12,8 @@ from torch import Tensor
 
 from engine.backends.gpu.device import Device
 from engine.graph.program import Experts, Matrix, Program
-from engine.weights.formats.precision import CODE_BITS, DTYPES, GROUP, Held, Precision, Quantized
+from engine.weights.formats.format import WeightFormat
+from engine.weights.formats.precision import DTYPES, GROUP, Held, Precision, Quantized
 from engine.weights.held import held_formats, read_held
 from engine.weights.sources.source import Source
 
@@ -45,10 +46,10 @@ class LibraryInt4(NamedTuple):
 
 
 def weight_bytes(program: Program, precision: Precision, source: Source) -> int:
-    def size(matrix: Matrix, format: str) -> int:
-        if format in DTYPES:
+    def size(matrix: Matrix, format: WeightFormat) -> int:
+        if not format.is_quantized:
             return matrix.outputs * matrix.inputs * DTYPES[format].itemsize
-        return matrix.outputs * -(-matrix.inputs // GROUP) * (4 * CODE_BITS[format] + 4)
+        return matrix.outputs * -(-matrix.inputs // GROUP) * (4 * format.bits + 4)
 
     return sum(size(*each) for each in held_formats(program, source, precision).items())
 
@@ -65,7 +66,7 @@ def upload_weights(
     def upload_matrix(matrix: Matrix) -> Weight | LibraryInt4:
         held = read(matrix)
         format = formats[matrix]
-        if device.has_int4_matmul and format == "int4" and matrix not in tables:
+        if device.has_int4_matmul and format.bits == 4 and matrix not in tables:
             assert isinstance(held, Quantized)
             library = _for_library(held, matrix, DTYPES[precision.dtype], device)
             if library:
@@ -90,11 +91,10 @@ def upload_weights(
     }
 
 
-def _lay_out(held: Held, matrix: Matrix, format: str) -> Weight:
+def _lay_out(held: Held, matrix: Matrix, format: WeightFormat) -> Weight:
     if isinstance(held, Tensor):
         return Weight(held, None, 0, matrix.outputs, matrix.inputs)
-    assert isinstance(held, Quantized), "only AMX builds rotate"
-    bits = CODE_BITS[format]
+    bits = format.bits
     slots = held.codes.unflatten(2, (-1, bits)).transpose(2, 3)  # [output, group, word, slot]
     words = (_nibbles(slots) if bits == 4 else slots).contiguous().view(torch.int32)[..., 0]
     scaling = torch.cat([held.scales, held.offsets], -1).view(torch.int32)[..., 0]

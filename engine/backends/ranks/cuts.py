@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from engine.weights.formats.format import WeightFormat
 from engine.weights.formats.precision import GROUP, Held, Quantized
-from engine.weights.formats.rotation import ROTATED_INT8, quantize_rotated
 from engine.weights.formats.stored import Stored
 from engine.weights.sources.source import Source
 
@@ -56,18 +56,13 @@ class _CutWeight:
     cut: Cut
 
     @property
-    def format(self) -> str | None:
+    def format(self) -> WeightFormat | None:
         return self.whole.format
 
-    def read(self, rows: Tensor, format: str) -> Held:
+    def read(self, rows: Tensor, format: WeightFormat) -> Held:
         """Cuts after rounding, and between groups, so the values are those of the whole weight."""
         rows = rows + self.cut.outputs.start
         inputs = self.cut.inputs
-        if format == ROTATED_INT8:
-            # Its groups are counted from the cut's start, which may lie within one of the whole's.
-            floats = self.whole.read(rows, "float32")
-            assert isinstance(floats, Tensor)
-            return quantize_rotated(floats[:, inputs.start : inputs.stop])
         held = self.whole.read(rows, format)
         if isinstance(held, Tensor):
             return held[:, inputs.start : inputs.stop]

@@ -11,6 +11,7 @@ from engine.graph.batch import Batch
 from engine.graph.ops import OPS, CacheAccess
 from engine.graph.plan import Extent, Plan
 from engine.graph.program import Experts, Matrix, Program, Value, Vector
+from engine.weights.formats.format import WeightFormat
 from engine.weights.formats.precision import Precision
 from engine.weights.held import held_formats, read_rounded
 from engine.weights.sources.source import Source, read_vector
@@ -39,7 +40,7 @@ class Interpreter:
             {name: bind(arg) for name, arg in each.args.items()} for each in program.instructions
         ]
 
-    def hold(self, source: Source, matrix: Matrix, format: str) -> Any:
+    def hold(self, source: Source, matrix: Matrix, format: WeightFormat) -> Any:
         """Reads a matrix into the form that the ops are given."""
         return read_rounded(source, matrix, format)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from engine.backends.reference.interpreter import Interpreter
 from engine.backends.reference.ops import ForwardContext
 from engine.graph.program import Matrix, Program
+from engine.weights.formats.format import WeightFormat
 from engine.weights.formats.precision import DTYPES, Precision
 from engine.weights.sources.source import Source
 from kvrelay.internal.errors import SetupError
@@ -50,7 +51,7 @@ class IpexBackend(Interpreter):
                 weight = arguments["weight"]
                 arguments["weight"] = torch.ops.ipex_prepack.linear_prepack(weight, None, None)
 
-    def hold(self, source: Source, matrix: Matrix, format: str) -> Tensor:
+    def hold(self, source: Source, matrix: Matrix, format: WeightFormat) -> Tensor:
         weight: Tensor = super().hold(source, matrix, format)
         # Experts stay with the reference op, in float32.
         dense = any(matrix in each.args.values() for each in self.program.instructions)

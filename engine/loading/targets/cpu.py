@@ -4,7 +4,8 @@ import logging
 
 from engine.backends.cpu import _native
 from engine.backends.cpu.backend import NativeBackend
-from engine.backends.cpu.packed_model import PackedModel, precision_on
+from engine.backends.cpu.crossovers import find_crossovers
+from engine.backends.cpu.packed_model import PackedModel
 from engine.backends.reference import ipex
 from engine.backends.reference.interpreter import Interpreter
 from engine.graph.backend import Backend
@@ -54,7 +55,7 @@ class CpuTarget:
         if not weights.map_cached(self.model.cache, self.model.fingerprint.weights, self.host):
             weight_bytes = weights.private_bytes * self._settings.local_nodes
             self._budget = self.host.claim_memory(self.model, weight_bytes)
-        return weights.start_backend(self.host)
+        return weights.start_backend(self.host, self.model.cache)
 
     def calibrate(self, backend: Backend) -> Speedometer:
         step_tokens = self._settings.paged_chunk_tokens
@@ -73,7 +74,7 @@ class CpuWeights:
     ) -> None:
         self._kernels = kernels
         self._program = program
-        self._precision = precision_on(kernels, precision)
+        self._precision = precision.on_cpu()
         self.packed = PackedModel(program, source, self._precision)
         self.in_torch = kernels in _TORCH_BACKENDS  # which hold plain floats, and nothing packed
         self._is_mapped = False
@@ -91,7 +92,7 @@ class CpuWeights:
             self._is_mapped = self.packed.load_cached(cache, digest, host.cpus[0])
         return self._is_mapped
 
-    def start_backend(self, host: Host) -> Backend:
+    def start_backend(self, host: Host, cache: DiskCache) -> Backend:
         """Reads them, unless they are mapped, and gives the host's CPUs to the back end."""
         if self.in_torch:
             backend_type = _TORCH_BACKENDS[self._kernels]
@@ -100,7 +101,8 @@ class CpuWeights:
         if not self._is_mapped:
             self.packed.load_private()
         host.compute_in_pool()
-        return NativeBackend(self._program, self.packed, self._kernels, host.pool)
+        crossovers = find_crossovers(self.packed, self._kernels, cache)
+        return NativeBackend(self._program, self.packed, self._kernels, host.pool, crossovers)
 
 
 def choose_cpu_kernels(wanted: str, model: OpenedModel, host: Host) -> str:
@@ -114,7 +116,7 @@ def choose_cpu_kernels(wanted: str, model: OpenedModel, host: Host) -> str:
     def fault_of(build: str) -> str | None:
         kernels = CpuKernels(build, host.pool)
         kv_dtype = model.cache_spec.dtype
-        return first_fault(kernels, model.program, model.source, model.precision, kv_dtype)
+        return first_fault(kernels, model.program, model.source, model.precision.on_cpu(), kv_dtype)
 
     with host.one_torch_thread():
         return choose_kernels(wanted, _native.builds(), model.program.head_dim, fault_of)

@@ -21,7 +21,7 @@ from engine.loading.targets.protocol import CachePlan
 from engine.settings import EngineSettings
 from engine.speed import Speedometer
 from engine.weights.disk_cache import DiskCache
-from engine.weights.formats.precision import CODE_BITS, GROUP
+from engine.weights.formats.precision import GROUP
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.units import format_size
 
@@ -56,7 +56,7 @@ class RanksTarget:
         followers.tell(str(self.model.checkpoint.folder), digest, self._kernels)
         own = self._shards[0]
         is_mapped = own.map_cached(self.model.cache, digest, self.host)
-        backend = own.start_backend(self.host)
+        backend = own.start_backend(self.host, self.model.cache)
         others_are_mapped = [theirs for [theirs] in followers.answers()]
         if not (is_mapped and all(others_are_mapped)):
             self._claim_private_copies()
@@ -86,7 +86,7 @@ def run_follower(settings: EngineSettings, rank: int, link: Link, store: int) ->
     host = Host(settings)
     own = _ShardWeights(kernels, model, rank, settings.tensor_parallel_size)
     is_mapped = own.map_cached(model.cache, digest, host)
-    backend = own.start_backend(host)
+    backend = own.start_backend(host, model.cache)
     link.send(is_mapped)
     link.receive()  # Another rank may go on packing for longer than gloo would wait for it.
     group = Group(store, rank, settings.tensor_parallel_size)
@@ -102,8 +102,9 @@ class _ShardWeights(CpuWeights):
         source = CutSource(model.source, shard.cuts)
         super().__init__(kernels, shard.program, source, model.precision)
         self.sums = shard.sums
-        quantized = (m for m, format in self.packed.formats.items() if format in CODE_BITS)
-        for name, _ in (part for matrix in quantized for part in matrix.parts):
+        formats = self.packed.formats.items()
+        grouped = (m for m, format in formats if format.is_quantized and not format.is_rotated)
+        for name, _ in (part for matrix in grouped for part in matrix.parts):
             cut = shard.cuts.get(name)
             if cut and cut.inputs.start % GROUP:
                 raise SetupError(

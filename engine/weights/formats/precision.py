@@ -1,4 +1,4 @@
-"""The formats that weights are held in, and rounding to them."""
+"""The precision that is asked for, and rounding to floats or to codes in small groups."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -9,11 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.graph.program import Matrix
-from engine.weights.formats.rotation import ROTATED_INT8, Rotated, quantize_rotated
+from engine.weights.formats.format import WeightFormat
 
 GROUP = 32  # inputs that share a scale and an offset
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-CODE_BITS = {"int8": 8, "int4": 4}
 _SMALLEST_SCALE = 2**-24  # that float16 holds
 
 
@@ -21,26 +20,35 @@ _SMALLEST_SCALE = 2**-24  # that float16 holds
 class Precision:
     dtype: str  # of the KV, and of weights that are not quantised
     quantization: str | None = None
-    rotated: bool = False  # whether the kernels take int8 in the form of rotation.py
+    rotated: bool = False  # whether floats are quantised as rotated.py does, which CPUs take
 
-    def format_of(self, matrix: Matrix, stored: str | None = None) -> str:
+    def on_cpu(self) -> Self:
+        return replace(self, rotated=True)
+
+    def format_of(self, matrix: Matrix, stored: WeightFormat | None = None) -> WeightFormat:
         """Returns the format to hold a matrix in.
 
         `stored` is the format that suits a quantised checkpoint's weight. Quantisation at load
-        never widens that.
+        never widens that, and does not rotate it, since its codes are to be kept.
         """
-        asked = "int8" if self.quantization and matrix.sensitive else self.quantization
-        formats = [] if matrix.exact else [format for format in (asked, stored) if format]
-        return min(formats, key=CODE_BITS.__getitem__, default=self.dtype)
+        if matrix.exact or not self.quantization:
+            return WeightFormat(self.dtype) if matrix.exact or not stored else stored
+        asked = WeightFormat.INT8 if matrix.sensitive else WeightFormat(self.quantization)
+        if stored:
+            return min(asked, stored, key=lambda format: format.bits)
+        return asked.rotated() if self.rotated else asked
 
-    def variants(self, formats: Iterable[str]) -> list[Self]:
+    def variants(self, formats: Iterable[WeightFormat]) -> list[Self]:
         """Returns a precision for each kind of kernel that `formats` need.
 
         A quantised checkpoint can need more kinds than the flags ask for.
         """
-        plain = ("int8" if format == ROTATED_INT8 else format for format in formats)
-        codes = dict.fromkeys(format if format in CODE_BITS else None for format in plain)
-        return [replace(self, quantization=each) for each in codes]
+        return [
+            replace(self, quantization=f"int{each.bits}", rotated=each.is_rotated)
+            if each.is_quantized
+            else replace(self, quantization=None, rotated=False)
+            for each in dict.fromkeys(formats)
+        ]
 
 
 class Quantized(NamedTuple):
@@ -51,7 +59,7 @@ class Quantized(NamedTuple):
     offsets: Tensor  # float16 [outputs, groups, 1]
 
 
-Held = Tensor | Quantized | Rotated
+Held = Tensor | Quantized
 
 
 def quantize(weight: Tensor, bits: int) -> Quantized:
@@ -78,22 +86,18 @@ def quantize(weight: Tensor, bits: int) -> Quantized:
     return Quantized((steps(scales) + zeros).byte(), scales.half(), (-zeros * scales).half())
 
 
-def hold(weight: Tensor, format: str) -> Held:
-    """Converts floats of [outputs, inputs] to a format."""
-    if format == ROTATED_INT8:
-        return quantize_rotated(weight)
-    return weight.to(DTYPES[format]) if format in DTYPES else quantize(weight, CODE_BITS[format])
+def hold(weight: Tensor, format: WeightFormat) -> Held:
+    """Converts floats of [outputs, inputs] to a format that is not rotated."""
+    return quantize(weight, format.bits) if format.is_quantized else weight.to(DTYPES[format])
 
 
 def as_floats(held: Held, inputs: int) -> Tensor:
     """Dequantises to float32 [outputs, inputs]."""
     if isinstance(held, Tensor):
         return held.float()
-    if isinstance(held, Rotated):
-        return held.floats()
     return (held.scales.float() * held.codes + held.offsets).flatten(1)[:, :inputs].contiguous()
 
 
-def round_to(weight: Tensor, format: str) -> Tensor:
+def round_to(weight: Tensor, format: WeightFormat) -> Tensor:
     """Returns the float32 values that `weight` has once it is held in `format`."""
     return as_floats(hold(weight, format), weight.shape[1])

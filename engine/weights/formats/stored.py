@@ -9,26 +9,27 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.weights.formats.precision import CODE_BITS, GROUP, Held, Quantized, hold
+from engine.weights.formats.format import WeightFormat
+from engine.weights.formats.precision import GROUP, Held, Quantized, hold
 
 Rows = Callable[[Tensor], Tensor]  # from ascending output numbers to a row for each
 
 
 class Stored(Protocol):
     @property
-    def format(self) -> str | None:
+    def format(self) -> WeightFormat | None:
         """The quantised format that suits it. None for plain floats."""
 
-    def read(self, rows: Tensor, format: str) -> Held:
+    def read(self, rows: Tensor, format: WeightFormat) -> Held:
         """Converts some outputs, which ascend, to `format`."""
 
 
 @dataclass
 class Floats:
     values: Rows
-    format: str | None = None
+    format: WeightFormat | None = None
 
-    def read(self, rows: Tensor, format: str) -> Held:
+    def read(self, rows: Tensor, format: WeightFormat) -> Held:
         return hold(self.values(rows), format)
 
 
@@ -49,15 +50,15 @@ class Codes:
         return torch.equal(firsts[: len(self.groups)], self.groups)
 
     @property
-    def format(self) -> str:
-        return f"int{self.bits}" if self._fits else "int8"
+    def format(self) -> WeightFormat:
+        return WeightFormat(f"int{self.bits}") if self._fits else WeightFormat.INT8
 
-    def read(self, rows: Tensor, format: str) -> Held:
+    def read(self, rows: Tensor, format: WeightFormat) -> Held:
         """Keeps the checkpoint's codes if `format` can hold them, and else rounds them again."""
         codes = self.codes(rows)
         scales = self.scales(rows).float()
         zeros = self.zeros(rows).float()
-        if not self._fits or self.bits > CODE_BITS.get(format, 0):
+        if not self._fits or not format.is_quantized or self.bits > format.bits:
             scales, zeros = (each.index_select(1, self.groups) for each in (scales, zeros))
             return hold(scales * (codes - zeros), format)
         ours = self.groups[::GROUP]

@@ -17,6 +17,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from engine.weights.formats.format import WeightFormat
 from engine.weights.formats.stored import Codes, Floats, Rows, Stored
 from engine.weights.sources.scheme import Scheme
 from engine.weights.sources.tensor_files import FLOATS, FileTensor, TensorFiles, mismatch
@@ -134,7 +135,7 @@ class _Module:
         def floats(rows: Tensor) -> Tensor:
             return values.rows(rows).float() * scales(rows).float().index_select(1, groups)
 
-        return Floats(floats, "int8")  # its levels are not evenly spaced
+        return Floats(floats, WeightFormat.INT8)  # its levels are not evenly spaced
 
     def _expect(
         self, key: str, *shape: int, dtypes: tuple[torch.dtype, ...] = _WORDS

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from engine.weights.formats.precision import CODE_BITS
 from kvrelay.internal.errors import SetupError
 
 log = logging.getLogger(__name__)
@@ -59,7 +58,7 @@ def quantization_at_load(asked: str | None, scheme: Scheme | None) -> str | None
 
     vLLM's names of methods only say what the checkpoint is, so they are just checked against it.
     """
-    if asked is None or asked in CODE_BITS:
+    if asked in (None, "int8", "int4"):
         return asked
     method = asked.removesuffix("_marlin")
     if method == "fp8" and scheme is None:

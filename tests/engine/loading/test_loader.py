@@ -11,6 +11,7 @@ from engine.loading import kernel_sets
 from engine.loading.kv_budget import plan_budget
 from engine.loading.loader import load_model
 from engine.settings import EngineSettings
+from engine.weights.formats.format import WeightFormat
 from engine.weights.formats.precision import round_to
 from kvrelay.internal.errors import SetupError
 from tests.engine.harness import BUILDS, randn
@@ -134,10 +135,12 @@ def test_what_cannot_fit_is_refused_with_the_numbers(free, settings, complaint):
 @pytest.mark.parametrize(("format", "error"), [("int8", 0.006), ("int4", 0.082)])
 def test_quantisation_error(format, error):
     weight = randn(64, 512) * 0.02
-    assert (round_to(weight, format) - weight).norm() < error * weight.norm()
+    assert (round_to(weight, WeightFormat(format)) - weight).norm() < error * weight.norm()
 
 
 def test_zeros_and_constant_groups_survive_quantisation():
     weight = torch.tensor([[0.0] * 32 + [0.5] * 32 + [-0.7, 1.0] + [0.0] * 30])
     kept = (weight == 0) | (weight == 0.5)
-    torch.testing.assert_close(round_to(weight, "int4")[kept], weight[kept], rtol=0, atol=1e-3)
+    torch.testing.assert_close(
+        round_to(weight, WeightFormat.INT4)[kept], weight[kept], rtol=0, atol=1e-3
+    )

@@ -14,8 +14,11 @@ from engine.loading.loader import load_model
 from engine.settings import EngineSettings
 from engine.weights import disk_cache
 from engine.weights.disk_cache import DiskCache, changed_files
+from engine.weights.formats.format import WeightFormat
+from engine.weights.formats.rotated import Rotated
 from engine.weights.formats.stored import Floats
 from engine.weights.held import MatrixReader
+from engine.weights.sources.source import RandomWeights
 from engine.weights.sources.tensor_files import FileTensor
 
 CONTENT = bytes(range(250)) * 4
@@ -105,11 +108,27 @@ def test_a_disk_that_fills_up_leaves_nothing_behind(tmp_path, caplog):
 
 def test_a_change_to_packing_comes_with_a_new_format_version():
     weight = (torch.arange(70 * 45) * 37 % 101 - 50).view(70, 45) / 64
-    formats = ("float32", "bfloat16", "float16", "int8", "int4")
+    formats = [format for format in WeightFormat if not format.is_rotated]
     source = SimpleNamespace(open=lambda *_: Floats(weight.__getitem__))
     readers = [MatrixReader(source, Matrix((("w", 70),), 45), format) for format in formats]
     packed = b"".join(piece for reader in readers for piece in pack(reader))
-    assert (disk_cache.FORMAT_VERSION, xxhash.xxh3_64_hexdigest(packed)) == (2, "ddce8b76a11784b5")
+    assert (disk_cache.FORMAT_VERSION, xxhash.xxh3_64_hexdigest(packed)) == (3, "ddce8b76a11784b5")
+
+
+@pytest.mark.parametrize(("bits", "digest"), [(8, "dfc024b9eb6d09f8"), (4, "ef89ff0348654102")])
+def test_so_does_a_change_to_the_layout_of_rotated_weights(bits, digest):
+    """From given codes, since a rotation's last bit may differ from one CPU to the next."""
+    codes = (torch.arange(64 * 320) * 37 % 251 % 2**bits).byte().view(64, 320)
+    levels = (torch.arange(64 * 20) % 251).byte().view(64, 10, 2)
+    scales = torch.arange(128.0).view(64, 2)
+    reader = MatrixReader(
+        RandomWeights(), Matrix((("w", 64),), 320), WeightFormat(f"rotated_int{bits}")
+    )
+    reader.read_rotated = lambda rows: Rotated(
+        codes[rows], levels[rows] if bits == 4 else None, scales[rows], torch.arange(320.0)
+    )
+    packed = b"".join(pack(reader))
+    assert (disk_cache.FORMAT_VERSION, xxhash.xxh3_64_hexdigest(packed)) == (3, digest)
 
 
 def load(model, cache):

@@ -14,6 +14,7 @@ from engine.loading.loader import load_model
 from engine.models import record_model
 from engine.settings import EngineSettings
 from engine.weights import held
+from engine.weights.formats.format import WeightFormat
 from engine.weights.formats.precision import Precision, as_floats
 from engine.weights.held import held_formats, read_held, read_rounded
 from engine.weights.sources.source import Safetensors
@@ -77,7 +78,7 @@ def test_weights_equal_the_librarys(made, name):
     for matrix, format in held_formats(program, source, FLOAT32).items():
         expected = torch.cat([oracle.get_parameter(part) for part, _ in matrix.parts])
         # The fixtures' values, and our scales and offsets, are rounded to float16.
-        decoded = read_rounded(source, matrix, "float32")
+        decoded = read_rounded(source, matrix, WeightFormat.FLOAT32)
         torch.testing.assert_close(decoded, expected, rtol=2**-10, atol=1e-7)
         actual = as_floats(read_held(source, matrix, format), matrix.inputs)
         assert error(actual, expected) < (0.001 if kept else 0.006)
@@ -89,7 +90,7 @@ def test_kept_codes_and_scales_are_the_checkpoints_own(made):
         load_file(folder / "model.safetensors"),
         Matrix(((f"{GATE}.weight", 256),), 128),
     )
-    codes, scales, _ = read_held(opened(folder)[1], matrix, "int8")
+    codes, scales, _ = read_held(opened(folder)[1], matrix, WeightFormat.INT8)
     assert torch.equal(codes.flatten(1).int() - 128, tensors[f"{GATE}.weight"].int())
     assert torch.equal(scales[:, 3], tensors[f"{GATE}.weight_scale"].half())
 
@@ -138,7 +139,7 @@ def test_quantisation_at_load_narrows_and_never_widens(made, name, asked, gate, 
     formats = formats_by_name(folder, Precision("float32", asked))
     assert (formats[GATE], formats["model.layers.0.mlp.down_proj"]) == (gate, ignored)
     assert formats["lm_head"] == "int8"
-    weight = read_rounded(opened(folder)[1], Matrix(((f"{GATE}.weight", 32),), 128), gate)
+    weight = read_rounded(opened(folder)[1], Matrix(((f"{GATE}.weight", 32),), 128), formats[GATE])
     assert error(weight, oracle.get_submodule(GATE).weight) < (0.001 if name == "awq" else 0.09)
 
 
@@ -161,7 +162,7 @@ def test_vllms_names_check_the_checkpoints_kind(made, load, tmp_path, caplog):
     with pytest.raises(SetupError, match="is awq, but the checkpoint is not quantised"):
         load(plain, quantization="awq")
     load(plain, quantization="fp8")
-    assert "Loading int8 weights" in caplog.text
+    assert "Loading rotated_int8 weights" in caplog.text
 
 
 def test_the_start_up_check_covers_the_checkpoints_formats(made, load, monkeypatch):
@@ -186,7 +187,9 @@ def test_an_old_gptq_repository_has_its_options_and_weights_in_other_files(made,
     edit_tensors(folder, lambda tensors: tensors.pop(f"{GATE}.g_idx"))
     (folder / "model.safetensors").rename(folder / "gptq_model-4bit-64g.safetensors")
     matrix = Matrix(((f"{GATE}.weight", 32),), 128)
-    old, new = (read_rounded(opened(f)[1], matrix, "int4") for f in (folder, made("gptq-4")[0]))
+    old, new = (
+        read_rounded(opened(f)[1], matrix, WeightFormat.INT4) for f in (folder, made("gptq-4")[0])
+    )
     assert torch.equal(old, new)
 
 
@@ -201,11 +204,15 @@ def test_compressed_tensors_options_may_have_their_first_name(made, copy):
 def test_the_last_blocks_may_be_short(copy):
     """As when 128 does not divide a width. transformers' own packer skips such weights."""
     folder = copy("fp8-transformers")
-    whole = read_rounded(opened(folder)[1], Matrix(((f"{GATE}.weight", 256),), 128), "float32")
+    whole = read_rounded(
+        opened(folder)[1], Matrix(((f"{GATE}.weight", 256),), 128), WeightFormat.FLOAT32
+    )
     name = f"{GATE}.weight"
     edit_tensors(folder, lambda t: t.update({name: t[name][:200, :100].contiguous()}))
     cut = Matrix(((name, 200),), 100)
-    assert torch.equal(read_rounded(opened(folder)[1], cut, "float32"), whole[:200, :100])
+    assert torch.equal(
+        read_rounded(opened(folder)[1], cut, WeightFormat.FLOAT32), whole[:200, :100]
+    )
 
 
 def change(key, edit):

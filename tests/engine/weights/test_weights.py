@@ -10,6 +10,7 @@ from engine.graph.program import Matrix
 from engine.loading.loader import load_model
 from engine.settings import EngineSettings
 from engine.weights import held
+from engine.weights.formats.format import WeightFormat
 from engine.weights.formats.precision import as_floats, round_to
 from engine.weights.held import read_held
 from engine.weights.sources import tensor_files
@@ -31,7 +32,7 @@ def source_of(folder, tensors):
     return Safetensors(Checkpoint(folder))
 
 
-@pytest.mark.parametrize("format", ["float16", "int4"])
+@pytest.mark.parametrize("format", [WeightFormat.FLOAT16, WeightFormat.INT4])
 def test_pieces_come_to_the_same_as_the_whole(tmp_path, monkeypatch, format):
     monkeypatch.setattr(held, "_PIECE_WEIGHTS", 45 * 7)
     a, b = randn(10, 45), randn(23, 45, seed=1)
@@ -45,7 +46,9 @@ def test_a_slice_of_a_stack_is_read_alone_and_the_header_is_not(tmp_path, monkey
     source, sizes, read = source_of(tmp_path, {"w": stack}), [], FileTensor._bytes
     monkeypatch.setattr(FileTensor, "_bytes", lambda t, a, n: sizes.append(n) or read(t, a, n))
     monkeypatch.setattr(tensor_files, "read_header", None)
-    assert torch.equal(read_held(source, Matrix((("w", 8),), 16, index=3), "float32"), stack[3])
+    assert torch.equal(
+        read_held(source, Matrix((("w", 8),), 16, index=3), WeightFormat.FLOAT32), stack[3]
+    )
     assert sizes == [stack[3].nbytes]
     with pytest.raises(SetupError, match="a stack of at least 6"):
         source.open("w", (8, 16), 5)

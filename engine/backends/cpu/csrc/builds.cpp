@@ -9,18 +9,24 @@
 
 namespace kvrelay {
 
-extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, avx512_vnni_kernels,
-    avx512_bf16_kernels, amx_kernels, avx512_bf16_model_kernels, amx_model_kernels;
+extern const Kernels portable_kernels, avx2_kernels, avx_vnni_kernels, avx512_kernels,
+    avx512_vnni_kernels, avx512_bf16_kernels, amx_kernels, avx512_bf16_model_kernels,
+    amx_model_kernels;
 
 #if defined(KVRELAY_TESTING)
 // A testing build may leave out the builds that its CPU cannot run.
-[[gnu::weak]] extern const Kernels avx2_kernels, avx512_kernels, avx512_vnni_kernels,
-    avx512_bf16_kernels, amx_kernels;
+[[gnu::weak]] extern const Kernels avx2_kernels, avx_vnni_kernels, avx512_kernels,
+    avx512_vnni_kernels, avx512_bf16_kernels, amx_kernels;
 #endif
 
 namespace {
 
 #if defined(__x86_64__)
+bool has_avx_vnni() {
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & 1u << 4;
+}
+
 bool request_amx() {
   constexpr unsigned kFeatures = 1u << 22 | 1u << 24 | 1u << 25;  // bfloat16, tiles and int8
   unsigned eax, ebx, ecx, edx;
@@ -44,6 +50,7 @@ std::vector<Build> find_builds() {
   if (bf16 && request_amx()) builds.push_back({"amx", &amx_kernels});
   if (bf16) builds.push_back({"avx512_bf16", &avx512_bf16_kernels});
   if (vnni) builds.push_back({"avx512_vnni", &avx512_vnni_kernels});
+  if (avx2 && has_avx_vnni()) builds.push_back({"avx_vnni", &avx_vnni_kernels});
   if (avx512) builds.push_back({"avx512", &avx512_kernels});
   if (avx2) builds.push_back({"avx2", &avx2_kernels});
 #endif

@@ -55,11 +55,6 @@ void Graph::add(const std::vector<Value>& values, bool shapes_fit, Op op) {
   });
 }
 
-void Graph::require_kernel_for(const Weight& weight) const {
-  require(weight.format != Format::kRotatedInt8 || kernels_.takes_rotated,
-          "these kernels take no rotated weights");
-}
-
 const RowwiseKernel* Graph::find_rowwise(const std::string& op) const {
   for (const RowwiseKernel& kernel : kernels_.rowwise) {
     if (op == kernel.op) return &kernel;
@@ -98,7 +93,7 @@ void Graph::rowwise(const std::string& op, Value out, const NamedArguments& argu
 }
 
 void Graph::embed(Value out, Weight table) {
-  require(table.format != Format::kRotatedInt8, "embeddings cannot be rotated");
+  require(table.format != Format::kRotatedInt4, "rotated embeddings need 8 bits");
   vocabulary_ = vocabulary_ ? std::min(vocabulary_, table.outputs) : table.outputs;
   add({out}, out.width == table.inputs && !sampled(out),
       [=, this](const KernelContext& c, const Workspace& w) { kernels_.embed(c, w[out], table); });
@@ -106,7 +101,6 @@ void Graph::embed(Value out, Weight table) {
 
 void Graph::linear(Value out, Value x, Weight weight, std::optional<Vector> bias,
                    std::optional<Value> residual) {
-  require_kernel_for(weight);
   widest_input_ = std::max(widest_input_, x.width);
   const bool fit = x.width == weight.inputs && out.width == weight.outputs &&
                    (!bias || bias->size == out.width) && residual.value_or(out).width == out.width;
@@ -119,7 +113,6 @@ void Graph::linear(Value out, Value x, Weight weight, std::optional<Vector> bias
 
 void Graph::gated_linear(Value out, Value both, Value x, Weight weight, std::optional<Vector> bias,
                          bool gelu) {
-  require_kernel_for(weight);
   widest_input_ = std::max(widest_input_, x.width);
   const bool fit = x.width == weight.inputs && both.width == weight.outputs &&
                    both.width == 2 * out.width && (!bias || bias->size == both.width);
@@ -148,8 +141,6 @@ void Graph::experts(Value out, Value x, Value routes, std::vector<Weight> gate_u
   };
   require(!down.empty() && gate_up.size() == down.size() && alike(gate_up) && alike(down),
           "a layer's experts differ in number, shape or format");
-  require_kernel_for(gate_up[0]);
-  require_kernel_for(down[0]);
   const bool fit = x.width == gate_up[0].inputs && gate_up[0].outputs == 2 * down[0].inputs &&
                    down[0].outputs == out.width && routes.width % 2 == 0;
   add({out, x, routes}, fit, [=, this](const KernelContext& c, const Workspace& w) {

@@ -69,7 +69,6 @@ class Graph {
   // `values` are all the op's operands. They must have the same rows.
   void add(const std::vector<Value>& values, bool shapes_fit, Op op);
   const RowwiseKernel* find_rowwise(const std::string& op) const;
-  void require_kernel_for(const Weight& weight) const;
   bool sampled(Value value) const { return buffers_.at(value.buffer).extent == Extent::kSamples; }
 
   const Kernels& kernels_;

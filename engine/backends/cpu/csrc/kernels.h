@@ -23,7 +23,6 @@ struct KernelContext {
 
 // `bias` and `residual.data` may be null.
 struct Kernels {
-  bool takes_rotated;
   std::span<const RowwiseKernel> rowwise;  // found by name. They are listed in kernels/rowwise.h.
   void (*embed)(const KernelContext&, Rows out, const Weight& table);
   void (*linear)(const KernelContext&, Rows out, Rows x, const Weight&, const float* bias,

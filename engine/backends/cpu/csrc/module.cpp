@@ -88,7 +88,8 @@ void bind_operands(nb::module_& m) {
       .value("float16", Format::kFloat16)
       .value("int8", Format::kInt8)
       .value("int4", Format::kInt4)
-      .value("rotated_int8", Format::kRotatedInt8);
+      .value("rotated_int8", Format::kRotatedInt8)
+      .value("rotated_int4", Format::kRotatedInt4);
   nb::enum_<KvType>(m, "KvType")
       .value("float32", KvType::kFloat32)
       .value("bfloat16", KvType::kBfloat16)
@@ -110,17 +111,17 @@ void bind_operands(nb::module_& m) {
   nb::class_<Weight>(m, "Weight")
       .def(
           "__init__",
-          [](Weight* self, Array<const uint8_t> packed, Format format, long outputs, long inputs) {
+          [](Weight* self, Array<const uint8_t> packed, Format format, long outputs, long inputs,
+             long crossover) {
             const Weight weight{reinterpret_cast<const Line*>(packed.data()), format, outputs,
-                                inputs};
-            require(packed.size() == 2 * weight.half_lines() * sizeof(Line) &&
+                                inputs, crossover};
+            require(packed.size() == weight.bytes() &&
                         reinterpret_cast<uintptr_t>(packed.data()) % sizeof(Line) == 0,
                     "packed weights have the wrong size or alignment");
-            require(format != Format::kRotatedInt8 || inputs % kRotatedGroup == 0,
-                    "rotated weights need whole groups");
             new (self) Weight(weight);
           },
-          "packed"_a.noconvert(), "format"_a, "outputs"_a, "inputs"_a, nb::keep_alive<1, 2>());
+          "packed"_a.noconvert(), "format"_a, "outputs"_a, "inputs"_a, "crossover"_a,
+          nb::keep_alive<1, 2>());
 }
 
 void bind_pool(nb::module_& m) {

@@ -5,9 +5,12 @@
 
 namespace kvrelay {
 
+// The most that a wide group of one row's inputs takes, in any narrower type.
+constexpr long kWideInputBytes = 2 * kWideGroup + sizeof(Line);
+
 // Room for a copy of a linear's input in a narrower type, with rows padded for matrix tiles.
 constexpr long linear_scratch_bytes(long rows, long inputs) {
-  return round_up(rows, 16) * (2 * round_up(inputs, kGroup) + sizeof(Line));
+  return round_up(rows, 16) * (ceil_div(inputs, kWideGroup) * kWideInputBytes + sizeof(Line));
 }
 
 // Room for each split's query and unnormalised output, with lines for its sums and maximum.
@@ -43,7 +46,7 @@ struct MixtureScratch {
     take(blocks, pairs);
     take(outputs, pairs * padded_width(shape.outputs));
     // A matrix tile reads up to 15 rows past an expert's last.
-    take(inputs, (pairs + 15) * padded_width(round_up(shape.inputs, kGroup)));
+    take(inputs, (pairs + 15) * padded_width(round_up(shape.inputs, kWideGroup)));
   }
 
   int32_t* counts = nullptr;  // [expert]

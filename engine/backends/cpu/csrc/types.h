@@ -25,10 +25,13 @@ struct Range {
   bool contains(long i) const { return begin <= i && i < end; }
 };
 
-enum class Format { kFloat32, kBfloat16, kFloat16, kInt8, kInt4, kRotatedInt8 };
+enum class Format { kFloat32, kBfloat16, kFloat16, kInt8, kInt4, kRotatedInt8, kRotatedInt4 };
 
-// The inputs of rotated weights that share a scale. rotation.py describes them.
-constexpr int kRotatedGroup = 256;
+constexpr int kWideGroup = 256;  // inputs that share a scale in a wide product
+// Of rotated weights, which rotated.py describes.
+constexpr int kRotatedBlock = 64;  // inputs are padded to this
+constexpr int kOctetNorm = 208;    // the most that any octet of integers has
+constexpr int kLowestTwiceZero = 8;
 
 enum class Gate { kNone, kSilu, kGelu };
 
@@ -51,22 +54,34 @@ constexpr int lines_per_group(Format format) {
   }
 }
 
+// The same for a block of rotated weights.
+constexpr int lines_per_block(Format format) {
+  return format == Format::kRotatedInt4 ? 1 + kRotatedBlock / 8 : kRotatedBlock / 4;
+}
+
 // A packed [outputs, inputs] matrix.
 struct Weight {
   const Line* lines;
   Format format;
   long outputs, inputs;
+  long crossover;  // the fewest rows that take the method for many rows
 
-  long groups() const { return ceil_div(inputs, kGroup); }
+  bool rotated() const { return format == Format::kRotatedInt8 || format == Format::kRotatedInt4; }
   long panel_lines() const {
-    if (format == Format::kRotatedInt8) return inputs / 4 + inputs / kRotatedGroup;
-    return groups() * lines_per_group(format);
+    if (!rotated()) return ceil_div(inputs, kGroup) * lines_per_group(format);
+    return ceil_div(inputs, kWideGroup) + ceil_div(inputs, kRotatedBlock) * lines_per_block(format);
   }
   // From a strip's first panel to its second.
   long half_lines() const { return ceil_div(outputs, kStripColumns) * panel_lines(); }
   const Line* panel_of(long column) const {
     return lines + column / kStripColumns * panel_lines() +
            column / kPanelColumns % 2 * half_lines();
+  }
+  // What the inputs of rotated weights are multiplied by. They follow the panels.
+  const float* input_scales() const { return lines[2 * half_lines()].words; }
+  size_t bytes() const {
+    const long scales = rotated() ? round_up(inputs, kRotatedBlock) : 0;
+    return 2 * half_lines() * sizeof(Line) + scales * sizeof(float);
   }
 };
 

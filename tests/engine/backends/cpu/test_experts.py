@@ -8,15 +8,13 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+from engine.backends.cpu.crossovers import NEVER
 from engine.backends.cpu.threads import start_pool
 from engine.graph.program import Experts, Matrix
-from engine.weights.formats.rotation import ROTATED_INT8
-from engine.weights.held import held_formats
-from engine.weights.sources.source import RandomWeights
 from tests.engine.harness import (
-    BUILDS,
     PRECISIONS,
-    ROTATED,
+    UnevenColumns,
+    both_methods,
     every_build,
     every_format,
     fastest_build_first,
@@ -65,7 +63,8 @@ def test_nan_logits_route_to_distinct_experts(build):
 
 @fastest_build_first
 @every_format
-@settings(max_examples=6)
+@both_methods
+@settings(max_examples=3)
 @given(
     rows=st.integers(1, 60),
     experts=st.integers(3, 9),
@@ -75,30 +74,30 @@ def test_nan_logits_route_to_distinct_experts(build):
 )
 @example(rows=1, experts=12, chosen=8, width=128, hidden=64)
 @example(rows=401, experts=3, chosen=2, width=65, hidden=47)  # several blocks for one expert
-def test_experts(build, format, rows, experts, chosen, width, hidden):
+def test_experts(build, format, crossover, rows, experts, chosen, width, hidden):
     program = mixture(experts, chosen, width, hidden)
     operands = [randn(rows, width), uneven_routes(rows, experts, chosen)]
-    actual, expected = (
-        run(name, program, operands, precision=PRECISIONS[format]) for name in (build, "reference")
-    )
-    # Inputs are rounded twice, to 8 bits of their group's largest or of their own size.
-    rounds = format == "bfloat16" and has_bf16_products(build)
-    allowed = 0.04 if format in ("int8", "int4") else 0.015 if rounds else 1e-5
+    expected = run("reference", program, operands, precision=PRECISIONS[format])
+    actual = run(build, program, operands, precision=PRECISIONS[format], crossover=crossover)
+    # Inputs are rounded twice: to bytes, to bfloat16, to words or not at all.
+    if format.is_quantized:
+        allowed = 0.04
+    elif format == "float32" or crossover == NEVER:
+        allowed = 1e-5
+    else:
+        allowed = 0.015 if format == "bfloat16" and has_bf16_products(build) else 5e-4
     assert ((actual - expected).norm(dim=1) <= allowed * expected.norm(dim=1)).all()
 
 
-@pytest.mark.parametrize("build", [build for build in BUILDS if build.startswith("amx")])
-@pytest.mark.parametrize(
-    ("rows", "width", "hidden"), [(1, 256, 256), (70, 512, 256), (40, 96, 256), (40, 256, 48)]
-)
-def test_rotated_experts(build, rows, width, hidden):
-    """In the last two cases only one of an expert's two matrices can be rotated."""
+@every_build
+@both_methods
+@pytest.mark.parametrize(("rows", "width", "hidden"), [(1, 256, 256), (40, 320, 48)])
+def test_each_rotated_expert_scales_its_own_inputs(build, crossover, rows, width, hidden):
     program = mixture(4, 2, width, hidden)
-    assert ROTATED_INT8 in held_formats(program, RandomWeights(), ROTATED).values()
     operands = [randn(rows, width), uneven_routes(rows, 4, 2)]
-    actual, expected = (
-        run(name, program, operands, precision=ROTATED) for name in (build, "reference")
-    )
+    options = {"precision": PRECISIONS["rotated_int8"], "source": UnevenColumns()}
+    expected = run("reference", program, operands, **options)
+    actual = run(build, program, operands, crossover=crossover, **options)
     assert ((actual - expected).norm(dim=1) <= 0.04 * expected.norm(dim=1)).all()
 
 

@@ -13,7 +13,7 @@ from tests.support.paths import ROOT
 
 BUILD = ROOT / "build/sanitized"
 MODELS = ["avx512_bf16_model", "amx_model"]
-KERNEL_TESTS = ["kernels", "attention", "experts", "sample_kernel", "graph"]
+KERNEL_TESTS = ["kernels", "linear", "attention", "experts", "sample_kernel", "graph"]
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 

@@ -137,8 +137,15 @@ def test_each_share_has_its_own_file_in_the_cache_or_does_without(settings):
 def test_a_cut_inside_a_quantised_group_is_refused(settings):
     save_tiny(settings.model, "llama", vocab_size=301, num_attention_heads=2, head_dim=48)
     assert_same(load_two(settings), oracle_logits(settings.model))
+    # Weights that are quantised at load are cut first, and so fit any size.
+    int8, exact = replace(settings, quantization="int8"), oracle_logits(settings.model)
+    assert error(load_two(int8), exact) < 1.5 * error(
+        decoded_logits(load_model(int8).backend), exact
+    )
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 48}
+    quantized.by_transformers(Path(settings.model), (32, 32), **heads)
     with pytest.raises(SetupError, match=r"48 inputs of \S+o_proj.weight.* groups of 32"):
-        load_two(replace(settings, quantization="int8"))
+        load_two(settings)
 
 
 def shared_kib():

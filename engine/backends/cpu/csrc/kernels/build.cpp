@@ -1,5 +1,6 @@
 // One build of the kernels. CMakeLists.txt compiles this file once for each instruction set.
 #include "attention/attention.h"
+#include "linear/embed.h"
 #include "linear/experts.h"
 #include "linear/linear.h"
 #include "rowwise.h"
@@ -8,7 +9,6 @@
 namespace kvrelay {
 
 extern const Kernels KVRELAY_TABLE = {
-    .takes_rotated = KVRELAY_BUILD::kHasTiles,
     .rowwise = KVRELAY_BUILD::kRowwiseKernels,
     .embed = KVRELAY_BUILD::embed,
     .linear = KVRELAY_BUILD::linear,

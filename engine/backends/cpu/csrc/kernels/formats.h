@@ -70,7 +70,8 @@ INLINE void with_weights(Format format, const Body& body) {
       return body(QuantizedWeights<8>{});
     case Format::kInt4:
       return body(QuantizedWeights<4>{});
-    case Format::kRotatedInt8:  // a single weight cannot be read, and Graph does not ask for one
+    case Format::kRotatedInt8:  // these are read a whole group at a time, by linear/wide/
+    case Format::kRotatedInt4:
       return;
   }
 }

@@ -18,6 +18,7 @@ struct Strip {
   INLINE auto* at(long row, int column) const {
     return line(row, column)->words + column % kPanelColumns;
   }
+  INLINE Strip from(long row) const { return {lines + row, panel_stride}; }
 };
 
 // C[rows, strip] = A[rows, :] * B[lines, strip], added to C if `accumulate`.
@@ -49,7 +50,7 @@ template <int most, class Body>
 INLINE void for_row_tiles(long rows, const Body& body) {
   for (long row = 0; row < rows;) {
     const long left = rows - row;
-    const long count = left >= 3 * most ? most : ceil_div(left, ceil_div(left, most));
+    const long count = left >= 4 * most ? most : ceil_div(left, ceil_div(left, most));
     with_constant<most>(count, [&](auto constant) { body(row, constant); });
     row += count;
   }

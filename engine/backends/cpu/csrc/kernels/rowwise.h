@@ -17,18 +17,6 @@ void for_rows(const KernelContext& context, long rows, const Body& body) {
   });
 }
 
-// The table is packed as a linear's weight is, so that tied embeddings are held once.
-inline void embed(const KernelContext& context, Rows out, const Weight& table) {
-  with_weights(table.format, [&]<class Weights>(Weights) {
-    for_rows(context, out.count, [&](long r) {
-      const long token = context.batch.tokens[context.first_row + r];
-      const Line* panel = table.panel_of(token);
-      const int lane = token % kLanes, column = token % kPanelColumns - lane;
-      for (long i = 0; i < out.width; i++) out[r][i] = weights_at<Weights>(panel, column, i)[lane];
-    });
-  });
-}
-
 inline void rms_norm(const KernelContext& context, Rows out, Rows x, Vector weight, float eps) {
   for_rows(context, x.count, [&](long r) {
     for (long run = 0, n = weight.size; run < x.width; run += n) {

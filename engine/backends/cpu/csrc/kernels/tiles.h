@@ -42,7 +42,7 @@ class Tiles {
   }
   template <int c, int a, int b>
   INLINE void add_product(int8_t) {
-    asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(c), "i"(a), "i"(b));
+    asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(c), "i"(a), "i"(b));
   }
 };
 
@@ -84,7 +84,7 @@ class Tiles {
       for (int n = 0; n < kPanelColumns; n++) {
         auto sum = read<int32_t>(tiles_[c][r].words + n);
         for (int k = 0; k < 4 * kTileHeight; k++) {
-          sum += x[k] * reinterpret_cast<const int8_t*>(tiles_[b][k / 4].words + n)[k % 4];
+          sum += x[k] * reinterpret_cast<const uint8_t*>(tiles_[b][k / 4].words + n)[k % 4];
         }
         write(tiles_[c][r].words + n, sum);
       }
@@ -133,7 +133,8 @@ INLINE void multiply_tiles(Tiles& tiles, const Product p, long row, const Beside
 }
 
 // `p.lines` is a multiple of 16, and A and C have room for `p.rows` rounded up to one. With int8,
-// C holds 32-bit integers. beside(context) is work for the other units, after each 16 lines.
+// B is unsigned, and C holds 32-bit integers. beside(context) is work for the other units, after
+// each 16 lines.
 template <class Element, class Beside>
 INLINE void multiply(Tiles& tiles, const Product& p, const Beside& beside) {
   long row = 0;

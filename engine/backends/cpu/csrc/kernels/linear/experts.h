@@ -42,10 +42,11 @@ class Mixture {
   Mixture(const KernelContext& context, Rows routes, const MixtureShape& shape)
       : context_(context),
         routes_(routes),
+        experts_(shape.experts),
         chosen_(shape.chosen),
         pairs_(routes.count * chosen_),
         scratch_(shape, routes.count, context.scratch) {
-    sort_pairs(shape.experts);
+    sort_pairs();
   }
 
   void run(Rows out, Rows x, Experts gate_up, Experts down) const {
@@ -59,16 +60,21 @@ class Mixture {
   }
 
  private:
-  // A counting sort. A number that names no expert counts as the first.
-  void sort_pairs(long experts) {
+  // A number that names no expert counts as the first.
+  long expert_of(long pair) const {
+    const float number = routes_[pair / chosen_][pair % chosen_];
+    return number >= 0 && number < experts_ ? number : 0;
+  }
+
+  // A counting sort.
+  void sort_pairs() {
     int32_t *places = scratch_.places, *next = scratch_.counts;
-    std::fill_n(next, experts, 0);
+    std::fill_n(next, experts_, 0);
     for (long pair = 0; pair < pairs_; pair++) {
-      const float number = routes_[pair / chosen_][pair % chosen_];
-      places[pair] = number >= 0 && number < experts ? number : 0;
+      places[pair] = expert_of(pair);
       next[places[pair]]++;
     }
-    for (long expert = 0, first = 0; expert < experts; expert++) {
+    for (long expert = 0, first = 0; expert < experts_; expert++) {
       const long count = std::exchange(next[expert], first);
       for (long row = 0; row < count; row += block_height(count)) {
         const Range rows{first + row, first + std::min(count, row + block_height(count))};
@@ -86,10 +92,10 @@ class Mixture {
     const Weight& shape = experts[0];
     const Rows out{scratch_.outputs, pairs_, shape.outputs, padded_width(shape.outputs)};
     const long mean_rows = ceil_div(pairs_, blocks_);
-    with_method(shape.format, mean_rows, [&]<class Method>(Method) {
+    with_method(shape, mean_rows, [&]<class Method>(Method) {
       const Rows x{scratch_.inputs, pairs_, shape.inputs, Method::stride(shape.inputs)};
       for_rows(context_, pairs_, [&](long pair) {
-        Method::prepare(input_of(pair), x.width, x[scratch_.places[pair]]);
+        Method::prepare(experts[expert_of(pair)], input_of(pair), x[scratch_.places[pair]]);
       });
       run_blocks<Method>(context_, blocks_, mean_rows, [&](long index) {
         const auto [expert, rows] = scratch_.blocks[index];
@@ -111,7 +117,7 @@ class Mixture {
 
   const KernelContext& context_;
   const Rows routes_;
-  const long chosen_, pairs_;
+  const long experts_, chosen_, pairs_;
   const MixtureScratch scratch_;
   long blocks_ = 0;
 };

@@ -44,7 +44,7 @@ void run_linear(const KernelContext& context, const Linear& op) {
   Rows prepared = x;
   if constexpr (!Method::kTakesFloats) {
     prepared = {static_cast<float*>(context.scratch), x.count, x.width, Method::stride(x.width)};
-    for_rows(context, x.count, [&](long r) { Method::prepare(x[r], x.width, prepared[r]); });
+    for_rows(context, x.count, [&](long r) { Method::prepare(op.weight, x[r], prepared[r]); });
   }
   const long height = block_height(x.count, Method::kOnTiles ? kMostTaskRows : kBlockRows);
   run_blocks<Method>(context, ceil_div(x.count, height), x.count, [&](long index) {
@@ -56,16 +56,19 @@ void run_linear(const KernelContext& context, const Linear& op) {
 
 inline void linear(const KernelContext& context, Rows out, Rows x, const Weight& weight,
                    const float* bias, Rows residual) {
-  with_method(weight.format, x.count, [&]<class Method>(Method) {
+  with_method(weight, x.count, [&]<class Method>(Method) {
     run_linear<Method>(context, {out, x, weight, bias, residual});
   });
 }
 
-// On tiles, writing both halves out and reading them back would cost a good part of the product.
+// Where the halves are whole panels, neither is written out and read back.
 inline void gated_linear(const KernelContext& context, Rows out, Rows both, Rows x,
                          const Weight& weight, const float* bias, Gate gate) {
-  with_method(weight.format, x.count, [&]<class Method>(Method) {
-    if (Method::kOnTiles && out.width % kPanelColumns == 0) {
+  with_method(weight, x.count, [&]<class Method>(Method) {
+    // The plan may give `out` the buffer of x, if they are as wide. Then x must be read from a
+    // copy.
+    const bool overwrites_input = Method::kTakesFloats && out.stride == x.stride;
+    if (out.width % kPanelColumns == 0 && !overwrites_input) {
       return run_linear<Method>(context, {out, x, weight, bias, {}, gate});
     }
     run_linear<Method>(context, {both, x, weight, bias, {}});

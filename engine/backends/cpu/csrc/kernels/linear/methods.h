@@ -8,43 +8,13 @@
 #pragma once
 
 #include "../engines.h"
-#include "integer_dot.h"
+#include "grouped.h"
 #include "tile_methods.h"
+#include "wide/product.h"
 
 namespace kvrelay::KVRELAY_BUILD {
 
-// A task is a block of rows by a few strips. Its inputs stay in L2, and a piece of weights in L1.
-constexpr long kBlockRows = 192, kBlockStrips = 4, kPieceLines = 192;
-
-// The operands and the sums of one task.
-class Block {
- public:
-  Block(const Linear& op, Range strips) : x(op.x), strips(strips), op_(op) {}
-  Strip<const Line> weights(long strip) const { return op_.weights(strip); }
-  Strip<Line> sums(long strip) {
-    const long height = round_up(x.count, kTileHeight);
-    return {lines_ + (strip - strips.begin) * 2 * height, height};
-  }
-  const Rows x;  // prepared, but its width still counts inputs
-  const Range strips;
-
- private:
-  const Linear& op_;
-  Line lines_[kBlockStrips * 2 * kBlockRows];
-};
-
-// For a method whose `multiply` fills a block's sums.
-template <class Method>
-struct ByBlocks : Method {
-  static constexpr bool kOnTiles = false;
-  static void compute(const Linear& op, Range strips) {
-    for (long strip = strips.begin; strip < strips.end; strip += kBlockStrips) {
-      Block block(op, {strip, std::min(strip + kBlockStrips, strips.end)});
-      Method::multiply(block);
-      write_out(op, block.sums(strip), {0, op.x.count}, block.strips);
-    }
-  }
-};
+constexpr long kPieceLines = 192;  // of a widened piece, which stays in L1
 
 // Calls run(Product) for each strip, whose panels are `lines` long.
 template <class Run>
@@ -96,7 +66,9 @@ template <class Weights>
 struct FloatMethod {
   static constexpr bool kTakesFloats = true;  // at any stride, so `prepare` only gathers rows
   static long stride(long inputs) { return padded_width(inputs); }
-  static void prepare(const float* x, long inputs, float* to) { std::copy_n(x, inputs, to); }
+  static void prepare(const Weight& weight, const float* x, float* to) {
+    std::copy_n(x, weight.inputs, to);
+  }
   static void multiply(Block& block) {
     const Rows x = block.x;
     // With 512-bit vectors, widening takes the ports that multiply. Many rows then share its cost.
@@ -122,13 +94,13 @@ struct Bf16Method : Bf16Inputs {
 };
 
 template <int bits>
-struct IntegerMethod {
+struct GroupedMethod {
   static constexpr bool kTakesFloats = false;
   static long stride(long inputs) {
     return ceil_div(inputs, kGroup) * sizeof(InputGroup) / sizeof(float);
   }
-  static void prepare(const float* x, long inputs, float* to) {
-    quantize_row(x, inputs, reinterpret_cast<InputGroup*>(to));
+  static void prepare(const Weight& weight, const float* x, float* to) {
+    quantize_row(x, weight.inputs, reinterpret_cast<InputGroup*>(to));
   }
   static void multiply(Block& block) {
     const Rows x = block.x;
@@ -139,27 +111,50 @@ struct IntegerMethod {
   }
 };
 
-// Calls body with the method that suits weights of `format`, which `rows` rows share.
-template <class Body>
-void with_method(Format format, long rows, const Body& body) {
-  if constexpr (kHasTiles) {
-    if (format == Format::kRotatedInt8) return body(TileMethod<RotatedDot>{});
-    if (format == Format::kBfloat16 && rows > 4) return body(TileMethod<Bf16Dot>{});
+template <class Few, class Many>
+struct Methods {};
+
+// Returns the method for few rows of some weights, and the one for many.
+template <class Weights>
+constexpr auto methods_for(Weights) {
+  using Floats = ByBlocks<FloatMethod<Weights>>;
+  if constexpr (std::is_same_v<Weights, Float32Weights>) {
+    return Methods<Floats, Floats>{};
+  } else if constexpr (!std::is_same_v<Weights, Bfloat16Weights> || !kHasBf16) {
+    return Methods<Floats, ByBlocks<PieceMethod<FloatsAsWords<Weights>>>>{};
+  } else if constexpr (kHasTiles) {
+    return Methods<Floats, TileMethod<Bf16Dot>>{};
+  } else {
+    return Methods<Floats, ByBlocks<Bf16Method<Weights>>>{};
   }
-  with_weights(format, [&]<class Weights>(Weights) {
-    if constexpr (requires { Weights::kBits; }) {
-      // Integer tiles would have to be stored and scaled after every group, half a tile deep.
-      if constexpr (kHasTiles) {
-        if (rows > 32) return body(ByBlocks<Bf16Method<Weights>>{});
-      }
-      body(ByBlocks<IntegerMethod<Weights::kBits>>{});
-    } else {
-      if constexpr (kHasBf16 && !kHasTiles && std::is_same_v<Weights, Bfloat16Weights>) {
-        if (rows > 4) return body(ByBlocks<Bf16Method<Weights>>{});
-      }
-      body(ByBlocks<FloatMethod<Weights>>{});
-    }
-  });
+}
+
+// Integer tiles would have to be stored and scaled after every group, half a tile deep.
+template <int bits>
+constexpr auto methods_for(QuantizedWeights<bits>) {
+  using Grouped = ByBlocks<GroupedMethod<bits>>;
+  using Widened = ByBlocks<Bf16Method<QuantizedWeights<bits>>>;
+  return Methods<Grouped, std::conditional_t<kHasTiles, Widened, Grouped>>{};
+}
+
+template <class Weights, class Streamed = Weights>
+using RotatedMethods = Methods<
+    ByBlocks<StreamedMethod<Streamed>>,
+    std::conditional_t<kHasTiles, TileMethod<RotatedDot<Weights>>, ByBlocks<PieceMethod<Weights>>>>;
+
+// Without VNNI, the codes multiply as fast as the bytes would, and need no widening.
+using StreamedInt4 = std::conditional_t<kBytePairsSaturate, Int4Codes, RotatedInt4>;
+
+// Calls body with the method for `rows` rows that share a weight.
+template <class Body>
+void with_method(const Weight& weight, long rows, const Body& body) {
+  auto choose = [&]<class Few, class Many>(Methods<Few, Many>) {
+    rows < weight.crossover ? body(Few{}) : body(Many{});
+  };
+  if (weight.format == Format::kRotatedInt8) return choose(RotatedMethods<RotatedInt8>{});
+  if (weight.format == Format::kRotatedInt4)
+    return choose(RotatedMethods<RotatedInt4, StreamedInt4>{});
+  with_weights(weight.format, [&](auto weights) { choose(methods_for(weights)); });
 }
 
 }  // namespace kvrelay::KVRELAY_BUILD

@@ -3,6 +3,7 @@
 
 #include "../multiply.h"
 #include "../rowwise.h"
+#include "../tiles.h"
 
 namespace kvrelay::KVRELAY_BUILD {
 
@@ -18,8 +19,14 @@ struct Linear {
   // A gated strip is a panel of each half, so that a task has both factors.
   long strip_columns() const { return gate == Gate::kNone ? kStripColumns : kPanelColumns; }
   long strips() const { return ceil_div(out.width, strip_columns()); }
+  // A strip's first output. Gated strips take the even panels first, as they lie in memory.
+  long column_of(long strip) const {
+    if (gate == Gate::kNone) return strip * kStripColumns;
+    const long evens = ceil_div(out.width, kStripColumns);
+    return strip % evens * kStripColumns + strip / evens * kPanelColumns;
+  }
   Strip<const Line> weights(long strip) const {
-    const long column = strip * strip_columns();
+    const long column = column_of(strip);
     const Line* first = weight.panel_of(column);
     if (gate == Gate::kNone) return {first, weight.half_lines()};
     return {first, weight.panel_of(out.width + column) - first};
@@ -27,8 +34,8 @@ struct Linear {
 };
 
 template <F32 activate(F32)>
-void write_gated(const Linear& op, Strip<Line> sums, Range rows, long strip) {
-  for (long i = 0, column = strip * kPanelColumns; i < kPanelColumns; i += kLanes) {
+void write_gated(const Linear& op, Strip<Line> sums, Range rows, long column) {
+  for (long i = 0; i < kPanelColumns; i += kLanes) {
     const F32 gate_bias = op.bias ? load(op.bias + column + i) : F32{};
     const F32 up_bias = op.bias ? load(op.bias + op.out.width + column + i) : F32{};
     const Rows out = op.out.part(rows);
@@ -40,12 +47,12 @@ void write_gated(const Linear& op, Strip<Line> sums, Range rows, long strip) {
   }
 }
 
-// Finishes some rows of some strips. Row 0 of `sums` is the first of `rows`.
-inline void write_out(const Linear& op, Strip<Line> sums, Range rows, Range strips) {
-  if (op.gate == Gate::kSilu) return write_gated<silu>(op, sums, rows, strips.begin);
-  if (op.gate == Gate::kGelu) return write_gated<gelu>(op, sums, rows, strips.begin);
-  const long first = strips.begin * kStripColumns;
-  const long width = std::min(op.out.width - first, strips.size() * kStripColumns);
+// Finishes some rows of a strip. Row 0 of `sums` is the first of `rows`.
+inline void write_out(const Linear& op, Strip<Line> sums, Range rows, long strip) {
+  const long first = op.column_of(strip);
+  if (op.gate == Gate::kSilu) return write_gated<silu>(op, sums, rows, first);
+  if (op.gate == Gate::kGelu) return write_gated<gelu>(op, sums, rows, first);
+  const long width = std::min<long>(op.out.width - first, kStripColumns);
   const float* bias = op.bias ? op.bias + first : nullptr;
   const Rows out = op.out.part(rows), residuals = op.residual.part(rows);
   for (long r = 0; r < out.count; r++) {
@@ -59,5 +66,41 @@ inline void write_out(const Linear& op, Strip<Line> sums, Range rows, Range stri
     }
   }
 }
+
+// A task is a block of rows by a few strips. Its inputs stay in L2.
+constexpr long kBlockRows = 192, kBlockStrips = 4;
+
+// The operands and the sums of one task.
+class Block {
+ public:
+  Block(const Linear& op, Range strips) : x(op.x), strips(strips), op_(op) {}
+  Strip<const Line> weights(long strip) const { return op_.weights(strip); }
+  Strip<Line> sums(long strip) {
+    const long height = round_up(x.count, kTileHeight);
+    return {lines_ + (strip - strips.begin) * 2 * height, height};
+  }
+  void clear() { std::fill(lines_, sums(strips.end).lines, Line{}); }
+  const Rows x;  // prepared, but its width still counts inputs
+  const Range strips;
+
+ private:
+  const Linear& op_;
+  Line lines_[kBlockStrips * 2 * kBlockRows];
+};
+
+// For a method whose `multiply` fills a block's sums.
+template <class Method>
+struct ByBlocks : Method {
+  static constexpr bool kOnTiles = false;
+  static void compute(const Linear& op, Range strips) {
+    for (long strip = strips.begin; strip < strips.end; strip += kBlockStrips) {
+      Block block(op, {strip, std::min(strip + kBlockStrips, strips.end)});
+      Method::multiply(block);
+      for (long s = strip; s < block.strips.end; s++) {
+        write_out(op, block.sums(s), {0, op.x.count}, s);
+      }
+    }
+  }
+};
 
 }  // namespace kvrelay::KVRELAY_BUILD

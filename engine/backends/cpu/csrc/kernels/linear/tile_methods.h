@@ -1,12 +1,12 @@
-// The methods of a linear whose weights AMX's tiles read as they are packed.
+// The methods of a linear on AMX's tiles.
 //
 // Tiles multiply far faster than a core can fetch from beyond its L2. So a task is large, keeps a
 // chunk of its inputs in L2 for all of its strips, and fetches what comes next as it multiplies.
 #pragma once
 
 #include "../engines.h"
-#include "rotation.h"
 #include "task.h"
+#include "wide/product.h"
 
 namespace kvrelay::KVRELAY_BUILD {
 
@@ -19,9 +19,9 @@ constexpr long kWholeRowWords = 1024, kChunkWords = 512;
 struct Bf16Inputs {
   static long words(long inputs) { return round_up(inputs, kGroup) / 2; }
   static long stride(long inputs) { return padded_width(words(inputs)); }
-  static void prepare(const float* x, long inputs, float* to) {
-    for (long i = 0; i < 2 * words(inputs); i += kLanes) {
-      store(reinterpret_cast<Bf16*>(to) + i, load(x + i, inputs - i));
+  static void prepare(const Weight& weight, const float* x, float* to) {
+    for (long i = 0; i < 2 * words(weight.inputs); i += kLanes) {
+      store(reinterpret_cast<Bf16*>(to) + i, load(x + i, weight.inputs - i));
     }
   }
 };
@@ -38,7 +38,7 @@ struct Prefetcher {
 };
 
 // Up to kPassRows rows times a strip, over some of the rows' words. The first words set `sums`, and
-// later ones add to them.
+// later ones add to them. `weights` starts at the first of `words`.
 struct Pass {
   Rows x;
   Strip<const Line> weights;
@@ -57,76 +57,95 @@ struct Pass {
   }
 };
 
-// A Dot runs passes. `line_of` is where the weights of a word of inputs are in a panel.
+// A Dot runs passes. `line_of` is where the weights of a word of inputs are in a packed panel, and
+// `place_of` is where the word is in a row. `weights_of` gives a chunk of them as the tiles take
+// it.
 struct Bf16Dot : Bf16Inputs {
+  static constexpr bool kWidens = false;
+  struct Room {};
   static long line_of(long word) { return word; }
+  static long place_of(long word) { return word; }
+  static Strip<const Line> weights_of(Strip<const Line> packed, long, Room&) { return packed; }
+
   [[gnu::noinline]] static void run(Tiles& tiles, const Pass& given) {
     Pass p = given;  // a copy can stay in registers across the tiles' instructions
-    const Strip<const Line> b{p.weights.lines + p.words.begin, p.weights.panel_stride};
     const float* a = p.x.data + p.words.begin;
-    const Product product{a, p.x.stride, b, p.sums, p.x.count, p.words.size(), p.words.begin > 0};
+    const Product product{a,         p.x.stride,     p.weights,        p.sums,
+                          p.x.count, p.words.size(), p.words.begin > 0};
     multiply<Bf16>(tiles, product, [&](long) { p.prefetch(); });
   }
 };
 
-// Over one group, sum(w * x) = scale_w * scale_x * sum(code_w * code_x).
-struct RotatedDot {
-  static constexpr long kGroupWords = kRotatedGroup / 4;
-  static_assert(!kHasTiles || kLanes == kPanelColumns);
-  static long words(long inputs) { return inputs / 4; }
-  static long stride(long inputs) { return padded_width(words(inputs) + inputs / kRotatedGroup); }
-  static long line_of(long word) { return word + word / kGroupWords; }
-  static void prepare(const float* x, long inputs, float* to) {
-    quantize_rotated_row(x, inputs, to);
+// The wide product of wide/product.h.
+template <class Weights>
+struct RotatedDot : WideMethod<ByteDot> {
+  using Inputs = WideInputs<ByteDot>;
+  static constexpr long kGroupWords = kWideGroup / 4;
+  static constexpr bool kWidens = !std::is_same_v<Weights, RotatedInt8>;
+  using Room = Piece<Weights, kWidens ? kWholeRowWords / kGroupWords : 1>;
+  static long words(long inputs) { return round_up(inputs, kRotatedBlock) / 4; }
+  static long line_of(long word) {
+    return ceil_div(word, kGroupWords) + word / kBlockWords * Weights::kBlockLines;
+  }
+  static long place_of(long word) { return word / kGroupWords * sizeof(Inputs) / sizeof(float); }
+  static Strip<const Line> weights_of(Strip<const Line> packed, long words, Room& room) {
+    return room.of(packed, words / kBlockWords);
   }
 
   [[gnu::noinline]] static void run(Tiles& tiles, const Pass& given) {
     Pass p = given;
     Line dots[2 * kPassRows];
-    const Range groups{p.words.begin / kGroupWords, p.words.end / kGroupWords};
-    if (groups.begin == 0) std::fill_n(p.sums.lines, 2 * kPassRows, Line{});
-    if (p.x.count < kPassRows) {
-      for (long group = groups.begin; group < groups.end; group++) {
-        multiply<int8_t>(tiles, product(p, group, dots), [&](long) { p.prefetch(); });
-        add_scaled(p, group, dots, {0, p.x.count});
-      }
-      return;
+    const long groups = ceil_div(p.words.size(), kGroupWords);
+    const long overlapped = p.x.count == kPassRows ? p.words.size() / kGroupWords : 0;
+    if (p.words.begin == 0) std::fill_n(p.sums.lines, 2 * kPassRows, Line{});
+    if (overlapped) run_overlapped(tiles, p, overlapped, dots);
+    for (long group = overlapped; group < groups; group++) {
+      multiply<int8_t>(tiles, product(p, group, dots), [&](long) { p.prefetch(); });
+      add_scaled(p, group, dots, {0, p.x.count});
     }
-    // The vector units scale each group's integers while the tiles work out those of the next.
+  }
+
+ private:
+  // The vector units scale each group's integers while the tiles work out those of the next.
+  INLINE static void run_overlapped(Tiles& tiles, Pass& p, long groups, Line* dots) {
     constexpr long kStepRows = kPassRows * kTileHeight / kGroupWords;
-    multiply_tiles<int8_t, true>(tiles, product(p, groups.begin, dots), 0,
-                                 [&](long) { p.prefetch(); });
-    for (long group = groups.begin + 1; group < groups.end; group++) {
+    auto whole = [&](long group) __attribute__((always_inline)) {
+      Product whole = product(p, group, dots);
+      whole.lines = kGroupWords;  // as a constant, so that its loop unrolls
+      return whole;
+    };
+    multiply_tiles<int8_t, true>(tiles, whole(0), 0, [&](long) { p.prefetch(); });
+    for (long group = 1; group < groups; group++) {
       auto beside = [&](long step) __attribute__((always_inline)) {
         add_scaled(p, group - 1, dots, {step * kStepRows, (step + 1) * kStepRows});
         p.prefetch();
       };
-      multiply_tiles<int8_t, true>(tiles, product(p, group, dots), 0, beside);
+      multiply_tiles<int8_t, true>(tiles, whole(group), 0, beside);
     }
-    add_scaled(p, groups.end - 1, dots, {0, kPassRows});
+    add_scaled(p, groups - 1, dots, {0, kPassRows});
   }
 
- private:
-  INLINE static Product product(const Pass& p, long group, Line* dots) {
-    const Strip<const Line> codes{scales_of(p, group).lines + 1, p.weights.panel_stride};
-    const float* a = p.x.data + group * kGroupWords;
-    return {a, p.x.stride, codes, {dots, kPassRows}, p.x.count, kGroupWords, false};
+  INLINE static const float* inputs_of(const Pass& p, long row, long group) {
+    return p.x[row] + place_of(p.words.begin + group * kGroupWords);
   }
-  INLINE static Strip<const Line> scales_of(const Pass& p, long group) {
-    return {p.weights.lines + group * (1 + kGroupWords), p.weights.panel_stride};
+  INLINE static Product product(const Pass& p, long group, Line* dots) {
+    const Strip<const Line> codes = p.weights.from(group * RotatedInt8::kGroupLines + 1);
+    const long lines = std::min(kGroupWords, p.words.size() - group * kGroupWords);
+    return {inputs_of(p, 0, group), p.x.stride, codes, {dots, kPassRows}, p.x.count, lines, false};
   }
   INLINE static void add_scaled(const Pass& p, long group, Line* lines, Range rows) {
+    static_assert(!kHasTiles || kLanes == kPanelColumns);
     const Strip<Line> dots{lines, kPassRows}, sums{p.sums.lines, kPassRows};
-    const F32 weight_scales[] = {load(scales_of(p, group).at(0, 0)),
-                                 load(scales_of(p, group).at(0, kPanelColumns))};
-    const float* input_scale = p.x[rows.begin] + words(p.x.width) + group;
-    _Pragma("GCC unroll 8") for (long r = rows.begin; r < rows.end;
-                                 r++, input_scale += p.x.stride) {
-      const F32 scale = splat(*input_scale);
+    const Strip<const Line> header = p.weights.from(group * RotatedInt8::kGroupLines);
+    const F32 weight_scales[] = {load(header.at(0, 0)), load(header.at(0, kPanelColumns))};
+    const float* row = inputs_of(p, rows.begin, group);
+    _Pragma("GCC unroll 8") for (long r = rows.begin; r < rows.end; r++, row += p.x.stride) {
+      const Inputs& x = *reinterpret_cast<const Inputs*>(row);
+      const F32 scale = splat(x.scale), offset = splat(x.offset);
       UNROLL for (int panel = 0; panel < 2; panel++) {
         const F32 dot = to_float(read<I32>(dots.at(r, panel * kPanelColumns)));
         float* sum = sums.at(r, panel * kPanelColumns);
-        store(sum, load(sum) + dot * weight_scales[panel] * scale);
+        store(sum, load(sum) + (dot * scale + offset) * weight_scales[panel]);
       }
     }
   }
@@ -140,7 +159,8 @@ class TileTask {
         strips_(strips),
         words_(Dot::words(op.x.width)),
         passes_(ceil_div(op.x.count, kPassRows)),
-        chunk_(passes_ == 1 || words_ <= kWholeRowWords ? words_ : kChunkWords) {}
+        streams_(passes_ == 1 && !Dot::kWidens),
+        chunk_(streams_ || words_ <= kWholeRowWords ? words_ : kChunkWords) {}
 
   void run() {
     for (long word = 0; word < words_; word += chunk_) {
@@ -157,7 +177,8 @@ class TileTask {
 
   void multiply_strip(long strip, Range chunk) {
     Pass pass{};
-    pass.weights = op_.weights(strip);
+    const Strip<const Line> packed = op_.weights(strip).from(Dot::line_of(chunk.begin));
+    pass.weights = Dot::weights_of(packed, chunk.size(), room_);
     pass.words = chunk;
     aim_at_next_weights(pass, strip, chunk);
     const bool ends = chunk.end == words_;
@@ -169,21 +190,21 @@ class TileTask {
       pass.next_rows = ends ? outputs(rows, strip) : next_inputs(rows, strip, chunk);
       Dot::run(tiles_, pass);
       pass.next_weights.at += pass.next_weights.advance * chunk.size() / kTileHeight;
-      if (ends) write_out(op_, pass.sums, rows, {strip, strip + 1});
+      if (ends) write_out(op_, pass.sums, rows, strip);
     }
   }
 
-  // Several passes share out the next strip. A single one fetches just ahead of itself.
+  // The passes share out the next strip. One that streams fetches just ahead of itself.
   void aim_at_next_weights(Pass& pass, long strip, Range chunk) const {
     constexpr long kLead = 64;
     const long steps = passes_ * chunk.size() / kTileHeight;
-    if (passes_ > 1 && ++strip == strips_.end) {
+    if (!streams_ && ++strip == strips_.end) {
       strip = strips_.begin;
       chunk = chunk_at(chunk.end);
     }
     const Strip<const Line> next = op_.weights(strip);
     const long first = Dot::line_of(chunk.begin), lines = Dot::line_of(chunk.end) - first;
-    const char* start = bytes(next.lines + (passes_ > 1 ? first : kLead));
+    const char* start = bytes(next.lines + (streams_ ? kLead : first));
     pass.next_weights = {start, ceil_div(lines, steps), kLine, ceil_div(lines * kLine, steps)};
     pass.next_panel = next.panel_stride * kLine;
   }
@@ -193,20 +214,23 @@ class TileTask {
     const long share = ceil_div(rows.size(), strips_.size());
     const long row = rows.begin + (strip - strips_.begin) * share;
     if (row >= rows.end) return {};
-    return {bytes(op_.x[row] + chunk.end), share, op_.x.stride * kWord, kLine};
+    return {bytes(op_.x[row] + Dot::place_of(chunk.end)), share, op_.x.stride * kWord, kLine};
   }
 
   Prefetcher outputs(Range rows, long strip) const {
     if (passes_ == 1) return {};
     const long columns = op_.strip_columns();
-    const char* first = bytes(op_.out[rows.begin] + strip * columns);
+    const char* first = bytes(op_.out[rows.begin] + op_.column_of(strip));
     return {first, columns / kPanelColumns, kLine, op_.out.stride * kWord};
   }
 
   const Linear op_;
   const Range strips_;
-  const long words_, passes_, chunk_;
+  const long words_, passes_;
+  const bool streams_;  // whether each weight is read once, as it is packed
+  const long chunk_;
   Tiles tiles_;
+  typename Dot::Room room_;
   Line sums_[kMostTaskStrips * kMostTaskRows / kPassRows][2 * kPassRows];
 };
 

@@ -1,4 +1,4 @@
-// The matrix product over quantised weights, in integers.
+// The matrix product over weights with a scale and an offset for each 32 inputs, in integers.
 //
 // Inputs are rounded to int8 in the same groups as the weights. Over one group,
 //   sum(w * x) = scale_w * scale_x * sum(code_w * code_x) + offset_w * scale_x * sum(code_x).
@@ -35,7 +35,7 @@ inline void quantize_row(const float* x, long count, InputGroup* groups) {
 // Sums of four unsigned weight codes times four signed input codes, in each lane. `prepare` does
 // what depends on the weights alone. The sums come out as if every code were kBias lower.
 template <int bits, bool = kBytePairsSaturate>
-struct ByteDot {
+struct GroupDot {
   static constexpr int kBias = 0;
   I32 sum;
   INLINE static U32 prepare(U32 codes) { return codes; }
@@ -45,7 +45,7 @@ struct ByteDot {
 
 // A whole group fits in 16 bits: 16 * 15 * 127 < 2^15.
 template <>
-struct ByteDot<4, true> {
+struct GroupDot<4, true> {
   static constexpr int kBias = 0;
   I16 sum;
   INLINE static U32 prepare(U32 codes) { return codes; }
@@ -55,7 +55,7 @@ struct ByteDot<4, true> {
 
 // Two products of 255 * 127 would saturate, so the weight is centred and its sign moved to x.
 template <>
-struct ByteDot<8, true> {
+struct GroupDot<8, true> {
   using I8 = int8_t __attribute__((vector_size(4 * kLanes)));
   static constexpr int kBias = 128;
   I32 sum;
@@ -74,7 +74,7 @@ struct ByteDot<8, true> {
 template <int bits, int rows, int vectors>
 void integer_tile(const InputGroup* x, long groups, Strip<const Line> b, Strip<Line> c) {
   using Weights = QuantizedWeights<bits>;
-  using Dot = ByteDot<bits>;
+  using Dot = GroupDot<bits>;
   F32 sums[rows][vectors] = {};
   for (long g = 0; g < groups; g++, b.lines += Weights::kLines) {
     UNROLL for (int i = 0; i < vectors * kLanes; i += kPanelColumns) {
