@@ -42,7 +42,7 @@ def restart(options: argparse.Namespace, folder: Path) -> Row:
         cold = server.complete(document + random_prompt(QUESTION))
         write_seconds = wait_for_writes(server)
         in_memory = server.complete(question)
-        expected = answer_to(server, question)
+        expected = answer_to(server, document)
         wait_for_writes(server)
         kill(server)
 
@@ -55,7 +55,8 @@ def restart(options: argparse.Namespace, folder: Path) -> Row:
     drop_from_page_cache(files)
     with kvrelay_server(options.model, *flags) as server:
         stored = server.complete(question)
-        same_answer = answer_to(server, question) == expected
+        answer = answer_to(server, document)
+    pairs = zip(answer["token_logprobs"], expected["token_logprobs"], strict=True)
     return {
         "cold_ttft_s": cold.seconds,
         "memory_ttft_s": in_memory.seconds,
@@ -64,11 +65,12 @@ def restart(options: argparse.Namespace, folder: Path) -> Row:
         "times_as_soon": cold.seconds / stored.seconds,
         "cached_tokens": stored.cached_tokens,
         "prefill": stored.headers["x-kvrelay-prefill"],
-        "same_answer": same_answer,
+        "same_answer": answer["tokens"] == expected["tokens"],
+        "logprob_difference": max(abs(one - other) for one, other in pairs),
         "stored_mb": size / 1e6,
         "written_within_s": write_seconds,
         "plain_read_s": disk_seconds,
-        "share_of_disk_rate": disk_seconds / max(stored.seconds - in_memory.seconds, 1e-9),
+        "share_of_disk_rate": disk_seconds / stored.seconds,
     }
 
 
@@ -133,8 +135,10 @@ def large(options: argparse.Namespace, folder: Path) -> Row:
     }
 
 
-def answer_to(server: Server, prompt: list[int]) -> Any:
-    return server.complete(prompt, max_tokens=ANSWER, logprobs=0).body["choices"]
+def answer_to(server: Server, document: list[int]) -> Any:
+    """Asks with just one more token, so that no choice of route can change the rounding."""
+    prompt = [*document, 1000]
+    return server.complete(prompt, max_tokens=ANSWER, logprobs=0).body["choices"][0]["logprobs"]
 
 
 def wait_for_writes(server: Server) -> float:

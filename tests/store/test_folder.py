@@ -8,6 +8,7 @@ from collections import OrderedDict
 from engine.kv.store import keeper, survey
 from kvrelay.internal.scheduling.stored_prefixes import StoredKeys, StoredPrefixes, short_key
 from kvrelay.v1.node_pb2 import StoreStatus
+from prefill_node.slots import SlotPool
 from tests.store.harness import FILE_BYTES, HYBRID, MadeUp, keys_of, running, store_warnings
 from tests.support.waiting import wait_for
 
@@ -92,6 +93,22 @@ def test_totals_that_are_lost_or_wrong_are_counted_again(tmp_path):
         harm()
         with running(tmp_path) as store:
             wait_for(lambda s=store: s.status().stored_bytes == len(s.entries()) * FILE_BYTES)
+
+
+def test_an_evicted_slot_keeps_its_unsaved_kv_until_a_pass_needs_the_memory():
+    truncated = []
+    slots = SlotPool(4, 128, lambda slot, tokens: truncated.append((slot, tokens)))
+    first = slots.allocate(128, keys_of(1, 2, 3, 4))
+    unsaved = slots.begin_save(first, 4)
+    slots.insert_prefix(first, keys_of(1, 2, 3, 4))
+    slots.free(first)
+
+    second = slots.allocate(128, keys_of(1, 5, 6, 7))  # it would overwrite a slot that is saved
+    slots.end_lingering(untouched_tokens=128)
+    assert (second.slot is first.slot, unsaved.blocks, truncated) == (False, 4, [])
+    assert slots.match_prefix(keys_of(1)) == 0
+    slots.end_lingering(untouched_tokens=127)
+    assert (unsaved.blocks, truncated) == (0, [(first.slot.index, 0)])
 
 
 def test_a_large_store_announces_its_landmarks(tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ import torch
 import xxhash
 
 from engine.graph.cache_layout import CacheLayout, Full, Window
+from engine.kv import int8_rows
 from engine.kv.paged import PagedKv
 from engine.kv.spec import CacheSpec
 from engine.kv.static import StaticKv
@@ -52,7 +53,15 @@ def test_a_file_is_as_the_docs_describe_it():
     assert b"".join(sections) == kv_of(Entry(KEYS[1], 1, 1), 1024).tobytes()
 
 
-def test_a_flip_of_any_byte_is_found(tmp_path):
+def test_int8_rows_still_mean_what_they_did_in_version_1():
+    """If they must change, give them another `kv_dtype` in the namespace."""
+    half = list(struct.pack("<H", 0x3F00))  # as bfloat16
+    rows = torch.tensor([[[1, 2, 4, 8, *half]]] * 2, dtype=torch.int8)
+    keys, values = int8_rows.dequantize(rows)[:, 0].tolist()
+    assert (keys, values) == ([3.75, -1.25, -2.25, 0.75], [0.5, 1, 2, 4])
+
+
+def test_a_flip_of_any_byte_is_found():
     store = Store(SAMPLE, spec=HYBRID)
     entry = Entry(KEYS[0], 0, 0)
     file = np.fromfile(store.path(KEYS, 0), np.uint8)

@@ -17,7 +17,7 @@ from decode_node.rpc.service import DecodeNode
 from decode_node.settings import DecodeSettings
 from engine.kv.store import keeper
 from engine.loading.loader import load_model
-from engine.settings import EngineSettings
+from engine.settings import DeviceSettings
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.net.rpc import open_channel
 from kvrelay.v1.decode_pb2 import DecodeRequest, PrefillTarget
@@ -41,8 +41,8 @@ SALT = hashlib.sha256(b'["", ""]').digest()  # as a router makes it, with no key
 def engine_of(folder, copy=0, **flags):
     """Nodes that run at once need a copy each."""
     usual = {"dtype": "float32", "max_model_len": 512, "kv_cache_memory_bytes": 8 << 20}
-    placed = {"cpus": (0,), "pin_threads": False}
-    return load_model(EngineSettings(model=str(folder), **placed, **usual | flags))
+    placed = {"cpus": (0,), "pin_threads": False, "device": "cpu"}
+    return load_model(DeviceSettings(model=str(folder), **placed, **usual | flags))
 
 
 @asynccontextmanager
@@ -304,13 +304,17 @@ async def test_nothing_else_gets_a_hit_and_the_same_flags_always_do(quick_model,
         {"load_format": "dummy"},
         {"dtype": "bfloat16"},
         {"quantization": "int8"},
+        {"quantization": "int4"},
+        {"kv_cache_dtype": "int8"},
         {"hf_overrides": rope},
     ]
 
     assert await cached() == 0
     assert await cached(revision) == await cached(kv_wire_dtype="int8") == 0
     for flags in others:
-        assert [await cached(engine_flags=flags) for _ in range(2)] == [0, STORED], flags
+        cold = await ask_after_restart("decode", quick_model, store, engine_flags=flags)
+        again = await ask_after_restart("decode", quick_model, store, engine_flags=flags)
+        assert (cold.cached, again.cached, again.tokens) == (0, STORED, cold.tokens), flags
     assert await cached(engine_flags={"kernels": "reference"}) == STORED
     async with with_store("decode", quick_model, store) as mesh:
         assert (await mesh.ask(DOCUMENT, cache_salt=b"other")).cached == 0

@@ -19,7 +19,8 @@ from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, Keys
 T = TypeVar("T")
 
 _READS_AT_ONCE = 4  # of one load: some wait for the disk while others are checked and copied
-_THREADS = 16
+_READS_IN_ALL = 12
+_THREADS = 16  # the others look for files, which so never waits for loads
 _PATIENCE_SECONDS = 5.0  # for one look or one file. Then the request goes on without the store.
 _FIRST_GUESS_BYTES_PER_SECOND = 1e9
 _SPEED_MEMORY_BYTES = 64 << 20  # a load of this size moves the estimate halfway to its own speed
@@ -65,6 +66,7 @@ class Reader:
         self._damaged = damaged
         self._faults = faults
         self._threads = ThreadPoolExecutor(_THREADS, "kv-store-reader")
+        self._read_turns = asyncio.Semaphore(_READS_IN_ALL)
         self._overdue: Future[Any] | None = None
 
     async def find(self, keys: Keys, begin: int, *, windows_only: bool) -> int:
@@ -108,7 +110,8 @@ class Reader:
         size = 0
         for entry in unread:
             file = buffers[entry.group]
-            is_read = await self._on_thread(partial(self._read, entry, file, destination))
+            async with self._read_turns:  # a wait for other loads is no sign of a disk that hangs
+                is_read = await self._on_thread(partial(self._read, entry, file, destination))
             if is_read is None:
                 break
             if is_read:

@@ -82,14 +82,17 @@ class Writer:
             try:
                 task()
             except NoRoomError:
-                self._faults.note("has no room for all of a prefix, and keeps its start")
+                self._fail("has no room for a whole prefix, under --kv-store-bytes or on its disk")
             except FileNotFoundError:
                 self._faults.note(DELETED)
             except OSError as error:
-                self.failure = f"cannot be written: {error.strerror}"
-                self._faults.note(self.failure)
+                self._fail(f"cannot be written: {error.strerror}")
             except Exception:  # or a drain would wait for a thread that has ended
                 log.exception("A write to the KV store failed")
+
+    def _fail(self, what: str) -> None:
+        self.failure = what
+        self._faults.note(what)
 
     def _next_task(self) -> Callable[[], None] | None:
         with self._changed:

@@ -24,6 +24,7 @@ class Leg(NamedTuple):
     compute_seconds: float
     num_overtaken: int  # queued prompts that this one would hold up
     end: int  # the position after the last that it computes
+    load_seconds: float = 0.0  # the part of ready_seconds in which it reads its store
 
     @property
     def seconds(self) -> float:
@@ -94,6 +95,7 @@ def remote_seconds(decode: Leg, prefill: Leg, tokens: int, max_stall: float, now
     exposed = max(transfer / node.kv_layers, transfer - prefill.compute_seconds)
     transfer_wait = node.transfer_room_at - now if missing > node.transfer_limit_tokens else 0
     start = max(decode.ready_seconds, transfer_wait, prefill.wait_seconds)
+    start += min(decode.load_seconds, prefill.load_seconds)  # one loads after the other
     computed = start + prefill.compute_seconds
     return computed + exposed + HANDOVER_SECONDS + _last_step_seconds(decode, max_stall)
 
@@ -183,7 +185,7 @@ def _leg(
             wait = max(ready, _wait_among_tenants(node, demand, ahead, compute, now))
         elif ahead:
             wait = max(ready, node.queue_ends_at[ahead - 1] - now)
-    if not leader:  # a load begins when the prompt's turn has come, and takes no turn from others
-        ready += load_seconds
-        wait += load_seconds
-    return Leg(node, cached, leader is not None, ready, wait, compute, overtaken, end)
+    # A load begins when the prompt's turn has come, and takes no turn from others.
+    load = 0.0 if leader else load_seconds
+    awaits = leader is not None
+    return Leg(node, cached, awaits, ready + load, wait + load, compute, overtaken, end, load)
