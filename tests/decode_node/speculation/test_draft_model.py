@@ -196,6 +196,7 @@ async def test_the_draft_model_does_not_run_while_rows_are_dear(
     assert not prefills
 
 
+@pytest.mark.slow
 async def test_a_draft_serves_a_model_with_sliding_windows(start, tmp_path):
     config = {"num_hidden_layers": 6, "sliding_window": 40, "head_dim": 16}
     gemma = add_tokenizer(save_tiny(tmp_path, "gemma3_text", **config))
