@@ -8,7 +8,7 @@ from decode_node.speculation.acceptance import Acceptance, HitRate
 from decode_node.speculation.draft_cache import DraftCache, DraftContext
 from decode_node.speculation.draft_runner import DraftRunner, Guess
 from decode_node.speculation.drafter import Drafter, LiveStream
-from decode_node.speculation.policy import Plan, Prices, plan_step
+from decode_node.speculation.policy import Outlook, Plan, Prices, plan_step
 from decode_node.speculation.step_times import StepTimes
 from engine.loading.loaded_model import LoadedDraft
 from engine.sampling.processor import LogitsProcessor
@@ -37,9 +37,13 @@ class _Draft:
         return self.chances[-1] if self.chances else 1.0
 
     @property
-    def next_chance(self) -> float:
-        """The chance that one more token would be accepted too."""
-        return self.chance * self.hit_rate.value
+    def outlook(self) -> Outlook:
+        return Outlook(self.chance, self.hit_rate.value)
+
+    @property
+    def room(self) -> int:
+        """The tokens that it may still gain."""
+        return self.limit - len(self.guesses)
 
     def append(self, guess: Guess, chance: float) -> None:
         self.context.tokens.append(guess.token)
@@ -165,9 +169,10 @@ class ModelDrafter(Drafter):
                 else:
                     draft.append(guess, self._acceptance.chance(guess.confidence))
                     rows += 1
-            drafts = [draft for draft in drafts if len(draft.guesses) < draft.limit]
-            drafts.sort(key=lambda draft: -draft.next_chance)
-            del drafts[plan.worth_drafting([draft.next_chance for draft in drafts], rows) :]
+            drafts = [draft for draft in drafts if draft.room]
+            drafts.sort(key=lambda draft: -draft.outlook.next_chance)
+            depth = max((draft.room for draft in drafts), default=0)
+            drafts = drafts[: plan.worth_drafting([draft.outlook for draft in drafts], rows, depth)]
 
     def _likeliest_tokens(self, plan: Plan, num_streams: int) -> dict[LiveStream, list[int]]:
         """Cuts the drafts to the tokens that are worth a row of the target's step."""

@@ -37,4 +37,4 @@ def _quantization(settings: DeviceSettings, config: DraftModelConfig) -> Any:
     if config.quantization != "auto":
         return None if config.quantization == "none" else config.quantization
     is_native = settings.device == "cpu" and settings.kernels not in (REFERENCE, IPEX)
-    return "int8" if is_native else None
+    return "int4" if is_native else None

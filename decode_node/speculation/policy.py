@@ -21,6 +21,17 @@ class Prices(NamedTuple):
     draft: NDArray[np.float64]
 
 
+class Outlook(NamedTuple):
+    """How a draft may go on. A list of them has the likeliest first."""
+
+    chance: float  # that its tokens so far are all accepted
+    hit_rate: float  # of each further token
+
+    @property
+    def next_chance(self) -> float:
+        return self.chance * self.hit_rate
+
+
 class Plan(NamedTuple):
     """A step in which drafting pays."""
 
@@ -29,58 +40,57 @@ class Plan(NamedTuple):
     rate: float  # tokens a second that the step is expected to give
     saving: float  # seconds for each token
 
-    def worth_drafting(self, chances: Sequence[float], rows: int) -> int:
-        """Counts the drafts that are worth one more token, in a step that has `rows` so far.
+    def worth_drafting(self, outlooks: Sequence[Outlook], rows: int, max_depth: int) -> int:
+        """Counts the drafts that are worth going on with, in a step that has `rows` so far.
 
-        `chances` are those of each draft's next token, the highest first.
+        It looks `max_depth` tokens ahead, since a dear row may be followed by cheap ones.
         """
-        return self._best_count(chances, self.prices.target[rows:], self.prices.draft)
+        if not outlooks or rows >= len(self.prices.target):
+            return 0
+        tokens, seconds = _options(self.prices, outlooks, rows, max_depth)
+        profits = (tokens - self.rate * (seconds - self.prices.target[rows])).max(1)
+        return int(profits.argmax()) + 1 if profits.max() > 0 else 0
 
     def worth_checking(self, chances: Sequence[float], rows: int) -> int:
         """Counts the drafted tokens that are worth a row, beside the streams' own `rows`.
 
         `chances` are those of all drafted tokens, the highest first.
         """
-        return self._best_count(chances, self.prices.target[rows:], None)
-
-    def _best_count(
-        self,
-        chances: Sequence[float],
-        checking: NDArray[np.float64],
-        drafting: NDArray[np.float64] | None,
-    ) -> int:
-        best = 0
-        best_profit = 0.0
-        tokens = 0.0
-        for count, chance in enumerate(chances[: len(checking) - 1], 1):
-            tokens += chance
-            seconds = checking[count] - checking[0] + (0 if drafting is None else drafting[count])
-            profit = tokens - self.rate * seconds
-            if profit > best_profit:
-                best = count
-                best_profit = profit
-        return best
+        seconds = self.prices.target[rows : rows + 1 + len(chances)]
+        tokens = np.cumsum([0, *chances])[: len(seconds)]
+        return int((tokens - self.rate * seconds).argmax())
 
 
 def plan_step(
     prices: Prices, num_streams: int, hit_rates: Sequence[float], max_depth: int
 ) -> Plan | None:
-    """Tries each number of drafts at each depth. Returns None if none beats a plain step.
+    """Finds the best number of drafts. Returns None if none beats a plain step.
 
     `hit_rates` are those of the streams that could have a draft, the highest first.
     """
     if not hit_rates:
         return None
-    # These are [drafts, depth].
-    depths = np.arange(1, max_depth + 1)
-    drafts = np.arange(1, len(hit_rates) + 1)[:, None]
-    tokens = num_streams + np.power.outer(hit_rates, depths).cumsum(0).cumsum(1)
-    rows = num_streams + drafts * depths
-    seconds = prices.target.take(rows, mode="clip") + prices.draft[drafts] * depths
-    rates = np.where(rows < len(prices.target), tokens / seconds, 0)
-
+    outlooks = [Outlook(1, hit_rate) for hit_rate in hit_rates]
+    tokens, seconds = _options(prices, outlooks, num_streams, max_depth)
+    rates = ((num_streams + tokens) / seconds).max(1)
     rate = float(rates.max())
     plain_rate = num_streams / float(prices.target[num_streams])
     if rate < plain_rate * _LEAST_SPEED_UP:
         return None
-    return Plan(prices, int(rates.argmax()) // max_depth + 1, rate, 1 / plain_rate - 1 / rate)
+    return Plan(prices, int(rates.argmax()) + 1, rate, 1 / plain_rate - 1 / rate)
+
+
+def _options(
+    prices: Prices, outlooks: Sequence[Outlook], rows: int, max_depth: int
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Prices each way to add d tokens to each of the first n drafts, in a step of `rows`.
+
+    Returns two arrays of [n - 1, d - 1]: how many of those tokens should be accepted, and the
+    seconds of drafting them and of the target's step. A step with too many rows takes for ever.
+    """
+    chances, hit_rates = np.array(outlooks).T[:, :, None]
+    depths = np.arange(1, max_depth + 1)
+    drafts = np.arange(1, len(outlooks) + 1)[:, None]
+    tokens = (chances * hit_rates**depths).cumsum(0).cumsum(1)
+    checking = np.append(prices.target, np.inf).take(rows + drafts * depths, mode="clip")
+    return tokens, checking + prices.draft[drafts] * depths

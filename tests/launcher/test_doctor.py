@@ -77,7 +77,7 @@ def test_a_draft_model_is_sized_without_its_weights(quick_model, tmp_path):
         (tmp_path / name).write_bytes((quick_model / name).read_bytes())
     config = json.dumps({"model": str(tmp_path)})
     _, text = doctor(quick_model, "--context=100", f"--speculative-config={config}")
-    assert re.search(r"Draft model .* as int8: [\d.]+ MiB on each decode node", text), text
+    assert re.search(r"Draft model .* as int4: [\d.]+ MiB on each decode node", text), text
 
 
 def test_a_missing_device_is_a_problem_with_its_remedy():

@@ -69,7 +69,7 @@ def test_a_schema_holds(http):
 
 
 def test_a_draft_model_is_fetched_by_name_and_drafts_after_a_prefill_node(http, smollm2):
-    """The draft is the same model in 8 bits, which reads a quarter as much."""
+    """The draft is the same model in 4 bits, which reads a sixth as much."""
     flags = ["--dtype=float32", "--disaggregate=always", "--kv-cache-memory-bytes=64M"]
     expected = complete(http)["choices"][0]["text"]
     with serve(smollm2, *flags, f"--speculative-config.model={SMOLLM2}") as mesh:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from decode_node.speculation.acceptance import Acceptance, HitRate
-from decode_node.speculation.policy import Prices, plan_step
+from decode_node.speculation.policy import Outlook, Prices, plan_step
 from decode_node.speculation.step_times import StepTimes
 from kvrelay.internal.scheduling.cost import Cost
 
@@ -31,11 +31,17 @@ def test_drafting_stops_for_a_large_batch_a_poor_draft_or_a_slow_one():
 
 def test_a_dear_row_needs_a_likelier_token():
     plan = plan_step(PRICES, 1, [0.75], 7)
-    assert [plan.worth_drafting([chance], rows=2) for chance in (0.1, 0.2)] == [0, 1]
-    assert [plan.worth_drafting([chance], rows=4) for chance in (0.6, 0.8)] == [0, 1]
+    assert [plan.worth_drafting([Outlook(c, 0.5)], 2, 5) for c in (0.2, 0.4)] == [0, 1]
+    assert [plan.worth_drafting([Outlook(1, h)], 4, 3) for h in (0.6, 0.8)] == [0, 1]
+    assert [plan.worth_drafting([Outlook(1, 1)], rows, 3) for rows in (48, 49)] == [0, 0]
     assert plan.worth_checking([0.9, 0.8, 0.5, 0.4], rows=1) == 3
     assert plan.worth_checking([0.9, 0.8, 0.7, 0.7], rows=1) == 4
     assert plan.worth_checking([0.9], rows=48) == 0
+
+
+def test_a_dear_row_is_worth_the_cheap_ones_after_it():
+    plan = plan_step(PRICES._replace(target=np.where(ROWS > 2, 140, 100)), 1, [0.75], 7)
+    assert [plan.worth_drafting([Outlook(0.8, 0.75)], 2, depth) for depth in (1, 6)] == [0, 1]
 
 
 def test_step_times_learn_a_kernels_tiles_and_follow_the_machine():
