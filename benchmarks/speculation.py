@@ -62,7 +62,7 @@ _WEIGHTS = {"16-bit": [], "int8": ["--quantization=int8"], "int4": ["--quantizat
 _CHAT_TARGETS = {"16-bit": 1.9, "int8": 1.6}
 _BATCH_TARGET = 0.97
 _BATCH_STREAMS = 16
-_BATCH_TOKENS = 28
+_BATCH_TOKENS = 32
 _BATCH_PROMPT_TOKENS = 4  # so few that the streams begin almost together
 
 
