@@ -107,16 +107,19 @@ def large(options: argparse.Namespace, folder: Path) -> Row:
     """Starts a node on an empty store and on made-up ones, and reads its statuses."""
     flags = f"--kv-store-dir={folder}", "--kv-store-bytes=100T"
 
-    def seconds_to_ready() -> float:
+    def seconds_to_ready(*more: str) -> float:
         started = time.perf_counter()
-        with kvrelay_node("prefill", options.model, *flags):
+        with kvrelay_node("prefill", options.model, *flags, *more):
             return time.perf_counter() - started
 
-    empty = min(seconds_to_ready() for _ in range(2))  # the first also packs the weights
+    seconds_to_ready()  # makes the namespace's folder, and packs the weights
     [namespace] = (path.parent for path in folder.glob("v1/*/namespace.json"))
     num_files = int(options.gigabytes * 1e9 / MADE_UP_FILE_BYTES)
     make_up(namespace, range(num_files))
-    full = seconds_to_ready()
+    turns = [
+        (seconds_to_ready(f"--kv-store-dir={folder}/empty"), seconds_to_ready()) for _ in range(2)
+    ]
+    empty, full = map(min, zip(*turns, strict=True))
 
     make_up(namespace, range(num_files, options.blocks))
     with kvrelay_node("prefill", options.model, *flags) as address:

@@ -85,9 +85,9 @@ class Store(KvStore):
 
 
 @contextmanager
-def running(*arguments, **options):
+def running(*arguments, node_computes=lambda: False, **options):
     store = Store(*arguments, **options)
-    with store.running():
+    with store.running(node_computes):
         store.flush()
         yield store
 

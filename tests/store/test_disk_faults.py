@@ -6,6 +6,8 @@ import signal
 import subprocess
 import sys
 import threading
+import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -57,6 +59,23 @@ def test_a_slow_disk_drops_writes_and_holds_nobody_up(tmp_path, monkeypatch):
         go_on.set()
         store.flush()
         assert len(store.entries()) == 5
+
+
+@pytest.mark.parametrize(
+    ("computes", "behind_seconds", "rests"), [(True, 60, 3), (False, 60, 0), (True, 0, 0)]
+)
+def test_the_writer_rests_only_beside_a_busy_node_and_while_it_keeps_up(
+    tmp_path, monkeypatch, computes, behind_seconds, rests
+):
+    sleeps = []
+    clock = SimpleNamespace(
+        monotonic=time.monotonic, thread_time=time.thread_time, sleep=sleeps.append
+    )
+    monkeypatch.setattr(writer, "time", clock)
+    monkeypatch.setattr(writer, "_BEHIND_SECONDS", behind_seconds)
+    with running(tmp_path, node_computes=lambda: computes) as store:
+        store.save(keys_of(1, 2, 3))
+    assert len(sleeps) == rests
 
 
 async def test_a_read_that_hangs_is_given_up_and_never_writes_to_the_cache(

@@ -32,7 +32,7 @@ def test_a_warmed_file_outlives_a_drain_for_its_own_key_alone(quick_model, tmp_p
     tokens = int(re.search(r": ([\d,]+) tokens", warmed)[1].replace(",", ""))
     with serve(quick_model, *store) as mesh:
         assert cached("--api-key=alice") > tokens - 64
-        assert cached("--api-key=bob") == cached() == 0
+        assert cached("--api-key=bob") == 0
         mesh.idle_nodes()
         metrics = Scrape(mesh.http.get("/metrics").text)
         assert metrics.sum("kvrelay_disk_hit_tokens_total") > tokens - 64

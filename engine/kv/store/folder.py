@@ -71,11 +71,10 @@ class Folder:
         """Makes the folders down to the namespace's, for this user alone."""
         for folder in (self.root, self.files, self._own):
             folder.mkdir(0o700, parents=True, exist_ok=True)
-        with (
-            contextlib.suppress(FileExistsError),
-            open(self._own / "namespace.json", "x", opener=open_private) as file,
-        ):
-            file.write(self._namespace.description)
+        description = self._own / "namespace.json"
+        if not description.exists() or not description.stat().st_size:  # as a full disk leaves it
+            with open(description, "w", opener=open_private) as file:
+                file.write(self._namespace.description)
 
     def read_usage(self) -> Usage | None:
         """Reads the totals without the lock. Returns None if they are missing or damaged."""

@@ -2,8 +2,9 @@
 
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -67,10 +68,11 @@ class KvStore:
         return self.writer.num_pending
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, node_computes: Callable[[], bool]) -> Iterator[None]:
         """Runs the store's threads. They are daemons, so a disk that hangs cannot keep a node."""
         self.writer.tidy(recount=False)
-        threading.Thread(target=self.writer.run, name="kv-store-writer", daemon=True).start()
+        write = partial(self.writer.run, node_computes)
+        threading.Thread(target=write, name="kv-store-writer", daemon=True).start()
         threading.Thread(target=self._surveyor.run, name="kv-store-survey", daemon=True).start()
         try:
             yield

@@ -5,6 +5,7 @@ A queued prefix holds no copy and pins no memory. If it is evicted before its tu
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Protocol
@@ -19,6 +20,10 @@ from kvrelay.internal.scheduling.prefix_keys import Keys
 log = logging.getLogger(__name__)
 
 _MOST_QUEUED = 1024
+# While its node computes, the writer rests this many times as long as each file took of the CPU. So
+# it takes a little from many steps, and not half of a few. It stops resting when it falls behind.
+_REST_RATIO = 3
+_BEHIND_SECONDS = 10.0
 
 
 class Source(Protocol):
@@ -46,6 +51,8 @@ class Writer:
         self._faults = faults
         self._buffers = [format.new_buffer(group) for group in range(len(format.layout.groups))]
         self._queue: dict[Hashable, Callable[[], None]] = {}
+        self._node_computes: Callable[[], bool] = lambda: False
+        self._rests_until = 0.0
         self._is_busy = False
         self._is_stopped = False
         self._changed = threading.Condition()
@@ -59,7 +66,7 @@ class Writer:
         """Queues a prefix, in place of any that the same owner has queued. It never waits."""
         with self._changed:
             if owner in self._queue or len(self._queue) < _MOST_QUEUED:
-                self._queue[owner] = partial(self._save, keys, source)
+                self._queue[owner] = partial(self._save, keys, source, time.monotonic())
                 self._changed.notify()
                 return
         self.num_dropped += 1
@@ -76,8 +83,9 @@ class Writer:
             self._is_stopped = True
             self._changed.notify()
 
-    def run(self) -> None:
+    def run(self, node_computes: Callable[[], bool]) -> None:
         """Does what is queued on the calling thread, until `stop`."""
+        self._node_computes = node_computes
         while task := self._next_task():
             try:
                 task()
@@ -109,7 +117,8 @@ class Writer:
                 self._keeper.recount()
             self._keeper.make_room(0)
 
-    def _save(self, keys: Keys, source: Source) -> None:
+    def _save(self, keys: Keys, source: Source, queued_at: float) -> None:
+        self._rests_until = queued_at + _BEHIND_SECONDS
         is_whole = False
         try:
             with self._keeper.locked():
@@ -135,6 +144,7 @@ class Writer:
         exists = self._keeper.touch(path)
         if exists and path not in self._damaged:
             return True
+        used = time.thread_time()
         file = self._buffers[entry.group]
         if not source.copy(entry, self._format.sections(entry.group, file)):
             return False
@@ -143,4 +153,6 @@ class Writer:
         self._damaged.discard(path)
         self.written_bytes += len(file)
         self.failure = ""
+        if self._node_computes() and time.monotonic() < self._rests_until:
+            time.sleep(_REST_RATIO * (time.thread_time() - used))
         return True

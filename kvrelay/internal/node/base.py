@@ -45,7 +45,9 @@ class Store(Protocol):
     @property
     def num_pending(self) -> int: ...
     def status(self) -> node_pb2.StoreStatus: ...
-    def running(self) -> contextlib.AbstractContextManager[None]: ...
+    def running(
+        self, node_computes: Callable[[], bool]
+    ) -> contextlib.AbstractContextManager[None]: ...
 
 
 class Node(node_pb2_grpc.NodeServicer):
@@ -191,11 +193,16 @@ class Node(node_pb2_grpc.NodeServicer):
             watching = tasks.create_task(self.watchdog.run(self._report_state))
             try:
                 await self._report_state()
-                with self._store.running() if self._store else contextlib.nullcontext():
+                with self._running_store():
                     yield server.address
             finally:
                 watching.cancel()
                 self.compute.stop()
+
+    def _running_store(self) -> contextlib.AbstractContextManager[None]:
+        if not self._store:
+            return contextlib.nullcontext()
+        return self._store.running(lambda: self.compute.progress() is not None)
 
     async def _report_state(self) -> None:
         self._announce()
