@@ -4,7 +4,7 @@ import pytest
 
 from engine.graph.plan import Plan
 from engine.models import record_model
-from engine.speed import Speedometer, first_guess, flops
+from engine.speed import Speedometer, first_guess, flops, guess_from_rates
 from kvrelay.internal.scheduling.cost import Cost
 from tests.support.checkpoints import TINY
 
@@ -73,3 +73,12 @@ def test_a_window_makes_attention_linear():
     full, sliding = (planned("mistral", sliding_window=window) for window in (None, 100))
     assert flops(*sliding) == (0, flops(*full).linear + 3 * 4 * 64 * 100, 0)
     assert first_guess(*sliding, one=1, many=20, count=64).squared > 0
+
+
+@pytest.mark.parametrize("window", [None, 100])
+def test_linears_and_attention_each_count_at_their_own_rate(window):
+    model = planned("mistral", sliding_window=window)
+    in_linears = flops(*planned("mistral", sliding_window=None)).linear
+    attention = flops(*model).seconds(0, 1000) - 1000 * in_linears
+    guess = guess_from_rates(*model, step=7, per_linear_flop=1, per_attention_flop=3)
+    assert guess.seconds(0, 1000) == pytest.approx(7 + 1000 * in_linears + 3 * attention, rel=0.01)

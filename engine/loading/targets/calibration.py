@@ -4,7 +4,6 @@ It times the work of a long prompt itself. A short step is no guide to that: its
 kernels, the reading of its weights overlaps its arithmetic, and it has next to no attention.
 """
 
-import statistics
 import time
 from collections.abc import Callable
 from functools import partial
@@ -55,13 +54,18 @@ def time_layers(
         run = partial(workspace.run, stage.ops, range(rows), range(backend.program.kv_heads))
         rates[stage.kind].append(_core_seconds(run, pool) / _flops(backend, stage, rows))
 
-    per_linear_flop, per_attention_flop = map(statistics.median_low, rates.values())
+    per_linear_flop, per_attention_flop = map(_lower_quartile, rates.values())
     guess = guess_from_rates(
         backend.program, backend.plan, min(steps), per_linear_flop, per_attention_flop
     )
     if step_tokens:  # each of its steps counts the fixed term, which the timed rows included
         guess = guess._replace(linear=max(guess.linear - guess.fixed / rows, guess.linear / 2))
     return Speedometer(guess, pool.width)
+
+
+def _lower_quartile(timings: list[float]) -> float:
+    """Leans to the fast side, since a node that looks slow gets no work to prove otherwise."""
+    return sorted(timings)[len(timings) // 4]
 
 
 def _core_seconds(work: Callable[[], None], pool: _native.Pool) -> float:
