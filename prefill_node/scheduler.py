@@ -106,8 +106,11 @@ class Scheduler(Generic[J]):
     def take_up(self, job: J) -> J | None:
         """Queues the paused pass that does just the job's work in its place, and returns it.
 
-        Unlike a follower, its caller gets each layer as it is computed, which a chain depends on.
+        It is for the links of a chain, whose callers need each layer as soon as it is computed.
+        Any other job follows the paused pass, and gets its KV at the end, as a cached prefix.
         """
+        if not (job.feeds_link or job.upstream_end):
+            return None
         work = job.upstream_end, job.keys, job.tokens
         paused = next((p for p in self.paused if (p.upstream_end, p.keys, p.tokens) == work), None)
         if paused is None:

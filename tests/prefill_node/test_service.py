@@ -93,7 +93,7 @@ async def test_a_cancelled_pass_pauses_and_a_retry_takes_it_up(node, gate):
     await abandon(node, gate, range(4000))
     assert node.load().kv_tokens_cached == 4000
     *_, last = [message async for message in prefill(node, range(4000))]
-    assert (last.commit.cached_tokens, node.load().counters.computed_tokens) == (0, 4000)
+    assert (last.commit.cached_tokens, node.load().counters.computed_tokens) == (4000, 4000)
 
 
 async def test_a_paused_pass_is_dropped_in_time(node, gate, monkeypatch):

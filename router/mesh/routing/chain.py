@@ -126,10 +126,9 @@ def _can_join(demand: Demand, one: Leg, other: Leg) -> bool:
     pair = one.node.address, other.node.address
     pool = one.node.core_pool
     shares_cores = bool(pool) and pool == other.node.core_pool
-    both_compute = one.compute_seconds > 0 and other.compute_seconds > 0
-    return demand.broken_links.isdisjoint([pair, pair[::-1]]) and not (
-        shares_cores and both_compute
-    )
+    if shares_cores and one.compute_seconds and other.compute_seconds:
+        return False
+    return demand.broken_links.isdisjoint([pair, pair[::-1]])
 
 
 def _orders(head: Leg, others: list[Leg], decode: Candidate) -> Iterator[list[Leg]]:
