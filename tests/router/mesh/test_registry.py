@@ -73,12 +73,25 @@ async def test_mesh_shows_the_status(rig):
         "busy_seconds": 12,
         "prompt_seconds": 13,
         "waited_seconds": 14,
+        "memory_hit_tokens": 15,
+        "disk_hit_tokens": 16,
+        "peer_hit_tokens": 17,
     }
     links = {"link_token_seconds": {"a:1": 0.5}, "failed_links": {"b:1": "cut"}}
-    node = await rig.add("prefill", counters=counters, decode=links, **shown)
+    running = {"request_id": "r", "begin": 1, "end": 9, "share": 0.5, "remaining_seconds": 2}
+    passes = [running | {"state": "STATE_PAUSED"}]
+    node = await rig.add(
+        "prefill", counters=counters, prefill=links, chains=True, passes=passes, **shown
+    )
     await rig.start()
     identity = {"address": node.address, "role": "prefill", "state": "ready", "reason": None}
-    assert await rig.mesh_entry(node) == identity | shown | counters | links | {"recent": None}
+    rest = {
+        "chains": True,
+        "passes": [running | {"state": "paused"}],
+        "store": None,
+        "recent": None,
+    }
+    assert await rig.mesh_entry(node) == identity | shown | counters | links | rest
 
 
 async def test_headers_name_the_route_and_its_prediction(rig):
