@@ -1,4 +1,4 @@
-"""One open Prefill call on the event loop: its pass, and its fetch from the link before."""
+"""One open Prefill call on the event loop: its pass, its load, and its fetch from a link."""
 
 import asyncio
 import time

@@ -1,0 +1,1 @@
+"""Times the KV store on disk."""
