@@ -5,8 +5,9 @@
 
 namespace kvrelay::KVRELAY_BUILD {
 
-// x86 without VNNI multiplies bytes into 16-bit sums of two products, which saturate.
-#if defined(__AVX2__) && !defined(__AVX512VNNI__) && !defined(__AVXVNNI__)
+// x86 without VNNI multiplies bytes into 16-bit sums of two products, which saturate. Of the
+// software models, AVX-512's is like that too, and AMX's is not.
+#if KVRELAY_LANES > 4 && !KVRELAY_TILES && !defined(__AVX512VNNI__) && !defined(__AVXVNNI__)
 constexpr bool kBytePairsSaturate = true;
 #else
 constexpr bool kBytePairsSaturate = false;
@@ -58,9 +59,8 @@ INLINE I32 dot_bytes(I32 sum, U32 a, U32 b) {
   return (I32)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
 #elif defined(__AVXVNNI__)
   return (I32)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)a, (__m256i)b);
-#elif defined(__AVX2__)
-  return dot_words(sum, byte_pairs(a, b), 1 + I16{});
 #else
+  if constexpr (kBytePairsSaturate) return dot_words(sum, byte_pairs(a, b), 1 + I16{});
   auto widen = [](I16 words) { return ((I32)((U32)words << 16) >> 16) + ((I32)words >> 16); };
   sum += widen((I16)((U16)a & 0xff) * ((I16)((U16)b << 8) >> 8));
   return sum + widen((I16)((U16)a >> 8) * ((I16)b >> 8));
