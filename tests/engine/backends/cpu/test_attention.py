@@ -170,7 +170,7 @@ def one_large_position(*shape):
 def rising(*shape):
     """Scores keep outgrowing the running maximum."""
     kv = randn(*shape)
-    kv[:, 0] += torch.arange(shape[2])[:, None] / 20
+    kv[:, 0, :, 5] += torch.arange(shape[2]) / 2
     return kv
 
 
