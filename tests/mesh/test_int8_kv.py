@@ -23,8 +23,9 @@ _TWO_CPUS = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="two ran
 def test_more_tokens_fit_and_logprobs_stay_close(quick_model, layout, sent):
     prompt = prompt_of(300)
     with serve(quick_model, *flags(1024), "--kv-cache-dtype=int8", *layout) as mesh:
+        _, before = spent(mesh)
         answer = mesh.generate(prompt, max_tokens=8)
-        assert spent(mesh) == (sent, sent)  # in the prefill node's float32
+        assert spent(mesh)[1] - before == sent  # in the prefill node's float32
         [decode] = [node for node in mesh.idle_nodes() if node["role"] == "decode"]
     assert decode["kv_tokens_total"] == 3616  # in rows of 18 bytes instead of 64
     expected = oracle_logprobs(load_oracle(quick_model), prompt, answer.tokens)

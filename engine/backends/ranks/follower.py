@@ -6,19 +6,19 @@ from collections.abc import Callable
 from typing import NoReturn
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from engine.backends.ranks.link import Link
 from engine.backends.ranks.rank import Rank, RankWorkspace
 from engine.graph.backend import Capacity
 from engine.graph.batch import Batch, Entry
-from engine.kv.spec import CacheSpec
 from engine.memory import Reservation
 
 _IDLE_MS = 20  # longer than most pauses between two steps
 
 
-def follow(rank: Rank, link: Link, cache_spec: CacheSpec, rest: Callable[[], None]) -> NoReturn:
+def follow(rank: Rank, link: Link, rest: Callable[[], None]) -> NoReturn:
     """Ends in RankLostError. `rest` lends this rank's cores to other nodes."""
     caches: dict[int, Tensor] = {}
     workspaces: dict[int, RankWorkspace] = {}
@@ -34,8 +34,8 @@ def follow(rank: Rank, link: Link, cache_spec: CacheSpec, rest: Callable[[], Non
                 os.close(files[0])
             case "workspace", name, capacity:
                 workspaces[name] = RankWorkspace(rank, Capacity(*capacity))
-            case "load", name, cache, shape, table_columns, sizes:
-                kv = caches[cache].view(cache_spec.dtype).view(shape)
+            case "load", name, cache, dtype, shape, table_columns, sizes:
+                kv = caches[cache].view(getattr(torch, dtype)).view(shape)
                 workspaces[name].load(_batch(data, sizes, table_columns), kv)
             case "run", name, *ranges:
                 workspaces[name].run(*(range(*ends) for ends in ranges))

@@ -43,7 +43,7 @@ class LeaderWorkspace(RankWorkspace):
         arrays = (batch.tokens, batch.starts, batch.firsts, batch.tables)
         sizes = [each.size for each in arrays]
         data = np.concatenate(arrays, axis=None).tobytes()
-        cache = (name_of(kv), list(kv.shape))
+        cache = (name_of(kv), str(kv.dtype).removeprefix("torch."), list(kv.shape))
         self._followers.tell("load", id(self), *cache, batch.table_columns, sizes, data=data)
 
     def run(self, ops: range, rows: range, heads: range) -> None:

@@ -91,7 +91,7 @@ def run_follower(settings: EngineSettings, rank: int, link: Link, store: int) ->
     link.receive()  # Another rank may go on packing for longer than gloo would wait for it.
     group = Group(store, rank, settings.tensor_parallel_size)
     host.pool.pin_caller()  # after gloo's threads have started, or they would be tied here too
-    follow(Rank(backend, own.sums, group), link, model.cache_spec, host.pool.rest)
+    follow(Rank(backend, own.sums, group), link, host.pool.rest)
 
 
 class _ShardWeights(CpuWeights):

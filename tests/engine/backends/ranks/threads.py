@@ -16,7 +16,6 @@ from engine.backends.ranks.link import Followers, Link, RankLostError
 from engine.backends.ranks.rank import Rank
 from engine.backends.ranks.shared_kv import SharedCacheSpec
 from engine.backends.ranks.split import split_program
-from engine.kv.spec import CacheSpec
 from kvrelay.internal.host.cpus import CpuList
 from tests.engine.harness import BUILDS, FLOAT32, make_backend
 
@@ -59,7 +58,7 @@ def split_backend(program, source, ranks=2, precision=FLOAT32, build=BUILDS[0]):
         return Rank(backend, share.sums, Group(store, rank, ranks))
 
     def run(rank, link, store):
-        follow(load(rank, store), link, CacheSpec(*sizes), rest=lambda: None)
+        follow(load(rank, store), link, rest=lambda: None)
 
     sizes = (program.cache, program.kv_heads, program.head_dim, torch.float32)
     with followers_that(run, ranks) as followers:
