@@ -17,7 +17,8 @@ def measure(planned: PlannedRow, engines: Engines) -> Result:
     row = planned.row
     contenders = {instance.contender: engines.get(instance) for instance in planned.instances}
     ceilings = Ceilings.measure()  # for each row, since a shared machine drifts
-    result = {"row": planned.name} | compare(row.work, row.ours, contenders, planned.turns)
+    result: Result = {"row": planned.name}
+    result |= compare(row.work, row.ours, contenders, planned.turns)
     checkpoint = Checkpoint.find(planned.model, weights=False)
     ceiling = ceilings.tokens_per_second(checkpoint, row.work, int8_kv=row.ours == INT8_KV)
     result["target"] = row.target
