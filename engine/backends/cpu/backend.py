@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from engine.backends.cpu import _native
+from engine.backends.cpu.crossovers import NEVER
 from engine.backends.cpu.fusion import fuse
-from engine.backends.cpu.packed_model import PackedModel
+from engine.backends.cpu.packed_model import PackedModel, native_weight
 from engine.graph.backend import Capacity, MissingKernelError
 from engine.graph.batch import Batch
 from engine.graph.plan import Plan
@@ -43,8 +44,12 @@ class NativeBackend:
                 case Value():
                     return _native.Value(self.plan.buffer_of(arg), arg.column, arg.width)
                 case Matrix():
-                    crossover = (crossovers or {}).get(weights.formats[arg], _UNTIMED_CROSSOVER)
-                    return weights.operand(arg, crossover)
+                    format = weights.formats[arg]
+                    crossover = (crossovers or {}).get(format, _UNTIMED_CROSSOVER)
+                    # The method for many rows rounds its inputs.
+                    return native_weight(
+                        weights[arg], arg, format, NEVER if arg.exact else crossover
+                    )
                 case Experts():
                     return [bind(matrix) for matrix in arg.matrices]
                 case Vector():

@@ -11,42 +11,43 @@ import platform
 import re
 import statistics
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from engine.backends.cpu import _native
-from engine.backends.cpu.packed_model import PackedModel
+from engine.backends.cpu.packed_model import native_weight
+from engine.backends.cpu.packing import packed_bytes
 from engine.backends.cpu.threads import start_pool
 from engine.graph.batch import Batch, Entry
 from engine.graph.program import Matrix
+from engine.memory import Reservation
 from engine.weights.disk_cache import DiskCache
 from engine.weights.formats.format import WeightFormat
 
 NEVER = 2**31 - 1
-_ROWS = (2, 4, 8, 16, 32, 64, 128)
+_ROWS = (2, 4, 8, 16, 32, 64, 192)
 _TURNS = 5
+_MATRIX = Matrix((("sample", 384),), 8192)  # many rows of it outgrow L2, as in large models
+_SAMPLE_BYTES = 64 << 20
+_PLAIN_BYTE = 0x3C  # repeated, it is an ordinary number in every type
 _CLEAR_WIN = 0.85  # a ratio of times, after which more rows need not be tried
 _MARGIN = 0.97  # and one that is needed at all, so that noise does not choose between equals
 
 
-def find_crossovers(weights: PackedModel, build: str, cache: DiskCache) -> dict[WeightFormat, int]:
-    """Returns the crossover of each format that `weights` has."""
-    by_format = defaultdict(list)
-    for matrix, format in weights.formats.items():
-        by_format[format].append(matrix)
-    return {
-        format: _remembered(weights, _typical(matrices), build, cache)
-        for format, matrices in by_format.items()
-        if format != WeightFormat.FLOAT32  # which has one method
-    }
+def find_crossovers(
+    formats: Iterable[WeightFormat], build: str, cache: DiskCache
+) -> dict[WeightFormat, int]:
+    """Returns the crossover of each of `formats` but float32, which has one method."""
+    return {each: _remembered(each, build, cache) for each in {*formats} - {WeightFormat.FLOAT32}}
 
 
 def best_crossover(ratio_at: Callable[[int], float]) -> int:
-    """Returns the crossover that loses least. `ratio_at(rows)` is the second method's time, over
-    the first's."""
+    """Returns the crossover that loses least.
+
+    `ratio_at(rows)` is the second method's time, divided by the first's.
+    """
     ratios = {}
     for rows in _ROWS:
         ratios[rows] = ratio_at(rows) / _MARGIN
@@ -59,23 +60,13 @@ def best_crossover(ratio_at: Callable[[int], float]) -> int:
     return min([NEVER, *ratios], key=cost)
 
 
-def _typical(matrices: list[Matrix]) -> list[Matrix]:
-    """Returns the matrices that have the median one's shape."""
-    middle = sorted(matrices, key=lambda each: each.outputs * each.inputs)[(len(matrices) - 1) // 2]
-    return [m for m in matrices if (m.outputs, m.inputs) == (middle.outputs, middle.inputs)]
-
-
-def _remembered(weights: PackedModel, matrices: list[Matrix], build: str, cache: DiskCache) -> int:
+def _remembered(format: WeightFormat, build: str, cache: DiskCache) -> int:
     def measure() -> Iterator[memoryview]:
-        race = _Race(weights, matrices, build)
-        yield memoryview(best_crossover(race.ratio_at).to_bytes(4, "little"))
+        crossover = best_crossover(_Race(format, build).ratio_at)
+        yield memoryview(crossover.to_bytes(4, "little"))
 
-    first = matrices[0]
     library = Path(_native.__file__).stat()
-    name = (
-        f"crossover {weights.formats[first]} {first.outputs}x{first.inputs} {build} "
-        f"{_cpu_model()} {library.st_size} {library.st_mtime_ns}"
-    )
+    name = f"crossover {format} {build} {_cpu_model()} {library.st_size} {library.st_mtime_ns}"
     return int.from_bytes(cache.get(name, 4, measure) or next(measure()), "little")
 
 
@@ -87,18 +78,19 @@ def _cpu_model() -> list[str]:
 class _Race:
     """Times both methods on one thread's clock, which other processes disturb least.
 
-    Each run takes the next of the model's own matrices, so weights come from memory as in a step.
+    Each run takes the next of several made-up matrices, so weights come from memory as in a step.
     """
 
-    def __init__(self, weights: PackedModel, matrices: Sequence[Matrix], build: str) -> None:
-        inputs = matrices[0].inputs
-        outputs = matrices[0].outputs
-        buffers = [_native.Buffer(width, _native.Extent.BATCH) for width in (inputs, outputs)]
+    def __init__(self, format: WeightFormat, build: str) -> None:
+        size = packed_bytes(_MATRIX, format)
+        count = _SAMPLE_BYTES // size
+        self._memory = Reservation(count * size, huge_pages=True).bytes.fill_(_PLAIN_BYTE).numpy()
+        widths = (_MATRIX.inputs, _MATRIX.outputs)
+        buffers = [_native.Buffer(width, _native.Extent.BATCH) for width in widths]
+        x, out = (_native.Value(buffer, 0, width) for buffer, width in enumerate(widths))
         graph = _native.Graph(build, buffers, 1, 1, 16)
-        x = _native.Value(0, 0, inputs)
-        out = _native.Value(1, 0, outputs)
-        for matrix, crossover in itertools.product(matrices, (NEVER, 0)):
-            graph.linear(out, x, weights.operand(matrix, crossover), None, None)
+        for packed, crossover in itertools.product(self._memory.reshape(count, size), (NEVER, 0)):
+            graph.linear(out, x, native_weight(packed, _MATRIX, format, crossover), None, None)
         most = max(_ROWS)
         pool = start_pool([min(os.sched_getaffinity(0))], pin=False)
         self._workspace = _native.Workspace(graph, pool, most, most, 1, 0)
@@ -106,7 +98,7 @@ class _Race:
         self._workspace.buffer(1)[:] = 0
         unused_kv = np.zeros((1, 1, 1, 2, most, 16 * 4), np.uint8)
         self._workspace.load(Batch([Entry([0] * most, 0, [0])]), unused_kv, _native.KvType.float32)
-        self._first_ops = itertools.cycle(range(0, 2 * len(matrices), 2))
+        self._first_ops = itertools.cycle(range(0, 2 * count, 2))
 
     def ratio_at(self, rows: int) -> float:
         ratios = (self._seconds(1, rows) / self._seconds(0, rows) for _ in range(_TURNS))

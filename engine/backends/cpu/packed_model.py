@@ -15,11 +15,19 @@ from engine.backends.cpu.packing import pack, packed_bytes
 from engine.graph.program import Matrix, Program
 from engine.memory import Reservation
 from engine.weights.disk_cache import DiskCache
+from engine.weights.formats.format import WeightFormat
 from engine.weights.formats.precision import Precision
 from engine.weights.held import MatrixReader, held_formats
 from engine.weights.sources.source import Source
 
 log = logging.getLogger(__name__)
+
+
+def native_weight(
+    packed: NDArray[np.uint8], matrix: Matrix, format: WeightFormat, crossover: int
+) -> _native.Weight:
+    """Returns a packed matrix as the kernels take it. crossovers.py says what `crossover` is."""
+    return _native.Weight(packed, _native.Format[format], matrix.outputs, matrix.inputs, crossover)
 
 
 class PackedModel:
@@ -35,11 +43,6 @@ class PackedModel:
 
     def __getitem__(self, matrix: Matrix) -> NDArray[np.uint8]:
         return self._memory[self._places[matrix]]
-
-    def operand(self, matrix: Matrix, crossover: int) -> _native.Weight:
-        """Returns a matrix as the kernels take it. crossovers.py says what `crossover` is."""
-        format = _native.Format[self.formats[matrix]]
-        return _native.Weight(self[matrix], format, matrix.outputs, matrix.inputs, crossover)
 
     def copy_name(self, weights: str, cpu: int) -> str:
         """Names the copy of these weights that serves a CPU.

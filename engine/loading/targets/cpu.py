@@ -101,7 +101,7 @@ class CpuWeights:
         if not self._is_mapped:
             self.packed.load_private()
         host.compute_in_pool()
-        crossovers = find_crossovers(self.packed, self._kernels, cache)
+        crossovers = find_crossovers(self.packed.formats.values(), self._kernels, cache)
         return NativeBackend(self._program, self.packed, self._kernels, host.pool, crossovers)
 
 

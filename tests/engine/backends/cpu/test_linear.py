@@ -11,7 +11,6 @@ from torch.testing import assert_close
 from engine.backends.cpu import crossovers
 from engine.backends.cpu.crossovers import NEVER, best_crossover, find_crossovers
 from engine.backends.cpu.fusion import fuse
-from engine.backends.cpu.packed_model import PackedModel
 from engine.graph.batch import Batch, Entry
 from engine.graph.program import Matrix, Vector
 from engine.graph.recorder import Ops
@@ -180,16 +179,13 @@ def test_the_crossover_is_where_the_second_method_starts_to_win(ratios, expected
 
 
 def test_methods_are_timed_once_and_the_answer_is_kept(tmp_path, monkeypatch):
-    matrix = Matrix((("w", 64),), 128)
-    program = one_op(lambda ops, x: ops.linear(x, matrix), 128)
-    weights = PackedModel(program, RandomWeights(), PRECISIONS["rotated_int4"])
-    weights.load_private()
+    formats = [WeightFormat.ROTATED_INT4, WeightFormat.FLOAT32]
     cache = DiskCache(tmp_path, 2**20)
-    found = find_crossovers(weights, BUILDS[0], cache)
-    assert found["rotated_int4"] in (2, 4, 8, 16, 32, 64, 128, NEVER)
+    found = find_crossovers(formats, BUILDS[0], cache)
+    assert found["rotated_int4"] in (2, 4, 8, 16, 32, 64, 192, NEVER)
 
     monkeypatch.setattr(crossovers, "best_crossover", lambda ratio_at: 7)
-    assert find_crossovers(weights, BUILDS[0], cache) == found
-    assert find_crossovers(weights, BUILDS[0], DiskCache(tmp_path / "full", 0)) == {
+    assert find_crossovers(formats, BUILDS[0], cache) == found
+    assert find_crossovers(formats, BUILDS[0], DiskCache(tmp_path / "full", 0)) == {
         "rotated_int4": 7
     }
