@@ -15,6 +15,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -79,17 +80,19 @@ def inflict(mesh: Cluster, node: Node, fault: str) -> tuple[float, bool]:
         broken = any(node.kv_link.address in each["failed_links"] for each in mesh.router.nodes())
         return broken or mesh.entry(node)["state"] != "ready"
 
+    # Seldom enough to leave the routers of several meshes their CPU.
+    poll = partial(wait_for, seconds=300, pause=0.1)
     # An idle node can neither hang nor find a cut link.
     patience = time.monotonic() + (1 if node.role == "prefill" else 0)
-    wait_for(lambda: is_link() or (time.monotonic() > patience and mesh.entry(node)["running"]))
+    poll(lambda: is_link() or (time.monotonic() > patience and mesh.entry(node)["running"]))
     in_chain = is_link()
     began = time.monotonic()
     node.harm(fault)
-    wait_for(noticed)
+    poll(noticed)
     seconds = time.monotonic() - began
     node.mend()
     node.set_pace(PACE_SECONDS)
-    wait_for(lambda: not noticed())
+    poll(lambda: not noticed())
     return seconds, in_chain
 
 
