@@ -65,7 +65,7 @@ def main() -> None:
     args, flags = parser.parse_known_args()
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    tokens = tokenizer.encode(args.text.read_text(), add_special_tokens=False)
+    tokens = tokenizer.encode(args.text.read_text(), add_special_tokens=False, verbose=False)
     if len(tokens) < args.document_tokens:
         parser.error(f"{args.text} has only {len(tokens):,} tokens")
     document = hide_needles(str(tokenizer.decode(tokens[: args.document_tokens])))

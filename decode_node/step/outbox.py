@@ -69,11 +69,11 @@ class Outbox:
             self._open = {}
 
     def _pause_after(self, messages: int) -> float:
+        """Returns the seconds until tokens leave again, after a flush of so many messages."""
         if self._on_gpu:
             return _GPU_MESSAGE_SECONDS
-        return _MESSAGE_SECONDS * min(
-            max(1, messages / _STREAMS_AT_FULL_RATE), _LONGEST_WAIT_FACTOR
-        )
+        factor = max(1, messages / _STREAMS_AT_FULL_RATE)
+        return _MESSAGE_SECONDS * min(factor, _LONGEST_WAIT_FACTOR)
 
     def _open_message(self, stream: Stream) -> Tokens:
         """Begins a message for the stream's newest token. The prompt's logprobs lead the first."""
