@@ -2,7 +2,9 @@
 
 import json
 import re
+import shutil
 import subprocess
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -51,8 +53,11 @@ class LlamaBench(NamedTuple):
         return float(row.split("|")[_DECODE_RATE_COLUMN])
 
     def _run(self, program: str, arguments: Sequence[object], *, with_log: bool = False) -> str:
-        command = [program, "-m", self.gguf, "-t", str(compute_threads()), *map(str, arguments)]
-        done = subprocess.run(command, check=False, capture_output=True, text=True)
+        command = [str(Path(shutil.which(program) or program).absolute())]
+        command += ["-m", str(Path(self.gguf).absolute()), "-t", str(compute_threads())]
+        command += map(str, arguments)
+        with tempfile.TemporaryDirectory() as folder:  # ik_llama.cpp leaves a log where it runs
+            done = subprocess.run(command, check=False, capture_output=True, text=True, cwd=folder)
         if done.returncode:
             raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr[-3000:]}")
         return done.stdout + done.stderr if with_log else done.stdout
