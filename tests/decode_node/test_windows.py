@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from decode_node.settings import DecodeSettings
-from decode_node.speculation.drafter import Drafter
+from decode_node.speculation.ngram import NgramDrafter
 from decode_node.step.model_runner import capacity_for
 from engine.kv.block_pool import BlockPool
 from engine.loading.loader import load_gpu_model, load_model
@@ -199,7 +199,7 @@ async def test_the_choices_of_one_request_share_one_transfer(node, prefill, chec
 
 
 async def test_rejected_drafts_need_no_freed_page(engines, prefill, check, monkeypatch):
-    monkeypatch.setattr(Drafter, "_break_even", lambda self, streams: 0)
+    monkeypatch.setattr(NgramDrafter, "_break_even", lambda self, streams: 0)
     flags = {"speculative_config": '{"method": "ngram"}', "enable_prefix_caching": False}
     async with decoder(engines[0], **flags) as node:
         monkeypatch.setattr(
