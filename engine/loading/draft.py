@@ -19,6 +19,7 @@ from engine.loading.targets import cpu, gpu
 from engine.loading.targets.calibration import time_layers
 from engine.settings import DeviceSettings
 from engine.speed import Speedometer
+from kvrelay.internal.errors import SetupError
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 from kvrelay.internal.units import format_size
 
@@ -73,7 +74,11 @@ class DraftLoader:
 
     def _load_on_cpu(self, kernels: str, host: Host) -> tuple[Backend, Speedometer]:
         model = self._model
-        weights = self._cpu_weights(cpu.choose_cpu_kernels(kernels, model, host))
+        try:
+            cpu.choose_cpu_kernels(kernels, model, host)
+        except SetupError as error:  # it names --kernels, which the user may not have given
+            raise SetupError(f"It must run on the main model's kernels. {error}") from error
+        weights = self._cpu_weights(kernels)
         weights.map_cached(model.cache, model.fingerprint.weights, host)
         backend = weights.start_backend(host, model.cache)
         speed = time_layers(backend, self._spec, host.pool, self._capacity.rows)

@@ -250,3 +250,9 @@ def test_another_vocabulary_is_refused_by_name_before_any_weights_are_read(quick
         f"token {vocab['b']} is 'b' in the draft, and 'a' in the target."
     )
     assert "--tensor-parallel-size" in refusal(tensor_parallel_size=2)
+
+
+def test_a_draft_that_the_targets_kernels_cannot_run_is_refused(quick_model, tmp_path):
+    draft = save_draft(quick_model, tmp_path, head_dim=24)
+    with pytest.raises(SetupError, match=r"must run on the main model's kernels.*head size.*24"):
+        load_models(settings_for(quick_model, draft, load_format="dummy"))
