@@ -14,8 +14,10 @@ import pytest
 
 from engine.kv.store import reader, writer
 from engine.kv.store.file_format import Entry
+from kvrelay.internal.scheduling.cost import Cost
 from tests.store.harness import FILE_BYTES, MadeUp, keys_of, running, store_warnings
 from tests.store.killed_writers import MAX_FILES, NEW, OLD
+from tests.support.scripted import until
 from tests.support.waiting import wait_for
 
 
@@ -99,3 +101,35 @@ async def test_a_read_that_hangs_is_given_up_and_never_writes_to_the_cache(
             await asyncio.sleep(0.01)
         assert not memory.any()
     assert ["does not answer" in line for line in store_warnings(caplog)] == [True]
+
+
+async def test_once_every_thread_hangs_no_further_request_waits(tmp_path, monkeypatch):
+    monkeypatch.setattr(reader, "_THREADS", 1)
+    keys = keys_of(1)
+    go_on = threading.Event()
+    with running(tmp_path) as store:
+        store.save(keys)
+        try:
+            with monkeypatch.context() as patch:
+                patch.setattr(reader, "_PATIENCE_SECONDS", 0.05)
+                patch.setattr(store.reader, "_has", lambda _: go_on.wait(30))
+                finds = [store.reader.find(keys, 0, windows_only=False) for _ in range(2)]
+                assert await asyncio.gather(*finds) == [0, 0]
+                assert await store.load(keys) == 0
+                assert store.status().faults == 2  # the third did not wait to time out
+        finally:
+            go_on.set()
+        await until(lambda: store.load(keys))
+
+
+async def test_a_disk_that_was_slow_is_tried_again(tmp_path):
+    cost = Cost(0, 0.001, 0)
+    with running(tmp_path) as store:
+        store.save(keys_of(1))
+        store.reader.byte_seconds = 1.0
+        assert not store.worth_loading(range(250), cost)
+        store.reader.timed_at -= 3600
+        assert store.worth_loading(range(250), cost)
+        assert not store.worth_loading(range(0), cost)
+        await store.load(keys_of(1))
+        assert not store.worth_loading(range(250), cost)

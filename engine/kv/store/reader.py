@@ -14,6 +14,7 @@ from engine.kv.store.faults import Faults
 from engine.kv.store.file_format import Bytes, Entry, FileFormat
 from engine.kv.store.folder import Folder
 from engine.kv.store.views import BlockView, copy_in
+from kvrelay.internal.host import awake
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, Keys
 
 T = TypeVar("T")
@@ -61,13 +62,14 @@ class Reader:
         """It adds the files that it cannot use to `damaged`, and from then on passes them over."""
         self.read_bytes = 0
         self.byte_seconds = 1 / _FIRST_GUESS_BYTES_PER_SECOND
+        self.timed_at = time.monotonic()  # when a load last corrected that
         self._folder = folder
         self._format = format
         self._damaged = damaged
         self._faults = faults
         self._threads = ThreadPoolExecutor(_THREADS, "kv-store-reader")
         self._read_turns = asyncio.Semaphore(_READS_IN_ALL)
-        self._overdue: Future[Any] | None = None
+        self._overdue: set[Future[Any]] = set()  # work that took too long, and has not ended
 
     async def find(self, keys: Keys, begin: int, *, windows_only: bool) -> int:
         """Counts the leading blocks that a node would have, with its own first `begin`.
@@ -75,7 +77,7 @@ class Reader:
         With `windows_only`, layers with a window need only the last one. Otherwise every layer
         needs every block.
         """
-        if begin >= len(keys) or (self._overdue and not self._overdue.done()):
+        if begin >= len(keys) or self._overdue:
             return begin
         return await self._on_thread(partial(self._find, keys, begin, windows_only)) or begin
 
@@ -123,10 +125,12 @@ class Reader:
         """Returns None if it takes too long. The store then has no hits until it has ended."""
         future = self._threads.submit(work)
         try:
-            async with asyncio.timeout(_PATIENCE_SECONDS):
-                return await asyncio.wrap_future(future)
+            async with awake.timeout(_PATIENCE_SECONDS):
+                # Shielded, so that work which is queued behind hung threads stays overdue too.
+                return await asyncio.shield(asyncio.wrap_future(future))
         except TimeoutError:
-            self._overdue = future
+            self._overdue.add(future)
+            future.add_done_callback(self._overdue.discard)
             self._faults.note("does not answer, so prompts are computed until it does")
             return None
 
@@ -172,5 +176,6 @@ class Reader:
     def _learn_speed(self, size: int, seconds: float) -> None:
         self.read_bytes += size
         if size:
+            self.timed_at = time.monotonic()
             weight = size / (size + _SPEED_MEMORY_BYTES)
             self.byte_seconds += weight * (seconds / size - self.byte_seconds)

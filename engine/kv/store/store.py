@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -27,6 +28,8 @@ from kvrelay.v1.common_pb2 import Fingerprint
 from kvrelay.v1.node_pb2 import StoreStatus
 
 log = logging.getLogger(__name__)
+
+_TIMING_TRUSTED_SECONDS = 300.0
 
 
 class KvStore:
@@ -82,7 +85,12 @@ class KvStore:
             self.reader.close()
 
     def worth_loading(self, blocks: range, cost: Cost) -> bool:
-        """Says whether to load these stored blocks, or to compute them again."""
+        """Says whether to load these stored blocks, or to compute them again.
+
+        Only a load times the disk. An old timing is not trusted, or one stall would end all loads.
+        """
+        if blocks and time.monotonic() - self.reader.timed_at > _TIMING_TRUSTED_SECONDS:
+            return True
         begin = blocks.start * BLOCK_TOKENS
         return worth_loading(begin, blocks.stop * BLOCK_TOKENS, self._token_seconds, cost)
 

@@ -14,7 +14,7 @@ from kvrelay.v1.node_pb2 import StoreStatus
 
 _LANDMARK_BLOCKS = 8
 _KEYS_PER_STATUS = 2048
-# A load may take this much longer than computing. So a disk that was slow is timed again.
+# A load may take this much longer than computing. So short loads go on timing a slow disk.
 _LOAD_SLACK_SECONDS = 0.5
 
 
