@@ -57,6 +57,12 @@ class KvStore:
             return None
         if not settings.enable_prefix_caching:
             raise SetupError("--kv-store-dir needs prefix caching. Leave out one of the two flags.")
+        block_bytes = BLOCK_TOKENS * spec.full_token_bytes
+        if settings.kv_store_bytes < block_bytes:  # it would evict all that is stored
+            raise SetupError(
+                f"--kv-store-dir cannot hold one block of {format_size(block_bytes)} in"
+                f" {settings.kv_store_bytes:,} bytes. Give --kv-store-bytes a unit, as in 200GB."
+            )
         root = user_path(settings.kv_store_dir)
         try:
             root.mkdir(0o700, parents=True, exist_ok=True)
