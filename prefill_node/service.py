@@ -18,7 +18,7 @@ from kvrelay.internal.net.rpc import write_all
 from kvrelay.internal.node.base import Context, Node, traced
 from kvrelay.internal.node.compute_thread import ComputeThread
 from kvrelay.internal.node.failed_links import FAILED_LINK_KEY
-from kvrelay.internal.scheduling.prefix_keys import block_keys
+from kvrelay.internal.scheduling.prefix_keys import Keys, block_keys
 from kvrelay.internal.settings import parse_address
 from kvrelay.v1.node_pb2 import NodeCounters, NodeStatus
 from kvrelay.v1.prefill_pb2 import (
@@ -89,13 +89,17 @@ class PrefillNode(Node, PrefillServicer):
             check_chain(request, self.identity)
         except ValueError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        keys = block_keys(tokens, request.cache_salt) if self.settings.enable_prefix_caching else ()
+        store = self._runner.store
+        stored_end = await store.find(keys, self._engine.speed.cost()) if store else 0
+        # Nothing waits from here until the call is counted, or a burst would pass these checks.
         if self.draining:
             await context.abort(grpc.StatusCode.ABORTED, "The node is draining.")
         if sum(not call.has_slot for call in self._calls) >= self.settings.max_waiting_requests:
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "The queue is full.")
         try:
             with traced("prefill", context, request) as span:
-                await write_all(context, self._responses(request, span))
+                await write_all(context, self._responses(request, keys, stored_end, span))
         except NoRoomError as error:
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
         except LinkError as error:
@@ -116,21 +120,16 @@ class PrefillNode(Node, PrefillServicer):
         await write_all(context, filler())
 
     async def _responses(
-        self, request: PrefillRequest, span: Span
+        self, request: PrefillRequest, keys: Keys, stored_end: int, span: Span
     ) -> AsyncGenerator[PrefillResponse, None]:
-        settings = self.settings
         if request.held_tokens == len(request.token_ids):
             yield PrefillResponse(commit=Commit())
             return
-        prefers_int8 = settings.kv_wire_dtype == "int8"
+        prefers_int8 = self.settings.kv_wire_dtype == "int8"
         as_int8 = prefers_int8 or request.dtype == KV_DTYPE_INT8
         upstream = None
         if request.chain:
             upstream = Upstream(request, self._links, span, as_int8=prefers_int8)
-        caching = settings.enable_prefix_caching
-        keys = block_keys(request.token_ids, request.cache_salt) if caching else ()
-        store = self._runner.store
-        stored_end = await store.find(keys, self._engine.speed.cost()) if store else 0
         call = Call(request, keys, stored_end, self._runner, self.compute)
         self._calls.add(call)
         try:

@@ -139,6 +139,8 @@ class DecodeNode(Node, DecodeServicer):
         try:
             if self._paged_store:
                 await self._paged_store.load_and_add(stream)
+                if self.draining:  # the drain began before the stream was in the queue
+                    self.compute.submit(self._core.evacuate_waiting)
             else:
                 self.compute.submit(partial(self._core.add, stream))
             while True:

@@ -7,22 +7,25 @@ import hashlib
 import os
 import random
 import shutil
+import threading
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from types import SimpleNamespace
 
+import grpc
 import pytest
 
 from decode_node.rpc.service import DecodeNode
 from decode_node.settings import DecodeSettings
-from engine.kv.store import keeper
+from engine.kv.store import keeper, views
 from engine.loading.loader import load_model
 from engine.settings import DeviceSettings
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.net.rpc import open_channel
-from kvrelay.v1.decode_pb2 import DecodeRequest, PrefillTarget
+from kvrelay.v1.decode_pb2 import DecodeRequest, Interruption, PrefillTarget
 from kvrelay.v1.decode_pb2_grpc import DecodeStub
-from kvrelay.v1.prefill_pb2 import ChainLink
+from kvrelay.v1.prefill_pb2 import ChainLink, PrefillRequest
+from kvrelay.v1.prefill_pb2_grpc import PrefillStub
 from prefill_node.service import PrefillNode
 from prefill_node.settings import PrefillSettings
 from tests.mesh.tiny import assert_agrees, prompt_of
@@ -222,6 +225,73 @@ async def test_requests_that_come_together_or_leave_in_mid_load_hold_nothing(
         assert answer.cached == STORED
 
 
+@pytest.mark.parametrize("role", ROLES)
+async def test_a_block_that_is_evicted_in_mid_copy_is_not_stored(
+    quick_model, tmp_path, monkeypatch, role
+):
+    copying, go_on = threading.Event(), threading.Event()
+
+    def copy_late(view, sections, copy_out=views.copy_out):
+        copying.set()
+        go_on.wait(60)
+        copy_out(view, sections)
+
+    monkeypatch.setattr(views, "copy_out", copy_late)
+    monkeypatch.setattr("prefill_node.runner._LINGERING_BYTES", 0)
+    async with with_store(role, quick_model, tmp_path, room=512) as mesh:
+        try:
+            await mesh.ask(DOCUMENT)
+            await until(copying.is_set)
+            await mesh.ask(prompt_of(500, seed=6))  # which needs all of the cache
+            await mesh.ask(prompt_of(500, seed=7))
+        finally:
+            go_on.set()
+    assert (await ask_after_restart(role, quick_model, tmp_path)).cached == 0
+
+
+async def test_a_prefill_node_that_began_to_drain_during_its_look_turns_the_call_away(
+    quick_model, tmp_path
+):
+    async with start("prefill", engine_of(quick_model), tmp_path) as node:
+
+        async def find(*_, **__):
+            await node.begin_drain()
+            return 0
+
+        node._store.reader.find = find
+        async with open_channel(node.address) as channel:
+            request = PrefillRequest(expected=node.identity, token_ids=DOCUMENT)
+            with pytest.raises(grpc.aio.AioRpcError, match="draining"):
+                await PrefillStub(channel).Prefill(request).read()
+
+
+async def test_a_drain_moves_a_request_that_waits_for_room_to_load(quick_model, tmp_path):
+    other = prompt_of(400, seed=8)
+    for prompt in (DOCUMENT, other):
+        await ask_after_restart("decode", quick_model, tmp_path, prompt)
+    async with (
+        start("decode", engine_of(quick_model), tmp_path, room=512) as node,
+        open_channel(node.address) as channel,
+    ):
+
+        def ask(prompt):
+            fields = {"prompt_token_ids": prompt, "max_tokens": 1, "sampling": {"top_p": 1}}
+            return DecodeStub(channel).Generate(DecodeRequest(expected=node.identity, **fields))
+
+        node._store.reader.load = lambda *_: asyncio.Future()
+        holder = ask(other)  # whose load never ends
+        await until(lambda: node.load().kv_tokens_held)
+        waiter = ask(DOCUMENT)
+        await until(lambda: node._core.pages.scheduler.waiting)
+        await node.begin_drain()
+        try:
+            response = await asyncio.wait_for(waiter.read(), 30)
+        finally:
+            holder.cancel()
+            waiter.cancel()
+    assert response.interruption.cause == Interruption.CAUSE_DRAINING
+
+
 def flip_a_bit(path, seeded):
     data = bytearray(path.read_bytes())
     data[seeded.randrange(len(data))] ^= 1 << seeded.randrange(8)
@@ -361,6 +431,7 @@ def test_a_store_that_cannot_work_is_refused_by_name(quick_model, tmp_path):
     (tmp_path / "file").touch()
     for flags in (
         {"kv_store_dir": f"{tmp_path}/file"},
+        {"kv_store_dir": str(tmp_path), "kv_store_bytes": 200},
         {"kv_store_dir": str(tmp_path), "enable_prefix_caching": False},
     ):
         with pytest.raises(SetupError, match="--kv-store-dir"):
