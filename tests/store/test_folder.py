@@ -5,7 +5,7 @@ import shutil
 import stat
 from collections import OrderedDict
 
-from engine.kv.store import keeper, survey
+from engine.kv.store import lru_files, scanner
 from kvrelay.internal.scheduling.stored_prefixes import StoredKeys, StoredPrefixes, short_key
 from kvrelay.v1.node_pb2 import StoreStatus
 from prefill_node.slots import SlotPool
@@ -29,7 +29,7 @@ def test_all_is_private_to_its_user(tmp_path):
 
 
 def test_nodes_of_one_folder_evict_as_one_lru_list_that_spares_prefixes(tmp_path, monkeypatch):
-    monkeypatch.setattr(keeper, "_MOST_VICTIMS", 8)
+    monkeypatch.setattr(lru_files, "_MOST_VICTIMS", 8)
     seeded = random.Random(0)
     expected = OrderedDict()  # the next to go first
     with running(tmp_path, 12) as one, running(tmp_path, 12) as other:
@@ -116,7 +116,7 @@ def test_a_large_store_announces_its_landmarks(tmp_path, monkeypatch):
     with running(tmp_path) as store:
         store.save(keys)
     for most, matched in ((100, 20), (10, 16)):
-        monkeypatch.setattr(survey, "_MOST_EXACT_BLOCKS", most)
+        monkeypatch.setattr(scanner, "_MOST_EXACT_BLOCKS", most)
         known = StoredPrefixes()
         with running(tmp_path) as store:
             known.update(StoreStatus(added=wait_for(store.keys.copy)))

@@ -65,11 +65,11 @@ def test_a_flip_of_any_byte_is_found():
     store = Store(SAMPLE, spec=HYBRID)
     entry = Entry(KEYS[0], 0, 0)
     file = np.fromfile(store.path(KEYS, 0), np.uint8)
-    assert store.format.is_sound(entry, file)
-    assert not store.format.is_sound(entry._replace(key=KEYS[1]), file)
+    assert store.format.is_valid(entry, file)
+    assert not store.format.is_valid(entry._replace(key=KEYS[1]), file)
     for at in range(len(file)):
         file[at] ^= 1 << at % 8
-        assert not store.format.is_sound(entry, file)
+        assert not store.format.is_valid(entry, file)
         file[at] ^= 1 << at % 8
 
 

@@ -17,7 +17,7 @@ import pytest
 
 from decode_node.rpc.service import DecodeNode
 from decode_node.settings import DecodeSettings
-from engine.kv.store import keeper, views
+from engine.kv.store import lru_files, views
 from engine.loading.loader import load_model
 from engine.settings import DeviceSettings
 from kvrelay.internal.errors import SetupError
@@ -327,13 +327,13 @@ async def test_damaged_files_are_computed_and_written_again(
 async def test_a_full_or_read_only_disk_still_serves(
     quick_model, tmp_path, check, caplog, monkeypatch, role, number, file
 ):
-    def refusing(path, flags, open_private=keeper.open_private):
+    def refusing(path, flags, open_private=lru_files.open_private):
         if str(path).endswith(file):
             raise OSError(number, os.strerror(number))
         return open_private(path, flags)
 
     await ask_after_restart(role, quick_model, tmp_path)
-    monkeypatch.setattr(keeper, "open_private", refusing)
+    monkeypatch.setattr(lru_files, "open_private", refusing)
     async with with_store(role, quick_model, tmp_path) as mesh:
         for seed in range(3):
             prompt = DOCUMENT + prompt_of(64, seed=10 + seed)

@@ -109,7 +109,7 @@ class FileFormat:
         header = self._header(entry, file)
         file[: len(header)] = np.frombuffer(header, np.uint8)
 
-    def is_sound(self, entry: Entry, file: Bytes) -> bool:
+    def is_valid(self, entry: Entry, file: Bytes) -> bool:
         """Checks every byte of a file. Its header must be the one that `seal` would write."""
         header = self._header(entry, file)
         return file[: len(header)].tobytes() == header

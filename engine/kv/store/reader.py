@@ -166,7 +166,7 @@ class Reader:
             self._damaged.add(path)
             self._faults.note(f"has a file that cannot be read: {error.strerror}")
             return False
-        if not (is_whole and self._format.is_sound(entry, file)):
+        if not (is_whole and self._format.is_valid(entry, file)):
             self._damaged.add(path)
             self._faults.note("has a damaged file, whose KV is computed again")
             return False

@@ -1,4 +1,4 @@
-"""A node's KV store: its folder, and the threads that write, read and survey it."""
+"""A node's KV store: its folder, and the threads that write, read and scan it."""
 
 import logging
 import threading
@@ -13,9 +13,9 @@ from engine.kv.spec import CacheSpec
 from engine.kv.store.faults import Faults
 from engine.kv.store.file_format import FileFormat, Namespace
 from engine.kv.store.folder import Folder
-from engine.kv.store.keeper import Keeper
+from engine.kv.store.lru_files import LruFiles
 from engine.kv.store.reader import Reader
-from engine.kv.store.survey import Surveyor
+from engine.kv.store.scanner import Scanner
 from engine.kv.store.writer import Writer
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.paths import user_path
@@ -43,10 +43,10 @@ class KvStore:
         folder = Folder(root, namespace)
         format = FileFormat(namespace, spec)
         damaged: set[str] = set()
-        keeper = Keeper(folder, max_bytes, self.keys, self._faults)
+        files = LruFiles(folder, max_bytes, self.keys, self._faults)
         self.reader = Reader(folder, format, damaged, self._faults)
-        self.writer = Writer(folder, format, keeper, damaged, self._faults)
-        self._surveyor = Surveyor(folder, self.keys, keeper, self.writer, self._faults)
+        self.writer = Writer(folder, format, files, damaged, self._faults)
+        self._scanner = Scanner(folder, self.keys, files, self.writer, self._faults)
 
     @classmethod
     def open(
@@ -78,15 +78,15 @@ class KvStore:
 
     @contextmanager
     def running(self, node_computes: Callable[[], bool]) -> Iterator[None]:
-        """Runs the store's threads. They are daemons, so a disk that hangs cannot keep a node."""
-        self.writer.tidy(recount=False)
+        """Runs the writer and the scanner, as daemons, since a disk may hang."""
+        self.writer.enforce_cap(recount=False)
         write = partial(self.writer.run, node_computes)
         threading.Thread(target=write, name="kv-store-writer", daemon=True).start()
-        threading.Thread(target=self._surveyor.run, name="kv-store-survey", daemon=True).start()
+        threading.Thread(target=self._scanner.run, name="kv-store-scanner", daemon=True).start()
         try:
             yield
         finally:
-            self._surveyor.stop()
+            self._scanner.stop()
             self.writer.stop()
             self.reader.close()
 
@@ -109,7 +109,7 @@ class KvStore:
     def status(self) -> StoreStatus:
         """Returns the figures. Each status stream adds its own changes of `keys`."""
         return StoreStatus(
-            stored_bytes=self._surveyor.usage.size,
+            stored_bytes=self._scanner.usage.size,
             max_bytes=self._max_bytes,
             load_token_seconds=self._token_seconds,
             read_bytes=self.reader.read_bytes,

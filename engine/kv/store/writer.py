@@ -14,7 +14,7 @@ from engine.graph.cache_layout import Full
 from engine.kv.store.faults import DELETED, Faults
 from engine.kv.store.file_format import Bytes, Entry, FileFormat
 from engine.kv.store.folder import Folder
-from engine.kv.store.keeper import Keeper, NoRoomError
+from engine.kv.store.lru_files import LruFiles, NoRoomError
 from kvrelay.internal.scheduling.prefix_keys import Keys
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ class Source(Protocol):
 
 class Writer:
     def __init__(
-        self, folder: Folder, format: FileFormat, keeper: Keeper, damaged: set[str], faults: Faults
+        self, folder: Folder, format: FileFormat, files: LruFiles, damaged: set[str], faults: Faults
     ) -> None:
         """`damaged` has the files that a load has found to be bad. They are written again."""
         self.written_bytes = 0
@@ -46,7 +46,7 @@ class Writer:
         self.failure = ""  # why the last write failed, if it did
         self._folder = folder
         self._format = format
-        self._keeper = keeper
+        self._files = files
         self._damaged = damaged
         self._faults = faults
         self._buffers = [format.new_buffer(group) for group in range(len(format.layout.groups))]
@@ -72,10 +72,10 @@ class Writer:
         self.num_dropped += 1
         source.close()
 
-    def tidy(self, *, recount: bool) -> None:
+    def enforce_cap(self, *, recount: bool) -> None:
         """Queues an eviction down to the cap, and if asked a new count before it."""
         with self._changed:
-            self._queue["tidy", recount] = partial(self._tidy, recount=recount)
+            self._queue["enforce_cap", recount] = partial(self._enforce_cap, recount=recount)
             self._changed.notify()
 
     def stop(self) -> None:
@@ -111,17 +111,17 @@ class Writer:
             self._is_busy = True
             return self._queue.pop(next(iter(self._queue)))
 
-    def _tidy(self, *, recount: bool) -> None:
-        with self._keeper.locked():
+    def _enforce_cap(self, *, recount: bool) -> None:
+        with self._files.locked():
             if recount:
-                self._keeper.recount()
-            self._keeper.make_room(0)
+                self._files.recount()
+            self._files.make_room(0)
 
     def _save(self, keys: Keys, source: Source, queued_at: float) -> None:
         self._rests_until = queued_at + _BEHIND_SECONDS
         is_whole = False
         try:
-            with self._keeper.locked():
+            with self._files.locked():
                 is_whole = self._save_blocks(keys, source)
         finally:
             self.num_dropped += not is_whole
@@ -141,7 +141,7 @@ class Writer:
 
     def _save_entry(self, entry: Entry, source: Source) -> bool:
         path = self._folder.path_of(entry)
-        exists = self._keeper.touch(path)
+        exists = self._files.touch(path)
         if exists and path not in self._damaged:
             return True
         used = time.thread_time()
@@ -149,7 +149,7 @@ class Writer:
         if not source.copy(entry, self._format.sections(entry.group, file)):
             return False
         self._format.seal(entry, file)
-        self._keeper.add(entry, file, replaces=exists)
+        self._files.add(entry, file, replaces=exists)
         self._damaged.discard(path)
         self.written_bytes += len(file)
         self.failure = ""

@@ -5,7 +5,7 @@ import time
 
 from engine.kv.store.faults import Faults
 from engine.kv.store.folder import Folder, Usage
-from engine.kv.store.keeper import Keeper
+from engine.kv.store.lru_files import LruFiles
 from engine.kv.store.writer import Writer
 from kvrelay.internal.scheduling.stored_prefixes import StoredKeys, is_landmark, short_key
 
@@ -14,19 +14,19 @@ _MOST_SHARE = 0.005  # of one thread's time that goes on listing the folder
 _MOST_EXACT_BLOCKS = 1 << 16  # a store with more announces only its landmarks
 
 
-class Surveyor:
+class Scanner:
     """Lists the folder at the start, and again when another node has changed it.
 
     Requests never wait for it: a node finds a file by its name, whether it has announced it or not.
     """
 
     def __init__(
-        self, folder: Folder, keys: StoredKeys, keeper: Keeper, writer: Writer, faults: Faults
+        self, folder: Folder, keys: StoredKeys, files: LruFiles, writer: Writer, faults: Faults
     ) -> None:
         self.usage = Usage()  # as last read
         self._folder = folder
         self._keys = keys
-        self._keeper = keeper
+        self._files = files
         self._writer = writer
         self._faults = faults
         self._stopped = threading.Event()
@@ -39,17 +39,17 @@ class Surveyor:
         allowed_at = 0.0
         while not self._stopped.is_set():
             self.usage = self._folder.read_usage() or Usage()
-            if self.usage.changed_at != self._keeper.announced_at and time.monotonic() > allowed_at:
+            if self.usage.changed_at != self._files.scanned_up_to and time.monotonic() > allowed_at:
                 used = time.thread_time()
                 try:
-                    self._survey(self.usage)
+                    self._scan(self.usage)
                 except OSError as error:
                     self._faults.note(f"cannot be listed: {error.strerror}")
-                self._keeper.announced_at = self.usage.changed_at
+                self._files.scanned_up_to = self.usage.changed_at
                 allowed_at = time.monotonic() + (time.thread_time() - used) / _MOST_SHARE
             self._stopped.wait(_POLL_SECONDS)
 
-    def _survey(self, usage: Usage) -> None:
+    def _scan(self, usage: Usage) -> None:
         """Announces what is there, and has the totals corrected if they do not match it."""
         before = self._keys.copy()  # what this node writes from here on stays announced
         landmarks: set[int] = set()
@@ -70,4 +70,4 @@ class Surveyor:
         if latest is None or (
             latest.changed_at == usage.changed_at and latest.num_files != num_files
         ):
-            self._writer.tidy(recount=True)
+            self._writer.enforce_cap(recount=True)

@@ -39,11 +39,11 @@ class _Victim(NamedTuple):
     entry: Entry
 
 
-class Keeper:
+class LruFiles:
     """Only one thread uses it, and calls the other methods inside `locked`."""
 
     def __init__(self, folder: Folder, max_bytes: int, keys: StoredKeys, faults: Faults) -> None:
-        self.announced_at: int | None = None  # the `changed_at` up to which `keys` is right
+        self.scanned_up_to: int | None = None  # the `changed_at` at which `keys` was right
         self._folder = folder
         self._max_bytes = max_bytes
         self._keys = keys
@@ -163,12 +163,12 @@ class Keeper:
 
     def _count_change(self, size: int, num_files: int) -> None:
         usage = self.usage
-        was_announced = self.announced_at == usage.changed_at
+        was_scanned = self.scanned_up_to == usage.changed_at
         usage.size = max(usage.size + size, 0)
         usage.num_files = max(usage.num_files + num_files, 0)
         usage.changed_at = max(usage.clock, usage.changed_at + 1)
-        if was_announced:  # this node's own changes need no survey
-            self.announced_at = usage.changed_at
+        if was_scanned:  # this node's own changes need no scan
+            self.scanned_up_to = usage.changed_at
         self._write_usage()
 
     def _write_usage(self) -> None:
