@@ -19,6 +19,7 @@ class _Prefix(NamedTuple):
     keys: Keys
     tokens_left: int
     seconds_left: float
+    fetching: bool
 
 
 class Load(NamedTuple):
@@ -49,7 +50,7 @@ def take_snapshot(scheduler: Scheduler[Any]) -> Load:
         total_tokens=scheduler.slots.total_tokens,
         queue=_queue(jobs, cost),
         prefixes=tuple(
-            _Prefix(job.keys, job.tokens_left, job.seconds_left(cost))
+            _Prefix(job.keys, job.tokens_left, job.seconds_left(cost), job.needs_upstream)
             for job in can_lead
             if job.keys and not job.computed and not job.leader
         ),
@@ -119,5 +120,10 @@ def describe(load: Load, cost: Cost, now: float) -> NodeStatus:
         aged = order - AGEING * now
         status.queue.add(priority=priority, rank_seconds=aged, seconds=seconds, tenant=tenant)
     for prefix in load.prefixes:
-        status.coming.add(keys=prefix.keys, tokens=prefix.tokens_left, seconds=prefix.seconds_left)
+        status.coming.add(
+            keys=prefix.keys,
+            tokens=prefix.tokens_left,
+            seconds=prefix.seconds_left,
+            fetching=prefix.fetching,
+        )
     return status

@@ -63,6 +63,11 @@ class Job:
         return self.lease is not None and self.lease.cached < self.upstream_end and not self.fetched
 
     @property
+    def needs_upstream(self) -> bool:
+        """Whether it is fetching, or is planned to once it has a slot."""
+        return self.fetching if self.lease else 0 < self.upstream_end == self.begin
+
+    @property
     def blocked(self) -> bool:
         """Whether its next piece needs KV that has not come from the store or the link before."""
         if self.loading:

@@ -182,6 +182,7 @@ class ComingPrefix(_message.Message):
     SECONDS_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     MIN_SHARED_BLOCKS_FIELD_NUMBER: _builtins.int
+    FETCHING_FIELD_NUMBER: _builtins.int
     tokens: _builtins.int
     """What is left to do."""
     seconds: _builtins.float
@@ -189,6 +190,10 @@ class ComingPrefix(_message.Message):
     """If set, requests with a lower number do not wait for it."""
     min_shared_blocks: _builtins.int
     """A request that shares fewer keys gains nothing by waiting: the window that it needs is not coming."""
+    fetching: _builtins.bool
+    """It rests on KV that an earlier link of its chain has yet to send. Only the last link of another
+    chain waits for it, since two chains could otherwise wait for each other.
+    """
     @_builtins.property
     def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     def __init__(
@@ -199,10 +204,11 @@ class ComingPrefix(_message.Message):
         seconds: _builtins.float = ...,
         priority: _builtins.int | None = ...,
         min_shared_blocks: _builtins.int = ...,
+        fetching: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "priority", b"priority"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "keys", b"keys", "min_shared_blocks", b"min_shared_blocks", "priority", b"priority", "seconds", b"seconds", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "fetching", b"fetching", "keys", b"keys", "min_shared_blocks", b"min_shared_blocks", "priority", b"priority", "seconds", b"seconds", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__priority: _TypeAlias = _typing.Literal["priority"]  # noqa: Y015
     _WhichOneofArgType__priority: _TypeAlias = _typing.Literal["_priority", b"_priority"]  # noqa: Y015

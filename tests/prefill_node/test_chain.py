@@ -182,6 +182,7 @@ async def test_cancelling_frees_every_link(mesh):
         chain[0].gate.clear()
         call = prefill(chain, ENDS[3])
         await holding(chain, [128, 333, 500])
+        assert [node.load().coming[0].fetching for node in chain] == [False, True, True]
         call.cancel()
         await until(lambda: not any(node.open_calls() for node in chain))
         chain[0].gate.set()

@@ -99,7 +99,8 @@ class Ledger:
             priority = demand.priority if decodes else None
             min_shared = windows.min_shared_blocks(demand.tokens) if route.prefill else 0
             keys = demand.keys[: leg.end // BLOCK_TOKENS]
-            prefix = PendingPrefix(keys, new_tokens, ends_at, priority, min_shared)
+            fetching = not decodes and leg is not route.chain[0]
+            prefix = PendingPrefix(keys, new_tokens, ends_at, priority, min_shared, fetching)
         self._bookings[request_id] = _Booking(work, windows.kv_tokens(new_tokens), prefix)
         self._candidate = None
 
@@ -137,6 +138,7 @@ class Ledger:
                 ends_at=self._status_at + each.seconds,
                 priority=each.priority if each.HasField("priority") else None,
                 min_shared_blocks=each.min_shared_blocks,
+                fetching=each.fetching,
             )
             for each in self.status.coming
         ]

@@ -22,6 +22,7 @@ class PendingPrefix(NamedTuple):
     ends_at: float
     priority: int | None  # if set, requests with a lower number do not wait for it
     min_shared_blocks: int = 0  # a request that shares fewer cannot use it
+    fetching: bool = False  # from an earlier link. A pass that feeds a link does not wait for it
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
+from kvrelay.v1.node_pb2 import PassStatus
 from router.mesh.routing.candidate import Candidate, Demand
 from router.mesh.routing.estimate import HANDOVER_SECONDS, Leg, prefill_leg
 
@@ -200,7 +201,8 @@ def _survivor(
         if (each.request_id, each.end) == (call_id, end):
             left = node.cost.seconds(each.begin, end) * (1 - each.share)
             # It does not wait for that pass, as another request would. It is that pass.
-            wait = 0.0 if leg.awaits_leader else leg.wait_seconds
+            is_queued = leg.awaits_leader or each.state == PassStatus.STATE_COMPUTING
+            wait = 0.0 if is_queued else leg.wait_seconds
             return leg._replace(
                 cached_tokens=each.cached_tokens, wait_seconds=wait, compute_seconds=left
             )

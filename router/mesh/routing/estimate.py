@@ -164,10 +164,12 @@ def _leg(
 ) -> Leg:
     """Predicts what it takes the node to have the KV of positions [begin, end)."""
     keys = demand.keys[: end // BLOCK_TOKENS]
+    feeds_link = end < demand.tokens - 1
     leaders = [
         each
         for each in node.pending_prefixes
         if each.priority is None or each.priority <= demand.priority
+        if not (feeds_link and each.fetching)
     ]
     usable, load_seconds = node.stored.plan_load(keys, node.usable_blocks(keys), node.cost)
     blocks, leader = find_leader(keys, end, max(usable, begin // BLOCK_TOKENS), leaders)

@@ -4,7 +4,7 @@ import pytest
 
 from kvrelay.v1.node_pb2 import PassStatus
 from router.mesh.routing.candidate import BrokenChain
-from tests.router.mesh.test_policy import demand_of, node, route
+from tests.router.mesh.test_policy import KEYS, demand_of, node, route
 
 TOKENS = 6401
 
@@ -129,3 +129,17 @@ def test_a_chain_is_booked_on_every_link():
     # The same prompt again waits for the last link, which will have all of it.
     again = planned(ledgers)
     assert [(leg.node.address, leg.compute_seconds) for leg in again.chain] == [("b", 0)]
+
+
+@pytest.mark.parametrize("is_reported", [False, True])
+def test_a_second_question_waits_for_the_chain_that_has_its_document(is_reported):
+    """As a first link, "b" would not wait, and would compute the whole document again."""
+    ledgers = [prefill("a"), prefill("b")]
+    chain = planned(ledgers)
+    for ledger in ledgers:
+        ledger.book("call", demand_of(TOKENS), chain, 0)
+    if is_reported:
+        coming = {"keys": KEYS[:200], "tokens": 2000, "seconds": 2, "fetching": True}
+        ledgers[1] = prefill("b", coming=[coming], backlog=2)
+    idle = [prefill(name, per_token=0.0009) for name in "cdef"]
+    assert links([*ledgers, *idle], tokens=8000) == [("b", 7999)]
