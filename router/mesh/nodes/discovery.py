@@ -3,6 +3,7 @@
 import asyncio
 import ipaddress
 import socket
+from functools import lru_cache
 
 from kvrelay.internal.net.sockets import join_address
 
@@ -16,6 +17,13 @@ def is_literal(name: str) -> bool:
     except ValueError:
         return False
     return True
+
+
+@lru_cache(maxsize=4096)
+def is_loopback(name: str) -> bool:
+    """Whether the name means another node on each host. It resolves nothing."""
+    host, _ = _split(name)
+    return ipaddress.ip_address(host).is_loopback if is_literal(name) else host == "localhost"
 
 
 async def resolve(name: str) -> set[str]:

@@ -37,7 +37,11 @@ def _pairs(nodes: list[Node]) -> Iterator[tuple[Node, Node]]:
     ring = sorted(distinct.values(), key=lambda node: node.address)
     for distance in range(1, min(len(ring), _MOST_PEERS + 1)):
         for index, receiver in enumerate(ring):
-            yield ring[index - distance], receiver
+            sender = ring[index - distance]
+            if (
+                receiver.is_on_loopback or not sender.is_on_loopback
+            ):  # or it would call its own host
+                yield sender, receiver
 
 
 def _is_idle(node: Node) -> bool:

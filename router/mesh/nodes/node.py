@@ -22,6 +22,7 @@ from kvrelay.v1.node_pb2_grpc import NodeStub
 from kvrelay.v1.prefill_pb2 import TimeLinkRequest
 from kvrelay.v1.prefill_pb2_grpc import PrefillStub
 from router.errors import ShuttingDown
+from router.mesh.nodes import discovery
 from router.mesh.nodes.call import Call, Hung
 from router.mesh.nodes.expectation import Expectation, Role
 from router.mesh.nodes.ledger import Ledger
@@ -79,6 +80,11 @@ class Node:
     @property
     def failed_links(self) -> Mapping[str, str]:
         return self.ledger.links.failed_links
+
+    @property
+    def is_on_loopback(self) -> bool:
+        """Whether other nodes know it by an address that only its own host can use."""
+        return discovery.is_loopback(self.ledger.peer_address)
 
     def generate(self, request: DecodeRequest, span: Span) -> Call:
         return Call(self._decode.Generate(request, metadata=self._metadata + traces.metadata(span)))

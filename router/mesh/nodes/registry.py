@@ -61,11 +61,18 @@ class Registry:
         return [node.ledger.candidate() for node in distinct.values()]
 
     def broken_links(self) -> set[tuple[str, str]]:
-        """Returns the (sender, receiver) addresses of the links that are reported as failed."""
+        """Returns the (sender, receiver) addresses of the links that cannot be used.
+
+        Those are the ones reported as failed, and those from a prefill node on loopback to one that
+        is not, which would call its own host.
+        """
         failed = [(peer, node.address) for node in self for peer in node.failed_links]
-        prefills = self._ready("prefill") if failed else []
+        prefills = self._ready("prefill")
         named = {node.ledger.peer_address: node.address for node in prefills}
-        return {(named[peer], receiver) for peer, receiver in failed if peer in named}
+        reported = {(named[peer], receiver) for peer, receiver in failed if peer in named}
+        local = [node.address for node in prefills if node.is_on_loopback]
+        remote = [node.address for node in prefills if not node.is_on_loopback]
+        return reported.union(itertools.product(local, remote))
 
     def longest_sequence(self) -> int:
         """Returns the largest max_model_len of the decode nodes that are ready or may yet return.

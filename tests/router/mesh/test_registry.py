@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from kvrelay.v1.node_pb2 import NODE_ROLE_PREFILL, NODE_STATE_DRAINING
+from router.mesh.nodes.node import Node
 from tests.router.conftest import ANSWER, refusal, text_of
 from tests.support.scripted import hangs, until
 
@@ -131,3 +132,25 @@ async def test_a_burst_spreads_by_speed_and_nothing_is_counted_twice(rig):
     burst.cancel()
     with pytest.raises(asyncio.CancelledError):
         await burst
+
+
+@pytest.mark.parametrize(("advertised", "is_chained"), [("localhost:1", True), ("far:1", False)])
+async def test_a_node_on_another_host_is_never_told_to_call_loopback(
+    rig, monkeypatch, advertised, is_chained
+):
+    timed = []
+
+    async def time_link_from(receiver, sender):
+        timed.append(sender)
+
+    monkeypatch.setattr(Node, "time_link_from", time_link_from)
+    status = {"chains": True, "cost": {"per_token_seconds": 1}}
+    near = await rig.add("prefill", **status)
+    await rig.add("prefill", advertised_address=advertised, **status)
+    decode = await rig.add("decode", chains=True)
+    await rig.start(disaggregate="always")
+    await until(lambda: advertised in timed)
+    await asyncio.sleep(0.5)  # in which the link the other way has its turn
+    assert (near.address in timed) == is_chained
+    await rig.complete([5] * 200)
+    assert bool(decode.calls[0].request.prefill.chain) == is_chained
