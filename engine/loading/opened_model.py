@@ -41,6 +41,11 @@ class OpenedModel:
         dummy = settings.load_format == "dummy"
         checkpoint = Checkpoint.of(settings, weights=not dummy, check=supported_config)
         config = read_config(checkpoint.config)
+        if settings.has_int8_kv and any(each.attention.qkv_bias for each in config.decoder.layers):
+            log.warning(
+                "This model's keys have a bias, which can make --kv-cache-dtype int8 much less "
+                "exact. Compare its answers with and without the flag."
+            )
         source = RandomWeights() if dummy else Safetensors(checkpoint)
         if isinstance(source, Safetensors):
             config = config.with_decoder(_tied_as_stored(config.decoder, source))

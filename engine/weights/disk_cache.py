@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 # It also covers the layouts in packing.py and the rounding in formats/. It is part of a file's
 # name, so a release of version 1, which sets modification times, never touches these files.
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _TRAILER = struct.Struct("<8sI16sQ")
 _MAGIC = b"kvrelay\0"
 _SUFFIX = ".kvrelay"

@@ -14,7 +14,9 @@ from engine.weights.formats.stored import Stored
 from engine.weights.sources.source import Source
 
 _PIECE_WEIGHTS = 1 << 19  # converted at once, which keeps the temporaries in a core's cache
-_SAMPLE_ROWS = 256  # at each end of a matrix, from which its inputs' scales are estimated
+# The inputs' scales are estimated from so many rows at a matrix's end, and as many in bands.
+_SAMPLE_ROWS = 256
+_SAMPLE_BANDS = 8
 
 
 def held_formats(
@@ -96,9 +98,10 @@ class MatrixReader:
             return torch.ones(self.matrix.inputs)
         rows = torch.arange(self.matrix.outputs)
         last_part = rows[-self.matrix.parts[-1][1] :]
-        first_rows = self._floats(rows[:_SAMPLE_ROWS])
+        bands = (band[: _SAMPLE_ROWS // _SAMPLE_BANDS] for band in rows.chunk(_SAMPLE_BANDS))
+        spread_rows = torch.cat([self._floats(band) for band in bands])
         last_rows = self._floats(last_part[-_SAMPLE_ROWS:])
-        return input_scales(first_rows, last_rows)
+        return input_scales(spread_rows, last_rows)
 
     def _floats(self, rows: Tensor) -> Tensor:
         return as_floats(self._read(rows, WeightFormat.FLOAT32), self.matrix.inputs)

@@ -10,6 +10,8 @@ import torch
 
 from decode_node.settings import DecodeSettings
 from engine.loading.loader import load_model
+from engine.loading.opened_model import OpenedModel
+from engine.settings import DeviceSettings
 from kvrelay.internal.errors import SetupError
 from prefill_node.settings import PrefillSettings
 from tests.decode_node.test_service import decode_node, prefill_node
@@ -93,3 +95,10 @@ async def test_the_reference_serves_it_too(load, check):
 def test_ipex_refuses_it_by_name(load):
     with pytest.raises(SetupError, match="ipex cannot read --kv-cache-dtype int8"):
         load(kv_cache_dtype="int8", kernels="ipex")
+
+
+@pytest.mark.parametrize(("family", "warns"), [("qwen2", True), ("llama", False)])
+def test_keys_with_a_bias_get_a_warning(tmp_path, caplog, family, warns):
+    folder = save_tiny(tmp_path, family)
+    OpenedModel.of(DeviceSettings(model=str(folder), kv_cache_dtype="int8"))
+    assert ("keys have a bias" in caplog.text) == warns

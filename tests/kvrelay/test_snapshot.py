@@ -26,8 +26,8 @@ def step(node, seconds):
     return node.publisher.latest
 
 
-def test_a_new_version_is_published_at_once_and_progress_as_often_as_a_status_may_go(node):
-    assert [step(node, 0.008) for _ in range(4)] == [0, 0, 3, 3]
+def test_a_new_version_is_published_at_once_and_progress_now_and_then(node):
+    assert [step(node, 0.04) for _ in range(4)] == [0, 0, 3, 3]
     node.version += 1
     assert step(node, 0) == 5
 

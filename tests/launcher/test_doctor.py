@@ -64,7 +64,7 @@ def test_a_whole_report_needs_no_weights_and_tells_no_secret(tmp_path):
     flags = ["--context=100", "--device=cuda", "--kernels=torch"]
     _, text = doctor(model, *flags, HOME=str(tmp_path), **secrets, **gpu_stand_in.environment())
     assert f"CPU kernels ({_native.builds()[0]})" in text
-    assert len(re.findall(r" (\d\d) of \1 agree", text)) == 11, text
+    assert len(re.findall(r" (\d\d) of \1 agree", text)) == 14, text
     assert "~/model" in text
     assert "Estimated room on the GPU" in text
     assert not any(private in text for private in ("hunter2", str(tmp_path)))

@@ -60,7 +60,10 @@ class _CutWeight:
         return self.whole.format
 
     def read(self, rows: Tensor, format: WeightFormat) -> Held:
-        """Cuts after rounding, and between groups, so the values are those of the whole weight."""
+        """Cuts after rounding, and between groups, so the values are those of the whole weight.
+
+        Rotated formats are made from the cut's floats instead.
+        """
         rows = rows + self.cut.outputs.start
         inputs = self.cut.inputs
         held = self.whole.read(rows, format)

@@ -51,14 +51,14 @@ class Rotated(NamedTuple):
         return rotate(self.integers() * scales) * self.input_scales
 
 
-def input_scales(first_rows: Tensor, last_rows: Tensor) -> Tensor:
+def input_scales(spread_rows: Tensor, last_rows: Tensor) -> Tensor:
     """Estimates how to even out a matrix's columns, from some of its rows and no calibration data.
 
     An input that is always large tends to meet small weights, and its column needs fine steps. Of
-    fused parts, the last (values, or `up`) shows that best. The first rows only keep a column that
-    is empty there from swamping the others.
+    fused parts, the last (values, or `up`) shows that best. Rows from all over the matrix only
+    keep a column that is empty there from swamping the others.
     """
-    squares = _column_squares(last_rows) + _column_squares(first_rows) / 64
+    squares = _column_squares(last_rows) + _column_squares(spread_rows) / 64
     sizes = (squares / squares.median().clamp(min=_SMALLEST_SCALE)).sqrt()
     return sizes.clamp(1 / _MOST_SPREAD, _MOST_SPREAD)
 
@@ -138,8 +138,12 @@ def _join_halves(columns: Tensor) -> Tensor:
 
 
 def _column_squares(rows: Tensor) -> Tensor:
-    """Returns each column's mean square, with every row scaled to one length."""
-    return functional.normalize(rows, dim=1, eps=_SMALLEST_SCALE).square().mean(0)
+    """Returns each column's mean square, with no row counting for more than an average one."""
+    rows = rows.double()  # Dead rows can be as small as 1e-25, whose square float32 cannot hold.
+    lengths = rows.norm(dim=1, keepdim=True)
+    average = lengths.square().mean().sqrt().clamp(min=_SMALLEST_SCALE)
+    squares: Tensor = (rows / lengths.maximum(average)).square().mean(0)
+    return squares.float()
 
 
 @functools.cache

@@ -112,7 +112,7 @@ def test_a_change_to_packing_comes_with_a_new_format_version():
     source = SimpleNamespace(open=lambda *_: Floats(weight.__getitem__))
     readers = [MatrixReader(source, Matrix((("w", 70),), 45), format) for format in formats]
     packed = b"".join(piece for reader in readers for piece in pack(reader))
-    assert (disk_cache.FORMAT_VERSION, xxhash.xxh3_64_hexdigest(packed)) == (3, "ddce8b76a11784b5")
+    assert (disk_cache.FORMAT_VERSION, xxhash.xxh3_64_hexdigest(packed)) == (4, "ddce8b76a11784b5")
 
 
 @pytest.mark.parametrize(("bits", "digest"), [(8, "dfc024b9eb6d09f8"), (4, "ef89ff0348654102")])
@@ -128,7 +128,7 @@ def test_so_does_a_change_to_the_layout_of_rotated_weights(bits, digest):
         codes[rows], levels[rows] if bits == 4 else None, scales[rows], torch.arange(320.0)
     )
     packed = b"".join(pack(reader))
-    assert (disk_cache.FORMAT_VERSION, xxhash.xxh3_64_hexdigest(packed)) == (3, digest)
+    assert (disk_cache.FORMAT_VERSION, xxhash.xxh3_64_hexdigest(packed)) == (4, digest)
 
 
 def load(model, cache):

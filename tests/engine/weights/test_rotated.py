@@ -49,13 +49,21 @@ def test_a_column_of_small_weights_gets_fine_steps(format):
     assert errors[9] < 1.3 * errors.median()
 
 
-def test_a_column_that_is_empty_in_the_last_rows_does_not_spoil_the_others():
+@pytest.mark.parametrize("alive", [slice(0, 300), slice(300, 600)], ids=["first", "middle"])
+def test_columns_that_are_empty_in_most_rows_do_not_spoil_the_others(alive):
+    weight = randn(900, 512)
+    weight[:, :8] = 0
+    weight[alive, :8] = randn(300, 8, seed=1)
+    assert (rounded(weight, INT8) - weight).norm() < 0.01 * weight.norm()
+
+
+@pytest.mark.parametrize("size", [0, 1e-25, 1e-38])
+@pytest.mark.parametrize("dead", [slice(-7, -6), slice(-256, None)], ids=["one", "all the last"])
+def test_dead_rows_do_not_spoil_the_others(dead, size):
+    """Granite's experts have rows of 1e-25."""
     weight = randn(600, 256)
-    weight[300:, 9] = 0
-    weight[7] = 0
-    actual = rounded(weight, INT8)
-    assert (actual - weight).norm() < 0.01 * weight.norm()
-    assert not actual[7].any()
+    weight[dead] *= size
+    assert (rounded(weight, INT8) - weight).norm() < 0.008 * weight.norm()
 
 
 @pytest.mark.parametrize("bits", [8, 4])

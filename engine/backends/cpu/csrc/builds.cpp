@@ -22,7 +22,7 @@ extern const Kernels portable_kernels, avx2_kernels, avx_vnni_kernels, avx512_ke
 namespace {
 
 #if defined(__x86_64__)
-bool has_avx_vnni() {
+[[maybe_unused]] bool has_avx_vnni() {
   unsigned eax, ebx, ecx, edx;
   return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & 1u << 4;
 }
@@ -50,7 +50,9 @@ std::vector<Build> find_builds() {
   if (bf16 && request_amx()) builds.push_back({"amx", &amx_kernels});
   if (bf16) builds.push_back({"avx512_bf16", &avx512_bf16_kernels});
   if (vnni) builds.push_back({"avx512_vnni", &avx512_vnni_kernels});
+#if defined(KVRELAY_AVX_VNNI)
   if (avx2 && has_avx_vnni()) builds.push_back({"avx_vnni", &avx_vnni_kernels});
+#endif
   if (avx512) builds.push_back({"avx512", &avx512_kernels});
   if (avx2) builds.push_back({"avx2", &avx2_kernels});
 #endif

@@ -28,7 +28,7 @@ struct MixtureShape {
   long inputs, outputs;  // of whichever matrix has more
 };
 
-// The arrays of kernels/experts.h. Without `memory` it only counts their bytes.
+// The arrays of kernels/linear/experts.h. Without `memory` it only counts their bytes.
 struct MixtureScratch {
   struct ExpertRows {
     long expert;

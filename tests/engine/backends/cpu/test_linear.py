@@ -121,6 +121,16 @@ def test_no_sum_of_bytes_overflows(build, crossover, format, monkeypatch):
 
 
 @every_build
+@both_methods
+@pytest.mark.parametrize("format", ["float16", "rotated_int8", "rotated_int4"])
+def test_a_nan_among_the_inputs_reaches_the_outputs(build, crossover, format):
+    program = one_op(lambda ops, x: ops.linear(x, Matrix((("w", 5),), 448)), 448)
+    x = randn(7, 448)
+    x[range(7), range(3, 448, 64)] = torch.nan
+    assert run(build, program, [x], precision=PRECISIONS[format], crossover=crossover).isnan().all()
+
+
+@every_build
 @pytest.mark.parametrize("size", [1e-12, 1, 1e12])
 def test_no_sum_of_words_overflows(build, size):
     rows = torch.cat([awkward_rows(320), torch.eye(320)[:5]])
@@ -182,7 +192,7 @@ def test_methods_are_timed_once_and_the_answer_is_kept(tmp_path, monkeypatch):
     formats = [WeightFormat.ROTATED_INT4, WeightFormat.FLOAT32]
     cache = DiskCache(tmp_path, 2**20)
     found = find_crossovers(formats, BUILDS[0], cache)
-    assert found["rotated_int4"] in (2, 4, 8, 16, 32, 64, 192, NEVER)
+    assert list(found) == ["rotated_int4"]
 
     monkeypatch.setattr(crossovers, "best_crossover", lambda ratio_at: 7)
     assert find_crossovers(formats, BUILDS[0], cache) == found

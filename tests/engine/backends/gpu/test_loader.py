@@ -18,6 +18,7 @@ from engine.loading.self_check import Check, check_kernels
 from engine.loading.targets import gpu as gpu_target
 from engine.models import record_model
 from engine.settings import DeviceSettings
+from engine.weights.formats.format import WeightFormat
 from engine.weights.formats.precision import Precision
 from engine.weights.sources.source import RandomWeights
 from kvrelay.internal.errors import SetupError
@@ -27,7 +28,9 @@ from tests.support.gpu_stand_in.device import StandIn
 
 class SavedInInt4(RandomWeights):
     def open(self, name, shape, index=None):
-        return replace(super().open(name, shape, index), format="int4" if "mlp" in name else None)
+        return replace(
+            super().open(name, shape, index), format=WeightFormat.INT4 if "mlp" in name else None
+        )
 
 
 @pytest.fixture

@@ -31,7 +31,6 @@ class Tiles {
   INLINE void load(const void* from, long stride) {
     asm volatile("tileloadd (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "i"(t) : "memory");
   }
-  // For data that is read once before it would leave L1 anyway.
   template <int t>
   INLINE void store(void* to, long stride) {
     asm volatile("tilestored %%tmm%c2, (%0,%1,1)" ::"r"(to), "r"(stride), "i"(t) : "memory");

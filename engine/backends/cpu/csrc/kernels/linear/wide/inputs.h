@@ -6,7 +6,14 @@
 
 namespace kvrelay::KVRELAY_BUILD {
 
+// Squares are summed in float32, so inputs must lie between about 1e-15 and 1e18 in norm.
 constexpr float kSmallestScale = 1e-30f;
+
+// The larger of two sizes. It compares their bits, so that a NaN wins and reaches the result.
+INLINE F32 larger(F32 a, F32 b) { return (U32)a > (U32)b ? a : b; }
+INLINE float largest_of(F32 sizes) {
+  return std::max(reduce(sizes, [](F32 a, F32 b) { return larger(a, b); }), kSmallestScale);
+}
 
 template <int distance>
 INLINE F32 swap_lanes(F32 x) {
@@ -16,8 +23,8 @@ INLINE F32 swap_lanes(F32 x) {
 // The step that takes the largest of a group to 127.
 inline float byte_step(const F32* x, long size) {
   F32 largest{};
-  for (long i = 0; i < size / kLanes; i++) largest = max(largest, abs(x[i]));
-  return std::max(max_of(largest), kSmallestScale) / 127;
+  for (long i = 0; i < size / kLanes; i++) largest = larger(largest, abs(x[i]));
+  return largest_of(largest) / 127;
 }
 
 // Rounds a run's values, times `inverse`, into its codes. Returns those, summed lane by lane.
@@ -93,9 +100,9 @@ inline void round_group(const F32* x, long size, float factor, WideInputs<OctetD
   F32 steps[kWideVectors / kVectors], coarsest{};
   for (long r = 0; r < runs; r++) {
     steps[r] = finest_steps(x + r * kVectors);
-    coarsest = max(coarsest, steps[r]);
+    coarsest = larger(coarsest, steps[r]);
   }
-  const float unit = std::max(max_of(coarsest), kSmallestScale) / kMostUnits;
+  const float unit = largest_of(coarsest) / kMostUnits;
   for (long r = 0; r < runs; r++) {
     OctetDot::Run& run = to.runs[r];
     const I32 units = (I32)(steps[r] * (1 / unit) + (kRounder + 1)) & 0xffff;  // never too few
