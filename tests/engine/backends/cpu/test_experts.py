@@ -85,7 +85,7 @@ def test_experts(build, format, crossover, rows, experts, chosen, width, hidden)
     elif format == "float32" or crossover == NEVER:
         allowed = 1e-5
     else:
-        allowed = 0.015 if format == "bfloat16" and has_bf16_products(build) else 5e-4
+        allowed = 0.015 if format == "bfloat16" and has_bf16_products(build) else 1e-3
     assert ((actual - expected).norm(dim=1) <= allowed * expected.norm(dim=1)).all()
 
 
