@@ -97,6 +97,9 @@ class CommonSettings:
         "Changes to config.json, as JSON, such as RoPE scaling or max_position_embeddings.",
         parse=parse_overrides,
     )
+    task: Literal["auto", "generate", "embed", "score"] = flag(
+        "auto", "What the model is used for. auto goes by its files."
+    )
     load_format: Literal["auto", "dummy"] = flag(
         "auto", "dummy makes random weights from config.json, for benchmarks only."
     )

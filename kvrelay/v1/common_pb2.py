@@ -24,21 +24,21 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvrelay/v1/common.proto\x12\nkvrelay.v1\"X\n\x0b\x46ingerprint\x12\x0e\n\x06\x63onfig\x18\x01 \x01(\t\x12\x11\n\ttokenizer\x18\x02 \x01(\t\x12\x0f\n\x07weights\x18\x03 \x01(\t\x12\x15\n\rweight_sample\x18\x04 \x01(\t\"M\n\x0cNodeIdentity\x12\x0f\n\x07\x62oot_id\x18\x01 \x01(\t\x12,\n\x0b\x66ingerprint\x18\x02 \x01(\x0b\x32\x17.kvrelay.v1.Fingerprint\",\n\x07Logprob\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\"V\n\rTokenLogprobs\x12#\n\x06\x63hosen\x18\x01 \x01(\x0b\x32\x13.kvrelay.v1.Logprob\x12 \n\x03top\x18\x02 \x03(\x0b\x32\x13.kvrelay.v1.Logprob*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvrelay/v1/common.proto\x12\nkvrelay.v1\"i\n\x0b\x46ingerprint\x12\x0e\n\x06\x63onfig\x18\x01 \x01(\t\x12\x11\n\ttokenizer\x18\x02 \x01(\t\x12\x0f\n\x07weights\x18\x03 \x01(\t\x12\x15\n\rweight_sample\x18\x04 \x01(\t\x12\x0f\n\x07\x65ncoder\x18\x05 \x01(\t\"M\n\x0cNodeIdentity\x12\x0f\n\x07\x62oot_id\x18\x01 \x01(\t\x12,\n\x0b\x66ingerprint\x18\x02 \x01(\x0b\x32\x17.kvrelay.v1.Fingerprint\",\n\x07Logprob\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\"V\n\rTokenLogprobs\x12#\n\x06\x63hosen\x18\x01 \x01(\x0b\x32\x13.kvrelay.v1.Logprob\x12 \n\x03top\x18\x02 \x03(\x0b\x32\x13.kvrelay.v1.Logprob*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvrelay.v1.common_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FINISHREASON']._serialized_start=342
-  _globals['_FINISHREASON']._serialized_end=437
+  _globals['_FINISHREASON']._serialized_start=359
+  _globals['_FINISHREASON']._serialized_end=454
   _globals['_FINGERPRINT']._serialized_start=39
-  _globals['_FINGERPRINT']._serialized_end=127
-  _globals['_NODEIDENTITY']._serialized_start=129
-  _globals['_NODEIDENTITY']._serialized_end=206
-  _globals['_LOGPROB']._serialized_start=208
-  _globals['_LOGPROB']._serialized_end=252
-  _globals['_TOKENLOGPROBS']._serialized_start=254
-  _globals['_TOKENLOGPROBS']._serialized_end=340
+  _globals['_FINGERPRINT']._serialized_end=144
+  _globals['_NODEIDENTITY']._serialized_start=146
+  _globals['_NODEIDENTITY']._serialized_end=223
+  _globals['_LOGPROB']._serialized_start=225
+  _globals['_LOGPROB']._serialized_end=269
+  _globals['_TOKENLOGPROBS']._serialized_start=271
+  _globals['_TOKENLOGPROBS']._serialized_end=357
 # @@protoc_insertion_point(module_scope)

@@ -57,6 +57,7 @@ class Fingerprint(_message.Message):
     TOKENIZER_FIELD_NUMBER: _builtins.int
     WEIGHTS_FIELD_NUMBER: _builtins.int
     WEIGHT_SAMPLE_FIELD_NUMBER: _builtins.int
+    ENCODER_FIELD_NUMBER: _builtins.int
     config: _builtins.str
     """The architecture's settings, RoPE included."""
     tokenizer: _builtins.str
@@ -67,6 +68,8 @@ class Fingerprint(_message.Message):
     """The first 4 KiB of every tensor, which a router with the files at hand can afford to read.
     Empty for random weights.
     """
+    encoder: _builtins.str
+    """The task and the pooling of a model that embeds or scores. Empty for one that generates."""
     def __init__(
         self,
         *,
@@ -74,10 +77,11 @@ class Fingerprint(_message.Message):
         tokenizer: _builtins.str = ...,
         weights: _builtins.str = ...,
         weight_sample: _builtins.str = ...,
+        encoder: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "tokenizer", b"tokenizer", "weight_sample", b"weight_sample", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "encoder", b"encoder", "tokenizer", b"tokenizer", "weight_sample", b"weight_sample", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

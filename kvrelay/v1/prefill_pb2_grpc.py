@@ -49,6 +49,11 @@ class PrefillStub:
                 request_serializer=kvrelay_dot_v1_dot_prefill__pb2.FillerRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_prefill__pb2.FillerResponse.FromString,
                 _registered_method=True)
+        self.Encode = channel.unary_unary(
+                '/kvrelay.v1.Prefill/Encode',
+                request_serializer=kvrelay_dot_v1_dot_prefill__pb2.EncodeRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_prefill__pb2.EncodeResponse.FromString,
+                _registered_method=True)
 
 
 class PrefillServicer:
@@ -83,6 +88,19 @@ class PrefillServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Encode(self, request, context):
+        """Runs inputs through a model that embeds or scores. A router cuts a large request into calls of
+        a few thousand tokens, and keeps several open, so the node may pack the inputs of any calls into
+        one pass. Calls wait in the same order as prompts. Cancelling one drops what is left of it.
+
+        Fails with FAILED_PRECONDITION for another identity, INVALID_ARGUMENT for a malformed request or
+        a model that generates, OUT_OF_RANGE for an input longer than the node's max_model_len,
+        RESOURCE_EXHAUSTED when its queue is full, and ABORTED while it drains.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_PrefillServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -100,6 +118,11 @@ def add_PrefillServicer_to_server(servicer, server):
                     servicer.Filler,
                     request_deserializer=kvrelay_dot_v1_dot_prefill__pb2.FillerRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_prefill__pb2.FillerResponse.SerializeToString,
+            ),
+            'Encode': grpc.unary_unary_rpc_method_handler(
+                    servicer.Encode,
+                    request_deserializer=kvrelay_dot_v1_dot_prefill__pb2.EncodeRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_prefill__pb2.EncodeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -183,6 +206,33 @@ class Prefill:
             '/kvrelay.v1.Prefill/Filler',
             kvrelay_dot_v1_dot_prefill__pb2.FillerRequest.SerializeToString,
             kvrelay_dot_v1_dot_prefill__pb2.FillerResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Encode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.Prefill/Encode',
+            kvrelay_dot_v1_dot_prefill__pb2.EncodeRequest.SerializeToString,
+            kvrelay_dot_v1_dot_prefill__pb2.EncodeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -130,9 +130,10 @@ _REFUSED = {
     "there is no LoRA. Merge the adapter into the weights, and serve those": """
         enable-lora lora-modules= default-mm-loras= qlora-adapter-name-or-path=
         enable-prompt-adapter prompt-adapters=""",
-    "only text generation is served, not embeddings, scores, images or audio": """
-        task=auto|generate runner=auto|generate convert=auto|none pooler-config=
-        override-pooler-config= enable-prompt-embeds enable-mm-embeds mm-encoder-only
+    "the model's files say whether it embeds or scores, and how it pools. --task overrules": """
+        runner=auto|generate|pooling convert=auto|none pooler-config= override-pooler-config=""",
+    "only text is served, not images or audio": """
+        enable-prompt-embeds enable-mm-embeds mm-encoder-only
         ec-transfer-config= ec-events-config= ec-manager-config= diffusion-config=""",
     "the tokenizer and config.json always come from MODEL, in Hugging Face's format": """
         tokenizer=MODEL tokenizer-revision=REVISION tokenizer-mode=auto|hf|slow skip-tokenizer-init

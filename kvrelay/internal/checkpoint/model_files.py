@@ -18,6 +18,10 @@ SMALL_FILES = [
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "[0-9]_*/config.json",  # of sentence-transformers' modules, such as 1_Pooling
     *QUANTIZATION_FILES,
 ]
 # Of a model without an index. AutoGPTQ names the file for its bits and its group size.

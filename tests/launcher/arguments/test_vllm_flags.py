@@ -31,7 +31,7 @@ NAMES = FlagNames(dataclasses.fields(ServeSettings))
         ("m --api-key a ' ' '--port 1'", {"api_key": ("a",), "port": 1}),
         ("m --port 1 --port 2 --log-level INFO", {"port": 2}),
         ("m --kv-cache-memory 4G", {"kv_cache_memory_bytes": 4 << 30}),
-        ("m --tokenizer m --tokenizer-revision main --seed 0 --task generate", {}),
+        ("m --tokenizer m --tokenizer-revision main --seed 0 --runner pooling", {}),
         ("m --structured-outputs-config.backend xgrammar --allowed-methods '[\"*\"]'", {}),
     ],
 )
@@ -74,7 +74,7 @@ def test_a_warning_follows_the_log_format():
     [
         ("m -pp 2", "-pp is refused: a model is not split"),
         ("m --lora-modules a=b c=d", "--lora-modules is refused: there is no LoRA"),
-        ("m --task embed", "not embeddings"),
+        ("m --convert embed", "--task overrules"),
         ("m --tokenizer other", "--tokenizer is refused"),
         ("m --revision v2 --tokenizer-revision main", "--tokenizer-revision is refused"),
         ("m --ssl-cert-reqs 2", "--ssl-cert-reqs is refused"),
