@@ -82,6 +82,9 @@ class RouterSettings(CommonSettings):
     trust_special_tokens: bool = flag(
         False, "Let a special token that is spelt out in a user's or a tool's text be that token."
     )
+    auto_truncate: bool = flag(
+        False, "Cut the end off an input that is too long to embed or to rerank, and not refuse it."
+    )
     tool_call_parser: str | None = flag(
         None, "How the model writes tool calls, such as hermes. Default: as its template shows."
     )

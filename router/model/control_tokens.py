@@ -32,6 +32,10 @@ class ControlTokens:
         others = {name: _seamed(variables[name], self._any) for name in ("tools", "documents")}
         return variables | others | {"messages": messages}
 
+    def seamed(self, text: str) -> str:
+        """Returns an untrusted text with a seam in every control token."""
+        return str(_seamed(text, self._any))
+
     def _message(self, message: Json) -> Json:
         if message["role"] == "system":
             return message

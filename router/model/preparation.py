@@ -9,6 +9,7 @@ from router.errors import InvalidRequest
 from router.model.preprocessing import checked_grammar, validate
 from router.model.served_model import Model
 from router.requests.chat import Chat
+from router.requests.encoding import EncodeOptions, Inputs
 from router.requests.options import Options
 from router.requests.request import Arrival, Prompt, ValidRequest
 from router.requests.schema import Schema
@@ -17,6 +18,7 @@ S = TypeVar("S", bound=Schema)
 
 # Parses a front's raw request. It must pickle, as a `partial` of a module's function does.
 Reader = Callable[[], tuple[Options, Sequence[Prompt]]]
+EncodeReader = Callable[[], EncodeOptions]
 
 # The fields of any body that hold its prompt. As objects, they take many times the body's size.
 _PROMPT_FIELDS = {"prompt", "messages", "input", "system", "documents"}
@@ -52,6 +54,14 @@ def with_grammar(model: Model, prepared: Prepared) -> Prepared:
     grammar = checked_grammar(model, prepared.chat or "", prepared.requests[0])
     requests = [replace(request, grammar=grammar) for request in prepared.requests]
     return Prepared(requests, prepared.chat, lacks_grammar=False)
+
+
+def prepare_inputs(model: Model, *, read: EncodeReader, limit: int) -> tuple[EncodeOptions, Inputs]:
+    """Parses, checks and tokenises a request to embed or to score."""
+    options = read()
+    assert model.encoder
+    inputs = model.encoder.tokenize(options, limit)
+    return options.without_texts(), inputs
 
 
 def _without_prompt(body: S) -> S:

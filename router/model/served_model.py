@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.checkpoint.limits import text_model
+from kvrelay.internal.checkpoint.task import Task, encoder_spec
 from kvrelay.internal.checkpoint.weight_files import sample_digest
 from kvrelay.internal.grammar.compiler import Grammars
 from kvrelay.v1.common_pb2 import Fingerprint
 from router.errors import ContextExceeded, InvalidRequest, NotFound
 from router.model.control_tokens import SEAM, ControlTokens
 from router.model.dialect import Dialect, read_back
+from router.model.encoder import Encoder
 from router.model.long_text import decode_in_slices
 from router.model.sampling_defaults import sampling_defaults
 from router.model.template import ChatTemplate
@@ -45,14 +47,17 @@ class Model:
     vocab_size: int
     eos_token_ids: frozenset[int]
     max_positions: int | None
+    encoder: Encoder | None  # None if it generates
 
     @classmethod
     def load(cls, settings: RouterSettings) -> "Model":
         checkpoint = Checkpoint.of(settings, weights=False)
+        spec = encoder_spec(checkpoint, settings.task)
         fingerprint = Fingerprint(
             config=checkpoint.config_digest(),
             tokenizer=checkpoint.tokenizer_digest(),
             weight_sample="" if settings.load_format == "dummy" else sample_digest(checkpoint),
+            encoder=spec.fingerprint() if spec else "",
         )
         tokenizer = Tokenizer.load(checkpoint)
         grammars = Grammars(checkpoint)
@@ -75,7 +80,8 @@ class Model:
             sampling=sampling_defaults(checkpoint, settings),
             vocab_size=grammars.vocab_size,
             eos_token_ids=grammars.eos_token_ids,
-            max_positions=text_model(checkpoint.config).context_limit,
+            max_positions=spec.max_tokens if spec else text_model(checkpoint.config).context_limit,
+            encoder=Encoder(spec, checkpoint, tokenizer, settings) if spec else None,
         )
         if template or tool_template:
             dialect = read_back.checked(dialect, model.render, named=bool(parsers[0]))
@@ -88,6 +94,10 @@ class Model:
     def name(self) -> str:
         """The name that replies and metrics carry."""
         return self.names[0]
+
+    @property
+    def task(self) -> Task:
+        return self.encoder.spec.task if self.encoder else "generate"
 
     def find_control_tokens(self) -> ControlTokens:
         """Returns the special tokens, and any other that the template frames a turn with.

@@ -89,6 +89,14 @@ class Tokenizer:
         token_ids: list[int] = encoding.ids
         return token_ids
 
+    def encode_pair(self, first: str, second: str) -> tuple[list[int], list[int]]:
+        """Returns the token ids of two short texts with the special tokens, and their types."""
+        if _LIBRARY_COMPILES:
+            encoding = self._backend.encode((first, second))
+        else:
+            encoding = self._backend.encode(first, second)
+        return encoding.ids, encoding.type_ids
+
     def encode_pieces(self, pieces: list[str], *, add_special_tokens: bool) -> list[int]:
         """Returns the token ids of a text in pieces. No token spans two of them."""
         token_ids = self.encode(pieces[0], add_special_tokens=add_special_tokens)

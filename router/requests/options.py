@@ -19,6 +19,7 @@ _Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 MAX_N = 128
 LOWEST_PRIORITY = 2**31 - 1
+Priority = Annotated[int, Field(ge=-(2**31), le=LOWEST_PRIORITY)]
 _MAX_BIASES = 4096
 
 
@@ -52,7 +53,7 @@ class Options(SamplingOptions):
     return_progress: bool = False  # a stream tells how far its prompt is
     add_special_tokens: bool | None = None  # by default, only where no template writes its own BOS
     truncate_prompt_tokens: int | None = Field(None, ge=-1)  # keeps the last; -1 is all that fit
-    priority: int = Field(0, ge=-(2**31), le=LOWEST_PRIORITY)
+    priority: Priority = 0
     cache_salt: _ShortText = ""
 
     @property

@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from opentelemetry.trace import Span, SpanKind
 
@@ -14,6 +13,7 @@ from kvrelay.v1.decode_pb2 import Tokens
 from router.errors import ApiError, Internal
 from router.mesh.dispatch.first_token import FirstToken
 from router.requests.request import Arrival, ValidRequest
+from router.requests.schema import Json
 from router.telemetry.metrics import Metrics
 
 logger = logging.getLogger(__name__)
@@ -39,13 +39,13 @@ def report_refusal(metrics: Metrics, arrival: Arrival, error: ApiError) -> None:
     logger.info("Request %(request_id)s: %(status)d %(outcome)s", fields)
 
 
-class Report:
-    def __init__(self, metrics: Metrics, request: ValidRequest, first_token: FirstToken) -> None:
+class RequestReport:
+    """What is told of every request that goes to the nodes."""
+
+    def __init__(self, metrics: Metrics, arrival: Arrival, prompt_tokens: int) -> None:
         self._metrics = metrics
-        self._arrival = request.arrival
-        self._prompt_tokens = len(request.prompt_token_ids)
-        self._first_token = first_token
-        self._output_tokens = 0
+        self._arrival = arrival
+        self._prompt_tokens = prompt_tokens
         self._ttft = 0.0  # seconds from arrival to the first token, once it has come
         self._latency = 0.0  # and to the latest token
         self._outcome = "abort"
@@ -71,6 +71,47 @@ class Report:
             finally:
                 self._count_end(status)
                 self._log_end(status, span)
+
+    def _count_end(self, status: int) -> None:
+        metrics = self._metrics
+        gauge = metrics.running if self._ttft else metrics.waiting
+        gauge.dec()
+        metrics.requests.labels(status).inc()
+        if self._outcome in metrics.finished:
+            metrics.finished[self._outcome].inc()
+        if status == 200:
+            metrics.e2e_latency.observe(self._latency)
+            metrics.prompt_length.observe(self._prompt_tokens)
+
+    def _log_end(self, status: int, span: Span) -> None:
+        """Writes the request's log line, and gives its span the same fields."""
+        rest_of_line, details = self._details()
+        line = "Request %(request_id)s: %(status)d %(outcome)s after %(seconds).2f s" + rest_of_line
+        fields: Json = {
+            "request_id": self._arrival.id,
+            "status": status,
+            "outcome": self._outcome,
+            "seconds": self._arrival.age_seconds,
+            "prompt_tokens": self._prompt_tokens,
+            **details,
+        }
+        if span.is_recording():
+            span.set_attributes({f"kvrelay.{name}": value for name, value in fields.items()})
+            fields["trace_id"] = f"{span.get_span_context().trace_id:032x}"
+        logger.info(line, fields)
+
+    def _details(self) -> tuple[str, Json]:
+        """Returns the rest of the log line, and the fields that it adds."""
+        raise NotImplementedError
+
+
+class Report(RequestReport):
+    """The report of a request that generates."""
+
+    def __init__(self, metrics: Metrics, request: ValidRequest, first_token: FirstToken) -> None:
+        super().__init__(metrics, request.arrival, len(request.prompt_token_ids))
+        self._first_token = first_token
+        self._output_tokens = 0
 
     def add(self, tokens: Tokens, count: int, finish_reason: FinishReason.ValueType) -> None:
         """Counts one message of the decode node.
@@ -112,53 +153,36 @@ class Report:
             metrics.chain_length.observe(len(first.route.chain))
 
     def _count_end(self, status: int) -> None:
-        metrics = self._metrics
-        gauge = metrics.running if self._ttft else metrics.waiting
-        gauge.dec()
-        metrics.requests.labels(status).inc()
-        if self._outcome in metrics.finished:
-            metrics.finished[self._outcome].inc()
+        super()._count_end(status)
         if status == 200:
+            metrics = self._metrics
             decode_seconds = self._latency - self._ttft
-            metrics.e2e_latency.observe(self._latency)
             metrics.decode_time.observe(decode_seconds)
-            metrics.prompt_length.observe(self._prompt_tokens)
             metrics.output_length.observe(self._output_tokens)
             if self._output_tokens > 1:
                 metrics.time_per_output_token.observe(decode_seconds / (self._output_tokens - 1))
 
-    def _log_end(self, status: int, span: Span) -> None:
-        """Writes the request's log line, and gives its span the same fields."""
+    def _details(self) -> tuple[str, Json]:
         first = self._first_token
-        line = "Request %(request_id)s: %(status)d %(outcome)s after %(seconds).2f s"
-        fields: dict[str, Any] = {
-            "request_id": self._arrival.id,
-            "status": status,
-            "outcome": self._outcome,
-            "seconds": self._arrival.age_seconds,
-            "prompt_tokens": self._prompt_tokens,
-            "output_tokens": self._output_tokens,
+        fields: Json = {"output_tokens": self._output_tokens}
+        if not (self._ttft and first.route):
+            return "", fields
+        line = (
+            ", %(prompt_tokens)d tokens in (%(cached_tokens)d cached), %(output_tokens)d out"
+            ", TTFT %(ttft_seconds).2f s (predicted %(predicted_ttft_seconds).2f)"
+            ", prefill %(prefill)s, decode %(decode)s"
+        )
+        fields |= {
+            "cached_tokens": first.cached_tokens,
+            "ttft_seconds": self._ttft,
+            "predicted_ttft_seconds": first.predicted_seconds,
+            "prefill": first.route.prefill_name,
+            "decode": first.route.decode.node.address,
         }
-        if self._ttft and first.route:
-            line += (
-                ", %(prompt_tokens)d tokens in (%(cached_tokens)d cached), %(output_tokens)d out"
-                ", TTFT %(ttft_seconds).2f s (predicted %(predicted_ttft_seconds).2f)"
-                ", prefill %(prefill)s, decode %(decode)s"
-            )
-            fields |= {
-                "cached_tokens": first.cached_tokens,
-                "ttft_seconds": self._ttft,
-                "predicted_ttft_seconds": first.predicted_seconds,
-                "prefill": first.route.prefill_name,
-                "decode": first.route.decode.node.address,
-            }
-            if first.route.upstream:
-                line += ", chain %(prefill_chain)s"
-                fields["prefill_chain"] = ",".join(leg.node.address for leg in first.route.chain)
-        if span.is_recording():
-            span.set_attributes({f"kvrelay.{name}": value for name, value in fields.items()})
-            fields["trace_id"] = f"{span.get_span_context().trace_id:032x}"
-        logger.info(line, fields)
+        if first.route.upstream:
+            line += ", chain %(prefill_chain)s"
+            fields["prefill_chain"] = ",".join(leg.node.address for leg in first.route.chain)
+        return line, fields
 
 
 def _outcome_of(error: ApiError) -> str:

@@ -73,6 +73,10 @@ class Failures:
             self._hung -= recovered
             self._node_failures -= len(recovered)
 
+    def count_as_accepted(self) -> None:
+        """Makes the request wait for room, and not get a 429, if it finds the queues full."""
+        self._was_accepted = True
+
     def reopen_full_nodes(self) -> None:
         """Lets the request try full nodes again. Raises a 429 if no node has ever accepted it."""
         if self._full and not self._was_accepted:

@@ -6,9 +6,9 @@ from dataclasses import replace
 from router.errors import Overloaded
 from router.mesh.dispatch.failures import Failures
 from router.mesh.nodes.registry import Registry
-from router.mesh.routing.candidate import Demand, Rules
+from router.mesh.routing.candidate import Candidate, Demand, Rules
 from router.mesh.routing.estimate import Route
-from router.mesh.routing.policy import choose_route
+from router.mesh.routing.policy import choose_encoder, choose_route
 
 
 class RouteFinder:
@@ -47,6 +47,16 @@ class RouteFinder:
         for nodes in failures.nodes_to_try(decodes):
             if route := choose_route(demand, prefills, nodes, rules, now, turn):
                 return route
+        return None
+
+    def find_encoder(self, demand: Demand, failures: Failures) -> Candidate | None:
+        """Returns the best prefill node for an Encode call, or None if none can take it now."""
+        prefills = self.registry.candidates("prefill")
+        turn = next(self.registry.turns)
+        failures.forgive_recovered(prefills)
+        for nodes in failures.nodes_to_try(prefills):
+            if node := choose_encoder(demand, nodes, self.rules, time.monotonic(), turn):
+                return node
         return None
 
     def check_worth_waiting(self, demand: Demand, failures: Failures) -> None:

@@ -1,12 +1,20 @@
-"""One Decode.Generate call, and the ways in which it can fail."""
+"""A call to a node, and the ways in which it can fail."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager
 
 import grpc
 
 from kvrelay.v1.decode_pb2 import DecodeRequest, DecodeResponse, Interruption, Tokens
+from kvrelay.v1.prefill_pb2 import EncodeRequest, EncodeResponse
 from router.errors import InvalidRequest
+
+# How a prefill node refuses an Encode call that another node may take.
+_ENCODE_CAUSES = {
+    grpc.StatusCode.RESOURCE_EXHAUSTED: Interruption.CAUSE_FULL,
+    grpc.StatusCode.ABORTED: Interruption.CAUSE_DRAINING,
+}
 
 
 class Interrupted(Exception):
@@ -25,9 +33,9 @@ class Hung(Interrupted):
 
 
 class Call:
-    """An open call to a decode node. It is the lease on the nodes' memory until it is cancelled."""
+    """An open call to a node. It is the lease on the nodes' memory until it is cancelled."""
 
-    def __init__(self, rpc: "grpc.aio.UnaryStreamCall[DecodeRequest, DecodeResponse]") -> None:
+    def __init__(self, rpc: grpc.aio.Call) -> None:
         self._rpc = rpc
         self._error: Exception | None = None
 
@@ -36,22 +44,44 @@ class Call:
         self._error = self._error or error
         self._rpc.cancel()
 
-    async def tokens(self) -> AsyncGenerator[Tokens, None]:
-        """Yields the node's messages, and raises when they end: a reader stops at the finish."""
+    @contextmanager
+    def _reading(
+        self, role: str, causes: dict[grpc.StatusCode, Interruption.Cause.ValueType]
+    ) -> Iterator[None]:
+        """Turns gRPC's errors into the router's own."""
         try:
-            async for response in self._rpc:
-                if response.HasField("interruption"):
-                    raise Interrupted(response.interruption)
-                if response.HasField("tokens"):
-                    yield response.tokens
+            yield
         except grpc.aio.AioRpcError as error:
-            if error.code() == grpc.StatusCode.INVALID_ARGUMENT:  # every node would say the same
-                raise InvalidRequest(f"The decode node refused: {error.details()}") from error
-            raise Interrupted.by_failure(f"{error.code().name}: {error.details()}") from error
+            code = error.code()
+            if code == grpc.StatusCode.INVALID_ARGUMENT:  # every node would say the same
+                raise InvalidRequest(f"The {role} node refused: {error.details()}") from error
+            detail = f"{code.name}: {error.details()}"
+            raise Interrupted(Interruption(cause=causes.get(code), detail=detail)) from error
         except asyncio.CancelledError:
             # grpcio raises this for a cancelled call too, though nobody cancelled its reader.
             task = asyncio.current_task()
             if self._error and task and not task.cancelling():
                 raise self._error from None
             raise
+
+
+class GenerateCall(Call):
+    _rpc: "grpc.aio.UnaryStreamCall[DecodeRequest, DecodeResponse]"
+
+    async def tokens(self) -> AsyncGenerator[Tokens, None]:
+        """Yields the node's messages, and raises when they end: a reader stops at the finish."""
+        with self._reading("decode", causes={}):
+            async for response in self._rpc:
+                if response.HasField("interruption"):
+                    raise Interrupted(response.interruption)
+                if response.HasField("tokens"):
+                    yield response.tokens
         raise Interrupted.by_failure("the stream ended early")
+
+
+class EncodeCall(Call):
+    _rpc: "grpc.aio.UnaryUnaryCall[EncodeRequest, EncodeResponse]"
+
+    async def response(self) -> EncodeResponse:
+        with self._reading("prefill", _ENCODE_CAUSES):
+            return await self._rpc

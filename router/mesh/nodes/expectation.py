@@ -16,12 +16,14 @@ class Expectation:
 
     def __init__(self, own: Fingerprint) -> None:
         self._own = own
-        # A router reads a sample of the weights at most, so the first decode node sets this.
+        # The nodes that the router calls. A model that embeds or scores has no decode node.
+        self.serving_role: Role = "prefill" if own.encoder else "decode"
+        # A router reads a sample of the weights at most, so the first such node sets this.
         self.weights = ""
         self._weights_from = ""
 
     def adopt_weights(self, address: str, status: node_pb2.NodeStatus) -> None:
-        """Expects this decode node's weights of all nodes, unless some are expected already."""
+        """Expects this node's weights of all nodes, unless some are expected already."""
         if not self.weights:
             self.weights = status.identity.fingerprint.weights
             self._weights_from = address
@@ -34,6 +36,7 @@ class Expectation:
             ("role", _ROLES.get(status.role, "unknown"), role),
             ("config digest", theirs.config, self._own.config),
             ("tokenizer digest", theirs.tokenizer, self._own.tokenizer),
+            ("task", theirs.encoder or "generate", self._own.encoder or "generate"),
         ]
         if self._own.weight_sample:
             sample = theirs.weight_sample or "none"  # as with dummy weights

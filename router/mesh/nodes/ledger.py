@@ -10,7 +10,7 @@ from kvrelay.internal.scheduling.stored_prefixes import StoredPrefixes
 from kvrelay.internal.scheduling.windows import Windows
 from kvrelay.v1.node_pb2 import DecodeLoad, NodeStatus, PassStatus, PrefillLoad
 from router.mesh.routing.candidate import Candidate, Demand, PendingPrefix
-from router.mesh.routing.estimate import Route
+from router.mesh.routing.estimate import Route, encode_seconds
 
 
 class _Work(NamedTuple):
@@ -102,6 +102,13 @@ class Ledger:
             fetching = not decodes and leg is not route.chain[0]
             prefix = PendingPrefix(keys, new_tokens, ends_at, priority, min_shared, fetching)
         self._bookings[request_id] = _Booking(work, windows.kv_tokens(new_tokens), prefix)
+        self._candidate = None
+
+    def book_encode(self, request_id: str, demand: Demand, now: float) -> None:
+        """Counts an Encode call in the same way."""
+        seconds = encode_seconds(self.candidate(), demand)
+        work = _Work(rank(demand.priority, seconds, demand.arrival), seconds, now, demand.tenant)
+        self._bookings[request_id] = _Booking(work, kv_tokens=0, prefix=None)
         self._candidate = None
 
     def release(self, request_id: str) -> None:

@@ -19,11 +19,11 @@ from kvrelay.v1.decode_pb2 import DecodeRequest, Interruption
 from kvrelay.v1.decode_pb2_grpc import DecodeStub
 from kvrelay.v1.node_pb2 import NodeStatus
 from kvrelay.v1.node_pb2_grpc import NodeStub
-from kvrelay.v1.prefill_pb2 import TimeLinkRequest
+from kvrelay.v1.prefill_pb2 import EncodeRequest, TimeLinkRequest
 from kvrelay.v1.prefill_pb2_grpc import PrefillStub
 from router.errors import ShuttingDown
 from router.mesh.nodes import discovery
-from router.mesh.nodes.call import Call, Hung
+from router.mesh.nodes.call import Call, EncodeCall, GenerateCall, Hung
 from router.mesh.nodes.expectation import Expectation, Role
 from router.mesh.nodes.ledger import Ledger
 from router.mesh.nodes.recent import RecentRequests
@@ -71,6 +71,7 @@ class Node:
         self._on_change = on_change
         self._channel = membership.open_channel(address)
         self._decode = DecodeStub(self._channel)
+        self._prefill = PrefillStub(self._channel)
         self._watcher = asyncio.create_task(self._watch())
 
     @property
@@ -86,14 +87,18 @@ class Node:
         """Whether other nodes know it by an address that only its own host can use."""
         return discovery.is_loopback(self.ledger.peer_address)
 
-    def generate(self, request: DecodeRequest, span: Span) -> Call:
-        return Call(self._decode.Generate(request, metadata=self._metadata + traces.metadata(span)))
+    def generate(self, request: DecodeRequest, span: Span) -> GenerateCall:
+        metadata = self._metadata + traces.metadata(span)
+        return GenerateCall(self._decode.Generate(request, metadata=metadata))
+
+    def encode(self, request: EncodeRequest, span: Span) -> EncodeCall:
+        metadata = self._metadata + traces.metadata(span)
+        return EncodeCall(self._prefill.Encode(request, metadata=metadata))
 
     async def time_link_from(self, peer_address: str) -> None:
         """Has this prefill node time its link from another. Its status then has the result."""
         request = TimeLinkRequest(address=peer_address)
-        stub = PrefillStub(self._channel)
-        await stub.TimeLink(request, metadata=self._metadata, timeout=_TIME_LINK_SECONDS)
+        await self._prefill.TimeLink(request, metadata=self._metadata, timeout=_TIME_LINK_SECONDS)
 
     async def close(self) -> None:
         self._watcher.cancel()
@@ -149,7 +154,7 @@ class Node:
         if mismatch := self._expected.mismatch(self.role, status):
             self._set_state("down", f"refused: {mismatch}")
             return
-        if self.role == "decode":
+        if self.role == self._expected.serving_role:
             self._expected.adopt_weights(self.address, status)
         failed_before = set(self.failed_links)
         self.ledger.update(status, time.monotonic())

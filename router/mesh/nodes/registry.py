@@ -28,11 +28,12 @@ class Registry:
         self.unresolved: dict[tuple[Role, str], str] = {}  # names without an address, and why
         self.draining = False
         self._expected = Expectation(own)
+        self.serving_role = self._expected.serving_role
         self._membership = Membership.of(settings)
         self._resume_seconds = settings.resume_timeout
         self.clock = awake.Clock()  # a router that was paused has not waited for its nodes
         self._ticking = asyncio.create_task(self.clock.run())
-        self._departed: dict[int, float] = {}  # when a decode node of each size was last up
+        self._departed: dict[int, float] = {}  # when a serving node of each size was last up
         self._changed = asyncio.Event()
         self._closed = False
         self._nodes: dict[tuple[Role, str], Node] = {}
@@ -46,7 +47,7 @@ class Registry:
                 else:
                     self.unresolved[role, name] = "not resolved yet"
                     self._tasks.append(asyncio.create_task(self._keep_resolving(role, name)))
-        if settings.max_prefill_chain > 1:
+        if settings.max_prefill_chain > 1 and not own.encoder:
             self._tasks.append(asyncio.create_task(survey_links(partial(self._ready, "prefill"))))
 
     def __iter__(self) -> Iterator[Node]:
@@ -75,7 +76,7 @@ class Registry:
         return reported.union(itertools.product(local, remote))
 
     def longest_sequence(self) -> int:
-        """Returns the largest max_model_len of the decode nodes that are ready or may yet return.
+        """Returns the largest max_model_len of the serving nodes that are ready or may return.
 
         It is 0 if there is no such node.
         """
@@ -83,30 +84,32 @@ class Registry:
         present = [
             node.max_model_len
             for node in self
-            if node.role == "decode" and (node.state == "ready" or node.last_up > since)
+            if node.role == self.serving_role and (node.state == "ready" or node.last_up > since)
         ]
         departed = [size for size, last_up in self._departed.items() if last_up > since]
         return max(present + departed, default=0)
 
     def check_expected(self, length: int) -> None:
-        """Raises unless it is worth waiting for a decode node that holds so many tokens."""
+        """Raises unless it is worth waiting for a serving node that holds so many tokens."""
         if self._closed:
             raise ShuttingDown
         if length > self.longest_sequence():
-            raise Unavailable("No decode node that can serve this is ready. GET /mesh says why.")
+            raise Unavailable(
+                f"No {self.serving_role} node that can serve this is ready. GET /mesh says why."
+            )
 
     def check_serving(self) -> None:
         """Raises unless a new request could be served at once."""
         if self.draining:
             raise ShuttingDown
-        if not self._ready("decode"):
-            raise Unavailable("No decode node is ready. GET /mesh says why.")
+        if not self._ready(self.serving_role):
+            raise Unavailable(f"No {self.serving_role} node is ready. GET /mesh says why.")
 
     async def serving_changes(self) -> AsyncIterator[bool]:
         """Yields whether a request can be served, at once and after each change. For one reader."""
         while True:
             self._changed.clear()
-            yield bool(self._ready("decode")) and not self.draining
+            yield bool(self._ready(self.serving_role)) and not self.draining
             await self._changed.wait()
 
     def begin_drain(self) -> None:
@@ -149,7 +152,7 @@ class Registry:
         gone = [node for node in self if not node.listed and not node.calls]
         for node in gone:
             del self._nodes[node.role, node.address]
-            if node.role == "decode":  # its successor may come at another address
+            if node.role == self.serving_role:  # its successor may come at another address
                 size = node.max_model_len
                 self._departed[size] = max(node.last_up, self._departed.get(size, node.last_up))
         await asyncio.gather(*(node.close() for node in gone))

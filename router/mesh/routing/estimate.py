@@ -191,3 +191,8 @@ def _leg(
     load = 0.0 if leader else load_seconds
     awaits = leader is not None
     return Leg(node, cached, awaits, ready + load, wait + load, compute, overtaken, end, load)
+
+
+def encode_seconds(node: Candidate, demand: Demand) -> float:
+    """Predicts the compute of an Encode call, as if all its inputs were as long as the longest."""
+    return node.cost.fixed + demand.tokens * (node.cost.linear + node.cost.squared * demand.length)

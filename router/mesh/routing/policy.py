@@ -13,6 +13,7 @@ from router.mesh.routing.estimate import (
     Leg,
     Route,
     decode_leg,
+    encode_seconds,
     local_seconds,
     prefill_leg,
     remote_seconds,
@@ -74,6 +75,18 @@ def choose_route(
     if rules.ttft_slo is not None:
         routes = _prefer_timely(routes, seconds_left=demand.arrival + rules.ttft_slo - now)
     return min(routes, key=lambda each: (each.score, each.route.decode.node.num_requests)).route
+
+
+def choose_encoder(
+    demand: Demand, prefills: Sequence[Candidate], rules: Rules, now: float, turn: int = 0
+) -> Candidate | None:
+    """Returns the node that would end its queue and this Encode call first, if any can take it."""
+
+    def score(node: Candidate) -> tuple[float, int]:
+        return max(node.busy_until, now) + encode_seconds(node, demand), node.num_requests
+
+    fitting = [node for node in prefills if demand.length <= node.max_model_len]
+    return min(pick_by_policy(fitting, rules.policy, turn), key=score, default=None)
 
 
 def _prefer_timely(routes: list[_Scored], seconds_left: float) -> list[_Scored]:
