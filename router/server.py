@@ -6,26 +6,28 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any
 
 import uvloop
 
-from kvrelay.internal.errors import SetupError
-from kvrelay.internal.host.signals import StopSignals, let_tasks_unwind
+from kvrelay.internal.host.signals import Hangups, StopSignals, let_tasks_unwind
 from kvrelay.internal.net import rpc, sockets
 from kvrelay.internal.net.http_server import serve_http
 from kvrelay.internal.net.tls import Tls
-from kvrelay.internal.settings import parse_address
 from router.api.grpc.service import SERVICE_NAME, InferenceService
 from router.api.http.app import create_app
-from router.mesh.nodes.registry import Registry
+from router.catalogue import check_nodes
+from router.lineup import Lineup, Listing
 from router.model.served_model import Model
+from router.reload import ReadConfig, follow_config, follow_serve, lineup_of
 from router.service import Service
 from router.settings import RouterSettings
 from router.work.helpers import ForkServer
-from router.work.workers import Workers
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +37,8 @@ _GIL_SECONDS = 0.001
 # after 2.5 million new objects, where Python's own would allow 70,000.
 _GC_THRESHOLDS = (5000, 10, 50)
 
+Follower = Callable[[Service], Coroutine[Any, Any, None]]  # gives it each new lineup
+
 
 @dataclass(frozen=True)
 class Running:
@@ -43,22 +47,42 @@ class Running:
     service: Service
 
 
-def run(settings: RouterSettings) -> None:
-    """Serves until SIGTERM or SIGINT, and then drains."""
-    _check_addresses(settings)
+def run(models: Sequence[RouterSettings], read_again: ReadConfig) -> None:
+    """Serves the models until SIGTERM or SIGINT, and then drains. SIGHUP reloads."""
+    hangups = Hangups()
+    lineup = lineup_of(models)
+    follow = partial(follow_config, started_with=lineup.settings, hangups=hangups, read=read_again)
+    _run(lineup, follow)
+
+
+def run_supervised() -> None:
+    """Serves what `kvrelay serve` says, which has made stdin a socket to itself."""
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    link = Connection(os.dup(sys.stdin.fileno()))
+    lineup: Lineup = link.recv()
+    _run(lineup, partial(follow_serve, link=link, number=lineup.number))
+
+
+def _run(lineup: Lineup, follow: Follower) -> None:
+    settings = lineup.settings
     if not (settings.api_key or sockets.is_loopback(settings.host)):
         logger.warning("There is no --api-key, so anyone who reaches this router can use it")
     # Each call has one text, so the library's threads add nothing, and they do not survive a fork.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    model = Model.load(settings)
-    fork_server = ForkServer(model)
+    models = {listing: Model.load(listing.settings) for listing in lineup.listings}
+    for listing, model in models.items():
+        check_nodes(listing, model)
+    fork_server = ForkServer({listing.key: model for listing, model in models.items()})
     sys.setswitchinterval(_GIL_SECONDS)
     gc.set_threshold(*_GC_THRESHOLDS)
-    uvloop.run(_serve_until_signal(settings, model, fork_server))
+    uvloop.run(_serve_until_signal(settings, models, fork_server, follow))
 
 
 async def _serve_until_signal(
-    settings: RouterSettings, model: Model, fork_server: ForkServer
+    settings: RouterSettings,
+    models: dict[Listing, Model],
+    fork_server: ForkServer,
+    follow: Follower,
 ) -> None:
     signals = StopSignals()
     loop = asyncio.get_running_loop()
@@ -70,11 +94,14 @@ async def _serve_until_signal(
         signal.raise_signal(signal.SIGTERM)
 
     loop.add_reader(fork_server.socket.fileno(), drain_for_restart)
-    async with serving(settings, model, fork_server) as running:
+    async with serving(settings, models, fork_server) as running:
         logger.info("Listening at %s, gRPC at %s", running.url, running.grpc_address)
-        await signals.wait()
+        models.clear()  # so that one which is removed is freed
         service = running.service
-        service.registry.begin_drain()
+        following = asyncio.create_task(follow(service))
+        await signals.wait()
+        following.cancel()
+        service.begin_drain()
         await signals.let_finish(lambda: service.admission.open_requests, settings.drain_timeout)
     await let_tasks_unwind()
     if lost_helpers.is_set():
@@ -83,13 +110,12 @@ async def _serve_until_signal(
 
 @asynccontextmanager
 async def serving(
-    settings: RouterSettings, model: Model, fork_server: ForkServer | None = None
+    settings: RouterSettings, models: Mapping[Listing, Model], fork_server: ForkServer | None = None
 ) -> AsyncIterator[Running]:
     """Runs a router's HTTP and gRPC fronts for the length of the block."""
     tls = settings.public_tls()
     async with AsyncExitStack() as stack:
-        registry = Registry(model.fingerprint, settings)
-        service = Service(model, registry, settings, Workers(model, fork_server))
+        service = Service(settings, models, fork_server)
         try:
             grpc_address = await stack.enter_async_context(_serve_grpc(service, settings, tls))
             app = create_app(service, settings.allowed_origins)
@@ -99,7 +125,7 @@ async def serving(
             yield Running(url, grpc_address, service)
         finally:
             # Before the fronts stop, so that they can still tell each open stream why it ends.
-            await registry.close()
+            await service.close()
 
 
 @asynccontextmanager
@@ -107,7 +133,7 @@ async def _serve_grpc(
     service: Service, settings: RouterSettings, tls: Tls | None
 ) -> AsyncIterator[str]:
     async def report_health() -> None:
-        async for can_serve in service.registry.serving_changes():
+        async for can_serve in service.serving_changes():
             await server.set_serving(can_serve)
 
     services = {SERVICE_NAME: InferenceService(service).add_to}
@@ -119,13 +145,3 @@ async def _serve_grpc(
             yield server.address
         finally:
             reporter.cancel()
-
-
-def _check_addresses(settings: RouterSettings) -> None:
-    if not settings.decode:
-        raise SetupError("A router needs a decode node. Give at least one --decode HOST:PORT.")
-    for address in (*settings.prefill, *settings.decode):
-        try:
-            parse_address(address)
-        except ValueError as error:
-            raise SetupError(f"{address!r} is not a node's address: {error}.") from error

@@ -1,106 +1,96 @@
-"""What every front calls: checks a request, and sets up its answer."""
+"""What every front calls: admits a request, and finds the deployment that answers it."""
 
-import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 
+from kvrelay.internal.checkpoint.task import Task
 from kvrelay.internal.net.keys import AcceptedKeys
-from router.answers.generation import Choice, Generation
-from router.answers.output import OutputProcessor
+from kvrelay.internal.net.membership import Membership
+from router.catalogue import Catalogue
+from router.deployment import Deployment
 from router.errors import ShuttingDown
-from router.mesh.dispatch.dispatch import Dispatch
-from router.mesh.dispatch.route_finder import RouteFinder
-from router.mesh.nodes.registry import Registry
-from router.mesh.routing.candidate import Rules
-from router.model.preparation import Reader, prepare, with_grammar
-from router.model.preprocessing import as_choice, prompt_tail
+from router.lineup import Lineup, Listing
+from router.mesh.nodes.pool import NodePool
 from router.model.served_model import Model
 from router.requests.admission import Admission, Ticket
-from router.requests.chat import Chat
-from router.requests.request import Arrival, ValidRequest
+from router.requests.request import Arrival
 from router.settings import RouterSettings
-from router.telemetry.metrics import Metrics
-from router.telemetry.report import Report
-from router.work.workers import HELPER_BYTES, Workers
+from router.telemetry.metrics import RouterMetrics
+from router.work.helpers import ForkServer
+from router.work.workers import Workers
 
-MAX_CHOICES = 1024  # prompts times n
+# Returns the `model` of a front's raw request. It must pickle.
+NameReader = Callable[[bytes], str]
 
 
 class Service:
+    """Starts to look for its nodes at once, and goes on until it is closed."""
+
     def __init__(
-        self, model: Model, registry: Registry, settings: RouterSettings, workers: Workers
+        self,
+        settings: RouterSettings,
+        models: Mapping[Listing, Model],
+        fork_server: ForkServer | None,
     ) -> None:
-        self.workers = workers
-        self.model = model
-        self.registry = registry
-        self.admission = Admission(settings, registry.clock)
-        self.metrics = Metrics(model.name, registry, of_nodes=settings.node_metrics)
+        self.pool = NodePool(Membership.of(settings))
+        self.workers = Workers({each.key: model for each, model in models.items()}, fork_server)
+        self.admission = Admission(settings, self.pool.clock)
+        self.metrics = RouterMetrics(self.pool, of_nodes=settings.node_metrics)
         self.keys = AcceptedKeys(settings.api_key, "The API key is missing or wrong.")
-        self._settings = settings
-        rules = Rules(
-            settings.disaggregate,
-            settings.policy,
-            settings.max_stall_ms / 1000,
-            settings.ttft_slo,
-            settings.max_prefill_chain,
-        )
-        self._routes = RouteFinder(registry, rules)
+        self.catalogue = Catalogue(self.pool, self.metrics, self.workers)
+        self.catalogue.serve(models)
+        self.metrics.watch(self.catalogue.by_model_name)
+        self._draining = False
 
     def admit(self, arrival: Arrival) -> AbstractContextManager[Ticket]:
         """Returns the block that a request stays in, from its first byte to its answer's last."""
-        if self.registry.draining:
+        if self._draining:
             raise ShuttingDown
         return self.admission.admit(arrival)
 
-    def context_limit(self) -> int | None:
-        """Returns the most tokens in a sequence. With no decode node, it is the model's own."""
-        served = self.registry.longest_sequence() or self.model.max_positions
-        return min(filter(None, [served, self._settings.max_model_len]), default=None)
+    async def deployment_for(
+        self, ticket: Ticket, raw: bytes, read_name: NameReader, task: Task | None
+    ) -> Deployment:
+        """Returns the deployment that a request names, once it is loaded. See Catalogue.acquire."""
+        listed = set(self.catalogue.by_name().values())
+        only = listed.pop() if len(listed) == 1 else None
+        if only and not only.listing.held and task in (None, only.model.task):
+            name = ""  # the model checks it as it reads the request, which saves reading that twice
+        else:
+            name = await self.workers.run(ticket.key, len(raw), partial(read_name, raw))
+        return await self.catalogue.acquire(ticket, name, task)
 
-    async def compute(self, ticket: Ticket, size: int, write: Callable[[Model], bytes]) -> bytes:
-        """Returns the reply to a request that needs no node. `write` must pickle."""
-        reply = await self.workers.run(ticket.key, size, write)
-        ticket.check_reply(len(reply))
-        return reply
+    async def update(self, lineup: Lineup) -> None:
+        """Takes new models, nodes and keys. If it raises SetupError, nothing has changed."""
+        await self.catalogue.update(lineup.listings)
+        self.keys.replace(lineup.settings.api_key)
 
-    async def accept(self, ticket: Ticket, size: int, read: Reader) -> Generation:
-        """Prepares a request of `size` bytes, and returns its answer, which starts when read."""
-        limit = self.context_limit()
-        if limit is None:
-            self.registry.check_serving()
-        job = partial(
-            prepare,
-            read=read,
-            arrival=ticket.arrival,
-            limit=limit or 0,
-            max_choices=min(MAX_CHOICES, self._settings.max_concurrent_requests),
-            large=size >= HELPER_BYTES,
-        )
-        prepared = await self.workers.run(ticket.key, size, job)
-        if prepared.lacks_grammar:
-            compile_grammar = partial(with_grammar, self.model, prepared)
-            prepared = await self.workers.grammars.run(ticket.key, compile_grammar)
-        self.registry.check_expected(1)
-        choices: list[Choice] = []
-        for request in prepared.requests:
-            for choice in range(request.options.n):
-                index = len(choices)
-                if index:
-                    await asyncio.sleep(0)  # a choice's parser takes long to set up for many tools
-                derived = as_choice(request, choice, index)
-                choices.append(self._choice(prepared.chat, derived, index))
-        return Generation(choices, self.model.tokenizer, ticket)
+    def check_serving(self) -> None:
+        """Raises unless some model can serve, at once or after a load."""
+        if self._draining:
+            raise ShuttingDown
+        if not self._can_serve():
+            self.catalogue.find("", None).registry.check_serving()
 
-    def _choice(self, prompt: Chat | None, request: ValidRequest, index: int) -> Choice:
-        model = self.model
-        parser = None
-        if isinstance(prompt, Chat):
-            constrained = bool(request.options.structured_outputs)
-            tail = prompt_tail(model, request)
-            parser = model.dialect.parser(tail, prompt.tool_use(), constrained=constrained)
-        markers = model.dialect.marker_ids if parser else frozenset()
-        output = OutputProcessor(model.tokenizer, request, index, parser, markers)
-        dispatch = Dispatch(request, self._routes, self.metrics.count_resumption)
-        report = Report(self.metrics, request, dispatch.first_token)
-        return Choice(request, dispatch, output, report)
+    async def serving_changes(self) -> AsyncIterator[bool]:
+        """Yields whether some model can serve, at once and after each change. For one reader."""
+        while True:
+            self.pool.changed.clear()
+            yield self._can_serve() and not self._draining
+            await self.pool.changed.wait()
+
+    def begin_drain(self) -> None:
+        """Makes health checks fail. Open requests are still routed."""
+        self._draining = True
+        self.catalogue.stop_waiting()
+        self.pool.changed.set()
+
+    async def close(self) -> None:
+        """Ends the open streams with an error."""
+        self.begin_drain()
+        self.catalogue.close()
+        await self.pool.close()
+
+    def _can_serve(self) -> bool:
+        return any(each.state not in ("down", "failed") for each in self.catalogue)

@@ -1,6 +1,7 @@
 """The flags of `kvrelay router`."""
 
 import json
+import logging
 import re
 from dataclasses import dataclass
 from typing import Literal
@@ -9,6 +10,16 @@ from kvrelay.internal.errors import SetupError
 from kvrelay.internal.net.tls import Tls
 from kvrelay.internal.settings import CommonSettings, flag, parse_address, parse_secret
 from kvrelay.internal.units import parse_positive_seconds, parse_seconds, parse_size
+
+logger = logging.getLogger(__name__)
+
+# The flags of a process, as against those of each of its models.
+SHARED_BY_MODELS = frozenset(
+    """host port grpc_port api_key ssl_certfile ssl_keyfile allowed_origins max_body_bytes
+    max_concurrent_requests node_metrics supervised drain_timeout mesh_token mesh_token_file
+    mesh_tls_cert mesh_tls_key mesh_tls_ca log_level log_format otlp_traces_endpoint
+    max_memory_bytes""".split()  # noqa: SIM905
+)
 
 Disaggregate = Literal["auto", "always", "never"]
 Policy = Literal["ttft", "round-robin", "least-requests"]
@@ -74,7 +85,7 @@ class RouterSettings(CommonSettings):
     served_model_name: tuple[str, ...] = flag(
         (), "The model's name in the API. Repeats, and replies have the first. Default: MODEL."
     )
-    model_root: str | None = flag(None, "MODEL as the user gave it.", hidden=True)
+    supervised: bool = flag(False, "Take the models from `serve`, over stdin.", hidden=True)
     chat_template: str | None = flag(None, "A Jinja file to use as the chat template.")
     default_chat_template_kwargs: str = flag(
         "{}", "Variables for the chat template, as JSON. A request's own win.", parse=parse_json
@@ -112,3 +123,12 @@ class RouterSettings(CommonSettings):
         if not (self.ssl_certfile and self.ssl_keyfile):
             raise SetupError("TLS needs both --ssl-certfile and --ssl-keyfile.")
         return Tls.load(self.ssl_certfile, self.ssl_keyfile)
+
+
+def check_reloadable(running: RouterSettings, new: RouterSettings) -> None:
+    """Warns of changes that a reload cannot make. Raises SetupError if it would drop every key."""
+    if running.api_key and not new.api_key:
+        raise SetupError("No API key is left, so anyone would be let in. To allow that, restart.")
+    for name in sorted(SHARED_BY_MODELS - {"api_key"}):
+        if getattr(running, name, None) != getattr(new, name, None):
+            logger.warning("The change to %s needs a restart", name.replace("_", "-"))

@@ -130,6 +130,13 @@ class CommonSettings:
     otlp_traces_endpoint: str | None = flag(
         None, "Where to send OpenTelemetry traces, such as http://collector:4317.", parse=parse_url
     )
+    model_root: str | None = flag(None, "MODEL as the user gave it.", hidden=True)
+
+    @property
+    def model_source(self) -> str:
+        """MODEL with its revision, by which nodes and routers name it to each other."""
+        model = self.model_root or self.model
+        return f"{model}@{self.revision}" if self.revision else model
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -65,7 +65,7 @@ def run_router(settings: RouterSettings) -> None:
     export_traces(settings.otlp_traces_endpoint, "router")
     from router.server import run
 
-    run(settings)
+    run([settings], lambda: [settings])
 
 
 def _prepare_node(role: str, settings: PrefillSettings | DecodeSettings) -> None:

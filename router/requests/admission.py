@@ -7,7 +7,7 @@ stalled, or else of one whose key holds more than the newcomer's would. Otherwis
 import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import islice, takewhile
@@ -70,7 +70,8 @@ class Admission:
         self._accounts.setdefault(ticket.key, _Account()).tickets[ticket] = None
         try:
             self.take(ticket, Resource.PLACES, 1)
-            yield ticket
+            with ticket.resources:
+                yield ticket
         finally:
             self._close(ticket)
 
@@ -117,6 +118,13 @@ class Admission:
             self._evict(victim, _full("The router is full, and this key held the most of it."))
         return True
 
+    def evict_if_stalled(self, ticket: "Ticket", seconds: float) -> None:
+        """Ends a request whose client has kept it waiting for so long."""
+        now = self.clock.now()
+        stalled_for = now - self.waiting_for_client.get(ticket, now)
+        if ticket.is_evictable and stalled_for > max(seconds, STALL_SECONDS):
+            self._evict(ticket, TooSlow("The model is being unloaded, and this client stalled."))
+
     def _stalled(self) -> Iterator["Ticket"]:
         waiting = self.waiting_for_client
         before = self.clock.now() - STALL_SECONDS
@@ -147,6 +155,7 @@ class Ticket:
         self.key = arrival.api_key
         self.held: Counter[Resource] = Counter()
         self.eviction: ApiError | None = None
+        self.resources = ExitStack()  # released when the request ends
         self._admission = admission
         self._body_bytes = 0
         self._interrupter: asyncio.Timeout | None = None
@@ -175,6 +184,9 @@ class Ticket:
         assert self._interrupter
         self.eviction = error
         self._interrupter.reschedule(0)
+
+    def evict_if_stalled(self, seconds: float) -> None:
+        self._admission.evict_if_stalled(self, seconds)
 
     def begin_wait(self) -> None:
         """Notes that the request waits for its client to send, or to read, the next piece."""

@@ -36,6 +36,12 @@ def read_json(raw: bytes | str, what: str = "The body") -> dict[str, Any]:
     return json.loads(mended) if count else fields
 
 
+def read_model_name(raw: bytes) -> str:
+    """Returns a body's `model`. One that is no string is left for the schema to refuse."""
+    name = read_json(raw).get("model")
+    return name if isinstance(name, str) else ""
+
+
 def _check_structure(text: str, what: str) -> None:
     """Refuses JSON that is too deep or has too many parts, before parsing has cost memory."""
     if len(text) > MAX_COMMAS and _TOO_MANY_COMMAS.match(text):

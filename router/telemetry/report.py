@@ -14,7 +14,7 @@ from router.errors import ApiError, Internal
 from router.mesh.dispatch.first_token import FirstToken
 from router.requests.request import Arrival, ValidRequest
 from router.requests.schema import Json
-from router.telemetry.metrics import Metrics
+from router.telemetry.metrics import Metrics, RouterMetrics
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ def as_api_error(arrival: Arrival, error: Exception) -> ApiError:
     return Internal()
 
 
-def report_refusal(metrics: Metrics, arrival: Arrival, error: ApiError) -> None:
+def report_refusal(metrics: RouterMetrics, arrival: Arrival, error: ApiError) -> None:
     """Counts and logs a request that ends before it has a Report.
 
     The error's text is left out, since it may quote the client.
@@ -76,7 +76,7 @@ class RequestReport:
         metrics = self._metrics
         gauge = metrics.running if self._ttft else metrics.waiting
         gauge.dec()
-        metrics.requests.labels(status).inc()
+        metrics.count_request(status)
         if self._outcome in metrics.finished:
             metrics.finished[self._outcome].inc()
         if status == 200:
@@ -86,9 +86,11 @@ class RequestReport:
     def _log_end(self, status: int, span: Span) -> None:
         """Writes the request's log line, and gives its span the same fields."""
         rest_of_line, details = self._details()
-        line = "Request %(request_id)s: %(status)d %(outcome)s after %(seconds).2f s" + rest_of_line
+        line = "Request %(request_id)s: %(status)d %(outcome)s after %(seconds).2f s"
+        line += rest_of_line + ", model %(model)s"
         fields: Json = {
             "request_id": self._arrival.id,
+            "model": self._metrics.model_name,
             "status": status,
             "outcome": self._outcome,
             "seconds": self._arrival.age_seconds,
@@ -146,11 +148,13 @@ class Report(RequestReport):
         metrics.ttft.observe(self._ttft)
         metrics.queue_time.observe(queue_seconds)
         metrics.prefill_time.observe(self._ttft - queue_seconds)
-        metrics.predicted_ttft.observe(first.predicted_seconds)
-        metrics.prediction_error.observe(abs(first.predicted_seconds - self._ttft) / self._ttft)
-        metrics.routes.labels("remote" if first.route and first.route.prefill else "local").inc()
+        metrics.router.predicted_ttft.observe(first.predicted_seconds)
+        error = abs(first.predicted_seconds - self._ttft) / self._ttft
+        metrics.router.prediction_error.observe(error)
+        route = "remote" if first.route and first.route.prefill else "local"
+        metrics.router.routes.labels(route).inc()
         if first.route and first.route.chain:
-            metrics.chain_length.observe(len(first.route.chain))
+            metrics.router.chain_length.observe(len(first.route.chain))
 
     def _count_end(self, status: int) -> None:
         super()._count_end(status)

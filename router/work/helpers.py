@@ -4,7 +4,7 @@ A thread would not do for a large request. Parsing it is a few long C calls that
 thread cannot be stopped, and the allocator keeps the memory that it used.
 
 Helpers are forked from a fork server, a copy of the router from before it began to serve. So each
-starts with the model loaded, shares that memory, and holds no client's connection.
+starts with the models loaded, shares that memory, and holds no client's connection.
 """
 
 import gc
@@ -16,12 +16,19 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from io import BufferedRWPair
 from typing import Generic, NoReturn, TypeVar
 
+from kvrelay.internal.errors import SetupError
 from router.errors import ApiError
 from router.model.served_model import Model
 
 T = TypeVar("T")
+
+Models = dict[str, Model]  # by their listings' keys
+
+_IN_A_FORK = b"."
+_IN_THE_SERVER = b"!"
 
 
 class HelperFailed(Exception):
@@ -31,23 +38,28 @@ class HelperFailed(Exception):
 class ForkServer:
     """Make it before the event loop starts. It ends when the router does."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, models: Models) -> None:
         self.socket, theirs = socket.socketpair()  # readable only once the fork server has died
         gc.freeze()  # a collection would write to every object, and so copy every page
         if os.fork() == 0:
             self.socket.close()
-            _run_and_exit(lambda: _serve_forks(theirs, model))
+            _run_and_exit(lambda: _serve_forks(theirs, models))
         theirs.close()
 
 
 class HelperCall(Generic[T]):
-    """One call of `function(model)`. The function and its result must pickle."""
+    """One call of `function(models)`. The function and its result must pickle."""
 
-    def __init__(self, server: ForkServer, function: Callable[[Model], T]) -> None:
+    def __init__(
+        self, server: ForkServer, function: Callable[[Models], T], *, forks: bool = True
+    ) -> None:
+        """Unless it `forks`, the call changes the models of every later helper."""
         self._function = function
         self._socket, theirs = socket.socketpair()
         with theirs:
-            socket.send_fds(server.socket, [b"."], [theirs.fileno()])
+            socket.send_fds(
+                server.socket, [_IN_A_FORK if forks else _IN_THE_SERVER], [theirs.fileno()]
+            )
 
     def result(self) -> T:
         """Blocks until the helper has ended. Pickle reads 64 KiB at a time, and frees the GIL."""
@@ -68,31 +80,39 @@ class HelperCall(Generic[T]):
             self._socket.shutdown(socket.SHUT_WR)
 
 
-def _serve_forks(router: socket.socket, model: Model) -> None:
+def _serve_forks(router: socket.socket, models: Models) -> None:
     # A signal to the whole group must leave the router its helpers while it drains.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps them
     while True:
-        _, descriptors, _, _ = socket.recv_fds(router, 1, 1)
+        where, descriptors, _, _ = socket.recv_fds(router, 1, 1)
         if not descriptors:
             return
         # If there is no process to be had, that one call fails.
-        with socket.socket(fileno=descriptors[0]) as call, suppress(OSError):
-            if os.fork() == 0:
+        with socket.socket(fileno=descriptors[0]) as call, suppress(OSError, EOFError):
+            if where == _IN_THE_SERVER:
+                with call.makefile("rwb") as stream:
+                    _reply(stream, pickle.load(stream), models)
+            elif os.fork() == 0:
                 router.close()
-                _run_and_exit(lambda: _answer(call, model))
+                _run_and_exit(lambda: _answer(call, models))
 
 
-def _answer(call: socket.socket, model: Model) -> None:
+def _answer(call: socket.socket, models: Models) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # a grammar's trial needs its exit status
     stream = call.makefile("rwb")
     function = pickle.load(stream)
     # The router sends nothing more, so this read returns when it stops the call, or dies.
     threading.Thread(target=_run_and_exit, args=[lambda: call.recv(1)]).start()
+    _reply(stream, function, models)
+
+
+def _reply(stream: BufferedRWPair, function: Callable[[Models], object], models: Models) -> None:
     try:
-        outcome = function(model)
-    except ApiError as error:
+        outcome = function(models)
+    except (ApiError, SetupError) as error:
         outcome = error
     except Exception:
         outcome = HelperFailed(traceback.format_exc())

@@ -1,13 +1,15 @@
 """Where a request's work runs, and when. Its size decides, before anything is parsed."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
+from kvrelay.internal.errors import SetupError
 from router.model.served_model import Model
-from router.work.helpers import ForkServer, HelperCall
+from router.settings import RouterSettings
+from router.work.helpers import ForkServer, HelperCall, Models
 from router.work.turns import Turns
 
 T = TypeVar("T")
@@ -28,7 +30,7 @@ class Lane:
         return await self._run_in_turn(key, function)
 
     async def run_in_helper(
-        self, key: str, server: ForkServer, function: Callable[[Model], T]
+        self, key: str, server: ForkServer, function: Callable[[Models], T]
     ) -> T:
         """Runs the function in a process, which ends at once if this is cancelled."""
         await self._turns.acquire(key)
@@ -57,9 +59,9 @@ class Lane:
 class Workers:
     """A lane for each kind of work, so that quick work never waits behind slow work."""
 
-    def __init__(self, model: Model, fork_server: ForkServer | None) -> None:
+    def __init__(self, models: Models, fork_server: ForkServer | None) -> None:
         """Without a fork server, as when a router shares a process, all work runs in threads."""
-        self._model = model
+        self._models = models
         self._fork_server = fork_server
         self._small = Lane("small", 4)
         self._medium = Lane("medium", 4)
@@ -67,11 +69,58 @@ class Workers:
         self.grammars = Lane("grammar", 3)  # a small one too can take seconds, without the GIL
         self.replies = Lane("reply", 2)  # with logprobs, or with the prompt in them
 
-    async def run(self, key: str, size: int, function: Callable[[Model], T]) -> T:
+    async def run(self, key: str, size: int, function: Callable[[], T]) -> T:
+        """Returns `function()`, which reads a request of `size` bytes."""
+        return await self._run(key, size, partial(_without_model, function))
+
+    async def run_on_model(
+        self, key: str, size: int, model_key: str, function: Callable[[Model], T]
+    ) -> T:
         """Returns `function(model)`, which reads a request of `size` bytes."""
+        return await self._run(key, size, partial(_on_model, model_key, function))
+
+    async def load(self, model_key: str, settings: RouterSettings) -> Model:
+        """Reads a model's files, here and in the fork server, unless that has been done."""
+        if model_key not in self._models:
+            fingerprints = await self._change_models(partial(_load, model_key, settings))
+            if len(fingerprints) > 1:
+                raise SetupError(f"The files of {settings.model_name} changed as they were read.")
+        return self._models[model_key]
+
+    async def keep_only(self, model_keys: Collection[str]) -> None:
+        if unused := self._models.keys() - model_keys:
+            await self._change_models(partial(_forget, unused))
+
+    async def _change_models(self, change: Callable[[Models], T]) -> set[T]:
+        """Makes a change to the router's models, and to the fork server's. Returns the results."""
+        results = {await asyncio.to_thread(change, self._models)}
+        if self._fork_server:
+            call = HelperCall(self._fork_server, change, forks=False)
+            results.add(await asyncio.to_thread(call.result))
+        return results
+
+    async def _run(self, key: str, size: int, function: Callable[[Models], T]) -> T:
         if size < HELPER_BYTES:
-            return await self._small.run(key, partial(function, self._model))
+            return await self._small.run(key, partial(function, self._models))
         lane = self._medium if size < _LARGE_BYTES else self._large
         if self._fork_server is None:
-            return await lane.run(key, partial(function, self._model))
+            return await lane.run(key, partial(function, self._models))
         return await lane.run_in_helper(key, self._fork_server, function)
+
+
+def _without_model(function: Callable[[], T], models: Models) -> T:
+    return function()
+
+
+def _on_model(model_key: str, function: Callable[[Model], T], models: Models) -> T:
+    return function(models[model_key])
+
+
+def _load(model_key: str, settings: RouterSettings, models: Models) -> bytes:
+    models[model_key] = Model.load(settings)
+    return models[model_key].fingerprint.SerializeToString()
+
+
+def _forget(model_keys: Collection[str], models: Models) -> None:
+    for key in model_keys:
+        models.pop(key, None)

@@ -21,6 +21,7 @@ from kvrelay.v1.prefill_pb2 import TimeLinkRequest
 from kvrelay.v1.prefill_pb2_grpc import PrefillStub
 from launcher.processes.ports import reserved_port
 from prefill_node.links import Links
+from router.lineup import Listing
 from router.model.served_model import Model
 from router.requests.request import Arrival
 from router.server import serving
@@ -94,7 +95,7 @@ class Mesh:
             decode=(await enter(self.decode.serving("127.0.0.1", 0)),),
             **secrets,
         )
-        url = (await enter(serving(settings, self._parts.model))).url
+        url = (await enter(serving(settings, {Listing.of(settings): self._parts.model}))).url
         self.http = await enter(
             httpx.AsyncClient(base_url=url, trust_env=False, verify=False, timeout=60)
         )

@@ -19,6 +19,7 @@ from kvrelay.v1.node_pb2 import WatchRequest
 from kvrelay.v1.node_pb2_grpc import NodeStub
 from prefill_node.service import PrefillNode
 from prefill_node.settings import PrefillSettings
+from router.lineup import Listing
 from router.model.served_model import Model
 from router.server import serving
 from router.settings import RouterSettings
@@ -55,8 +56,9 @@ def start_router(stack, quick_model):
     async def start(**options):
         usual = {"model": str(quick_model), "port": 0, "grpc_port": 0, "disaggregate": "always"}
         settings = RouterSettings(**usual | options)
-        running = await stack.enter_async_context(serving(settings, Model.load(settings)))
-        await until(lambda: all(n.reason != "not reached yet" for n in running.service.registry))
+        models = {Listing.of(settings): Model.load(settings)}
+        running = await stack.enter_async_context(serving(settings, models))
+        await until(lambda: all(n.reason != "not reached yet" for n in running.service.pool))
         client = httpx.AsyncClient(base_url=running.url, trust_env=False, verify=False)
         return await stack.enter_async_context(client)
 

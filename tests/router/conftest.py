@@ -8,6 +8,7 @@ import openai
 import pytest
 
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
+from router.lineup import Listing
 from router.model.served_model import Model
 from router.server import serving
 from router.settings import RouterSettings
@@ -89,7 +90,8 @@ class Rig:
         }
         usual = {"port": 0, "grpc_port": 0, "resume_timeout": 0}
         settings = RouterSettings(model="", **usual | addresses | options)
-        self.endpoints = await self._stack.enter_async_context(serving(settings, self.model))
+        models = {Listing.of(settings): self.model}
+        self.endpoints = await self._stack.enter_async_context(serving(settings, models))
         # Plain HTTP, so loading the certificate store would only cost time.
         plain = {"trust_env": False, "verify": False}
         client = httpx.AsyncClient(base_url=self.endpoints.url, timeout=120, **plain)

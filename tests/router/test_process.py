@@ -16,6 +16,7 @@ from kvrelay.internal.net.rpc import open_channel
 from kvrelay.internal.net.sockets import listen
 from kvrelay.v1.inference_pb2 import GenerateRequest
 from kvrelay.v1.inference_pb2_grpc import InferenceStub
+from router.lineup import Listing
 from router.server import run, serving
 from router.settings import RouterSettings
 from tests.router.conftest import HELLO, refusal
@@ -29,7 +30,7 @@ from router.settings import RouterSettings
 
 logging.basicConfig(level=logging.INFO, stream=sys.stdout)
 logging.getLogger("router.telemetry.report").setLevel(logging.WARNING)  # a line for each request
-run(RouterSettings(model=sys.argv[1], decode=(sys.argv[2],), port=0, grpc_port=0))
+run([RouterSettings(model=sys.argv[1], decode=(sys.argv[2],), port=0, grpc_port=0)], list)
 print("loaded:", sorted({"torch", "transformers", "engine"} & set(sys.modules)))
 """
 
@@ -123,13 +124,14 @@ async def test_a_router_says_when_it_is_out_of_files_and_serves_again_afterwards
 )
 def test_bad_addresses_stop_the_start(model_folder, decode, cause):
     with pytest.raises(SetupError, match=cause):
-        run(RouterSettings(model=str(model_folder), decode=decode))
+        run([RouterSettings(model=str(model_folder), decode=decode)], list)
 
 
 @pytest.mark.parametrize("taken", ["port", "grpc_port"])
 async def test_a_port_in_use_stops_the_start(served_model, taken):
     with listen("127.0.0.1", 0) as other:
         ports = {"port": 0, "grpc_port": 0, taken: other.getsockname()[1]}
+        settings = RouterSettings(model="", **ports)
         with pytest.raises(SetupError, match="in use"):
-            async with serving(RouterSettings(model="", **ports), served_model):
+            async with serving(settings, {Listing.of(settings): served_model}):
                 pass

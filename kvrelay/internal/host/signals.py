@@ -6,6 +6,7 @@ A further SIGTERM does not: a supervisor may send it to a whole group, whose lea
 import asyncio
 import contextlib
 import logging
+import os
 import signal
 from collections.abc import Callable
 
@@ -37,6 +38,28 @@ class StopSignals:
         if self._stop.is_set() and number == signal.SIGINT:
             self._hurry = True
         self._stop.set()
+
+
+class Hangups:
+    """Remembers a SIGHUP, which asks for a reload. One from a terminal that closes is a SIGTERM."""
+
+    def __init__(self) -> None:
+        self._received = False
+        self._terminals = [descriptor for descriptor in (0, 1, 2) if os.isatty(descriptor)]
+        signal.signal(signal.SIGHUP, self._receive)
+
+    def take(self) -> bool:
+        """Returns whether one has come since the last call."""
+        if not self._received:
+            return False
+        self._received = False
+        return True
+
+    def _receive(self, *_: object) -> None:
+        if all(map(os.isatty, self._terminals)):
+            self._received = True
+        else:
+            signal.raise_signal(signal.SIGTERM)
 
 
 async def wait_until(condition: Callable[[], bool], seconds: float) -> None:

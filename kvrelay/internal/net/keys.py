@@ -17,6 +17,9 @@ class AcceptedKeys:
 
     def __init__(self, keys: Iterable[str], refusal: str) -> None:
         self.refusal = refusal
+        self.replace(keys)
+
+    def replace(self, keys: Iterable[str]) -> None:
         self._digests = [_digest(key) for key in keys]
 
     def admit(self, headers: Mapping[str, str]) -> bool:

@@ -128,6 +128,7 @@ class Node(node_pb2_grpc.NodeServicer):
                 status.identity.CopyFrom(self.identity)
                 status.state = self.state
                 status.protocol_version = rpc.PROTOCOL_VERSION
+                status.model = self.settings.model_source.encode(errors="replace").decode()
                 status.release = kvrelay.__version__
                 status.max_model_len = self.max_model_len
                 status.advertised_address = self.advertised_address

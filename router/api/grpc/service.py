@@ -10,13 +10,17 @@ from functools import partial
 from typing import Any, TypeAlias
 
 import grpc
+from google.protobuf.message import DecodeError
+from google.protobuf.wrappers_pb2 import StringValue
 
+from kvrelay.internal.checkpoint.task import Task
 from kvrelay.internal.net import rpc
 from kvrelay.v1 import inference_pb2 as pb
 from router.answers.generation import Generation
 from router.api.grpc.messages import read_options, read_prompt, response, usage
 from router.api.grpc.wire import parse
 from router.api.progress import stream_items
+from router.deployment import Deployment
 from router.errors import ApiError, drop_tracebacks
 from router.model.served_model import Model
 from router.requests.admission import PIECE_BYTES, Ticket
@@ -74,14 +78,19 @@ class _Call:
 
     async def compute(self, write: Callable[[bytes, Model], bytes]) -> None:
         async with self._ticket.evictable():
+            deployment = await self._deployment(None)
             job = partial(write, self._raw)
-            reply = await self._service.compute(self._ticket, len(self._raw), job)
+            reply = await deployment.compute(self._ticket, len(self._raw), job)
         # Evicting it would free nothing: grpcio keeps a message until the client reads or leaves.
         await self._write(reply)
 
+    async def _deployment(self, task: Task | None) -> Deployment:
+        return await self._service.deployment_for(self._ticket, self._raw, _read_model_name, task)
+
     async def _accept(self, request_type: _RequestType) -> Generation:
+        deployment = await self._deployment("generate")
         read = partial(_read, request_type, self._raw)
-        self.generation = await self._service.accept(self._ticket, len(self._raw), read)
+        self.generation = await deployment.accept(self._ticket, len(self._raw), read)
         return self.generation
 
     async def _write(self, message: bytes) -> None:
@@ -117,9 +126,10 @@ class InferenceService:
         server.add_generic_rpc_handlers([generic])
 
     async def _list_models(self, raw: bytes, context: Context) -> bytes:
-        model = self._service.model
-        limit = self._service.context_limit() or 0
-        models = [pb.ServedModel(id=n, root=model.root, max_model_len=limit) for n in model.names]
+        models = [
+            pb.ServedModel(id=name, root=each.model.root, max_model_len=each.context_limit())
+            for name, each in self._service.catalogue.by_name().items()
+        ]
         return pb.ListModelsResponse(models=models).SerializeToString()
 
     async def _serve(
@@ -142,6 +152,14 @@ class InferenceService:
                 report_refusal(self._service.metrics, arrival, error)
             headers = arrival.headers | error.headers
             await context.abort(error.grpc_status, _details(error), tuple(headers.items()))
+
+
+def _read_model_name(raw: bytes) -> str:
+    """Returns a request's `model`, which in every one is field 1."""
+    try:
+        return StringValue.FromString(raw).value  # it skips the other fields
+    except DecodeError:
+        return ""  # the call's own parser says so
 
 
 def _read(request_type: _RequestType, raw: bytes) -> tuple[Options, Sequence[Prompt]]:

@@ -1,6 +1,5 @@
 """The HTTP application: its middleware, its errors, and the routes that only report."""
 
-import time
 from collections.abc import Sequence
 from functools import cache, partial
 
@@ -16,6 +15,7 @@ from router.api.http.guard import Guard
 from router.api.http.mesh_json import mesh_json
 from router.api.http.missing_routes import explain_missing
 from router.api.http.text_routes import BODIES, text_routes
+from router.deployment import Deployment
 from router.errors import ApiError, InvalidRequest
 from router.requests.schema import Json
 from router.service import Service
@@ -65,30 +65,31 @@ def create_app(service: Service, allowed_origins: Sequence[str]) -> FastAPI:
 
 def _status_routes(service: Service) -> APIRouter:
     routes = APIRouter()
-    started = int(time.time())
 
-    def entry(name: str) -> Json:
+    def entry(name: str, deployment: Deployment) -> Json:
         return {
             "id": name,
             "object": "model",
-            "created": started,
+            "created": deployment.created,
             "owned_by": "kvrelay",
-            "root": service.model.root,
-            "max_model_len": service.context_limit(),
+            "root": deployment.model.root,
+            "max_model_len": deployment.context_limit(),
+            "task": deployment.model.task,
+            "state": deployment.state,
         }
 
     @routes.get("/v1/models")
     async def models() -> Json:
-        return {"object": "list", "data": [entry(name) for name in service.model.names]}
+        named = service.catalogue.by_name()
+        return {"object": "list", "data": [entry(*each) for each in named.items()]}
 
     @routes.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
-        service.model.check_name(name)
-        return entry(name) if name else await models()
+        return entry(name, service.catalogue.find(name, None)) if name else await models()
 
     @routes.get("/health")
     async def health() -> Json:
-        service.registry.check_serving()
+        service.check_serving()
         return {"status": "ready"}
 
     @routes.get("/live")
@@ -101,7 +102,7 @@ def _status_routes(service: Service) -> APIRouter:
 
     @routes.get("/mesh")
     async def mesh() -> Json:
-        return {"nodes": mesh_json(service.registry)}
+        return mesh_json(service.pool, service.catalogue)
 
     @routes.get("/metrics")
     async def metrics() -> Response:

@@ -1,17 +1,42 @@
-"""The nodes as `GET /mesh` shows them."""
+"""The models and the nodes as `GET /mesh` shows them."""
 
 from kvrelay.v1.node_pb2 import PassStatus, StoreStatus
+from router.catalogue import Catalogue
+from router.deployment import Deployment
 from router.mesh.nodes.expectation import Role
 from router.mesh.nodes.ledger import Ledger
 from router.mesh.nodes.node import State
-from router.mesh.nodes.registry import Registry
+from router.mesh.nodes.pool import NodePool
 from router.requests.schema import Json
 
 
-def mesh_json(registry: Registry) -> list[Json]:
-    nodes = [_entry(n.ledger, n.role, n.state, n.reason, n.recent.means()) for n in registry]
-    names = registry.unresolved.items()
-    return nodes + [_entry(Ledger(name), role, "down", reason) for (role, name), reason in names]
+def mesh_json(pool: NodePool, catalogue: Catalogue) -> Json:
+    # A node that two deployments share has the first one's name, and a refused one its own.
+    names = {node: each.model.name for each in reversed(list(catalogue)) for node in each.registry}
+    nodes = [
+        {"model": names.get(node) or node.model or None}
+        | _entry(node.ledger, node.role, node.state, node.reason, node.recent.means())
+        for node in pool
+    ]
+    nodes += [
+        {"model": None} | _entry(Ledger(name), role, "down", reason)
+        for (role, name), reason in pool.unresolved.items()
+    ]
+    named = catalogue.by_name().values()
+    return {"models": [_model(each, each in named) for each in catalogue], "nodes": nodes}
+
+
+def _model(deployment: Deployment, has_name: bool) -> Json:
+    is_successor = not has_name and deployment.state != "ready" and not deployment.tickets
+    return {
+        "name": deployment.model.name,
+        "root": deployment.model.root,
+        "task": deployment.model.task,
+        "state": deployment.state if has_name or is_successor else "draining",
+        "reason": deployment.listing.failure or None,
+        "open_requests": len(deployment.tickets),
+        "nodes": [node.address for node in deployment.registry],
+    }
 
 
 def _entry(

@@ -8,6 +8,7 @@ from fastapi import APIRouter, Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from kvrelay.internal.checkpoint.task import Task
 from router.api.http import tokens
 from router.api.http.bodies import Body
 from router.api.http.completions.body import ChatBody, CompletionBody
@@ -20,7 +21,9 @@ from router.api.http.messages.format import MessagesFormat
 from router.api.http.replies import send_stream, send_whole
 from router.api.http.responses.body import ResponsesBody
 from router.api.http.responses.format import ResponsesFormat
+from router.deployment import Deployment
 from router.errors import drop_tracebacks
+from router.requests.json_body import read_model_name
 from router.requests.request import Prompt
 from router.requests.schema import Schema
 from router.service import Service
@@ -53,6 +56,10 @@ class Exchange(Response):
             await self._fail(error)
             return
         await self.connection.until_disconnect(self._answer())
+
+    async def deployment(self, task: Task | None) -> Deployment:
+        """Returns the deployment that the body names, once it is loaded."""
+        return await self.service.deployment_for(self.ticket, self.raw, read_model_name, task)
 
     def take_body(self) -> bytes:
         """Returns the body and lets go of it, so that it is freed once it has been parsed."""
@@ -93,21 +100,21 @@ def _read(body_type: type[Body], raw: bytes) -> tuple[Body, Sequence[Prompt]]:
 async def _generate(
     body_type: type[Body], format_type: type[ReplyFormat[Any]], exchange: Exchange
 ) -> None:
-    service = exchange.service
+    deployment = await exchange.deployment("generate")
     size = len(exchange.raw)
-    generation = await service.accept(
+    generation = await deployment.accept(
         exchange.ticket, size, partial(_read, body_type, exchange.take_body())
     )
-    exchange.format = format_type(service.model, generation, generation.options)
+    exchange.format = format_type(deployment.model, generation, generation.options)
     send = send_stream if exchange.format.body.stream else send_whole
-    await send(exchange.connection, exchange.format, service.workers.replies)
+    await send(exchange.connection, exchange.format, deployment.workers.replies)
 
 
 async def _compute(write: Callable[..., bytes], exchange: Exchange) -> None:
-    service = exchange.service
+    deployment = await exchange.deployment(None)
     size = len(exchange.raw)
-    job = partial(write, raw=exchange.take_body(), context_limit=service.context_limit())
-    reply = await service.compute(exchange.ticket, size, job)
+    job = partial(write, raw=exchange.take_body(), context_limit=deployment.context_limit())
+    reply = await deployment.compute(exchange.ticket, size, job)
     await exchange.connection.send_json(reply, exchange.ticket.arrival.headers)
 
 

@@ -1,4 +1,4 @@
-"""What a node must be to join this router's mesh."""
+"""What a node must be to join a model's registry."""
 
 from typing import Literal
 
@@ -14,7 +14,8 @@ _ROLES = {node_pb2.NODE_ROLE_PREFILL: "prefill", node_pb2.NODE_ROLE_DECODE: "dec
 class Expectation:
     """The protocol and the model that every node must have."""
 
-    def __init__(self, own: Fingerprint) -> None:
+    def __init__(self, own: Fingerprint, source: str) -> None:
+        self.source = source  # MODEL, with its revision
         self._own = own
         # The nodes that the router calls. A model that embeds or scores has no decode node.
         self.serving_role: Role = "prefill" if own.encoder else "decode"
@@ -27,6 +28,10 @@ class Expectation:
         if not self.weights:
             self.weights = status.identity.fingerprint.weights
             self._weights_from = address
+
+    def is_certain_of(self, status: node_pb2.NodeStatus) -> bool:
+        """Whether more than its config and its tokenizer shows that a node which fits has it."""
+        return bool(self._own.weight_sample or self.weights) or status.model == self.source
 
     def mismatch(self, role: Role, status: node_pb2.NodeStatus) -> str | None:
         """Says why the node may not join, or returns None if it may."""

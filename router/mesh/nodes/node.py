@@ -24,7 +24,7 @@ from kvrelay.v1.prefill_pb2_grpc import PrefillStub
 from router.errors import ShuttingDown
 from router.mesh.nodes import discovery
 from router.mesh.nodes.call import Call, EncodeCall, GenerateCall, Hung
-from router.mesh.nodes.expectation import Expectation, Role
+from router.mesh.nodes.expectation import Role
 from router.mesh.nodes.ledger import Ledger
 from router.mesh.nodes.recent import RecentRequests
 
@@ -44,11 +44,12 @@ class Node:
         self,
         address: str,
         role: Role,
-        expected: Expectation,
+        admit: Callable[["Node", NodeStatus], str | None],
         membership: Membership,
         clock: awake.Clock,
         on_change: Callable[[], None],
     ) -> None:
+        """`admit` sees each status, and returns why the node is refused, if it is."""
         self.address = address
         self.role = role
         self.ledger = Ledger(address)
@@ -56,7 +57,8 @@ class Node:
         self.calls: set[Call] = set()  # cancelled if this node hangs
         self.listed = True  # a name still resolves to it
         self.reason: str | None = "not reached yet"  # why it is down
-        # These four outlast the status stream.
+        # These five outlast the status stream.
+        self.model = ""  # as the node itself names it
         self.boot_id = ""
         self.weights = ""
         self.max_model_len = 0
@@ -65,7 +67,7 @@ class Node:
         self._state: State = "down"
         self._quiet_seconds = 0.0
         self._logged: tuple[State, str | None] | None = None
-        self._expected = expected
+        self._admit = admit
         self._metadata = membership.metadata
         self._clock = clock
         self._on_change = on_change
@@ -77,6 +79,10 @@ class Node:
     @property
     def state(self) -> State:
         return "draining" if self._state == "ready" and not self.listed else self._state
+
+    @property
+    def is_refused(self) -> bool:
+        return bool(self.reason and self.reason.startswith("refused"))
 
     @property
     def failed_links(self) -> Mapping[str, str]:
@@ -132,9 +138,17 @@ class Node:
         async with asyncio.timeout(None) as silence:
             timer = asyncio.create_task(self._expire_in_silence(silence))
             try:
+                has_skipped = False
                 async for status in statuses:
                     self._quiet_seconds = 0
-                    self._on_status(status)
+                    self.model = status.model
+                    if refusal := self._admit(self, status):
+                        self._set_state("down", f"refused: {refusal}")
+                        has_skipped = True
+                    elif has_skipped:  # its model has been added. A new stream has its whole cache
+                        return
+                    else:
+                        self._on_status(status)
             finally:
                 timer.cancel()
                 statuses.cancel()
@@ -151,11 +165,6 @@ class Node:
         silence.reschedule(0)
 
     def _on_status(self, status: NodeStatus) -> None:
-        if mismatch := self._expected.mismatch(self.role, status):
-            self._set_state("down", f"refused: {mismatch}")
-            return
-        if self.role == self._expected.serving_role:
-            self._expected.adopt_weights(self.address, status)
         failed_before = set(self.failed_links)
         self.ledger.update(status, time.monotonic())
         self.boot_id = status.identity.boot_id
@@ -191,7 +200,7 @@ class Node:
 
     def _log_if_news(self, previous: State, state: State, reason: str | None) -> None:
         # The wording of a failure to connect changes from try to try, and is no news.
-        refusal = reason if reason and reason.startswith("refused") else None
+        refusal = reason if self.is_refused else None
         if reason and re.search("tls|ssl|certificate|peer name", reason, re.IGNORECASE):
             refusal = "TLS"
         if (state, refusal) == self._logged:
@@ -202,4 +211,6 @@ class Node:
             logger.warning("The %s node %s: %s", self.role, self.address, reason)
         else:
             news = "awaited" if reason else state
+            if self.model and not reason:
+                news += f", with {self.model}"
             logger.info("The %s node %s: %s", self.role, self.address, news)

@@ -1,54 +1,41 @@
-"""The nodes that a router fronts, as they come and go."""
+"""The nodes of one model."""
 
 import asyncio
 import itertools
-import logging
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 
 from kvrelay.internal.host import awake
-from kvrelay.internal.net.membership import Membership
 from kvrelay.v1.common_pb2 import Fingerprint
+from kvrelay.v1.node_pb2 import NodeStatus
 from router.errors import ShuttingDown, Unavailable
-from router.mesh.nodes import discovery
 from router.mesh.nodes.expectation import Expectation, Role
 from router.mesh.nodes.link_survey import survey_links
 from router.mesh.nodes.node import Node
 from router.mesh.routing.candidate import Candidate
 from router.settings import RouterSettings
 
-logger = logging.getLogger(__name__)
+Place = tuple[Role, str]  # a role, and HOST:PORT as a name or as an address
 
 
 class Registry:
-    """Starts to look for its nodes at once, and goes on until it is closed."""
+    """The router's NodePool fills it, from the addresses behind `names`."""
 
-    def __init__(self, own: Fingerprint, settings: RouterSettings) -> None:
+    def __init__(self, own: Fingerprint, settings: RouterSettings, clock: awake.Clock) -> None:
+        self.expected = Expectation(own, settings.model_source)
+        self.serving_role = self.expected.serving_role
         self.turns = itertools.count()  # of routing choices
-        self.unresolved: dict[tuple[Role, str], str] = {}  # names without an address, and why
-        self.draining = False
-        self._expected = Expectation(own)
-        self.serving_role = self._expected.serving_role
-        self._membership = Membership.of(settings)
+        self.names: list[Place] = []
+        self.clock = clock
+        self._model_name = settings.model_name
         self._resume_seconds = settings.resume_timeout
-        self.clock = awake.Clock()  # a router that was paused has not waited for its nodes
-        self._ticking = asyncio.create_task(self.clock.run())
+        self._listed: Collection[Place] = ()
+        self._nodes: dict[Place, Node] = {}
         self._departed: dict[int, float] = {}  # when a serving node of each size was last up
-        self._changed = asyncio.Event()
         self._closed = False
-        self._nodes: dict[tuple[Role, str], Node] = {}
-        self._addresses: dict[tuple[Role, str], set[str]] = {}  # by name
-        self._tasks: list[asyncio.Task[None]] = []
-        names: dict[Role, Iterable[str]] = {"prefill": settings.prefill, "decode": settings.decode}
-        for role, listed in names.items():
-            for name in dict.fromkeys(listed):
-                if discovery.is_literal(name):
-                    self._set_addresses(role, name, {name})
-                else:
-                    self.unresolved[role, name] = "not resolved yet"
-                    self._tasks.append(asyncio.create_task(self._keep_resolving(role, name)))
+        self._survey = None
         if settings.max_prefill_chain > 1 and not own.encoder:
-            self._tasks.append(asyncio.create_task(survey_links(partial(self._ready, "prefill"))))
+            self._survey = asyncio.create_task(survey_links(partial(self._ready, "prefill")))
 
     def __iter__(self) -> Iterator[Node]:
         return iter(self._nodes.values())
@@ -89,90 +76,71 @@ class Registry:
         departed = [size for size, last_up in self._departed.items() if last_up > since]
         return max(present + departed, default=0)
 
+    @property
+    def can_serve(self) -> bool:
+        return bool(self._ready(self.serving_role))
+
     def check_expected(self, length: int) -> None:
         """Raises unless it is worth waiting for a serving node that holds so many tokens."""
         if self._closed:
             raise ShuttingDown
         if length > self.longest_sequence():
             raise Unavailable(
-                f"No {self.serving_role} node that can serve this is ready. GET /mesh says why."
+                f"No {self.serving_role} node that can serve this is ready for "
+                f"{self._model_name}. GET /mesh says why."
             )
 
     def check_serving(self) -> None:
         """Raises unless a new request could be served at once."""
-        if self.draining:
-            raise ShuttingDown
-        if not self._ready(self.serving_role):
-            raise Unavailable(f"No {self.serving_role} node is ready. GET /mesh says why.")
+        if not self.can_serve:
+            raise Unavailable(
+                f"No {self.serving_role} node is ready for {self._model_name}. GET /mesh says why."
+            )
 
-    async def serving_changes(self) -> AsyncIterator[bool]:
-        """Yields whether a request can be served, at once and after each change. For one reader."""
-        while True:
-            self._changed.clear()
-            yield bool(self._ready(self.serving_role)) and not self.draining
-            await self._changed.wait()
+    def name_nodes(self, settings: RouterSettings) -> None:
+        """Takes --prefill and --decode. NodePool.serve must follow."""
+        prefills: list[Place] = [("prefill", name) for name in settings.prefill]
+        decodes: list[Place] = [("decode", name) for name in settings.decode]
+        self.names = prefills + decodes
 
-    def begin_drain(self) -> None:
-        """Makes health checks fail. Open requests are still routed."""
-        self.draining = True
-        self._changed.set()
+    def lists(self, node: Node) -> bool:
+        return (node.role, node.address) in self._listed
 
-    async def close(self) -> None:
-        """Ends the open streams with an error."""
+    def list_only(self, places: Collection[Place]) -> None:
+        """Takes the addresses behind its names, and lets go of the nodes at any others."""
+        self._listed = places
+        for node in [node for node in self if not self.lists(node)]:
+            self._remove(node)
+        if not self.names:  # it has been unloaded, and its next nodes may have another size
+            self._departed.clear()
+
+    def set_member(self, node: Node, status: NodeStatus, is_member: bool) -> bool:
+        """Adds or removes a node, and returns whether that changed anything."""
+        place = node.role, node.address
+        was_member = place in self._nodes
+        if is_member:
+            self._nodes[place] = node
+            if node.role == self.serving_role:
+                self.expected.adopt_weights(node.address, status)
+        elif was_member:
+            self._remove(node)
+        return is_member != was_member
+
+    def close(self) -> None:
+        """Makes the requests that still look for a node fail."""
         self._closed = True
-        self.begin_drain()
-        self._ticking.cancel()
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*(node.close() for node in self))
+        if self._survey:
+            self._survey.cancel()
+
+    def _remove(self, node: Node) -> None:
+        del self._nodes[node.role, node.address]
+        if node.role == self.serving_role:  # its successor may come at another address
+            size = node.max_model_len
+            self._departed[size] = max(node.last_up, self._departed.get(size, node.last_up))
 
     def _ready(self, role: Role) -> list[Node]:
         if self._closed:
             return []
         # A prefill node is only refused for its weights at its first status after a decode node's.
         ready = (node for node in self if node.role == role and node.state == "ready")
-        return [node for node in ready if node.weights == self._expected.weights]
-
-    async def _keep_resolving(self, role: Role, name: str) -> None:
-        while True:
-            try:
-                self._set_addresses(role, name, await discovery.resolve(name))
-                reason = "the name has no address"
-            except OSError as error:  # nodes outlive a failure of DNS
-                reason = f"the name cannot be resolved: {error}"
-            if self._addresses.get((role, name)):
-                self.unresolved.pop((role, name), None)
-            elif self.unresolved.get((role, name)) != reason:
-                self.unresolved[role, name] = reason
-                logger.warning("The %s node %s: %s", role, name, reason)
-            await self._drop_unlisted()
-            await asyncio.sleep(discovery.REFRESH_SECONDS)
-
-    async def _drop_unlisted(self) -> None:
-        gone = [node for node in self if not node.listed and not node.calls]
-        for node in gone:
-            del self._nodes[node.role, node.address]
-            if node.role == self.serving_role:  # its successor may come at another address
-                size = node.max_model_len
-                self._departed[size] = max(node.last_up, self._departed.get(size, node.last_up))
-        await asyncio.gather(*(node.close() for node in gone))
-
-    def _set_addresses(self, role: Role, name: str, addresses: set[str]) -> None:
-        """Records a name's addresses, and starts to watch the new ones.
-
-        A node that no name lists any more takes no new work, and keeps its streams.
-        """
-        self._addresses[role, name] = addresses
-        for address in sorted(addresses):
-            if (role, address) not in self._nodes:
-                self._nodes[role, address] = Node(
-                    address, role, self._expected, self._membership, self.clock, self._changed.set
-                )
-        listed = {
-            (listed_role, address)
-            for (listed_role, _), behind_name in self._addresses.items()
-            for address in behind_name
-        }
-        for key, node in self._nodes.items():
-            node.listed = key in listed
-        self._changed.set()
+        return [node for node in ready if node.weights == self.expected.weights]

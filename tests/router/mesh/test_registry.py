@@ -87,6 +87,7 @@ async def test_mesh_shows_the_status(rig):
     await rig.start()
     identity = {"address": node.address, "role": "prefill", "state": "ready", "reason": None}
     rest = {
+        "model": "smol",
         "chains": True,
         "passes": [running | {"state": "paused"}],
         "store": None,

@@ -1,0 +1,136 @@
+"""One model with its nodes: checks a request for it, and sets up the answer."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import TypeVar
+
+from router.answers.generation import Choice, Generation
+from router.answers.output import OutputProcessor
+from router.lineup import Listing, ModelState
+from router.mesh.dispatch.dispatch import Dispatch
+from router.mesh.dispatch.route_finder import RouteFinder
+from router.mesh.nodes.registry import Registry
+from router.mesh.routing.candidate import Rules
+from router.model.preparation import Reader, prepare, with_grammar
+from router.model.preprocessing import as_choice, prompt_tail
+from router.model.served_model import Model
+from router.requests.admission import Ticket
+from router.requests.chat import Chat
+from router.requests.request import ValidRequest
+from router.telemetry.metrics import Metrics
+from router.telemetry.report import Report
+from router.work.workers import HELPER_BYTES, Workers
+
+T = TypeVar("T")
+
+MAX_CHOICES = 1024  # prompts times n
+
+
+class Deployment:
+    """A request stays with the deployment on which it began, whatever becomes of the name."""
+
+    def __init__(
+        self, listing: Listing, model: Model, registry: Registry, metrics: Metrics, workers: Workers
+    ) -> None:
+        self.listing = listing
+        self.model = model
+        self.registry = registry
+        self.metrics = metrics
+        self.workers = workers
+        self.created = int(time.time())
+        self.tickets: set[Ticket] = set()  # of its open requests
+        self.last_used = 0.0  # by time.monotonic()
+        settings = listing.settings
+        self._settings = settings
+        rules = Rules(
+            settings.disaggregate,
+            settings.policy,
+            settings.max_stall_ms / 1000,
+            settings.ttft_slo,
+            settings.max_prefill_chain,
+        )
+        self._routes = RouteFinder(registry, rules)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """What a request's `model` may be, to come here."""
+        return self.model.names
+
+    @property
+    def state(self) -> ModelState:
+        if self.listing.failure:
+            return "failed"
+        if not self.listing.held:
+            return "ready" if self.registry.can_serve else "down"
+        if not self.registry.names:
+            return "unloaded"
+        return "unloading" if self.tickets else "loading"
+
+    @contextmanager
+    def serving(self, ticket: Ticket) -> Iterator[None]:
+        """Counts a request as open for the block. The model is not unloaded meanwhile."""
+        self.tickets.add(ticket)
+        try:
+            yield
+        finally:
+            self.tickets.discard(ticket)
+            self.last_used = time.monotonic()
+
+    def context_limit(self) -> int | None:
+        """Returns the most tokens in a sequence. With no node to serve, it is the model's own."""
+        served = self.registry.longest_sequence() or self.model.max_positions
+        return min(filter(None, [served, self._settings.max_model_len]), default=None)
+
+    async def run(self, ticket: Ticket, size: int, function: Callable[[Model], T]) -> T:
+        """Returns `function(model)`, which reads a request of `size` bytes, and must pickle."""
+        return await self.workers.run_on_model(ticket.key, size, self.listing.key, function)
+
+    async def compute(self, ticket: Ticket, size: int, write: Callable[[Model], bytes]) -> bytes:
+        """Returns the reply to a request that needs no node. `write` must pickle."""
+        reply = await self.run(ticket, size, write)
+        ticket.check_reply(len(reply))
+        return reply
+
+    async def accept(self, ticket: Ticket, size: int, read: Reader) -> Generation:
+        """Prepares a request of `size` bytes, and returns its answer, which starts when read."""
+        limit = self.context_limit()
+        if limit is None:
+            self.registry.check_serving()
+        job = partial(
+            prepare,
+            read=read,
+            arrival=ticket.arrival,
+            limit=limit or 0,
+            max_choices=min(MAX_CHOICES, self._settings.max_concurrent_requests),
+            large=size >= HELPER_BYTES,
+        )
+        prepared = await self.run(ticket, size, job)
+        if prepared.lacks_grammar:
+            compile_grammar = partial(with_grammar, self.model, prepared)
+            prepared = await self.workers.grammars.run(ticket.key, compile_grammar)
+        self.registry.check_expected(1)
+        choices: list[Choice] = []
+        for request in prepared.requests:
+            for choice in range(request.options.n):
+                index = len(choices)
+                if index:
+                    await asyncio.sleep(0)  # a choice's parser takes long to set up for many tools
+                derived = as_choice(request, choice, index)
+                choices.append(self._choice(prepared.chat, derived, index))
+        return Generation(choices, self.model.tokenizer, ticket)
+
+    def _choice(self, prompt: Chat | None, request: ValidRequest, index: int) -> Choice:
+        model = self.model
+        parser = None
+        if isinstance(prompt, Chat):
+            constrained = bool(request.options.structured_outputs)
+            tail = prompt_tail(model, request)
+            parser = model.dialect.parser(tail, prompt.tool_use(), constrained=constrained)
+        markers = model.dialect.marker_ids if parser else frozenset()
+        output = OutputProcessor(model.tokenizer, request, index, parser, markers)
+        dispatch = Dispatch(request, self._routes, self.metrics.count_resumption)
+        report = Report(self.metrics, request, dispatch.first_token)
+        return Choice(request, dispatch, output, report)
