@@ -3,7 +3,16 @@
 import importlib
 from typing import TYPE_CHECKING
 
-__all__ = ["AsyncClient", "ChatOptions", "Client", "KvrelayError", "Message", "Options"]
+__all__ = [
+    "AsyncClient",
+    "ChatOptions",
+    "Client",
+    "EmbedOptions",
+    "KvrelayError",
+    "Message",
+    "Options",
+    "RerankOptions",
+]
 __version__ = "0.1.0"
 
 # The clients are imported at their first use. They load grpc, and every import of
@@ -11,16 +20,18 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from kvrelay.client.asynchronous import AsyncClient
     from kvrelay.client.connection import KvrelayError
-    from kvrelay.client.requests import ChatOptions, Message, Options
+    from kvrelay.client.requests import ChatOptions, EmbedOptions, Message, Options, RerankOptions
     from kvrelay.client.synchronous import Client
 else:
     _MODULES = {
         "AsyncClient": "asynchronous",
         "ChatOptions": "requests",
         "Client": "synchronous",
+        "EmbedOptions": "requests",
         "KvrelayError": "connection",
         "Message": "requests",
         "Options": "requests",
+        "RerankOptions": "requests",
     }
     _LAZY = (*_MODULES, "client", "v1")  # importing the clients binds those two sub-packages
 

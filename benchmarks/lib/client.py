@@ -56,6 +56,12 @@ class Server:
             body = json.load(reply)
         return Answer(time.perf_counter() - started, body, dict(reply.headers))
 
+    def embed(self, texts: list[str]) -> Answer:
+        started = time.perf_counter()
+        with self._send("/v1/embeddings", {"input": texts, "encoding_format": "base64"}) as reply:
+            body = json.load(reply)
+        return Answer(time.perf_counter() - started, body, dict(reply.headers))
+
     def route_of(self, prompt: list[int]) -> dict[str, str]:
         """Returns the reply's headers, and hangs up without waiting for a token."""
         with self._post({"prompt": prompt, "stream": True, "return_progress": True}) as reply:
@@ -110,9 +116,11 @@ class Server:
         return self.stream(prompt, 1, [])[0][0] - started
 
     def _post(self, body: dict[str, Any]) -> Any:
-        content = json.dumps({"temperature": 0, "ignore_eos": True} | body).encode()
-        url, headers = f"http://{self.address}/v1/completions", {"Content-Type": "application/json"}
-        return _direct.open(urllib.request.Request(url, content, headers))
+        return self._send("/v1/completions", {"temperature": 0, "ignore_eos": True} | body)
+
+    def _send(self, path: str, body: dict[str, Any]) -> Any:
+        url, headers = f"http://{self.address}{path}", {"Content-Type": "application/json"}
+        return _direct.open(urllib.request.Request(url, json.dumps(body).encode(), headers))
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import itertools
 import statistics
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -35,19 +36,22 @@ class Stall(NamedTuple):
         }
 
 
-def measure_stall(server: Server) -> Stall:
-    chats: list[Arrivals] = [[] for _ in range(CHATS)]
+def measure_stall(
+    server: Server, load: Callable[[], float] | None = None, chats: int = CHATS
+) -> Stall:
+    """`load` takes the long prompt's place, and returns the seconds that it lasted."""
+    streams: list[Arrivals] = [[] for _ in range(chats)]
     stop = threading.Event()
-    with ThreadPoolExecutor(CHATS) as pool:
-        running = [pool.submit(server.stream, random_prompt(32), 8000, c, stop) for c in chats]
+    with ThreadPoolExecutor(chats) as pool:
+        running = [pool.submit(server.stream, random_prompt(32), 8000, s, stop) for s in streams]
         try:
             time.sleep(3)
             began = time.perf_counter()
-            ttft = server.first_token_seconds(LONG_PROMPT)
+            ttft = load() if load else server.first_token_seconds(LONG_PROMPT)
             time.sleep(2)
         finally:
             stop.set()
         for chat in running:
             chat.result()
-    pairs = (pair for chat in chats for pair in itertools.pairwise(chat))
+    pairs = (pair for chat in streams for pair in itertools.pairwise(chat))
     return Stall(ttft, [Gap(a - began, b - a, n - m) for (a, m), (b, n) in pairs if n > m])

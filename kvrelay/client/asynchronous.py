@@ -12,7 +12,14 @@ import grpc
 
 from kvrelay.client import requests
 from kvrelay.client.connection import CHANNEL_OPTIONS, call_options, credentials, typed_errors
-from kvrelay.client.requests import ChatOptions, Message, Options, Prompt
+from kvrelay.client.requests import (
+    ChatOptions,
+    EmbedOptions,
+    Message,
+    Options,
+    Prompt,
+    RerankOptions,
+)
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.inference_pb2_grpc import InferenceStub
 
@@ -68,6 +75,29 @@ class AsyncClient:
         **options: Unpack[ChatOptions],
     ) -> Stream:
         return self._stream(self._stub.Chat, requests.chat_request(messages, options), timeout)
+
+    async def embed(
+        self,
+        inputs: str | Sequence[Prompt],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[EmbedOptions],
+    ) -> pb.EmbedResponse:
+        request = requests.embed_request(inputs, options)
+        with typed_errors():
+            return await self._stub.Embed(request, **self._options(timeout))
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[RerankOptions],
+    ) -> pb.RerankResponse:
+        request = requests.rerank_request(query, documents, options)
+        with typed_errors():
+            return await self._stub.Rerank(request, **self._options(timeout))
 
     async def tokenize(
         self,

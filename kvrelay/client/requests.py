@@ -1,7 +1,7 @@
 """From a client's arguments to the service's messages."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any, TypeAlias, TypedDict
 
 from kvrelay.v1 import inference_pb2 as pb
@@ -56,6 +56,23 @@ class ChatOptions(Options, total=False):
     chat_template_kwargs: Json
 
 
+class EmbedOptions(TypedDict, total=False):
+    model: str
+    dimensions: int
+    truncate_prompt_tokens: int
+    prompt_name: str
+    priority: int
+
+
+class RerankOptions(TypedDict, total=False):
+    model: str
+    top_n: int
+    return_documents: bool
+    truncate_prompt_tokens: int
+    instruction: str
+    priority: int
+
+
 _OF_CONVERSATION = ChatOptions.__optional_keys__ - Options.__optional_keys__
 _FORMATS = ("json_schema", "json_object", "regex", "choice", "grammar")
 
@@ -89,10 +106,36 @@ def tokenize_request(prompt: str | Sequence[Message], options: ChatOptions) -> p
     return request
 
 
-def _options(options: Json) -> pb.GenerationOptions:
-    fields = {name: v for name, v in options.items() if v is not None and name != "model"}
-    if unknown := fields.keys() - Options.__optional_keys__:
+def embed_request(inputs: str | Sequence[Prompt], options: EmbedOptions) -> pb.EmbedRequest:
+    request = pb.EmbedRequest(**_known(options, EmbedOptions.__optional_keys__))
+    for each in [inputs] if isinstance(inputs, str) else inputs:
+        if isinstance(each, str):
+            request.inputs.add(text=each)
+        else:
+            request.inputs.add(tokens=pb.TokenIds(ids=each))
+    return request
+
+
+def rerank_request(
+    query: str, documents: Sequence[str], options: RerankOptions
+) -> pb.RerankRequest:
+    if isinstance(documents, str):  # protobuf would rank its letters
+        raise TypeError("documents must be a list of strings.")
+    fields = _known(options, RerankOptions.__optional_keys__)
+    return pb.RerankRequest(query=query, documents=documents, **fields)
+
+
+def _known(options: Json, names: Set[str]) -> dict[str, Any]:
+    """Returns the options that are not None, and raises for any that is not among `names`."""
+    fields = {name: value for name, value in options.items() if value is not None}
+    if unknown := fields.keys() - names:
         raise TypeError(f"There is no option {min(unknown)!r}.")
+    return fields
+
+
+def _options(options: Json) -> pb.GenerationOptions:
+    fields = _known(options, Options.__optional_keys__)
+    fields.pop("model", None)
     if not fields.get("json_object"):
         fields.pop("json_object", None)
     if len(fields.keys() & _FORMATS) > 1:  # protobuf would keep the last, without a word

@@ -14,7 +14,7 @@ from router.requests.schema import Json
 
 
 def read_prompt(request: pb.GenerateRequest | pb.ChatRequest | pb.TokenizeRequest) -> Prompt:
-    match _fields(request):
+    match set_fields(request):
         case {"conversation": conversation}:
             return _chat(conversation)
         case {"tokens": tokens}:
@@ -26,7 +26,7 @@ def read_prompt(request: pb.GenerateRequest | pb.ChatRequest | pb.TokenizeReques
 
 def read_options(request: pb.GenerateRequest | pb.ChatRequest) -> Options:
     options = request.options
-    fields = _fields(options) | {
+    fields = set_fields(options) | {
         "model": request.model,
         "stop": list(options.stop),
         "stop_token_ids": list(options.stop_token_ids),
@@ -72,9 +72,11 @@ def usage(generation: Generation) -> pb.Usage:
 
 def _chat(conversation: pb.Conversation) -> Chat:
     _check_size(conversation)
-    fields = _fields(conversation) | {
+    fields = set_fields(conversation) | {
         "messages": [_message(message) for message in conversation.messages],
-        "tools": [{"function": _with_json(_fields(t), "parameters")} for t in conversation.tools],
+        "tools": [
+            {"function": _with_json(set_fields(t), "parameters")} for t in conversation.tools
+        ],
     }
     if conversation.HasField("tool_name"):
         fields["tool_choice"] = {"function": {"name": conversation.tool_name}}
@@ -94,8 +96,8 @@ def _check_size(conversation: pb.Conversation) -> None:
 
 
 def _message(message: pb.ChatMessage) -> Json:
-    calls = [{"id": call.id, "function": _fields(call)} for call in message.tool_calls]
-    return _fields(message) | {"tool_calls": calls}
+    calls = [{"id": call.id, "function": set_fields(call)} for call in message.tool_calls]
+    return set_fields(message) | {"tool_calls": calls}
 
 
 def _with_json(fields: Json, name: str) -> Json:
@@ -103,6 +105,6 @@ def _with_json(fields: Json, name: str) -> Json:
     return fields | {name: read_json(fields[name], name)} if name in fields else fields
 
 
-def _fields(message: Message) -> Json:
+def set_fields(message: Message) -> Json:
     """Returns the message's fields that are set, by name."""
     return {field.name: value for field, value in message.ListFields()}

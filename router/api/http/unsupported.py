@@ -58,6 +58,14 @@ RESPONSES: NeutralValues = _ONE_ANSWER | {
     "prompt": [],
 }
 MESSAGES: NeutralValues = _ONE_ANSWER | {"container": [], "mcp_servers": [[]]}
+ENCODINGS: NeutralValues = {
+    "embed_dtype": ["float32"],
+    "endianness": ["native", "little"],
+    "max_chunks_per_doc": [1],
+    "messages": [],
+    "rank_fields": [["text"], []],
+    "truncation_side": ["right"],
+}
 
 
 def refuse_unsupported(fields: dict[str, Any], unsupported: NeutralValues) -> None:

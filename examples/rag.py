@@ -1,0 +1,96 @@
+"""Answers a question from text files: ingest, retrieve, rerank and answer, all through one URL.
+
+    kvrelay serve HuggingFaceTB/SmolLM2-1.7B-Instruct \
+        sentence-transformers/all-MiniLM-L6-v2 cross-encoder/ms-marco-MiniLM-L6-v2
+    pip install openai
+    python examples/rag.py "What does a router do when a node fails?" docs/*.md
+"""
+
+import argparse
+import os
+import textwrap
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from openai import OpenAI
+
+PASSAGE_CHARACTERS = 600
+BATCH = 256  # passages in a request
+RETRIEVED = 20  # by their embeddings
+KEPT = 3  # by the reranker
+ANY_MODEL = ""  # kvrelay then takes the first model that can do the job
+TRUNCATE = {"truncate_prompt_tokens": -1}  # a passage of code or numbers can have many tokens
+
+
+class Passage(NamedTuple):
+    path: Path
+    text: str
+
+
+def read_passages(paths: list[Path]) -> list[Passage]:
+    return [
+        Passage(path, text)
+        for path in paths
+        for paragraph in path.read_text(encoding="utf-8-sig", errors="replace").split("\n\n")
+        for text in textwrap.wrap(paragraph, PASSAGE_CHARACTERS)
+    ]
+
+
+def embed(client: OpenAI, texts: list[str]) -> np.ndarray:
+    """Returns a vector of length 1 for each text."""
+    vectors = []
+    for start in range(0, len(texts), BATCH):
+        batch = texts[start : start + BATCH]
+        reply = client.embeddings.create(model=ANY_MODEL, input=batch, extra_body=TRUNCATE)
+        vectors += [each.embedding for each in reply.data]
+    return np.array(vectors) / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+
+def retrieve(client: OpenAI, question: str, passages: list[Passage]) -> list[Passage]:
+    index = embed(client, [passage.text for passage in passages])
+    similarities = index @ embed(client, [question])[0]
+    return [passages[each] for each in np.argsort(-similarities)[:RETRIEVED]]
+
+
+def rerank(client: OpenAI, question: str, passages: list[Passage]) -> list[Passage]:
+    # OpenAI has no such route, so its client has no method for it.
+    body = {"query": question, "documents": [each.text for each in passages], "top_n": KEPT}
+    reply = client.post("/rerank", body=body | TRUNCATE, cast_to=object)
+    return [passages[result["index"]] for result in reply["results"]]
+
+
+def answer(client: OpenAI, question: str, passages: list[Passage]) -> None:
+    context = "\n\n".join(passage.text for passage in passages)
+    prompt = f"{context}\n\nAnswer briefly, from the text above alone. {question}"
+    for chunk in client.chat.completions.create(
+        model=ANY_MODEL,
+        messages=[{"role": "user", "content": prompt}],
+        temperature=0,
+        max_tokens=200,
+        stream=True,
+    ):
+        print(chunk.choices[0].delta.content or "", end="", flush=True)
+    print()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("question")
+    parser.add_argument("files", type=Path, nargs="+")
+    parser.add_argument("--url", default="http://localhost:8000")
+    args = parser.parse_args()
+
+    client = OpenAI(base_url=f"{args.url}/v1", api_key=os.getenv("KVRELAY_API_KEY") or "none")
+    passages = read_passages(args.files)
+    if not passages:
+        parser.error("the files have no text")
+    best = rerank(client, args.question, retrieve(client, args.question, passages))
+    for passage in best:
+        print(f"{passage.path}: {textwrap.shorten(passage.text, 100)}")
+    print()
+    answer(client, args.question, best)
+
+
+if __name__ == "__main__":
+    main()
