@@ -17,6 +17,8 @@ from tests.support.scripted import ScriptedNode, until
 
 ANSWER = " One, two, 🦩 three."
 EOS = 2
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 HELLO = [{"role": "user", "content": "Hello"}]
 HEAD = b"POST /v1/completions HTTP/1.1\r\nhost: x\r\n"
 
@@ -29,6 +31,16 @@ def model_folder():
 @pytest.fixture(scope="session")
 def served_model(model_folder):
     return Model.load(RouterSettings(model=str(model_folder), served_model_name=("smol",)))
+
+
+@pytest.fixture(scope="session")
+def embedder():
+    return Model.load(RouterSettings(model=EMBEDDER, served_model_name=("embedder",)))
+
+
+@pytest.fixture(scope="session")
+def reranker():
+    return Model.load(RouterSettings(model=RERANKER, served_model_name=("reranker",)))
 
 
 @pytest.fixture

@@ -1,11 +1,13 @@
 """Nodes that speak the real protocol over real gRPC, and do as a test says."""
 
 import asyncio
+import itertools
 import uuid
 from contextlib import AsyncExitStack
 from functools import partial
 
 import grpc
+import numpy as np
 
 from kvrelay.internal.net import rpc
 from kvrelay.internal.net.membership import Membership
@@ -17,6 +19,7 @@ from kvrelay.v1.common_pb2 import (
     TokenLogprobs,
 )
 from kvrelay.v1.decode_pb2 import DecodeResponse, Interruption, Tokens
+from kvrelay.v1.prefill_pb2 import EncodeRequest, EncodeResponse
 
 
 async def until(condition):
@@ -66,6 +69,28 @@ class Call:
 
     async def interrupt(self, cause):
         await self.context.write(DecodeResponse(interruption=Interruption(cause=cause)))
+
+
+class EncodeCall:
+    """One Prefill.Encode call. Its script runs first, and the reply follows if that returns."""
+
+    def __init__(self, request, context):
+        self.request = request
+        self.context = context
+        self.cancelled = False
+
+    def response(self, scores):
+        token_ids = iter(self.request.token_ids)
+        inputs = [list(itertools.islice(token_ids, length)) for length in self.request.lengths]
+        rows = np.array(
+            [[len(each) - 8] if scores else scripted_row(each) for each in inputs], "<f4"
+        )
+        return EncodeResponse(values=rows.tobytes(), width=rows.shape[1])
+
+
+def scripted_row(token_ids):
+    """The embedding that a scripted node gives."""
+    return [len(token_ids), token_ids[0], max(token_ids), -sum(token_ids)]
 
 
 def _logprobs(token_id, count):
@@ -132,6 +157,7 @@ class ScriptedNode:
         services = {
             "kvrelay.v1.Node": partial(node_pb2_grpc.add_NodeServicer_to_server, self),
             "kvrelay.v1.Decode": partial(decode_pb2_grpc.add_DecodeServicer_to_server, self),
+            "kvrelay.v1.Prefill": self._add_encode,
         }
         host, _, port = self.address.partition(":")
         server = await self._running.enter_async_context(
@@ -149,10 +175,24 @@ class ScriptedNode:
             await asyncio.sleep(0.02)
 
     async def Generate(self, request, context):
-        call = Call(request, context, self)
+        await self._run_script(Call(request, context, self), Call.finish)
+
+    async def Encode(self, request, context):
+        call = EncodeCall(request, context)
+        await self._run_script(call, lambda _: asyncio.sleep(0))
+        return call.response(self.status.identity.fingerprint.encoder.startswith("score"))
+
+    async def _run_script(self, call, default):
         self.calls.append(call)
         try:
-            await (self.scripts.pop(0) if self.scripts else Call.finish)(call)
+            await (self.scripts.pop(0) if self.scripts else default)(call)
         except asyncio.CancelledError:
             call.cancelled = True
             raise
+
+    def _add_encode(self, server):
+        handler = grpc.unary_unary_rpc_method_handler(
+            self.Encode, EncodeRequest.FromString, EncodeResponse.SerializeToString
+        )
+        service = grpc.method_handlers_generic_handler("kvrelay.v1.Prefill", {"Encode": handler})
+        server.add_generic_rpc_handlers([service])

@@ -101,7 +101,8 @@ def encoder_spec(
 
 
 def _is_classifier(config: dict[str, Any]) -> bool:
-    return "ForSequenceClassification" in str(config.get("architectures"))
+    named = "ForSequenceClassification" in str(config.get("architectures"))
+    return named or "classifier_from_token" in config
 
 
 def _read_modules(checkpoint: Checkpoint) -> Modules:
