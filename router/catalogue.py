@@ -84,7 +84,9 @@ class Catalogue:
         verb = _VERBS[task]
         advice = f"Use {' or '.join(map(repr, able))}." if able else f"No model here can {verb}."
         problem = f"The model {name!r} cannot {verb}. " if name else ""
-        raise InvalidRequest(problem + advice, param="model", code="model_not_supported")
+        # As for a route that is not served, which is how clients find out that none embeds.
+        error = InvalidRequest if able or task == "generate" else NotFound
+        raise error(problem + advice, param="model", code="model_not_supported")
 
     async def acquire(self, ticket: Ticket, name: str, task: Task | None) -> Deployment:
         """Finds a deployment, waits until it is loaded, and keeps it until the ticket closes.

@@ -7,19 +7,22 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TypeVar
 
+from router.answers.encoding import Encoding
 from router.answers.generation import Choice, Generation
 from router.answers.output import OutputProcessor
 from router.lineup import Listing, ModelState
 from router.mesh.dispatch.dispatch import Dispatch
+from router.mesh.dispatch.encode import EncodeDispatch, Rows
 from router.mesh.dispatch.route_finder import RouteFinder
 from router.mesh.nodes.registry import Registry
 from router.mesh.routing.candidate import Rules
-from router.model.preparation import Reader, prepare, with_grammar
+from router.model.preparation import EncodeReader, Reader, prepare, prepare_inputs, with_grammar
 from router.model.preprocessing import as_choice, prompt_tail
 from router.model.served_model import Model
 from router.requests.admission import Ticket
 from router.requests.chat import Chat
 from router.requests.request import ValidRequest
+from router.telemetry.encode_report import EncodeReport
 from router.telemetry.metrics import Metrics
 from router.telemetry.report import Report
 from router.work.workers import HELPER_BYTES, Workers
@@ -27,6 +30,7 @@ from router.work.workers import HELPER_BYTES, Workers
 T = TypeVar("T")
 
 MAX_CHOICES = 1024  # prompts times n
+_QUICK_VALUES = 8192  # of embeddings, which take about a millisecond to write
 
 
 class Deployment:
@@ -121,6 +125,29 @@ class Deployment:
                 derived = as_choice(request, choice, index)
                 choices.append(self._choice(prepared.chat, derived, index))
         return Generation(choices, self.model.tokenizer, ticket)
+
+    async def accept_inputs(self, ticket: Ticket, size: int, read: EncodeReader) -> Encoding:
+        """Prepares a request to embed or to score, in the same way."""
+        assert self.model.encoder
+        limit = self.context_limit()
+        if limit is None:
+            self.registry.check_serving()
+        job = partial(prepare_inputs, read=read, limit=limit or 0)
+        options, inputs = await self.run(ticket, size, job)
+        dispatch = EncodeDispatch(
+            ticket.arrival, inputs, options.priority, self._routes, self.metrics.count_resumption
+        )
+        report = EncodeReport(self.metrics, dispatch)
+        return Encoding(options, self.model.encoder.spec, dispatch, report)
+
+    async def encode(
+        self, ticket: Ticket, encoding: Encoding, write: Callable[[Encoding, Rows], bytes]
+    ) -> bytes:
+        """Has the nodes compute the inputs, and returns the reply that `write` makes."""
+        rows = await encoding.rows()
+        if rows.size <= _QUICK_VALUES:  # so a query does not wait behind an ingest's reply
+            return write(encoding, rows)
+        return await self.workers.replies.run(ticket.key, partial(write, encoding, rows))
 
     def _choice(self, prompt: Chat | None, request: ValidRequest, index: int) -> Choice:
         model = self.model

@@ -59,6 +59,7 @@ def with_grammar(model: Model, prepared: Prepared) -> Prepared:
 def prepare_inputs(model: Model, *, read: EncodeReader, limit: int) -> tuple[EncodeOptions, Inputs]:
     """Parses, checks and tokenises a request to embed or to score."""
     options = read()
+    model.check_name(options.model)
     assert model.encoder
     inputs = model.encoder.tokenize(options, limit)
     return options.without_texts(), inputs

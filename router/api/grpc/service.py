@@ -16,7 +16,9 @@ from google.protobuf.wrappers_pb2 import StringValue
 from kvrelay.internal.checkpoint.task import Task
 from kvrelay.internal.net import rpc
 from kvrelay.v1 import inference_pb2 as pb
+from router.answers.encoding import Encoding
 from router.answers.generation import Generation
+from router.api.grpc import encodings
 from router.api.grpc.messages import read_options, read_prompt, response, usage
 from router.api.grpc.wire import parse
 from router.api.progress import stream_items
@@ -24,6 +26,7 @@ from router.deployment import Deployment
 from router.errors import ApiError, drop_tracebacks
 from router.model.served_model import Model
 from router.requests.admission import PIECE_BYTES, Ticket
+from router.requests.encoding import EncodeOptions
 from router.requests.options import Options
 from router.requests.request import Arrival, Prompt
 from router.service import Service
@@ -39,7 +42,7 @@ class _Call:
     """One admitted call."""
 
     def __init__(self, service: Service, ticket: Ticket, raw: bytes, context: Context) -> None:
-        self.generation: Generation | None = None  # once the request has been accepted
+        self.accepted: Generation | Encoding | None = None  # which reports the request's end
         self._service = service
         self._ticket = ticket
         self._raw = raw
@@ -76,6 +79,15 @@ class _Call:
         await self._context.send_initial_metadata(tuple(generation.headers.items()))
         await self._write(reply)
 
+    async def encode(self, task: Task, read_message: Callable[[bytes], EncodeOptions]) -> None:
+        async with self._ticket.evictable():
+            deployment = await self._deployment(task)
+            read = partial(read_message, self._raw)
+            self.accepted = await deployment.accept_inputs(self._ticket, len(self._raw), read)
+            reply = await deployment.encode(self._ticket, self.accepted, encodings.write_reply)
+        await self._context.send_initial_metadata(tuple(self.accepted.headers.items()))
+        await self._write(reply)
+
     async def compute(self, write: Callable[[bytes, Model], bytes]) -> None:
         async with self._ticket.evictable():
             deployment = await self._deployment(None)
@@ -90,8 +102,8 @@ class _Call:
     async def _accept(self, request_type: _RequestType) -> Generation:
         deployment = await self._deployment("generate")
         read = partial(_read, request_type, self._raw)
-        self.generation = await deployment.accept(self._ticket, len(self._raw), read)
-        return self.generation
+        self.accepted = await deployment.accept(self._ticket, len(self._raw), read)
+        return self.accepted
 
     async def _write(self, message: bytes) -> None:
         self._ticket.begin_wait()
@@ -113,6 +125,8 @@ class InferenceService:
             "Chat": lambda call: call.stream(pb.ChatRequest),
             "GenerateWhole": lambda call: call.whole(pb.GenerateRequest),
             "ChatWhole": lambda call: call.whole(pb.ChatRequest),
+            "Embed": lambda call: call.encode("embed", encodings.read_embed),
+            "Rerank": lambda call: call.encode("score", encodings.read_rerank),
             "Tokenize": lambda call: call.compute(_tokenize),
             "Detokenize": lambda call: call.compute(_detokenize),
         }
@@ -148,7 +162,7 @@ class InferenceService:
         except Exception as cause:  # grpcio would answer UNKNOWN, with the exception's text
             error = as_api_error(arrival, cause)
             drop_tracebacks(cause)
-            if not (call and call.generation):  # otherwise its choices report themselves
+            if not (call and call.accepted):
                 report_refusal(self._service.metrics, arrival, error)
             headers = arrival.headers | error.headers
             await context.abort(error.grpc_status, _details(error), tuple(headers.items()))

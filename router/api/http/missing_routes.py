@@ -5,10 +5,9 @@ from collections.abc import Collection
 
 # Routes of OpenAI, Anthropic, vLLM and Ollama, by how they begin after any /v1.
 _UNSERVED = {
-    "embeddings?|pooling|classify|score|rerank|moderations": (
-        "This mesh only generates text. It has no model that embeds, scores or classifies."
-    ),
-    "audio|images|videos|realtime": "This mesh only generates text, and takes no audio or images.",
+    "embed|embedding|pooling": "Embeddings are at /v1/embeddings.",
+    "classify|moderations": "This mesh does not classify. It scores pairs, at /rerank and /score.",
+    "audio|images|videos|realtime": "This mesh takes only text, and no audio or images.",
     "files|uploads|batches|messages/batches|vector_stores|fine_tuning": (
         "This mesh stores no files or jobs. Send each request on its own."
     ),

@@ -1,4 +1,4 @@
-"""The routes that take a body: those that generate, and those that count tokens."""
+"""The routes that take a body: those that generate, embed, score or count tokens."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
@@ -9,7 +9,9 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from kvrelay.internal.checkpoint.task import Task
-from router.api.http import tokens
+from router.answers.encoding import Encoding
+from router.answers.generation import Generation
+from router.api.http import encodings, tokens
 from router.api.http.bodies import Body
 from router.api.http.completions.body import ChatBody, CompletionBody
 from router.api.http.completions.format import ChatFormat, CompletionFormat
@@ -23,6 +25,7 @@ from router.api.http.responses.body import ResponsesBody
 from router.api.http.responses.format import ResponsesFormat
 from router.deployment import Deployment
 from router.errors import drop_tracebacks
+from router.requests.encoding import EmbedOptions, EncodeOptions, RerankOptions, ScoreOptions
 from router.requests.json_body import read_model_name
 from router.requests.request import Prompt
 from router.requests.schema import Schema
@@ -40,7 +43,8 @@ class Exchange(Response):
         super().__init__()
         self.service = service
         self.raw = b""
-        self.format: ReplyFormat[Any] | None = None  # once the request has been accepted
+        self.accepted: Generation | Encoding | None = None  # which reports the request's end
+        self.format: ReplyFormat[Any] | None = None  # of an accepted generation
         self._handler = handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -78,10 +82,10 @@ class Exchange(Response):
         arrival = self.ticket.arrival
         error = as_api_error(arrival, cause)
         drop_tracebacks(cause)
-        if not self.format:  # otherwise its choices report themselves
+        if not self.accepted:
             report_refusal(self.service.metrics, arrival, error)
         if not self.connection.has_started:
-            headers = self.format.generation.headers if self.format else arrival.headers
+            headers = self.accepted.headers if self.accepted else arrival.headers
             await ErrorReply(error, headers)(*self._asgi)
         elif self.format and self.format.body.stream and not self.connection.open_writes:
             await self.connection.write(self.format.error_event(error).encode(), last=True)
@@ -106,8 +110,21 @@ async def _generate(
         exchange.ticket, size, partial(_read, body_type, exchange.take_body())
     )
     exchange.format = format_type(deployment.model, generation, generation.options)
+    exchange.accepted = generation
     send = send_stream if exchange.format.body.stream else send_whole
     await send(exchange.connection, exchange.format, deployment.workers.replies)
+
+
+async def _encode(task: Task, body_type: type[EncodeOptions], exchange: Exchange) -> None:
+    deployment = await exchange.deployment(task)
+    size = len(exchange.raw)
+    encoding = await deployment.accept_inputs(
+        exchange.ticket, size, partial(encodings.read_body, body_type, exchange.take_body())
+    )
+    exchange.accepted = encoding
+    write = partial(encodings.write_reply, deployment.model.name)
+    reply = await deployment.encode(exchange.ticket, encoding, write)
+    await exchange.connection.send_json(reply, encoding.headers)
 
 
 async def _compute(write: Callable[..., bytes], exchange: Exchange) -> None:
@@ -118,12 +135,20 @@ async def _compute(write: Callable[..., bytes], exchange: Exchange) -> None:
     await exchange.connection.send_json(reply, exchange.ticket.arrival.headers)
 
 
+_RERANK = (partial(_encode, "score", RerankOptions), [RerankOptions])
+_SCORE = (partial(_encode, "score", ScoreOptions), [ScoreOptions])
 _ROUTES: dict[str, tuple[Handler, Sequence[type[Schema]]]] = {
     "/v1/chat/completions": (partial(_generate, ChatBody, ChatFormat), [ChatBody]),
     "/v1/completions": (partial(_generate, CompletionBody, CompletionFormat), [CompletionBody]),
     "/v1/responses": (partial(_generate, ResponsesBody, ResponsesFormat), [ResponsesBody]),
     "/v1/messages": (partial(_generate, MessagesBody, MessagesFormat), [MessagesBody]),
     "/v1/messages/count_tokens": (partial(_compute, tokens.count_tokens), [MessagesBody]),
+    "/v1/embeddings": (partial(_encode, "embed", EmbedOptions), [EmbedOptions]),
+    "/rerank": _RERANK,
+    "/v1/rerank": _RERANK,
+    "/v2/rerank": _RERANK,
+    "/score": _SCORE,
+    "/v1/score": _SCORE,
     "/tokenize": (partial(_compute, tokens.tokenize), [tokens.TokenizeText, tokens.TokenizeChat]),
     "/detokenize": (partial(_compute, tokens.detokenize), [tokens.DetokenizeBody]),
 }

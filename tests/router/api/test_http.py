@@ -186,7 +186,7 @@ async def test_bad_input_is_refused_with_its_cause(rig, node):
     for body, cause in BAD_BODIES:
         assert cause in refusal(await rig.http.post("/v1/completions", content=body))
     assert "smol" in refusal(await rig.chat(model="other"), 404)
-    assert "/v1/embeddings" in refusal(await rig.post("/v1/embeddings"), 404)
+    assert "/v1/classify" in refusal(await rig.post("/v1/classify"), 404)
     assert "GET" in refusal(await rig.http.get("/v1/completions"), 405)
     assert node.calls == []
 

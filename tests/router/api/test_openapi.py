@@ -13,15 +13,23 @@ from router.api.http.text_routes import BODIES
 from tests.router.conftest import HELLO
 
 VALID = {"messages": HELLO, "prompt": "Hi", "input": "Hi", "tokens": [5], "max_tokens": 9}
+VALID |= {"query": "Hi", "text_1": "Hi"}
+ALIASES = {"/rerank", "/v2/rerank", "/v1/score"}
 
 
-@pytest.mark.parametrize("path", BODIES)
+@pytest.mark.parametrize("path", [path for path in BODIES if path not in ALIASES])
 @pytest.mark.parametrize("examples", [6, pytest.param(20, marks=pytest.mark.slow)])
-async def test_no_generated_request_gets_a_5xx(rig, node, path, examples):
+async def test_no_generated_request_gets_a_5xx(rig, embedder, reranker, path, examples):
+    encoders = {"embeddings": embedder, "rerank": reranker, "score": reranker}
+    rig.model = encoders.get(path.rpartition("/")[2], rig.model)
+    await rig.add("prefill" if rig.model.encoder else "decode")
+    await rig.start()
     description = (await rig.http.get("/openapi.json")).json()
     operation = schemathesis.openapi.from_dict(description)[path]["POST"]
     positive, negative = (operation.as_strategy(mode) for mode in schemathesis.GenerationMode)
     good = {"prompt": "Hi"} if path == "/tokenize" else VALID
+    if rig.model is reranker:
+        good = good | {"documents": ["Ho"]}
     statuses = []
 
     def check(reply):
