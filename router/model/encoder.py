@@ -17,6 +17,7 @@ _FOREIGN_IDS = (
     "LangChain's OpenAIEmbeddings sends another tokenizer's ids by default. Set "
     "check_embedding_ctx_length=False there, so that it sends text."
 )
+_MAX_QUERY_TOKENS = 32_768  # that are read of a query which is to be cut
 _CHARACTERS_PER_TOKEN = 8  # few texts have more
 _UNSETTLED_TOKENS = 128  # the last ones of a cut text, which could change with what follows
 
@@ -86,16 +87,18 @@ class Encoder:
         frame = self._frame
         room = _room(options, frame, limit)
         truncates = self._truncates(options) or options.max_tokens_per_doc is not None
+        # Which of two texts is the longer decides how they are cut, so both are read that far.
+        most = max(room, _MAX_QUERY_TOKENS) if truncates else room
 
         @cache
         def query_tokens(query: str) -> list[int]:
-            return self._leading_tokens(self._query_text(query, options.instruction), room)
+            return self._leading_tokens(self._query_text(query, options.instruction), most)
 
         inputs = Inputs()
         for index, (query, document) in enumerate(options.pairs()):
             first = query_tokens(query)
             text = YES_NO_DOCUMENT.format(document=document) if self.spec.causal else document
-            second = self._leading_tokens(text, room)[: options.max_tokens_per_doc]
+            second = self._leading_tokens(text, max(room, len(first)))[: options.max_tokens_per_doc]
             length = len(first) + len(second)
             if length > room:
                 if not truncates:

@@ -17,7 +17,7 @@ TEXTS = ["a b c", "hello", "a much longer text than those"]
 @pytest.fixture
 async def embeds(rig, embedder):
     rig.model = embedder
-    node = await rig.add("prefill")
+    node = await rig.add("prefill", max_model_len=256)
     await rig.start()
     return node
 
@@ -25,7 +25,7 @@ async def embeds(rig, embedder):
 @pytest.fixture
 async def scores(rig, reranker):
     rig.model = reranker
-    node = await rig.add("prefill")
+    node = await rig.add("prefill", max_model_len=512)
     await rig.start()
     return node
 
