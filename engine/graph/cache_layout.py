@@ -84,6 +84,8 @@ class CacheLayout:
     @classmethod
     def of(cls, kinds: Sequence[CacheKind]) -> Self:
         """Lays out a model from each layer's kind. Windows of several sizes all keep the widest."""
+        if not kinds:  # an encoder
+            return cls((), 0)
         full = tuple(layer for layer, kind in enumerate(kinds) if isinstance(kind, Full))
         sizes = {layer: kind.size for layer, kind in enumerate(kinds) if isinstance(kind, Window)}
         members: dict[CacheKind, tuple[int, ...]] = {Full(): full} if full else {}

@@ -6,12 +6,12 @@ kernel in engine/backends/cpu/csrc/kernels/rowwise.h.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import partial
 from typing import NamedTuple
 
-from engine.graph.program import Experts, Instruction, Matrix, Value, Vector
+from engine.graph.program import Experts, Instruction, Matrix, Table, Value, Vector
 from engine.graph.recorder import Ops
 
 
@@ -66,6 +66,8 @@ class OpSpec:
     arguments: tuple[str, ...]  # as the recorder and every back end name them
     samples: Mapping[str, SampleCase]  # by the name that a failure is reported under
     mixes_rows: bool = False  # whether a row's result depends on other rows
+    whole: tuple[str, ...] = ()  # arguments that have all of the batch's rows, whichever are run
+    cpu_only: bool = False  # only encoders call it, and no GPU runs those
     cache: CacheAccess = CacheAccess.NONE
     sharding: Sharding = Sharding.REPLICATED
     cost: Callable[[Instruction], OpCost] = lambda instruction: OpCost()
@@ -97,6 +99,12 @@ def _attention_cost(instruction: Instruction) -> OpCost:
     """Each pair takes two products: the query by the key, and the score by the value."""
     width = instruction.args["queries"].width
     return OpCost(pair_flops=4 * width, window=instruction.args["window"])
+
+
+def _self_attention_cost(instruction: Instruction) -> OpCost:
+    """Pairs are counted as if it were causal, so one that looks both ways costs twice as much."""
+    cost = _attention_cost(instruction)
+    return cost if instruction.args["causal"] else cost._replace(pair_flops=2 * cost.pair_flops)
 
 
 # The widths of the sample cases: a short group of rotated weights, and a whole one.
@@ -168,6 +176,63 @@ def _sample_sample(ops: Ops, heads: HeadShape) -> Value:
     ops.sample(logits)
     return logits
 
+
+def _sample_layer_norm(ops: Ops, heads: HeadShape) -> Value:
+    x = ops.layer_norm(ops.input(_WIDTH), _vector(_WIDTH), _vector(_WIDTH), 1e-12)
+    return ops.layer_norm(x, _vector(_WIDTH), None, 1e-5)
+
+
+def _sample_gelu_linear(ops: Ops, heads: HeadShape) -> Value:
+    """The CPU has one kernel for both."""
+    return ops.gelu(ops.linear(ops.input(_WIDE), _matrix("weight", 48, _WIDE), _vector(48)))
+
+
+def _sample_add_rows(ops: Ops, heads: HeadShape) -> Value:
+    return ops.add_rows(ops.input(_WIDTH), Table("table", (2, _WIDTH)), ops.input(1))
+
+
+def _sample_self_attention(
+    ops: Ops, heads: HeadShape, window: int = 0, causal: bool = False, biased: bool = False
+) -> Value:
+    widths = (heads.kv_width * (1 if biased else heads.group), heads.kv_width, heads.kv_width)
+    queries, keys, values = ops.input(sum(widths)).split(*widths)
+    bias = Table("bias", (41, heads.kv_heads)) if biased else None
+    return ops.self_attention(queries, keys, values, heads.dim**-0.5, window, causal, bias)
+
+
+_ENCODER_OPS: dict[str, OpSpec] = {
+    "layer_norm": OpSpec(
+        arguments=("x", "weight", "bias", "eps"), samples={"layer_norm": _sample_layer_norm}
+    ),
+    "gelu": OpSpec(
+        arguments=("x",),
+        samples={
+            "gelu": lambda ops, _: ops.gelu(ops.input(_WIDTH)),
+            "gelu of a linear": _sample_gelu_linear,
+        },
+    ),
+    "erf_gelu_mul": OpSpec(
+        arguments=("gate", "up"), samples={"erf_gelu_mul": partial(_sample_gate, Ops.erf_gelu_mul)}
+    ),
+    "tanh": OpSpec(arguments=("x",), samples={"tanh": lambda ops, _: ops.tanh(ops.input(_WIDTH))}),
+    "add_rows": OpSpec(arguments=("x", "table", "indices"), samples={"add_rows": _sample_add_rows}),
+    "self_attention": OpSpec(
+        arguments=("queries", "keys", "values", "scale", "window", "causal", "bias"),
+        samples={
+            "self_attention": _sample_self_attention,
+            "causal self_attention": partial(_sample_self_attention, causal=True),
+            "local self_attention": partial(_sample_self_attention, window=24, biased=True),
+        },
+        mixes_rows=True,
+        whole=("keys", "values"),
+        cost=_self_attention_cost,
+    ),
+    "mean_rows": OpSpec(
+        arguments=("x",),
+        samples={"mean_rows": lambda ops, _: ops.mean_rows(ops.input(_WIDTH))},
+        mixes_rows=True,
+    ),
+}
 
 OPS: dict[str, OpSpec] = {
     "embed": OpSpec(arguments=("table",), samples={"embed": _sample_embed}),
@@ -253,4 +318,5 @@ OPS: dict[str, OpSpec] = {
         mixes_rows=True,
     ),
     "sample": OpSpec(arguments=("logits",), samples={"sample": _sample_sample}),
+    **{name: replace(spec, cpu_only=True) for name, spec in _ENCODER_OPS.items()},
 }

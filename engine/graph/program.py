@@ -7,6 +7,8 @@ from typing import Any
 
 from engine.graph.cache_layout import CacheLayout
 
+_POOLING_OPS = ("sample_rows", "mean_rows")  # these have a row for each of the batch's samples
+
 
 @dataclass(frozen=True)
 class Value:
@@ -64,7 +66,16 @@ class Vector:
         return sum(size for _, size in self.parts)
 
 
-Argument = Value | Matrix | Experts | Vector | list[float] | float | None
+@dataclass(frozen=True)
+class Table:
+    """A checkpoint tensor of [rows, width] whose rows are looked up. Always held in float32."""
+
+    name: str
+    shape: tuple[int, int]
+    rows: tuple[int, ...] = ()  # if set, the table is these rows of the tensor, in this order
+
+
+Argument = Value | Matrix | Experts | Vector | Table | list[float] | float | None
 
 
 @dataclass(frozen=True)
@@ -114,4 +125,4 @@ class Program:
     def first_sampled_op(self) -> int:
         """The first instruction that computes only the sampled rows, or the end if none does."""
         names = [instruction.op for instruction in self.instructions]
-        return names.index("sample_rows") if "sample_rows" in names else len(names)
+        return next((i for i, name in enumerate(names) if name in _POOLING_OPS), len(names))

@@ -9,7 +9,16 @@ import itertools
 from collections.abc import Sequence
 
 from engine.graph.cache_layout import CacheKind, CacheLayout, Full, Window
-from engine.graph.program import Argument, Experts, Instruction, Matrix, Program, Value, Vector
+from engine.graph.program import (
+    Argument,
+    Experts,
+    Instruction,
+    Matrix,
+    Program,
+    Table,
+    Value,
+    Vector,
+)
 
 
 class Ops:
@@ -80,6 +89,47 @@ class Ops:
         return self._compute(
             "attention", queries.width, queries=queries, layer=layer, scale=scale, window=window
         )
+
+    def layer_norm(self, x: Value, weight: Vector, bias: Vector | None, eps: float) -> Value:
+        return self._compute("layer_norm", x.width, x=x, weight=weight, bias=bias, eps=eps)
+
+    def gelu(self, x: Value) -> Value:
+        return self._compute("gelu", x.width, x=x)
+
+    def erf_gelu_mul(self, gate: Value, up: Value) -> Value:
+        return self._compute("erf_gelu_mul", gate.width, gate=gate, up=up)
+
+    def tanh(self, x: Value) -> Value:
+        return self._compute("tanh", x.width, x=x)
+
+    def add_rows(self, x: Value, table: Table, indices: Value) -> Value:
+        return self._compute("add_rows", x.width, x=x, table=table, indices=indices)
+
+    def self_attention(
+        self,
+        queries: Value,
+        keys: Value,
+        values: Value,
+        scale: float,
+        window: int = 0,
+        causal: bool = False,
+        bias: Table | None = None,
+    ) -> Value:
+        return self._compute(
+            "self_attention",
+            queries.width,
+            queries=queries,
+            keys=keys,
+            values=values,
+            scale=scale,
+            window=window,
+            causal=causal,
+            bias=bias,
+        )
+
+    def mean_rows(self, x: Value) -> Value:
+        """Averages each sequence that has a sampled row. Every later op sees only those means."""
+        return self._compute("mean_rows", x.width, x=x)
 
     def sample_rows(self, x: Value) -> Value:
         """Keeps the rows that need logits. Every later op sees only those."""

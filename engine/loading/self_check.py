@@ -17,7 +17,7 @@ from engine.graph.ops import OPS, HeadShape
 from engine.graph.program import Matrix, Program
 from engine.graph.recorder import Ops
 from engine.kv.spec import to_rows
-from engine.loading.kernel_sets import TOLERANCES, KernelSet
+from engine.loading.kernel_sets import TOLERANCES, GpuKernels, KernelSet
 from engine.weights.formats.precision import DTYPES, Precision
 from engine.weights.held import held_formats
 from engine.weights.sources.source import RandomWeights, Source
@@ -50,7 +50,8 @@ def first_fault(
 ) -> str | None:
     """Checks a model's ops, with its heads and in each of its formats. Returns what is wrong."""
     used = dict.fromkeys(instruction.op for instruction in program.instructions)
-    query_width = max(each.args["queries"].width for each in program.calls("attention"))
+    attentions = program.calls("attention") + program.calls("self_attention")
+    query_width = max(each.args["queries"].width for each in attentions)
     heads = HeadShape(program.head_dim, query_width // (program.kv_heads * program.head_dim))
     for variant in precision.variants(held_formats(program, source, precision).values()):
         for check in check_kernels(kernels, variant, heads, kv_dtype, product, used):
@@ -65,15 +66,18 @@ def check_kernels(
     heads: HeadShape,
     kv_dtype: torch.dtype | None = None,
     product: tuple[int, int] | None = None,
-    ops: Iterable[str] = OPS,
+    ops: Iterable[str] | None = None,
 ) -> Iterator[Check]:
-    """Yields a result for each sample case of `ops`.
+    """Yields a result for each sample case of `ops`, or of all that these kernels may be given.
 
     `product` is the outputs and inputs of a large matrix to try too: some drivers multiply small
     matrices rightly, and give NaN from 512 by 512.
     """
     kv_dtype = kv_dtype or DTYPES[precision.dtype]
     batches = _batches(kernels.prompt_rows)
+    if ops is None:
+        on_gpu = isinstance(kernels, GpuKernels)
+        ops = [op for op, spec in OPS.items() if not (on_gpu and spec.cpu_only)]
     for op in ops:
         for name, program in sample_programs(op, heads).items():
             yield _check(name, kernels, program, precision, batches, kv_dtype)
@@ -117,7 +121,8 @@ def _check(
     kv_dtype: torch.dtype,
 ) -> Check:
     tolerance = kernels.tolerance(precision)
-    if kv_dtype == torch.int8 and program.calls("attention"):  # whose products are then 16-bit
+    attends = program.calls("attention") or program.calls("self_attention")
+    if kv_dtype == torch.int8 and attends:  # its products are then 16-bit
         tolerance = max(tolerance, TOLERANCES["bfloat16"])
     try:
         expected = Interpreter(program, RandomWeights(), precision)
@@ -164,7 +169,8 @@ def _results(
         for value in program.inputs:
             workspace.view(value).copy_(torch.randn(most, value.width, generator=generator))
         run_whole(backend, workspace, batch, kv)
-        rows = len(batch.sample_rows) if program.calls("sample_rows") else len(batch)
+        is_sampled = program.first_sampled_op < len(program.instructions)
+        rows = len(batch.sample_rows) if is_sampled else len(batch)
         outputs.append(workspace.view(program.output)[:rows].to("cpu", copy=True))
         tokens += batch.sampled.tolist()
     return torch.cat(outputs), tokens

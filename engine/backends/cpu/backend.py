@@ -14,9 +14,9 @@ from engine.backends.cpu.packed_model import PackedModel, native_weight
 from engine.graph.backend import Capacity, MissingKernelError
 from engine.graph.batch import Batch
 from engine.graph.plan import Plan
-from engine.graph.program import Experts, Matrix, Program, Value, Vector
+from engine.graph.program import Experts, Matrix, Program, Table, Value, Vector
 from engine.weights.formats.format import WeightFormat
-from engine.weights.sources.source import read_vector
+from engine.weights.sources.source import read_table, read_vector
 
 _KV_TYPES = {getattr(torch, each.name): each for each in _native.KvType}
 # The self-check has batches on both sides of this, and so reaches both methods of each format.
@@ -54,6 +54,8 @@ class NativeBackend:
                     return [bind(matrix) for matrix in arg.matrices]
                 case Vector():
                     return _native.Vector(read_vector(weights.source, arg).numpy())
+                case Table():
+                    return _native.Vector(read_table(weights.source, arg).flatten().numpy())
                 case list():
                     return _native.Vector(np.array(arg, np.float32))
             return arg

@@ -7,7 +7,7 @@ from engine.graph.program import Instruction, Program
 
 
 def fuse(program: Program) -> Iterator[Instruction]:
-    """Yields the instructions, with one `gated_linear` for each linear that only a gate reads."""
+    """Yields the instructions, with one in the place of a linear and the activation after it."""
     readers = Counter(value.id for each in program.instructions for value in each.reads)
     readers[program.output.id] += 1
     left = list(reversed(program.instructions))
@@ -18,8 +18,21 @@ def fuse(program: Program) -> Iterator[Instruction]:
             args = {name: first.args[name] for name in ("x", "weight", "bias")}
             args |= {"both": first.out, "gelu": gate.op == "gelu_mul"}
             yield Instruction("gated_linear", gate.out, args)
+        elif left and first.out and readers[first.out.id] == 1 and _has_gelu(first, left[-1]):
+            args = {name: first.args[name] for name in ("x", "weight", "bias")}
+            yield Instruction("gelu_linear", left.pop().out, args)
         else:
             yield first
+
+
+def _has_gelu(linear: Instruction, gelu: Instruction) -> bool:
+    """Whether `gelu` takes all of a linear that adds no residual.
+
+    The linear must change the width, or the plan could give the result the buffer of its input.
+    """
+    if linear.op != "linear" or gelu.op != "gelu" or gelu.args["x"] != linear.out:
+        return False
+    return linear.args["residual"] is None and linear.args["x"].width != gelu.args["x"].width
 
 
 def _is_gated(linear: Instruction, gate: Instruction) -> bool:

@@ -8,13 +8,13 @@ from torch import Tensor
 from engine.backends.reference import ops as reference
 from engine.graph.backend import Capacity
 from engine.graph.batch import Batch
-from engine.graph.ops import OPS, CacheAccess
+from engine.graph.ops import OPS
 from engine.graph.plan import Extent, Plan
-from engine.graph.program import Experts, Matrix, Program, Value, Vector
+from engine.graph.program import Experts, Matrix, Program, Table, Value, Vector
 from engine.weights.formats.format import WeightFormat
 from engine.weights.formats.precision import Precision
 from engine.weights.held import held_formats, read_rounded
-from engine.weights.sources.source import Source, read_vector
+from engine.weights.sources.source import Source, read_table, read_vector
 
 
 class Interpreter:
@@ -33,6 +33,8 @@ class Interpreter:
                 return [matrices[matrix] for matrix in arg.matrices]
             if isinstance(arg, Vector):
                 return read_vector(source, arg)
+            if isinstance(arg, Table):
+                return read_table(source, arg)
             return torch.tensor(arg) if isinstance(arg, list) else arg
 
         # For each instruction, its arguments with the weights in place.
@@ -70,13 +72,15 @@ class InterpreterWorkspace:
         context = reference.ForwardContext(self._batch, self._kv, rows)
         for index in ops:
             instruction = self._backend.program.instructions[index]
-            if OPS[instruction.op].cache is CacheAccess.READS and heads.start > 0:
+            spec = OPS[instruction.op]
+            if spec.mixes_rows and heads.start > 0:
                 continue  # it covered every head when asked for the first
             args = self._backend.arguments[index]
             operands = {
                 name: self._rows(arg, rows) if isinstance(arg, Value) else arg
                 for name, arg in args.items()
             }
+            operands |= {name: self.view(args[name]) for name in spec.whole}
             result = self._backend.op(instruction.op)(context, **operands)
             if instruction.out:
                 self._rows(instruction.out, rows).copy_(result)

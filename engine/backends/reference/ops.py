@@ -3,6 +3,7 @@
 Activations are float32 [rows, width]. The KV cache is [unit, layer, head, 2, position, dim].
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -169,6 +170,79 @@ def attention(
         )
         out[rows] = mixed[0].transpose(0, 1).flatten(1)
     return out
+
+
+def layer_norm(
+    context: ForwardContext, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float
+) -> Tensor:
+    """Normalises each run of the weight's length, as rms_norm does, after centring it."""
+    runs = torch.unflatten(x, 1, (-1, len(weight)))
+    return functional.layer_norm(runs, weight.shape, weight, bias, eps).flatten(1)
+
+
+def gelu(context: ForwardContext, x: Tensor) -> Tensor:
+    """Is the exact form, and not the approximation of gelu_mul."""
+    return functional.gelu(x)
+
+
+def erf_gelu_mul(context: ForwardContext, gate: Tensor, up: Tensor) -> Tensor:
+    return functional.gelu(gate) * up
+
+
+def tanh(context: ForwardContext, x: Tensor) -> Tensor:
+    return torch.tanh(x)
+
+
+def add_rows(context: ForwardContext, x: Tensor, table: Tensor, indices: Tensor) -> Tensor:
+    """Adds to each row the table's row that `indices` names, or else the nearest that it has."""
+    return x + table[indices[:, 0].clamp(0, len(table) - 1).long()]
+
+
+def self_attention(
+    context: ForwardContext,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scale: float,
+    window: int,
+    causal: bool,
+    bias: Tensor | None,
+) -> Tensor:
+    """Each query attends to the rows of its own sequence, with no cache.
+
+    With a `window`, only to those less than that far from it. `bias` is [distance, head], and is
+    added to the scores. Its middle row is for a query's own key, and later rows for earlier keys.
+    A distance beyond either end gets that end's row.
+    """
+
+    def as_heads(x: Tensor) -> Tensor:
+        return x.reshape(1, len(x), -1, context.head_dim).transpose(1, 2)
+
+    out = torch.empty_like(queries)
+    first = context.rows.start
+    for start, stop in itertools.pairwise(context.batch.starts.tolist()):
+        begin, end = max(start, first), min(stop, context.rows.stop)
+        if begin >= end:
+            continue
+        distances = torch.arange(begin, end)[:, None] - torch.arange(start, stop)
+        hidden = (distances.abs() >= (window or stop)) | ((distances < 0) & causal)
+        added = torch.zeros(distances.shape).masked_fill(hidden, -torch.inf)
+        if bias is not None:
+            added = added + bias.T[:, (distances + len(bias) // 2).clamp(0, len(bias) - 1)]
+        rows = slice(begin - first, end - first)
+        heads = [as_heads(x) for x in (queries[rows], keys[start:stop], values[start:stop])]
+        mixed = functional.scaled_dot_product_attention(
+            heads[0], heads[1], heads[2], added, scale=scale, enable_gqa=True
+        )
+        out[rows] = mixed[0].transpose(0, 1).flatten(1)
+    return out
+
+
+def mean_rows(context: ForwardContext, x: Tensor) -> Tensor:
+    """Returns, for each sampled row, the mean of all the rows of its sequence."""
+    starts = context.batch.starts
+    sequences = starts.searchsorted(context.batch.sample_rows, "right") - 1
+    return torch.stack([x[starts[s] : starts[s + 1]].mean(0) for s in sequences])
 
 
 def sample_rows(context: ForwardContext, x: Tensor) -> Tensor:

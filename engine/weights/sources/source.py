@@ -8,7 +8,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from engine.graph.program import Vector
+from engine.graph.program import Table, Vector
 from engine.weights.formats.stored import Floats, Stored
 from engine.weights.sources.layouts import open_weight
 from engine.weights.sources.scheme import Scheme, parse_scheme
@@ -36,6 +36,11 @@ class Source(Protocol):
 def read_vector(source: Source, vector: Vector) -> Tensor:
     parts = [source.read(name, (size,)).float() for name, size in vector.parts]
     return torch.cat(parts) + vector.offset
+
+
+def read_table(source: Source, table: Table) -> Tensor:
+    whole = source.read(table.name, table.shape).float()
+    return whole[list(table.rows)] if table.rows else whole
 
 
 class Safetensors:

@@ -10,6 +10,9 @@ using GivenArgument = NamedArguments::mapped_type;
 // Whether `given` can serve for an argument of the type that `blank` has.
 bool has_type(const GivenArgument& given, const RowwiseArgument& blank) {
   if (std::holds_alternative<Vector>(blank)) return std::holds_alternative<Vector>(given);
+  if (std::holds_alternative<OptionalVector>(blank)) {
+    return std::holds_alternative<Vector>(given) || std::holds_alternative<std::monostate>(given);
+  }
   if (std::holds_alternative<float>(blank)) return std::holds_alternative<float>(given);
   if (std::holds_alternative<std::monostate>(given)) {
     return std::holds_alternative<OptionalRows>(blank);
@@ -20,7 +23,10 @@ bool has_type(const GivenArgument& given, const RowwiseArgument& blank) {
 // What the kernel gets for `given`, over the rows that are being run.
 RowwiseArgument resolve(const GivenArgument& given, const RowwiseArgument& blank,
                         const Workspace& w) {
-  if (const auto* vector = std::get_if<Vector>(&given)) return *vector;
+  if (const auto* vector = std::get_if<Vector>(&given)) {
+    if (std::holds_alternative<OptionalVector>(blank)) return OptionalVector{*vector};
+    return *vector;
+  }
   if (const auto* number = std::get_if<float>(&given)) return *number;
   const auto* value = std::get_if<Value>(&given);
   if (!value) return blank;
@@ -125,6 +131,17 @@ void Graph::gated_linear(Value out, Value both, Value x, Weight weight, std::opt
   });
 }
 
+void Graph::gelu_linear(Value out, Value x, Weight weight, std::optional<Vector> bias) {
+  widest_input_ = std::max(widest_input_, x.width);
+  const bool fit = x.width == weight.inputs && out.width == weight.outputs &&
+                   (!bias || bias->size == out.width) && out.buffer != x.buffer;
+  add({x}, fit, [](const KernelContext&, const Workspace&) {});  // as in gated_linear
+  add({out, x}, fit, [=, this](const KernelContext& c, const Workspace& w) {
+    w.require_scratch_for(w[x]);
+    kernels_.gelu_linear(c, w[out], w[x], weight, bias ? bias->data : nullptr);
+  });
+}
+
 void Graph::route(Value out, Value logits, long count, bool normalize) {
   add({out, logits}, out.width == 2 * count && count <= logits.width,
       [=, this](const KernelContext& c, const Workspace& w) {
@@ -190,6 +207,37 @@ void Graph::sample_rows(Value out, Value x) {
     for (long r = 0; r < c.batch.samples; r++) {
       std::copy_n(w.buffer(x.buffer)[c.batch.sample_rows[r]], x.width, w[out][r]);
     }
+  });
+}
+
+void Graph::add_rows(Value out, Value x, Vector table, Value indices) {
+  const bool fit = out.width == x.width && indices.width == 1 && x.width > 0 && table.size > 0 &&
+                   table.size % x.width == 0;
+  add({out, x, indices}, fit, [=, this](const KernelContext& c, const Workspace& w) {
+    kernels_.add_rows(c, w[out], w[x], table, w[indices]);
+  });
+}
+
+void Graph::self_attention(Value out, Value queries, Value keys, Value values, float scale,
+                           long window, bool causal, std::optional<Vector> bias) {
+  const long kv_width = kv_heads_ * head_dim_;
+  const SelfAttention options{scale, window, causal, bias.value_or(Vector{})};
+  const long distances = options.bias.size / kv_heads_;
+  const bool bias_fits = out.width == kv_width && options.bias.size % kv_heads_ == 0 &&
+                         distances % 2 == 1 && distances <= kMaxBiasDistances;
+  const bool fit = out.width == queries.width && out.width % kv_width == 0 &&
+                   keys.width == kv_width && values.width == kv_width && has_every_row(keys) &&
+                   has_every_row(values) && window >= 0 && (!bias || bias_fits);
+  add({out, queries, keys, values}, fit, [=, this](const KernelContext& c, const Workspace& w) {
+    kernels_.self_attention(c, w[out], w[queries], w.every_row(keys), w.every_row(values), options);
+  });
+}
+
+void Graph::mean_rows(Value out, Value x) {
+  const bool fit = sampled(out) && has_every_row(x) && out.width == x.width && x.column == 0 &&
+                   x.width == buffers_[x.buffer].width;
+  add({out}, fit, [=, this](const KernelContext& c, const Workspace& w) {
+    kernels_.mean_rows(c, w[out], w.every_row(x));
   });
 }
 

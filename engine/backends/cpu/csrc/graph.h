@@ -52,6 +52,8 @@ class Graph {
   // in the second, and `both` may be left unwritten.
   void gated_linear(Value out, Value both, Value x, Weight weight, std::optional<Vector> bias,
                     bool gelu);
+  // Stands for a linear and then gelu, in the same way.
+  void gelu_linear(Value out, Value x, Weight weight, std::optional<Vector> bias);
   void route(Value out, Value logits, long count, bool normalize);
   void experts(Value out, Value x, Value routes, std::vector<Weight> gate_up,
                std::vector<Weight> down);
@@ -62,6 +64,11 @@ class Graph {
   void sample_rows(Value out, Value x);
   void sample(Value logits);
 
+  void add_rows(Value out, Value x, Vector table, Value indices);
+  void self_attention(Value out, Value queries, Value keys, Value values, float scale, long window,
+                      bool causal, std::optional<Vector> bias);
+  void mean_rows(Value out, Value x);
+
  private:
   friend class Workspace;
   using Op = std::function<void(const KernelContext&, const Workspace&)>;
@@ -70,6 +77,9 @@ class Graph {
   void add(const std::vector<Value>& values, bool shapes_fit, Op op);
   const RowwiseKernel* find_rowwise(const std::string& op) const;
   bool sampled(Value value) const { return buffers_.at(value.buffer).extent == Extent::kSamples; }
+  bool has_every_row(Value value) const {
+    return buffers_.at(value.buffer).extent == Extent::kBatch;
+  }
 
   const Kernels& kernels_;
   const std::vector<Buffer> buffers_;

@@ -30,6 +30,7 @@ struct Kernels {
   // A linear and then silu_mul or gelu_mul of its halves. `both` is room for those, if need be.
   void (*gated_linear)(const KernelContext&, Rows out, Rows both, Rows x, const Weight&,
                        const float* bias, Gate);
+  void (*gelu_linear)(const KernelContext&, Rows out, Rows x, const Weight&, const float* bias);
   void (*route)(const KernelContext&, Rows out, Rows logits, bool normalize);
   void (*experts)(const KernelContext&, Rows out, Rows x, Rows routes, Experts gate_up,
                   Experts down);
@@ -39,6 +40,11 @@ struct Kernels {
   void (*attention)(const KernelContext&, Rows out, Rows queries, long layer, float scale,
                     long window);
   void (*sample)(const KernelContext&, Rows logits);
+  void (*add_rows)(const KernelContext&, Rows out, Rows x, Vector table, Rows indices);
+  // `keys` and `values` have all of the batch's rows, and so has the `x` of mean_rows.
+  void (*self_attention)(const KernelContext&, Rows out, Rows queries, Rows keys, Rows values,
+                         const SelfAttention&);
+  void (*mean_rows)(const KernelContext&, Rows out, Rows x);
 };
 
 struct Build {

@@ -161,6 +161,11 @@ void bind_graph(nb::module_& m) {
            "residual"_a.none())
       .def("gated_linear", &Graph::gated_linear, "out"_a, "both"_a, "x"_a, "weight"_a,
            "bias"_a.none(), "gelu"_a)
+      .def("gelu_linear", &Graph::gelu_linear, "out"_a, "x"_a, "weight"_a, "bias"_a.none())
+      .def("add_rows", &Graph::add_rows, "out"_a, "x"_a, "table"_a, "indices"_a)
+      .def("self_attention", &Graph::self_attention, "out"_a, "queries"_a, "keys"_a, "values"_a,
+           "scale"_a, "window"_a, "causal"_a, "bias"_a.none())
+      .def("mean_rows", &Graph::mean_rows, "out"_a, "x"_a)
       .def("route", &Graph::route, "out"_a, "logits"_a, "count"_a, "normalize"_a)
       .def("experts", &Graph::experts, "out"_a, "x"_a, "routes"_a, "gate_up"_a, "down"_a)
       .def("rope_angles", &Graph::rope_angles, "out"_a, "frequencies"_a, "magnitude"_a)

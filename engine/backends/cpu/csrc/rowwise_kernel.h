@@ -14,11 +14,12 @@ namespace kvrelay {
 
 struct KernelContext;
 
-// Rows that an op may be given or not. If it is not, `data` is null.
+// Arguments that an op may be given or not. If it is not, `data` is null.
 struct OptionalRows : Rows {};
+struct OptionalVector : Vector {};
 
 // The types that an argument may have.
-using RowwiseArgument = std::variant<Rows, OptionalRows, Vector, float>;
+using RowwiseArgument = std::variant<Rows, OptionalRows, Vector, OptionalVector, float>;
 
 constexpr size_t kMaxRowwiseArguments = 6;
 

@@ -134,6 +134,15 @@ struct KvCache {
   long key_to_value() const { return unit_positions * width(); }
 };
 
+// What attention within each sequence of a batch takes beside its operands.
+struct SelfAttention {
+  float scale;
+  long window;
+  bool causal;
+  Vector bias;  // [distance, head], or empty
+};
+constexpr long kMaxBiasDistances = 1025;
+
 // The rows of one step. batch.py describes the arrays.
 struct Batch {
   long sequences, table_width, table_columns, samples;

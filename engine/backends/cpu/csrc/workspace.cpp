@@ -49,8 +49,11 @@ void* Workspace::allocate(long bytes) {
 
 void Workspace::load(const Batch& batch, const KvCache& kv) {
   batch_.reset();
-  require(kv.layers > 0 && batch.table_columns == ceil_div(graph_.layers_, kv.layers) &&
-              kv.layers <= graph_.layers_ && kv.heads == graph_.kv_heads_ &&
+  // An encoder has no layers to cache. It is given an empty cache, for the heads' shape and type.
+  const bool is_cached = graph_.layers_ > 0;
+  const bool layers_fit = kv.layers > 0 && kv.layers <= graph_.layers_ &&
+                          batch.table_columns == ceil_div(graph_.layers_, kv.layers);
+  require((layers_fit || !is_cached) && kv.heads == graph_.kv_heads_ &&
               kv.dim == graph_.head_dim_ && kv.unit_positions > 0 && kv.unit_positions % kRun == 0,
           "the KV cache does not fit the graph");
   require(batch.rows() <= capacity_.rows && batch.sequences <= capacity_.sequences &&
@@ -59,6 +62,7 @@ void Workspace::load(const Batch& batch, const KvCache& kv) {
   require(batch.starts[0] == 0, "the first sequence must start at row 0");
   for (long s = 0; s < batch.sequences; s++) {
     require(batch.starts[s] < batch.starts[s + 1] && batch.firsts[s] >= 0, "a sequence is empty");
+    if (!is_cached) continue;
     const long blocks = ceil_div(batch.position(s, batch.starts[s + 1]), kv.unit_positions);
     const long units = blocks * batch.table_columns;
     require(units <= batch.table_width && all_below(batch.table(s), units, kv.units),

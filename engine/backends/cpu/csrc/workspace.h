@@ -32,6 +32,11 @@ class Workspace {
   Rows buffer(size_t index) const { return buffers_.at(index); }
   // The rows of `value` that are being run.
   Rows operator[](Value value) const;
+  // All of the batch's rows of a value whose buffer holds them.
+  Rows every_row(Value value) const {
+    const Rows& all = buffers_[value.buffer];
+    return {all.data + value.column, batch_->rows(), value.width, all.stride};
+  }
   // The scratch is sized for one tile, even when an op's operands hold the whole batch.
   void require_scratch_for(Rows x) const {
     require(x.count <= std::max(capacity_.tile_rows, capacity_.samples), "too many rows at once");

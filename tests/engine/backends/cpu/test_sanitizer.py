@@ -14,6 +14,7 @@ from tests.support.paths import ROOT
 BUILD = ROOT / "build/sanitized"
 MODELS = ["avx512_bf16_model", "amx_model"]
 KERNEL_TESTS = ["kernels", "linear", "attention", "experts", "sample_kernel", "graph"]
+KERNEL_TESTS += ["encoder_kernels"]
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 

@@ -72,7 +72,7 @@ def run(program, batch, *inputs, kv=None, **options):
 def test_the_self_check_passes(kernels):
     precision = Precision("bfloat16", "int8")
     checks = list(check_kernels(GpuKernels(kernels, device()), precision, HeadShape(16), FP8))
-    assert len(checks) == sum(len(spec.samples) for spec in OPS.values())
+    assert len(checks) == sum(len(spec.samples) for spec in OPS.values() if not spec.cpu_only)
     assert [check for check in checks if not check.passed] == []
 
 

@@ -1,5 +1,7 @@
 // One build of the kernels. CMakeLists.txt compiles this file once for each instruction set.
 #include "attention/attention.h"
+#include "attention/self_attention.h"
+#include "encoder_rows.h"
 #include "linear/embed.h"
 #include "linear/experts.h"
 #include "linear/linear.h"
@@ -13,6 +15,7 @@ extern const Kernels KVRELAY_TABLE = {
     .embed = KVRELAY_BUILD::embed,
     .linear = KVRELAY_BUILD::linear,
     .gated_linear = KVRELAY_BUILD::gated_linear,
+    .gelu_linear = KVRELAY_BUILD::gelu_linear,
     .route = KVRELAY_BUILD::route,
     .experts = KVRELAY_BUILD::experts,
     .rope_angles = KVRELAY_BUILD::rope_angles,
@@ -20,6 +23,9 @@ extern const Kernels KVRELAY_TABLE = {
     .store_kv = KVRELAY_BUILD::store_kv,
     .attention = KVRELAY_BUILD::attention,
     .sample = KVRELAY_BUILD::sample,
+    .add_rows = KVRELAY_BUILD::add_rows,
+    .self_attention = KVRELAY_BUILD::self_attention,
+    .mean_rows = KVRELAY_BUILD::mean_rows,
 };
 
 }  // namespace kvrelay

@@ -30,6 +30,26 @@ inline void rms_norm(const KernelContext& context, Rows out, Rows x, Vector weig
   });
 }
 
+inline void layer_norm(const KernelContext& context, Rows out, Rows x, Vector weight,
+                       OptionalVector bias, float eps) {
+  for_rows(context, x.count, [&](long r) {
+    for (long run = 0, n = weight.size; run < x.width; run += n) {
+      const float* in = x[r] + run;
+      float* to = out[r] + run;
+      F32 sums{}, squares{};
+      for (long i = 0; i < n; i += kLanes) sums += load(in + i, n - i);
+      const float mean = sum_of(sums) / n;
+      auto centred = [&](long i) { return load(in + i, n - i, mean) - mean; };
+      for (long i = 0; i < n; i += kLanes) squares += centred(i) * centred(i);
+      const float scale = 1 / sqrtf(sum_of(squares) / n + eps);
+      for (long i = 0; i < n; i += kLanes) {
+        const F32 shift = bias.data ? load(bias.data + i, n - i) : F32{};
+        store(to + i, centred(i) * scale * load(weight.data + i, n - i) + shift, n - i);
+      }
+    }
+  });
+}
+
 inline void scale_add(const KernelContext& context, Rows out, Rows x, float factor,
                       OptionalRows residual) {
   for_rows(context, x.count, [&](long r) {
@@ -47,6 +67,24 @@ INLINE F32 times_sigmoid(F32 x, F32 of) { return x / (1 + exp2(-max(splat(-100),
 inline F32 silu(F32 x) { return times_sigmoid(x, x); }
 // The tanh form, since (1 + tanh(u)) / 2 = sigmoid(2u). The first factor is 2 * sqrt(2 / pi).
 inline F32 gelu(F32 x) { return times_sigmoid(x, 1.59576912f * x * (1 + 0.044715f * x * x)); }
+
+// The exact form, within 1e-6: max(x, 0) - |x| * P(Z > |x|). The polynomial is a minimax fit to the
+// logarithm of that tail, and falls for ever.
+INLINE F32 erf_gelu(F32 x) {
+  const F32 a = abs(x);
+  const F32 higher = -0.052160006f + a * (0.0072043012f + a * -0.00048890745f);
+  return max(F32{}, x) - a * exp2(-1 + a * (-1.1510048f + a * (-0.4595829f + a * higher)));
+}
+inline F32 tanh(F32 x) { return times_sigmoid(splat(2), 2 * x) - 1; }
+
+template <F32 activate(F32)>
+void activation(const KernelContext& context, Rows out, Rows x) {
+  for_rows(context, out.count, [&](long r) {
+    for (long i = 0, n = x.width; i < n; i += kLanes) {
+      store(out[r] + i, activate(load(x[r] + i, n - i)), n - i);
+    }
+  });
+}
 
 template <F32 activate(F32)>
 void gated_row(float* to, const float* gate, const float* up, long n) {
@@ -67,6 +105,10 @@ inline constexpr RowwiseKernel kRowwiseKernels[] = {
     rowwise_kernel<scale_add>("scale_add", "x", "factor", "residual"),
     rowwise_kernel<gated<silu>>("silu_mul", "gate", "up"),
     rowwise_kernel<gated<gelu>>("gelu_mul", "gate", "up"),
+    rowwise_kernel<layer_norm>("layer_norm", "x", "weight", "bias", "eps"),
+    rowwise_kernel<activation<erf_gelu>>("gelu", "x"),
+    rowwise_kernel<activation<tanh>>("tanh", "x"),
+    rowwise_kernel<gated<erf_gelu>>("erf_gelu_mul", "gate", "up"),
 };
 
 inline void rope_angles(const KernelContext& context, Rows out, const float* frequencies,

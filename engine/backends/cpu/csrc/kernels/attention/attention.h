@@ -23,9 +23,9 @@ inline void attention(const KernelContext& context, Rows out, Rows queries, long
         DecodeAttention<T>(context, rows, out.part(part), queries.part(part), layer, scale, reach)
             .run();
       } else {
-        prefill_attention<T>(context, {queries.part(part), out.part(part),
-                                       batch.layer_table(sequence, layer, context.kv),
-                                       batch.position(sequence, rows.begin), scale, reach});
+        prefill_attention<T>(context, batch.layer_table(sequence, layer, context.kv),
+                             {queries.part(part), out.part(part),
+                              batch.position(sequence, rows.begin), scale, reach});
       }
     }
   });

@@ -1,4 +1,4 @@
-// Causal attention for many queries of one sequence, head by head.
+// Attention for many queries of one sequence, head by head.
 //
 // A task is a tile of columns, each one query of one of a KV head's query heads. Columns lie along
 // the lanes, so the softmax needs no sums across lanes. Keys pass in blocks under a running
@@ -13,17 +13,53 @@ namespace kvrelay::KVRELAY_BUILD {
 // Consecutive queries of one sequence.
 struct Queries {
   Rows in, out;
-  LayerTable table;
   long first_position;
   float scale;
   long reach;  // the most positions that a query sees, its own included
+  // It also sees so many after its own, but none from `end` on.
+  long ahead = 0, end = INT32_MAX;
 };
 
+// The keys and values of one sequence in the cache. self_attention.h has another such source.
 template <class T>
+struct CachedKeys {
+  using Element = T;
+  using Products = ProductsFor<T>;
+  const KvCache& kv;
+  LayerTable table;
+
+  // Points the block at one head's positions from `first` on.
+  void find(KvBlock<T>& block, long head, long first, Range wanted) const {
+    for (long run = 0; run < block.count; run += kRun) {
+      const T* key = kv.key<T>(table, head, first + run);
+      for (long i = run; i < run + kRun; i++, key += kv.width()) {
+        const bool is_wanted = wanted.contains(first + i);
+        block.keys[i] = is_wanted ? key : nullptr;
+        block.values[i] = is_wanted ? key + kv.key_to_value() : nullptr;
+      }
+    }
+  }
+
+  void prefetch(long head, Range positions) const {
+    for (long position = positions.begin; position < positions.end;) {
+      const T* key = kv.key<T>(table, head, position);
+      const long count = std::min(positions.end - position, kRun - position % kRun);
+      for (long i = 0; i < count * kv.width(); i += sizeof(Line) / sizeof(T)) {
+        prefetch_to_l2(key + i);
+        prefetch_to_l2(key + kv.key_to_value() + i);
+      }
+      position += count;
+    }
+  }
+
+  void add_bias(float* /*scores*/, long /*keys*/, long /*distance*/) const {}
+};
+
+template <class Keys>
 class QueryTile {
  public:
-  QueryTile(const KvCache& kv, const Queries& queries, long head, Range columns)
-      : kv_(kv),
+  QueryTile(const KvCache& kv, const Keys& keys, const Queries& queries, long head, Range columns)
+      : keys_(keys),
         queries_(queries),
         head_(head),
         columns_(columns),
@@ -34,12 +70,13 @@ class QueryTile {
   void run() {
     const long strips = ceil_div(columns_.size(), kStripColumns);
     load_queries(strips * kStripColumns);
-    const Range keys{oldest_of(0), positions_[columns_.size() - 1] + 1};
+    const Range keys{oldest_of(0), newest_of(columns_.size() - 1) + 1};
     for (long first = keys.begin / kRun * kRun; first < keys.end; first += kBlockKeys) {
       load_block(first, keys);
       for (long strip = 0; strip < strips; strip++) {
         const long next = first + kBlockKeys, share = ceil_div(kBlockKeys, strips);
-        prefetch_kv({next + strip * share, std::min(next + (strip + 1) * share, keys.end)});
+        keys_.prefetch(head_,
+                       {next + strip * share, std::min(next + (strip + 1) * share, keys.end)});
         attend(strip * kStripColumns, first);
       }
     }
@@ -47,7 +84,8 @@ class QueryTile {
   }
 
  private:
-  using Products = ProductsFor<T>;
+  using T = typename Keys::Element;
+  using Products = typename Keys::Products;
   static constexpr long kColumns = Products::kColumns;
 
   float* head_of(Rows rows, long column) const {
@@ -57,19 +95,10 @@ class QueryTile {
   long oldest_of(long column) const {
     return std::max(0L, positions_[column] + 1 - queries_.reach);
   }
-  Strip<Line> output_lines() { return {outputs_t_, dim_}; }
-
-  void prefetch_kv(Range positions) const {
-    for (long position = positions.begin; position < positions.end;) {
-      const T* key = kv_.key<T>(queries_.table, head_, position);
-      const long count = std::min(positions.end - position, kRun - position % kRun);
-      for (long i = 0; i < count * kv_.width(); i += sizeof(Line) / sizeof(T)) {
-        prefetch_to_l2(key + i);
-        prefetch_to_l2(key + kv_.key_to_value() + i);
-      }
-      position += count;
-    }
+  long newest_of(long column) const {
+    return std::min(positions_[column] + queries_.ahead, queries_.end - 1);
   }
+  Strip<Line> output_lines() { return {outputs_t_, dim_}; }
 
   // Columns past the end repeat the last one.
   void load_queries(long padded_columns) {
@@ -87,23 +116,16 @@ class QueryTile {
   void load_block(long first, Range wanted) {
     KvBlock<T> block;
     block.count = round_up(std::min(kBlockKeys, wanted.end - first), kRun);
-    for (long run = 0; run < block.count; run += kRun) {
-      const T* key = kv_.key<T>(queries_.table, head_, first + run);
-      for (long i = run; i < run + kRun; i++, key += kv_.width()) {
-        const bool is_wanted = wanted.contains(first + i);
-        block.keys[i] = is_wanted ? key : nullptr;
-        block.values[i] = is_wanted ? key + kv_.key_to_value() : nullptr;
-      }
-    }
+    keys_.find(block, head_, first, wanted);
     products_.load_block(block);
   }
 
   // Adds the loaded block, which starts at position `first`, to the strip that starts at `column`.
   void attend(long column, long first) {
-    const long visible = std::min(kBlockKeys, positions_[column + kStripColumns - 1] + 1 - first);
+    const long visible = std::min(kBlockKeys, newest_of(column + kStripColumns - 1) + 1 - first);
     if (visible <= 0 || first + kBlockKeys <= oldest_of(column)) return;
     const bool begun = first > oldest_of(column);
-    const long keys = round_up(visible, Products::kDepth);
+    const long keys = round_up(visible, Products::kKeyStep);
     const Strip<Line> scores{scores_, kBlockKeys};
     products_.score(column, keys, scores);
     for (int lane = 0; lane < kStripColumns; lane += kLanes) {
@@ -132,8 +154,10 @@ class QueryTile {
   void soften(float* scores, long column, long first, long keys, bool begun) {
     auto score = [&](long key) { return scores + key * kPanelColumns; };
     const I32 last = read<I32>(positions_ + column) - static_cast<int>(first);
-    for (int key = std::max(0, last[0] + 1); key < keys; key++) {
-      store(score(key), key > last ? splat(-kInfinity) : load(score(key)));
+    keys_.add_bias(scores, keys, last[0]);
+    for (long key = std::max(0L, newest_of(column) + 1 - first); key < keys; key++) {
+      const long least = first + key < queries_.end ? key - queries_.ahead : INT32_MAX;
+      store(score(key), last < static_cast<int>(least) ? splat(-kInfinity) : load(score(key)));
     }
     for (int key = 0; key < std::min(keys, oldest_of(column + kLanes - 1) - first); key++) {
       const auto hidden = last - key >= static_cast<int>(queries_.reach);
@@ -170,7 +194,7 @@ class QueryTile {
     }
   }
 
-  const KvCache& kv_;
+  const Keys& keys_;
   const Queries& queries_;
   const long head_;
   const Range columns_;
@@ -185,7 +209,8 @@ class QueryTile {
 // All threads finish one KV head before the next, so that it stays in cache. The longest tiles go
 // first, so that the threads end together.
 template <class T>
-void prefill_attention(const KernelContext& context, const Queries& queries) {
+void prefill_attention(const KernelContext& context, LayerTable table, const Queries& queries) {
+  const CachedKeys<T> keys{context.kv, table};
   const long columns = queries.in.count * (queries.in.width / context.kv.dim / context.kv.heads);
   // Narrower tiles, if that gives every thread as many.
   const long sharing = ceil_div(context.pool.width(), std::max(1L, context.heads.size()));
@@ -195,7 +220,7 @@ void prefill_attention(const KernelContext& context, const Queries& queries) {
     const long head = context.heads.begin + task.begin / tiles;
     const long begin = (tiles - 1 - task.begin % tiles) * width;
     const Range tile{begin, std::min(columns, begin + width)};
-    if (tile.size() > 0) QueryTile<T>(context.kv, queries, head, tile).run();
+    if (tile.size() > 0) QueryTile(context.kv, keys, queries, head, tile).run();
   });
 }
 

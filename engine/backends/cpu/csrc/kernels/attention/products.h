@@ -52,7 +52,8 @@ template <class T, class Engine>
 class FloatProducts {
  public:
   static constexpr long kColumns = kHasTiles ? 384 : 192;
-  static constexpr int kDepth = Engine::kDepth;
+  // Keys are taken in multiples of this. Only tiles need their whole depth.
+  static constexpr int kKeyStep = kHasTiles ? Engine::kDepth : Engine::kPerWord;
 
   explicit FloatProducts(long dim) : dim_(dim), words_(round_up(dim, kDepth) / kPerWord) {}
 
@@ -97,7 +98,7 @@ class FloatProducts {
 
  private:
   using Element = typename Engine::Element;
-  static constexpr int kPerWord = Engine::kPerWord;
+  static constexpr int kPerWord = Engine::kPerWord, kDepth = Engine::kDepth;
   static constexpr long kBlockWords = kBlockKeys / kPerWord;
 
   // Stores a row as words_ words, or zeros if it is null.
@@ -142,7 +143,7 @@ template <class T>
 class WordProducts {
  public:
   static constexpr long kColumns = 384;
-  static constexpr int kDepth = kWordTileRows;
+  static constexpr int kKeyStep = kWordTileRows;
 
   explicit WordProducts(long dim) : dim_(dim), words_(round_up(dim, kWordLanes) / 2) {}
 
@@ -231,12 +232,12 @@ class WordProducts {
   alignas(64) float weight_steps_[kStripColumns], value_steps_[kMaxHeadDim];
 };
 
-// The fastest products that are as exact as a cache of T.
-template <class T>
+// The fastest products over keys and values of T that are as exact as the type `Exact`.
+template <class T, class Exact = T>
 using ProductsFor =
-    std::conditional_t<(kHasBf16 && std::is_same_v<T, Bf16>) || (kHasTiles && kIsInt8<T>),
+    std::conditional_t<(kHasBf16 && std::is_same_v<Exact, Bf16>) || (kHasTiles && kIsInt8<Exact>),
                        FloatProducts<T, Bf16Engine>,
-                       std::conditional_t<kHasFastWords && !std::is_same_v<T, float>,
+                       std::conditional_t<kHasFastWords && !std::is_same_v<Exact, float>,
                                           WordProducts<T>, FloatProducts<T, FloatEngine>>>;
 
 }  // namespace kvrelay::KVRELAY_BUILD

@@ -49,8 +49,13 @@ void run_linear(const KernelContext& context, const Linear& op) {
   const long height = block_height(x.count, Method::kOnTiles ? kMostTaskRows : kBlockRows);
   run_blocks<Method>(context, ceil_div(x.count, height), x.count, [&](long index) {
     const Range rows{index * height, std::min(x.count, (index + 1) * height)};
-    return Linear{op.out.part(rows), prepared.part(rows),    op.weight,
-                  op.bias,           op.residual.part(rows), op.gate};
+    return Linear{op.out.part(rows),
+                  prepared.part(rows),
+                  op.weight,
+                  op.bias,
+                  op.residual.part(rows),
+                  op.gate,
+                  op.gelu};
   });
 }
 
@@ -58,6 +63,13 @@ inline void linear(const KernelContext& context, Rows out, Rows x, const Weight&
                    const float* bias, Rows residual) {
   with_method(weight, x.count, [&]<class Method>(Method) {
     run_linear<Method>(context, {out, x, weight, bias, residual});
+  });
+}
+
+inline void gelu_linear(const KernelContext& context, Rows out, Rows x, const Weight& weight,
+                        const float* bias) {
+  with_method(weight, x.count, [&]<class Method>(Method) {
+    run_linear<Method>(context, {out, x, weight, bias, {}, Gate::kNone, true});
   });
 }
 

@@ -15,6 +15,7 @@ struct Linear {
   Rows residual;
   // If set, `out` has half of the weight's outputs: the activated first half times the second.
   Gate gate = Gate::kNone;
+  bool gelu = false;  // whether the sums go through erf_gelu. Then there is no gate
 
   // A gated strip is a panel of each half, so that a task has both factors.
   long strip_columns() const { return gate == Gate::kNone ? kStripColumns : kPanelColumns; }
@@ -61,6 +62,7 @@ inline void write_out(const Linear& op, Strip<Line> sums, Range rows, long strip
     for (long i = 0; i < width; i += kLanes) {
       F32 sum = load(sums.at(r, i));
       if (bias) sum += load(bias + i, width - i);
+      if (op.gelu) sum = erf_gelu(sum);
       if (residual) sum += load(residual + i, width - i);
       store(to + i, sum, width - i);
     }
