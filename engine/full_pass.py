@@ -36,14 +36,14 @@ def full_pass(
     count = len(tokens)
     program = backend.program
     workspace = backend.workspace(
-        Capacity(count, min(count, _piece_rows(threads)), sequences=1, samples=0)
+        Capacity(count, min(count, piece_rows(threads)), sequences=1, samples=0)
     )
     workspace.load(Batch([Entry(tokens, first, [slot])]), kv)
     # The last layer's KV is all that is wanted of it.
     last = next(i for i, stage in enumerate(backend.plan.stages) if stage.stores == program.layers)
     layers = 0
     for index, stage in enumerate(backend.plan.stages[: last + 1]):
-        pieces = _pieces(stage, count, first + count, program, threads)
+        pieces = stage_pieces(stage, count, first + count, program, threads)
         for done, (rows, heads) in enumerate(pieces, 1):
             workspace.run(stage.ops, rows, heads)
             if done == len(pieces):
@@ -51,13 +51,13 @@ def full_pass(
             yield Progress(layers, (index + done / len(pieces)) / (last + 1))
 
 
-def _pieces(
+def stage_pieces(
     stage: Stage, rows: int, keys: int, program: Program, threads: int
 ) -> list[tuple[range, range]]:
     """Cuts a stage into short pieces of work, each of which is some rows and some KV heads."""
     heads = program.kv_heads
     if stage.kind is StageKind.ROWS:
-        return [(tile, range(heads)) for tile in _cut(rows, _piece_rows(threads))]
+        return [(tile, range(heads)) for tile in _cut(rows, piece_rows(threads))]
     group = program.instructions[stage.ops.start].args["queries"].width // (
         heads * program.head_dim
     )
@@ -68,7 +68,8 @@ def _pieces(
     return [(part, range(head, head + 1)) for head in range(heads) for part in _cut(rows, most)]
 
 
-def _piece_rows(threads: int) -> int:
+def piece_rows(threads: int) -> int:
+    """Returns the most rows that a piece takes outside attention."""
     return TILE_ROWS * min(-(-threads // _THREADS_PER_TILE), _MOST_TILES)
 
 

@@ -24,6 +24,8 @@ from kvrelay.v1.node_pb2 import NodeCounters, NodeStatus
 from kvrelay.v1.prefill_pb2 import (
     KV_DTYPE_INT8,
     Commit,
+    EncodeRequest,
+    EncodeResponse,
     FillerRequest,
     PrefillRequest,
     PrefillResponse,
@@ -106,6 +108,11 @@ class PrefillNode(Node, PrefillServicer):
             # Not the link's own code, for which the caller would take this node to be at fault.
             blame = ((FAILED_LINK_KEY, error.address),)
             await context.abort(grpc.StatusCode.ABORTED, str(error), blame)
+
+    async def Encode(self, request: EncodeRequest, context: Context) -> EncodeResponse:
+        await context.abort(
+            grpc.StatusCode.INVALID_ARGUMENT, "This node's model generates, and does not encode."
+        )
 
     async def TimeLink(self, request: TimeLinkRequest, context: Context) -> TimeLinkResponse:
         try:

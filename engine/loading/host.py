@@ -13,9 +13,11 @@ from engine.loading.kv_budget import KvBudget, plan_budget
 from engine.loading.memory_claim import claim_budget
 from engine.loading.opened_model import OpenedModel
 from engine.settings import EngineSettings
+from kvrelay.internal.errors import SetupError
 from kvrelay.internal.host.cgroup import free_memory_bytes
 from kvrelay.internal.host.claims import Claims
 from kvrelay.internal.host.cpus import CpuList
+from kvrelay.internal.units import format_size
 
 
 class Host:
@@ -79,6 +81,22 @@ class Host:
         return claim_budget(
             self._claims, plan, spec.full_token_bytes, weight_bytes, shared_as, draft_bytes
         )
+
+    def claim_memory_without_kv(
+        self, weight_bytes: int, activation_bytes: int, shared_as: str | None = None
+    ) -> None:
+        """Does the same for an encoder, which has only its activations beside its weights."""
+        if weight_bytes + activation_bytes > self._free_bytes:
+            raise SetupError(
+                f"The weights take {format_size(weight_bytes)} and the longest input "
+                f"{format_size(activation_bytes)}, but {format_size(self._free_bytes)} of memory "
+                "is free. Try --quantization int8, or a lower --max-model-len."
+            )
+        if self._claims:
+            no_kv = KvBudget(0, 0)
+            claim_budget(
+                self._claims, lambda _: no_kv, 0, weight_bytes, shared_as, activation_bytes
+            )
 
     def _shrink_pool(self) -> None:
         """Replaces the pool by one of a single, unpinned thread."""

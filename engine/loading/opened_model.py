@@ -9,7 +9,7 @@ import torch
 
 from engine.graph.program import Program
 from engine.kv.spec import CacheSpec
-from engine.models import read_config
+from engine.models import encoder_error, read_config
 from engine.models.config import ModelConfig
 from engine.models.decoder import LM_HEAD, Decoder
 from engine.settings import EngineSettings
@@ -18,6 +18,7 @@ from engine.weights.formats.precision import DTYPES, Precision
 from engine.weights.sources.scheme import parse_scheme, quantization_at_load
 from engine.weights.sources.source import RandomWeights, Safetensors, Source
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.task import task_of
 from kvrelay.internal.checkpoint.weight_files import sample_digest
 from kvrelay.internal.paths import user_path
 from kvrelay.v1.common_pb2 import Fingerprint
@@ -40,6 +41,8 @@ class OpenedModel:
         """Finds or downloads the checkpoint, and records its program. It loads no weights."""
         dummy = settings.load_format == "dummy"
         checkpoint = Checkpoint.of(settings, weights=not dummy, check=supported_config)
+        if task_of(checkpoint, settings.task) != "generate":
+            raise encoder_error()
         config = read_config(checkpoint.config)
         if settings.has_int8_kv and any(each.attention.qkv_bias for each in config.decoder.layers):
             log.warning(
@@ -49,10 +52,8 @@ class OpenedModel:
         source = RandomWeights() if dummy else Safetensors(checkpoint)
         if isinstance(source, Safetensors):
             config = config.with_decoder(_tied_as_stored(config.decoder, source))
-        quantization = quantization_at_load(settings.quantization, parse_scheme(checkpoint.config))
-        precision = Precision(_dtype(settings, config), quantization)
-        folder = user_path(settings.cache_dir) if settings.cache_dir else default_folder()
-        cache = DiskCache(folder, settings.cache_max_bytes)
+        precision = choose_precision(settings, checkpoint, config)
+        cache = open_weight_cache(settings)
         return cls(
             checkpoint, config, config.record(), source, precision, cache, settings.has_int8_kv
         )
@@ -90,6 +91,18 @@ def supported_config(raw: dict[str, Any]) -> ModelConfig:
     config = read_config(raw)
     parse_scheme(raw)
     return config
+
+
+def choose_precision(
+    settings: EngineSettings, checkpoint: Checkpoint, config: ModelConfig
+) -> Precision:
+    quantization = quantization_at_load(settings.quantization, parse_scheme(checkpoint.config))
+    return Precision(_dtype(settings, config), quantization)
+
+
+def open_weight_cache(settings: EngineSettings) -> DiskCache:
+    folder = user_path(settings.cache_dir) if settings.cache_dir else default_folder()
+    return DiskCache(folder, settings.cache_max_bytes)
 
 
 def _tied_as_stored(decoder: Decoder, source: Safetensors) -> Decoder:

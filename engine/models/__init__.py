@@ -9,6 +9,7 @@ from engine.models.config import ModelConfig
 from engine.models.config_file import ConfigFile
 from engine.models.families import gemma, glm, granite, llama, mistral, phi, qwen
 from kvrelay.internal.checkpoint.limits import text_model
+from kvrelay.internal.checkpoint.task import BIDIRECTIONAL
 from kvrelay.internal.errors import SetupError
 
 ARCHITECTURES: dict[str, Callable[[ConfigFile], ModelConfig]] = {
@@ -31,24 +32,39 @@ _OTHER_HEADS = ("Classification", "QuestionAnswering", "RewardModel")
 
 
 def read_config(raw: dict[str, Any]) -> ModelConfig:
-    """Reads the content of config.json, or raises SetupError if it cannot be served."""
+    """Reads the content of config.json, or raises SetupError if it cannot generate."""
+    if raw.get("model_type") in BIDIRECTIONAL:
+        raise encoder_error()
+    if any(head in str(raw.get("architectures")) for head in _OTHER_HEADS):
+        raise SetupError(
+            f"The architecture {raw['architectures']} does not generate text. "
+            "Use a causal language model."
+        )
+    return read_language_model(raw)
+
+
+def read_language_model(raw: dict[str, Any]) -> ModelConfig:
+    """Does the same whatever head the model has."""
     model_type = str(raw.get("model_type"))
     if model_type not in ARCHITECTURES:
         hint = " For GLM-4, use the checkpoint whose name ends in -hf." * (model_type == "chatglm")
         raise SetupError(
             f"The architecture {model_type!r} is not supported. "
-            f"Use a model whose model_type is one of: {', '.join(ARCHITECTURES)}.{hint}"
-        )
-    if any(head in str(raw.get("architectures")) for head in _OTHER_HEADS):
-        raise SetupError(
-            f"The architecture {raw['architectures']} does not generate text. "
-            "Use a causal language model."
+            f"Use a model whose model_type is one of: {', '.join(ARCHITECTURES)}.{hint} "
+            f"To embed or to score, it may also be one of: {', '.join(BIDIRECTIONAL)}."
         )
     text = text_model(raw)
     file = ConfigFile(text.config | {"context_limit": text.context_limit})
     config = ARCHITECTURES[model_type](file)
     file.refuse_unread(layer_types=[FULL] * layer_count(file))
     return config
+
+
+def encoder_error() -> SetupError:
+    return SetupError(
+        "This model embeds or scores, and does not generate text. "
+        "It runs on prefill nodes alone, and needs no decode node."
+    )
 
 
 def record_model(raw: dict[str, Any]) -> tuple[ModelConfig, Program]:

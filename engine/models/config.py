@@ -8,6 +8,7 @@ from engine.graph.program import Program
 from engine.models.decoder import Decoder
 
 DECODE = "decode"  # the program that takes token ids, and samples the next token
+ENCODE = "encode"  # the one that takes token ids, and gives a vector or a score for each sequence
 
 
 class Network(Protocol):

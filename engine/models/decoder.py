@@ -29,6 +29,14 @@ class Decoder:
         attention = self.layers[0].attention
         kinds = [layer.attention.cache for layer in self.layers]
         ops = Ops(kinds, attention.kv_heads, attention.head_dim)
+        x = self.record_norm(ops, ops.sample_rows(self.record_layers(ops)))
+        x = _scaled(ops, x, self.logit_scale)  # here, since x is far narrower than the logits
+        logits = ops.linear(x, self._vocabulary(self.head))
+        ops.sample(logits)
+        return ops.finish(logits)
+
+    def record_layers(self, ops: Ops) -> Value:
+        """Records all from the token ids to the last layer's result."""
         ropes = dict.fromkeys(layer.attention.rope for layer in self.layers)
         angles = {rope: ops.rope_angles(list(rope.frequencies), rope.magnitude) for rope in ropes}
         model = Scope(ops, f"{self.prefix}model", angles)
@@ -37,11 +45,10 @@ class Decoder:
         x = _scaled(ops, x, self.embedding_scale)
         for index, layer in enumerate(self.layers):
             x = layer.record(replace(model.child(f"layers.{index}"), layer=index), x)
-        x = self.norm.record(model.child("norm"), ops.sample_rows(x))
-        x = _scaled(ops, x, self.logit_scale)  # here, since x is far narrower than the logits
-        logits = ops.linear(x, self._vocabulary(self.head))
-        ops.sample(logits)
-        return ops.finish(logits)
+        return x
+
+    def record_norm(self, ops: Ops, x: Value) -> Value:
+        return self.norm.record(Scope(ops, f"{self.prefix}model.norm", {}), x)
 
     def _vocabulary(self, name: str) -> Matrix:
         parts = ((f"{self.prefix}{name}.weight", self.vocab_size),)

@@ -19,10 +19,13 @@ from engine.loading.kernel_sets import CpuKernels, GpuKernels
 from engine.loading.opened_model import OpenedModel
 from engine.loading.targets.gpu import in_a_type_of
 from engine.settings import GPU_KERNELS
+from kvrelay.internal.checkpoint.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.task import encoder_spec
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.host.cgroup import free_memory_bytes
 from kvrelay.internal.units import format_size
 from launcher.doctor import first_token, fit, host
+from launcher.doctor.encoder import describe_encoder
 from launcher.doctor.gpus import describe_gpus
 from launcher.doctor.kernels import report_kernels
 from launcher.doctor.report import Report, Row
@@ -57,7 +60,10 @@ def examine(settings: DoctorSettings) -> bool:
             note = "It is for a GPU, and none is used. Nodes would use the CPU's kernels."
             report.section("GPU kernels", [Row(f"--kernels {settings.kernels}", note, "warning")])
         if settings.model:
-            _plan_model(settings, report, mesh, cpu, gpu)
+            if spec := encoder_spec(Checkpoint.of(settings, weights=False), settings.task):
+                report.section("The model", describe_encoder(settings, spec, cpu))
+            else:
+                _plan_model(settings, report, mesh, cpu, gpu)
     except SetupError as error:
         report.section("Stopped", [Row("Reason", str(error), "PROBLEM")])
     return report.finish()

@@ -41,16 +41,22 @@ def prefill_seconds(kernels: KernelSet, model: OpenedModel, context: int) -> flo
     width = min(width, decoder.hidden_size)
     first = min(past, (context - rows) // 2)  # an average row has half of the prompt before it
 
-    mlp, attention = (Ops(1, heads.kv_heads, heads.head_dim) for _ in range(2))
-    both = mlp.linear(mlp.input(width), Matrix((("up", 6 * width),), width))
-    hidden = mlp.silu_mul(*both.split(3 * width, 3 * width))
-    down = mlp.linear(hidden, Matrix((("down", width),), 3 * width))
+    attention = Ops(1, heads.kv_heads, heads.head_dim)
     mixed = attention.attention(attention.input(heads.heads * heads.head_dim), 0, 0.1)
 
     work = flops(model.program, Plan(model.program))
-    linear_rate = _flops_a_second(kernels, mlp.finish(down), precision, 0, rows)
+    linear_rate = linear_flops_a_second(kernels, precision, rows, width)
     attention_rate = _flops_a_second(kernels, attention.finish(mixed), precision, first, rows)
     return work.linear * context / linear_rate + work.squared * context**2 / attention_rate
+
+
+def linear_flops_a_second(kernels: KernelSet, precision: Precision, rows: int, width: int) -> float:
+    """Times a gated MLP of that width."""
+    mlp = Ops(1, kv_heads=1, head_dim=64)
+    both = mlp.linear(mlp.input(width), Matrix((("up", 6 * width),), width))
+    hidden = mlp.silu_mul(*both.split(3 * width, 3 * width))
+    down = mlp.linear(hidden, Matrix((("down", width),), 3 * width))
+    return _flops_a_second(kernels, mlp.finish(down), precision, 0, rows)
 
 
 def routes(spec: CacheSpec, context: int, on_cpu: float, on_gpu: float | None) -> Iterator[Row]:

@@ -80,6 +80,16 @@ def test_a_draft_model_is_sized_without_its_weights(quick_model, tmp_path):
     assert re.search(r"Draft model .* as int4: [\d.]+ MiB on each decode node", text), text
 
 
+@pytest.mark.slow
+def test_an_encoder_is_sized_and_timed_without_its_weights(tmp_path):
+    sizes = {"vocab_size": 30522, "hidden_size": 384, "intermediate_size": 1536}
+    sizes |= {"num_hidden_layers": 6, "num_attention_heads": 12, "max_position_embeddings": 512}
+    model = config_only(tmp_path, model_type="bert", **sizes)
+    code, text = doctor(model)
+    assert code == 0 and "embeds in 384 dimensions, with a limit of 512 tokens" in text, text
+    assert re.search(r"As bfloat16 +Weights 42.6 MiB. About [\d,]+ tokens a second", text), text
+
+
 def test_a_missing_device_is_a_problem_with_its_remedy():
     kind = "cuda" if torch.version.xpu else "xpu"
     status, text = doctor(f"--device={kind}")

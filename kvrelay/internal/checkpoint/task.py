@@ -20,7 +20,7 @@ Modules = dict[str, dict[str, Any]]
 
 # These number their positions from the padding token's id plus one.
 _OFFSET_POSITIONS = ("roberta", "xlm-roberta", "mpnet")
-_BIDIRECTIONAL = ("bert", "modernbert", *_OFFSET_POSITIONS)
+BIDIRECTIONAL = ("bert", "modernbert", *_OFFSET_POSITIONS)
 _MODULES = ("Transformer", "Pooling", "Normalize", "LogitScore")
 # Newer files name the mode. Older ones have a flag for each, such as pooling_mode_cls_token.
 _POOLINGS: dict[str, Pooling] = {
@@ -55,7 +55,7 @@ class EncoderSpec:
 def task_of(checkpoint: Checkpoint, wanted: Task | Literal["auto"] = "auto") -> Task:
     """Returns what --task asks for, or with "auto" what the model's files show."""
     config = checkpoint.config
-    if wanted == "generate" and config.get("model_type") in _BIDIRECTIONAL:
+    if wanted == "generate" and config.get("model_type") in BIDIRECTIONAL:
         raise SetupError(f"A {config['model_type']} model cannot generate. Leave out --task.")
     if wanted != "auto":
         return wanted
@@ -64,7 +64,7 @@ def task_of(checkpoint: Checkpoint, wanted: Task | Literal["auto"] = "auto") -> 
         return "embed"
     if "LogitScore" in modules or _is_classifier(config):
         return "score"
-    return "embed" if config.get("model_type") in _BIDIRECTIONAL else "generate"
+    return "embed" if config.get("model_type") in BIDIRECTIONAL else "generate"
 
 
 def encoder_spec(
@@ -80,7 +80,7 @@ def encoder_spec(
             f"The model's modules.json has a {unknown[0]} module, which is not supported. "
             f"These are: {', '.join(_MODULES)}."
         )
-    causal = checkpoint.config.get("model_type") not in _BIDIRECTIONAL
+    causal = checkpoint.config.get("model_type") not in BIDIRECTIONAL
     text = checkpoint.read_json("sentence_bert_config.json", required=False)
     usage = checkpoint.read_json("config_sentence_transformers.json", required=False)
     prompts = {name: prompt or "" for name, prompt in (usage.get("prompts") or {}).items()}

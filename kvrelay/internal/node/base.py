@@ -26,12 +26,12 @@ from kvrelay.v1 import node_pb2, node_pb2_grpc
 from kvrelay.v1.common_pb2 import Fingerprint, NodeIdentity
 from kvrelay.v1.decode_pb2 import DecodeRequest
 from kvrelay.v1.node_pb2 import NodeState, NodeStatus, WatchRequest
-from kvrelay.v1.prefill_pb2 import PrefillRequest
+from kvrelay.v1.prefill_pb2 import EncodeRequest, PrefillRequest
 
 log = logging.getLogger(__name__)
 
 Context = grpc.aio.ServicerContext[Any, Any]
-Request = DecodeRequest | PrefillRequest
+Request = DecodeRequest | EncodeRequest | PrefillRequest
 
 STATUS_SECONDS = (0.02, 0.5)  # the shortest and the longest gap between two statuses
 _CORES_POLL_SECONDS = 0.05  # lent cores come and go unannounced, and change the node's speed

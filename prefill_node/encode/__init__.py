@@ -1,0 +1,1 @@
+"""The prefill node of a model that embeds or scores. It keeps no KV."""
