@@ -2,10 +2,10 @@
 
 import statistics
 import time
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
-from benchmarks.lib.contenders import Measure, Work
+Work = TypeVar("Work")
 
 _SETTLE_SECONDS = 0.5  # some peers' threads go on spinning after their turn
 
@@ -16,7 +16,7 @@ class Contender(NamedTuple):
 
 
 def compare(
-    work: Work, ours: str, contenders: Mapping[Contender, Measure], turns: int
+    work: Work, ours: str, contenders: Mapping[Contender, Callable[[Work], float]], turns: int
 ) -> dict[str, Any]:
     """Returns each engine's median, and the ratio of the engine `ours` to the fastest other.
 
@@ -45,6 +45,6 @@ def compare(
     }
 
 
-def _take_turn(measure: Measure, work: Work) -> float:
+def _take_turn(measure: Callable[[Work], float], work: Work) -> float:
     time.sleep(_SETTLE_SECONDS)
     return measure(work)
