@@ -103,7 +103,9 @@ class EngineCore:
         scheduled = assign_rows(batch, drafts, self._model_runner.capacity.samples)
         started = time.monotonic()
         outputs = self._model_runner.execute(scheduled)
-        self._learn_speed(scheduled, time.monotonic() - started)
+        seconds = time.monotonic() - started
+        self._outbox.step_seconds = seconds
+        self._learn_speed(scheduled, seconds)
         self._run_further_steps(scheduled, outputs)
         self._account(scheduled, time.monotonic() - drafting_since)
         if not all(output.finite for output in outputs):

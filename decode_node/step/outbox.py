@@ -23,6 +23,7 @@ class Outbox:
         self._events: list[tuple[Mailbox, Event]] = []
         self._open: dict[Stream, Tokens] = {}  # the messages among them that take more tokens
         self._due = 0.0
+        self.step_seconds = 0.0  # of the latest step
 
     def put(self, stream: Stream, event: Event) -> None:
         self._events.append((stream.mailbox, event))
@@ -53,8 +54,12 @@ class Outbox:
             counts.accepted_tokens += accepted
 
     def is_due(self) -> bool:
-        """Returns whether a token that came now would leave at once."""
-        return time.monotonic() >= self._due
+        """Returns whether a token that came now would leave at once.
+
+        Tokens leave after the step that ends nearest to the due time. If they always waited for
+        it, steps of 24 ms would leave in pairs.
+        """
+        return time.monotonic() + self.step_seconds / 2 >= self._due
 
     def flush_if_due(self) -> None:
         if self.is_due():

@@ -1,0 +1,20 @@
+from types import SimpleNamespace
+
+import pytest
+
+from decode_node.step import outbox
+
+
+@pytest.mark.parametrize(("step_ms", "gap_ms"), [(2, 24), (8, 24), (13, 26), (24, 24), (60, 60)])
+def test_tokens_leave_after_the_step_that_ends_nearest_to_25_ms(monkeypatch, step_ms, gap_ms):
+    clock = SimpleNamespace(ms=0, monotonic=lambda: clock.ms / 1000)
+    monkeypatch.setattr(outbox, "time", clock)
+    loop = SimpleNamespace(call_soon_threadsafe=lambda *_: None)
+    box = outbox.Outbox()
+    box.put(SimpleNamespace(mailbox=SimpleNamespace(loop=loop)), "first token")
+    box.flush()
+    box.step_seconds = step_ms / 1000
+    clock.ms = step_ms
+    while not box.is_due():
+        clock.ms += step_ms
+    assert clock.ms == gap_ms
