@@ -18,6 +18,10 @@ _DRIFT_PER_SECOND = 0.03**2 + np.diag([0.01, 0.004, 0.004]) ** 2
 # Of one timing: a share of it, and the seconds by which the system may have held it up.
 _NOISE_SHARE = 0.08
 _NOISE_SECONDS = 0.01
+# A timing this many standard deviations from its prediction is a surprise. It shows a new speed
+# if it is long, or if the one before it was a surprise too.
+_SURPRISE_DEVIATIONS = 2.5
+_LONG_TIMING_SECONDS = 5
 # A node that looks slow gets no work to prove otherwise, so while it idles a slowdown fades.
 _FADE_SECONDS = 120
 
@@ -84,6 +88,7 @@ class Speedometer:
         self._clock = clock
         self._calibrated = guess.linear
         self._covariance = _FIRST_COVARIANCE
+        self._surprise = 0.0  # the last timing's innovation, if it was one
         self._latest = guess, clock()  # one attribute, since other threads read it
 
     def cost(self) -> Cost:
@@ -101,9 +106,16 @@ class Speedometer:
         shares = parts / parts.sum()
         covariance = self._covariance + _DRIFT_PER_SECOND * seconds + math.log(recovery) ** 2
         noise = _NOISE_SHARE**2 + (_NOISE_SECONDS / seconds) ** 2
-        gain = covariance @ shares / (shares @ covariance @ shares + noise)
         # Bounded, so that a process that was suspended does not look slow for long.
         innovation = np.clip(math.log(core_seconds / parts.sum()), -1, 1)
+        deviation = math.sqrt(shares @ covariance @ shares + noise)
+        surprise = innovation if abs(innovation) > _SURPRISE_DEVIATIONS * deviation else 0.0
+        is_believed = surprise * self._surprise > 0 or seconds > _LONG_TIMING_SECONDS
+        self._surprise = surprise
+        if surprise and not is_believed:
+            return
+        covariance = covariance + surprise**2  # a new speed changes all three terms alike
+        gain = covariance @ shares / (shares @ covariance @ shares + noise)
         self._covariance = covariance - np.outer(gain, shares @ covariance)
         self._latest = Cost(*(terms * np.exp(gain * innovation)).tolist()), self._clock()
 

@@ -48,6 +48,22 @@ def test_a_slowdown_is_learnt_in_a_few_requests_and_fades_while_idle():
     assert rig.ratios() == pytest.approx([1] * 3, rel=0.2)
 
 
+def test_short_prompts_show_a_slowdown_of_long_ones_too():
+    rig = Rig(TRUE)
+    rig.speed.observe([(0, 6000)], TRUE.seconds(0, 6000))
+    for _ in range(3):
+        rig.speed.observe([(0, 300)], 2 * TRUE.seconds(0, 300))
+    assert rig.ratios() == pytest.approx([2] * 3, rel=0.1)
+
+
+def test_one_short_timing_that_was_held_up_changes_nothing():
+    rig = Rig(TRUE)
+    rig.serve(30)
+    before = rig.ratios()
+    rig.speed.observe([(0, 300)], 2 * TRUE.seconds(0, 300))
+    assert rig.ratios() == before
+
+
 @pytest.mark.parametrize("begin", [0, 50_000])
 def test_tokens_within_is_the_inverse_of_seconds(begin):
     count = TRUE.tokens_within(0.5, begin)
