@@ -58,8 +58,8 @@ def ranking(scores: Rows, top_n: int) -> list[tuple[int, float]]:
 
 
 def _normalized(rows: Rows) -> Rows:
-    norms: Rows = np.linalg.norm(rows, axis=1, keepdims=True)
-    return rows / np.maximum(norms, _SMALLEST_NORM)
+    norms = np.linalg.norm(rows, axis=1, keepdims=True)
+    return np.asarray(rows / np.maximum(norms, _SMALLEST_NORM), np.float32)
 
 
 def _sigmoid(logits: Rows) -> Rows:

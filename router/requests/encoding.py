@@ -8,7 +8,7 @@ from pydantic import AliasChoices, BeforeValidator, Field, field_validator
 
 from router.errors import InvalidRequest
 from router.requests.options import Priority, TokenId
-from router.requests.schema import FailFastList, Schema
+from router.requests.schema import FailFastList, Json, Schema
 
 MAX_INPUTS = 2048  # as in OpenAI's API
 MAX_DOCUMENTS = 10_000  # as in Cohere's
@@ -37,7 +37,7 @@ class EncodeOptions(Schema):
 
     def without_texts(self) -> Self:
         """Returns what the reply needs. Texts as objects take many times the body's size."""
-        lists = {name: [] for name, value in self if isinstance(value, list)}
+        lists: Json = {name: [] for name, value in self if isinstance(value, list)}
         return self.model_copy(update=lists)
 
 

@@ -56,7 +56,8 @@ class Call:
             if code == grpc.StatusCode.INVALID_ARGUMENT:  # every node would say the same
                 raise InvalidRequest(f"The {role} node refused: {error.details()}") from error
             detail = f"{code.name}: {error.details()}"
-            raise Interrupted(Interruption(cause=causes.get(code), detail=detail)) from error
+            cause = causes.get(code, Interruption.CAUSE_UNSPECIFIED)
+            raise Interrupted(Interruption(cause=cause, detail=detail)) from error
         except asyncio.CancelledError:
             # grpcio raises this for a cancelled call too, though nobody cancelled its reader.
             task = asyncio.current_task()
