@@ -17,7 +17,8 @@ from launcher.arguments.server_command import ServerCommand
 from launcher.clients import commands
 from launcher.doctor.command import run_doctor
 from launcher.doctor.settings import DoctorSettings
-from launcher.processes import ranks, roles, serve
+from launcher.processes import ranks, roles
+from launcher.serve import command as serve
 from launcher.settings import ServeSettings
 
 app = typer.Typer(

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from decode_node.settings import DecodeSettings
 from kvrelay.internal.settings import CommonSettings, flag
+from kvrelay.internal.units import parse_positive_seconds, parse_size
 from prefill_node.settings import PrefillSettings
 from router.settings import RouterSettings
 
@@ -22,6 +23,18 @@ class ServeSettings(RouterSettings, DecodeSettings, PrefillSettings):
     decode_nodes: int | None = flag(
         None, "Decode nodes to start. Default: one per NUMA node.", minimum=1
     )
+    max_memory_bytes: int | None = flag(
+        None,
+        "Memory for all loaded models, with their KV caches. Those that do not fit take turns. "
+        "Default: 90% of what is free.",
+        parse=parse_size,
+    )
+    idle_unload: float | None = flag(
+        None,
+        "Unload a model that has idled so long, such as 10m. By default none is.",
+        parse=parse_positive_seconds,
+    )
+    pinned: bool = flag(False, "Never unload the model. It belongs in an entry of `models:`.")
 
     @classmethod
     def decided_by_serve(cls) -> set[str]:

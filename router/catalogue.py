@@ -25,7 +25,7 @@ _SWEEP_SECONDS = 0.1
 def check_nodes(listing: Listing, model: Model) -> None:
     """Raises SetupError if no address is given at which the model's nodes could be."""
     role = "decode" if model.task == "generate" else "prefill"
-    if not (listing.held or getattr(listing.settings, role)):
+    if not (listing.hold or getattr(listing.settings, role)):
         raise SetupError(
             f"A router needs a {role} node for {model.name}. Give at least one --{role} HOST:PORT."
         )
@@ -95,7 +95,7 @@ class Catalogue:
         """
         deployment = self.find(name, task)
         try:
-            while task and deployment.listing.held:
+            while task and deployment.listing.hold:
                 if self._stopping:
                     raise ShuttingDown
                 if failure := deployment.listing.failure:
@@ -106,7 +106,7 @@ class Catalogue:
                 deployment = self.find(name, task)
         finally:
             self._waiting.pop(ticket, None)
-        ticket.resources.enter_context(deployment.serving(ticket))
+        ticket.resources.enter_context(deployment.serving(ticket, on_nodes=task is not None))
         return deployment
 
     async def update(self, listings: Sequence[Listing]) -> None:
@@ -163,7 +163,7 @@ class Catalogue:
         waiting = (ticket for ticket, wanted in self._waiting.items() if wanted is deployment)
         listed = (node for node in self._pool if deployment.registry.lists(node))
         return Usage(
-            open_requests=len(deployment.tickets),
+            open_requests=deployment.open_requests,
             waiting_since=min((ticket.arrival.at for ticket in waiting), default=None),
             last_used=deployment.last_used,
             ready=frozenset(node.address for node in deployment.registry if node.state == "ready"),
@@ -177,7 +177,7 @@ class Catalogue:
             if not self._updating.locked():  # or it may be about to list one of them again
                 await self._drop_drained()
             for deployment in self:
-                if deployment.listing.held or deployment in self._draining:
+                if deployment.state == "unloading" or deployment in self._draining:
                     self._evict_stalled(deployment)
 
     def _end_finished_swaps(self) -> None:

@@ -46,6 +46,7 @@ class Deployment:
         self.workers = workers
         self.created = int(time.time())
         self.tickets: set[Ticket] = set()  # of its open requests
+        self.open_requests = 0  # those of them that need its nodes
         self.last_used = 0.0  # by time.monotonic()
         settings = listing.settings
         self._settings = settings
@@ -65,23 +66,20 @@ class Deployment:
 
     @property
     def state(self) -> ModelState:
-        if self.listing.failure:
-            return "failed"
-        if not self.listing.held:
-            return "ready" if self.registry.can_serve else "down"
-        if not self.registry.names:
-            return "unloaded"
-        return "unloading" if self.tickets else "loading"
+        return self.listing.hold or ("ready" if self.registry.can_serve else "down")
 
     @contextmanager
-    def serving(self, ticket: Ticket) -> Iterator[None]:
-        """Counts a request as open for the block. The model is not unloaded meanwhile."""
+    def serving(self, ticket: Ticket, *, on_nodes: bool) -> Iterator[None]:
+        """Counts a request as open for the block. One that is `on_nodes` keeps them loaded."""
         self.tickets.add(ticket)
+        self.open_requests += on_nodes
         try:
             yield
         finally:
             self.tickets.discard(ticket)
-            self.last_used = time.monotonic()
+            if on_nodes:
+                self.open_requests -= 1
+                self.last_used = time.monotonic()
 
     def context_limit(self) -> int | None:
         """Returns the most tokens in a sequence. With no node to serve, it is the model's own."""

@@ -15,7 +15,8 @@ from kvrelay.internal.errors import SetupError
 from kvrelay.internal.settings import CommonSettings
 from router.settings import SHARED_BY_MODELS, RouterSettings
 
-ModelState = Literal["ready", "down", "loading", "unloaded", "unloading", "failed"]
+ModelState = Literal["ready", "down", "starting", "loading", "unloaded", "unloading", "failed"]
+IN_SERVICE = ("ready", "loading", "unloaded", "unloading")  # it answers, at once or after a load
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Listing:
     key: str
     settings: RouterSettings
     replaced: bool = False  # it answers only until a successor with its name is ready
-    held: bool = False  # `serve` has not loaded it, or will unload it. New requests wait
+    hold: ModelState | None = None  # why `serve` keeps new requests from its nodes
     failure: str = ""  # why `serve` cannot load it
 
     @classmethod

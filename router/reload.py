@@ -72,6 +72,9 @@ async def follow_serve(service: Service, link: Connection, number: int) -> None:
                 report = UsageReport(lineup.number)
             except SetupError as error:
                 report = UsageReport(lineup.number, str(error))
+            except Exception:  # a router must outlive any model's files
+                logger.exception("A model cannot be read")
+                report = UsageReport(lineup.number, "The router cannot read it. Its log says why.")
 
     async def send_reports() -> None:
         sent = None

@@ -47,9 +47,8 @@ class Running:
     service: Service
 
 
-def run(models: Sequence[RouterSettings], read_again: ReadConfig) -> None:
+def run(models: Sequence[RouterSettings], hangups: Hangups, read_again: ReadConfig) -> None:
     """Serves the models until SIGTERM or SIGINT, and then drains. SIGHUP reloads."""
-    hangups = Hangups()
     lineup = lineup_of(models)
     follow = partial(follow_config, started_with=lineup.settings, hangups=hangups, read=read_again)
     _run(lineup, follow)
@@ -57,7 +56,6 @@ def run(models: Sequence[RouterSettings], read_again: ReadConfig) -> None:
 
 def run_supervised() -> None:
     """Serves what `kvrelay serve` says, which has made stdin a socket to itself."""
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     link = Connection(os.dup(sys.stdin.fileno()))
     lineup: Lineup = link.recv()
     _run(lineup, partial(follow_serve, link=link, number=lineup.number))

@@ -9,8 +9,8 @@ from kvrelay.internal.net.keys import AcceptedKeys
 from kvrelay.internal.net.membership import Membership
 from router.catalogue import Catalogue
 from router.deployment import Deployment
-from router.errors import ShuttingDown
-from router.lineup import Lineup, Listing
+from router.errors import ShuttingDown, Unavailable
+from router.lineup import IN_SERVICE, Lineup, Listing
 from router.mesh.nodes.pool import NodePool
 from router.model.served_model import Model
 from router.requests.admission import Admission, Ticket
@@ -55,7 +55,7 @@ class Service:
         """Returns the deployment that a request names, once it is loaded. See Catalogue.acquire."""
         listed = set(self.catalogue.by_name().values())
         only = listed.pop() if len(listed) == 1 else None
-        if only and not only.listing.held and task in (None, only.model.task):
+        if only and not only.listing.hold and task in (None, only.model.task):
             name = ""  # the model checks it as it reads the request, which saves reading that twice
         else:
             name = await self.workers.run(ticket.key, len(raw), partial(read_name, raw))
@@ -71,7 +71,9 @@ class Service:
         if self._draining:
             raise ShuttingDown
         if not self._can_serve():
-            self.catalogue.find("", None).registry.check_serving()
+            first = self.catalogue.find("", None)
+            first.registry.check_serving()
+            raise Unavailable(f"{first.model.name} is not ready. GET /mesh says why.")
 
     async def serving_changes(self) -> AsyncIterator[bool]:
         """Yields whether some model can serve, at once and after each change. For one reader."""
@@ -93,4 +95,4 @@ class Service:
         await self.pool.close()
 
     def _can_serve(self) -> bool:
-        return any(each.state not in ("down", "failed") for each in self.catalogue)
+        return any(each.state in IN_SERVICE for each in self.catalogue)

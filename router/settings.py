@@ -85,7 +85,6 @@ class RouterSettings(CommonSettings):
     served_model_name: tuple[str, ...] = flag(
         (), "The model's name in the API. Repeats, and replies have the first. Default: MODEL."
     )
-    supervised: bool = flag(False, "Take the models from `serve`, over stdin.", hidden=True)
     chat_template: str | None = flag(None, "A Jinja file to use as the chat template.")
     default_chat_template_kwargs: str = flag(
         "{}", "Variables for the chat template, as JSON. A request's own win.", parse=parse_json

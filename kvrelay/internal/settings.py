@@ -131,6 +131,7 @@ class CommonSettings:
         None, "Where to send OpenTelemetry traces, such as http://collector:4317.", parse=parse_url
     )
     model_root: str | None = flag(None, "MODEL as the user gave it.", hidden=True)
+    supervised: bool = flag(False, "Stdin is a socket to `serve`.", hidden=True)
 
     @property
     def model_source(self) -> str:

@@ -4,9 +4,11 @@ A parser raises ValueError with what it expected, and takes back str() of its ow
 """
 
 import math
+import re
 
 _DECIMAL_SUFFIXES = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _SUFFIXES = {"": 1, **_DECIMAL_SUFFIXES, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+_MILLISECONDS = {"ms": 1, "s": 1000, "m": 60_000, "h": 3_600_000}
 
 
 def parse_size(text: str) -> int:
@@ -27,14 +29,14 @@ def parse_size(text: str) -> int:
 
 
 def parse_seconds(text: str) -> float:
-    """Reads a time such as 2, 2.5s or 500ms. It may be 0."""
-    text = text.strip()
+    """Reads a time such as 2, 2.5s, 500ms, 10m or 1h. It may be 0."""
+    number, unit = re.findall(r"^(.*?)(ms|s|m|h|)$", text.strip(), re.DOTALL)[0]
     try:
-        seconds = float(text[:-2]) / 1000 if text.endswith("ms") else float(text.removesuffix("s"))
+        seconds = float(number) * _MILLISECONDS[unit] / 1000 if unit else float(number)
     except ValueError:
         seconds = math.nan
     if not 0 <= seconds < math.inf:
-        raise ValueError("expected a time, such as 2, 2.5s or 500ms")
+        raise ValueError("expected a time, such as 2, 2.5s, 500ms or 10m")
     return seconds
 
 

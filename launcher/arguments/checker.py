@@ -51,6 +51,11 @@ class SettingChecker:
         elif not setting.location:  # but one file may serve all roles
             command = self._context.info_name
             raise setting.error(f"is a flag of another command, not of `kvrelay {command}`.")
+        elif setting.role:
+            self.warnings.append(
+                f"{setting.location}{setting.spelling} is ignored: "
+                f"`kvrelay {self._context.info_name}` decides it."
+            )
         return {}
 
     def _accept_own(self, setting: RawSetting, field: str) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Splits a command line as vLLM's users write it. What each flag means is decided later."""
 
+import os
 import re
 from collections import deque
 from collections.abc import Sequence
@@ -11,6 +12,8 @@ from launcher.arguments.vllm_flags import RENAMED
 
 # Typographic dashes count, or a flag from a web page could pass for a value of the one before.
 _FLAG = re.compile(r"([-\u2010-\u2015\u2212]+(?!\d)[^=\s]+)(?:[=\s](.*))?", re.DOTALL)
+# It quotes nothing, since the argument may be a key.
+EXTRA_ARGUMENT = "There is an extra argument beside MODEL. Quote a value that has spaces."
 
 
 @dataclass
@@ -24,6 +27,8 @@ class CommandLine:
 
     def take_model_from_run(self) -> None:
         run = self.settings[self.runs[0]]
+        if run.name == "api-key" and any(map(_looks_like_a_model, run.values[1:-1])):
+            raise run.error("would take a model's name for a key. Put the MODELs first.")
         self.settings[self.runs[0]] = replace(run, values=run.values[:-1])
         self.settings.append(RawSetting("model", run.values[-1:], "MODEL"))
 
@@ -31,17 +36,17 @@ class CommandLine:
 def split(arguments: Sequence[str], names: FlagNames) -> CommandLine:
     line = CommandLine()
     words = deque(arguments)
-    models: list[str] = []
+    models: list[tuple[int, str]] = []  # each after so many flags
     while words:
         word = words.popleft()
         if word == "--":
-            models += words
+            models += [(len(line.settings), each) for each in words]
             break
         if level := re.fullmatch(r"-O(\d)", word):
             word = f"-O={level[1]}"
         if not (flag := _FLAG.fullmatch(word)):
             if word.strip():  # a space after a line's backslash makes a blank word
-                models.append(word)
+                models.append((len(line.settings), word))
             continue
         setting = RawSetting(names.name_of(flag[1]), (), flag[1])
         if _may_be_a_key(setting, line, names):
@@ -52,10 +57,19 @@ def split(arguments: Sequence[str], names: FlagNames) -> CommandLine:
         if len(values) > 1:
             line.runs.append(len(line.settings))
         line.settings.append(names.without_negation(replace(setting, values=tuple(values))))
-    line.settings += [RawSetting("model", (model,), "MODEL") for model in models]
-    if len(set(line.values_of("model"))) > 1:  # not quoted, since it may be a key
-        raise BadSetting("There is an extra argument beside MODEL. Quote a value that has spaces.")
+    line.settings += [RawSetting("model", (model,), "MODEL") for _, model in models]
+    if len(set(line.values_of("model"))) > 1 and not _are_models(models, line, names):
+        raise BadSetting(EXTRA_ARGUMENT + " Put several MODELs together, before the flags.")
     return line
+
+
+def _are_models(words: list[tuple[int, str]], line: CommandLine, names: FlagNames) -> bool:
+    """Whether several loose words are MODELs, and none is the rest of a value or a second key."""
+    places = {place for place, _ in words}
+    if len(places) != 1 or len(words) < len(line.values_of("model")):
+        return False
+    place = places.pop()
+    return place == 0 or not names.is_secret(line.settings[place - 1].name)
 
 
 def _take_values(name: str, words: deque[str], names: FlagNames) -> list[str]:
@@ -73,6 +87,12 @@ def _take_values(name: str, words: deque[str], names: FlagNames) -> list[str]:
         if not word.isspace():
             values.append(word)
     return values
+
+
+def _looks_like_a_model(word: str) -> bool:
+    """Keys are written in base64, of which one alphabet has the slash and the other the dash."""
+    has_both = "/" in word and bool(re.search(r"[-.]", word))
+    return has_both or os.access(word, os.F_OK)
 
 
 def _may_be_a_key(setting: RawSetting, line: CommandLine, names: FlagNames) -> bool:

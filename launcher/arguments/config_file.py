@@ -6,6 +6,7 @@ number. No message quotes a value, since any line may hold a key.
 
 import json
 import re
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import yaml
 
 from launcher.arguments.flag_names import FlagNames
 from launcher.arguments.raw_setting import BadSetting, RawSetting, json_or_text, parse_bool
+from launcher.arguments.scopes import ROLES, check_scope
 
 VERSION = 1
 
@@ -31,34 +33,94 @@ def read(path: str, names: FlagNames) -> list[RawSetting]:
         if key.value == "version":
             _check_version(node, _location(path, key))
 
-    settings = []
-    lines: dict[str, int] = {}
-    for key, node in root.value:
+    settings = _Reader(path, names).read_map(root, entry=None, role="")
+    for setting in settings:
+        is_lone_model = setting.name == "model" and setting.entry is None and setting.values
+        if is_lone_model and any(each.entry is not None for each in settings):
+            raise setting.error("cannot stand beside `models:`. Move it into that list.")
+    return settings
+
+
+@dataclass(frozen=True)
+class _Reader:
+    path: str
+    names: FlagNames
+
+    def read_map(self, root: yaml.MappingNode, entry: int | None, role: str) -> list[RawSetting]:
+        """Reads the whole file, an entry of `models:`, or a role's section of either."""
+        settings = []
+        lines: dict[str, int] = {}
+        for key, node in root.value:
+            setting = replace(self._read_key(key, node), entry=entry, role=role)
+            is_section = setting.name in ROLES and isinstance(node, yaml.MappingNode) and not role
+            if is_section:
+                settings += self.read_map(node, entry, setting.name)
+            elif setting.name == "models" and entry is None and not role:
+                settings += self._read_models(setting, node)
+            else:
+                setting = self.names.without_negation(self._with_values(setting, node))
+                settings += self._checked(setting)
+            # `decode:` may come twice: once with addresses, and once as a section.
+            name = f"{setting.name}:" if is_section else setting.name
+            if name in lines:
+                raise setting.error(f"is also set on line {lines[name]}. Keep one of them.")
+            lines[name] = key.start_mark.line + 1
+        return settings
+
+    def _read_key(self, key: yaml.Node, node: yaml.Node) -> RawSetting:
+        location = _location(self.path, key)
         # What follows the name, as in `api-key=k: v`, may be a secret.
         spelling = re.match(r"\s*([\w.+-]*)(.*)", str(key.value), re.DOTALL)
         assert spelling
         if not spelling[1] or spelling[2].strip():
-            raise BadSetting(f"{_location(path, key)}expected a name, a colon and a space.")
+            raise BadSetting(f"{location}expected a name, a colon and a space.")
+        setting = RawSetting(self.names.name_of(spelling[1]), (), spelling[1], location)
         try:
             if _count_nodes(node, {}) > _MAX_NODES:
-                raise BadSetting(f"{_location(path, key)}{spelling[1]} is too large.")
-            values = _values(node, path)
+                raise setting.error("is too large.")
         except RecursionError:
-            raise BadSetting(f"{_location(path, key)}{spelling[1]} contains itself.") from None
+            raise setting.error("contains itself.") from None
+        return setting
+
+    def _with_values(self, setting: RawSetting, node: yaml.Node) -> RawSetting:
+        values = _values(node, self.path)
         nested = node.value if isinstance(node, yaml.MappingNode) else ()
         for inner, _ in nested:
-            if names.is_secret(names.name_of(inner.value)):  # it would be lost, or quoted
-                raise BadSetting(f"{_location(path, inner)}{inner.value} must not be indented.")
-        setting = RawSetting(names.name_of(spelling[1]), values, spelling[1], _location(path, key))
-        setting = names.without_negation(setting)
-        if setting.name in lines:
-            raise setting.error(f"is also set on line {lines[setting.name]}. Keep one of them.")
-        lines[setting.name] = key.start_mark.line + 1
+            if self.names.is_secret(self.names.name_of(inner.value)):  # it would be lost, or quoted
+                location = _location(self.path, inner)
+                raise BadSetting(f"{location}{inner.value} must not be indented.")
+        return replace(setting, values=values)
+
+    def _checked(self, setting: RawSetting) -> list[RawSetting]:
+        """Returns the setting, or nothing if it sets nothing."""
         if setting.name == "config":
             raise setting.error("cannot be set in a file.")
-        if setting.name != "version":
-            settings.append(setting)
-    return settings
+        is_nested = setting.role or setting.entry is not None
+        if setting.name in ROLES and not setting.values:  # a section with its lines commented out
+            return []
+        if setting.name == "router":
+            raise setting.error("is a section, with lines such as `port: 8000` indented under it.")
+        if setting.name in ("version", "models") and is_nested:
+            raise setting.error("must not be indented.")
+        if field := self.names.own.get(setting.name.partition(".")[0]):
+            check_scope(setting, field.name)
+        return [] if setting.name == "version" else [setting]
+
+    def _read_models(self, models: RawSetting, node: yaml.Node) -> list[RawSetting]:
+        if node.tag == _TAG + "null":
+            return []
+        if not isinstance(node, yaml.SequenceNode):
+            raise models.error("is a list, with a line such as `- NAME` or `- model: NAME` each.")
+        settings = []
+        for entry, item in enumerate(node.value):
+            unnamed = RawSetting("model", (), "model", _location(self.path, item), entry)
+            if isinstance(item, yaml.MappingNode):
+                found = self.read_map(item, entry, role="")
+            else:
+                found = [self._with_values(unnamed, item)]
+            next((each for each in found if each.name == "model"), unnamed).single()
+            settings += found
+        return settings
 
 
 def _compose(path: str) -> yaml.Node | None:

@@ -9,6 +9,8 @@ from launcher.arguments.flags import REPEATED, is_secret
 from launcher.arguments.raw_setting import BadSetting, RawSetting
 from launcher.arguments.vllm_flags import RENAMED, VERDICTS
 
+_ONLY_IN_FILES = ("version", "models", "router")
+
 
 class FlagNames:
     def __init__(self, fields: Collection[dataclasses.Field[Any]]) -> None:
@@ -54,7 +56,7 @@ class FlagNames:
     def unknown_error(self, setting: RawSetting) -> BadSetting:
         """Returns the error for an unknown name, with the nearest known one."""
         shown = [name for name, field in self.own.items() if not field.metadata["flag"].hidden]
-        names = [*shown, *VERDICTS, "version" if setting.location else "config"]
+        names = [*shown, *VERDICTS, *(_ONLY_IN_FILES if setting.location else ["config"])]
         names += [f"no-{name}" for name in names if self.is_switch(name)]
         typed = setting.name.lower()
         # vLLM takes the start of a name for the whole.

@@ -5,7 +5,7 @@ import inspect
 import itertools
 import os
 import typing
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Annotated, Any, TypeVar
 
 import typer
@@ -46,30 +46,41 @@ def environment_without_flags(settings: type[CommonSettings]) -> dict[str, str]:
 
 
 def as_command(
-    run: Callable[[S], None], leave_out: Collection[str] = (), config: bool = False
+    run: Callable[..., None], leave_out: Collection[str] = (), config: bool = False
 ) -> Callable[..., None]:
     """Wraps `run(settings)` in a function for typer, with a parameter for each of the settings.
 
-    `config` shows `--config` in the help. ServerCommand reads it.
+    `config` shows `--config` in the help. ServerCommand reads it. A `run` that serves several
+    models takes `configuration` in place of `settings`.
     """
-    settings_class = typing.get_type_hints(run)["settings"]
+    hints = typing.get_type_hints(run)
+    takes_several = "configuration" in hints
+    settings_class = (
+        typing.get_args(hints["configuration"])[0] if takes_several else hints["settings"]
+    )
     fields = [field for field in dataclasses.fields(settings_class) if field.name not in leave_out]
 
     def command(call: typer.Context, **values: Any) -> None:
         if call.args:  # not quoted, since it may be a second key
             call.fail("There is an extra argument. To give a flag two values, repeat the flag.")
-        values.pop(_CONFIG.name, None)
-        for field in fields:
-            if field.type == REPEATED:
-                values[field.name] = tuple(itertools.chain(*values[field.name] or ()))
-        run(settings_class(**values))
+        run(call.obj if takes_several else settings_from(settings_class, values))
 
     # typer reads a command's flags from its signature, and its help from its docstring.
     first = inspect.signature(command).parameters["call"]
     parameters = [first, *([_CONFIG] if config else []), *map(_parameter, fields)]
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__doc__ = run.__doc__
+    vars(command).update(settings_class=settings_class)  # for ServerCommand
     return command
+
+
+def settings_from(settings_class: type[S], parsed: Mapping[str, Any]) -> S:
+    """Makes settings of the values that typer has parsed."""
+    values = {name: value for name, value in parsed.items() if name != _CONFIG.name}
+    for field in dataclasses.fields(settings_class):  # type: ignore[arg-type]
+        if field.type == REPEATED and field.name in values:
+            values[field.name] = tuple(itertools.chain(*values[field.name] or ()))
+    return settings_class(**values)
 
 
 def as_arguments(settings: CommonSettings) -> list[str]:

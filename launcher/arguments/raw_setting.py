@@ -19,6 +19,8 @@ class RawSetting:
     values: tuple[str, ...]
     spelling: str  # the name as the user spelt it
     location: str = ""  # such as "a.yaml, line 3: "
+    entry: int | None = None  # which of a file's `models:` it is under
+    role: str = ""  # the section of a file that it is in
 
     def error(self, complaint: str) -> BadSetting:
         return BadSetting(f"{self.location}{self.spelling} {complaint}")

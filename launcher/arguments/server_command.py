@@ -1,28 +1,35 @@
 """The command line of `serve` and the three roles, which also takes `--config` and vLLM's flags.
 
 Both are reduced to the command's own flags. typer does the rest: the file becomes its defaults,
-so the command line wins over variables, and those win over the file.
+so the command line wins over variables, and those win over the file. That is done once for each
+role of each model.
 """
 
 import dataclasses
 import logging
 import os
+from functools import partial
 from typing import Any
 
+import typer
 from typer.core import TyperCommand
 
+from kvrelay.internal.errors import SetupError
 from kvrelay.internal.settings import CommonSettings
-from launcher.arguments import command_line, config_file
+from launcher.arguments import command_line, config_file, scopes
 from launcher.arguments.checker import SettingChecker
+from launcher.arguments.configuration import Configuration
 from launcher.arguments.flag_names import FlagNames
-from launcher.arguments.flags import CONFIG_VARIABLE, variable_name
+from launcher.arguments.flags import CONFIG_VARIABLE, settings_from, variable_name
 from launcher.arguments.raw_setting import BadSetting, RawSetting, by_name
+from launcher.arguments.scopes import ROLES
 from launcher.logs import log_as
 from launcher.settings import ServeSettings
 
 log = logging.getLogger(__name__)
 
 _NAMES = FlagNames(dataclasses.fields(ServeSettings))
+_ONE_MODEL = "A node runs one model, and the file lists several. Give one of them as MODEL."
 
 
 class ServerCommand(TyperCommand):
@@ -33,24 +40,11 @@ class ServerCommand(TyperCommand):
         if any(word.partition("=")[0] in ("-h", "--help") for word in flags):
             return super().parse_args(ctx, ["--help"])
         try:
-            return self._parse_settings(ctx, args)
+            ctx.obj, ctx.params = self._read(ctx, args)
         except BadSetting as error:
             raise ctx.fail(str(error)) from None
-        except RecursionError:  # from reading or writing JSON
-            raise ctx.fail("A value is nested too deeply.") from None
-
-    def _parse_settings(self, ctx: Any, args: list[str]) -> list[str]:
-        typed, defaults = _gather(args)
-        checker = SettingChecker(ctx, _NAMES, defaults | typed)
-        accepted = checker.accept_all(defaults)
-        ctx.default_map = {name: value for name, value in accepted.items() if value is not None}
-        accepted = checker.accept_all(typed)
-        if checker.errors:
-            ctx.fail("\n".join(checker.errors))
-        rest = super().parse_args(ctx, _as_arguments(accepted))
-        ctx.params |= {name: None for name, value in accepted.items() if value is None}
-        ctx.meta[__name__] = checker.warnings
-        return rest
+        ctx.meta[__name__] = ctx.obj.warnings
+        return []
 
     def invoke(self, ctx: Any) -> Any:
         if warnings := ctx.meta[__name__]:
@@ -59,23 +53,90 @@ class ServerCommand(TyperCommand):
             log.warning("%s", warning)
         return super().invoke(ctx)
 
+    def _read_again(self, ctx: Any, args: list[str]) -> Configuration[Any]:
+        try:
+            configuration, _ = self._read(ctx, args)
+        except BadSetting as error:
+            raise SetupError(str(error).replace("\n", " ")) from None
+        except typer.BadParameter as error:  # such as no MODEL
+            raise SetupError(error.format_message()) from None
+        for warning in configuration.warnings:
+            log.warning("%s", warning)
+        return configuration
 
-def _gather(arguments: list[str]) -> tuple[dict[str, RawSetting], dict[str, RawSetting]]:
-    """Returns the command line's settings, and those left to the file and to VLLM_API_KEY."""
+    def _read(self, ctx: Any, args: list[str]) -> tuple[Configuration[Any], dict[str, Any]]:
+        """Returns the configuration, and typer's values for its first model."""
+        settings_class = vars(self.callback)["settings_class"]
+        roles = [role for role, kind in ROLES.items() if issubclass(settings_class, kind)]
+        warnings: dict[str, None] = {}
+
+        def parse(model: RawSetting | None, entry: int | None, role: str) -> dict[str, Any]:
+            own = typed | ({"model": model} if model else {})
+            defaults = scopes.settings_for(in_file, entry, role) | _vllm_key()
+            return self._parse(ctx, own, defaults, warnings)
+
+        try:
+            typed, given, in_file = _gather(args)
+            chosen = scopes.choose_models(in_file, given)
+            if len(chosen) > 1 and "router" not in roles:
+                raise BadSetting(_ONE_MODEL if len(given) < 2 else command_line.EXTRA_ARGUMENT)
+            parsed = [{role: parse(*each, role) for role in roles} for each in chosen]
+            shared = parse(chosen[0][0], None, roles[0])
+        except RecursionError:  # from reading or writing JSON
+            raise BadSetting("A value is nested too deeply.") from None
+        configuration = Configuration(
+            settings_from(settings_class, shared),
+            [
+                {role: settings_from(settings_class, each[role]) for role in roles}
+                for each in parsed
+            ],
+            list(warnings),
+            partial(self._read_again, ctx, args),
+        )
+        return configuration, parsed[0][roles[0]]
+
+    def _parse(
+        self,
+        ctx: Any,
+        typed: dict[str, RawSetting],
+        defaults: dict[str, RawSetting],
+        warnings: dict[str, None],
+    ) -> dict[str, Any]:
+        """Returns typer's values, and adds to `warnings`."""
+        own = self.context_class(self, ctx.parent, ctx.info_name)
+        defaults = {name: setting for name, setting in defaults.items() if name not in typed}
+        checker = SettingChecker(own, _NAMES, defaults | typed)
+        accepted = checker.accept_all(defaults)
+        own.default_map = {name: value for name, value in accepted.items() if value is not None}
+        accepted = checker.accept_all(typed)
+        if checker.errors:
+            raise BadSetting("\n".join(checker.errors))
+        warnings |= dict.fromkeys(checker.warnings)
+        super().parse_args(own, _as_arguments(accepted))
+        return own.params | {name: None for name, value in accepted.items() if value is None}
+
+
+def _gather(arguments: list[str]) -> tuple[dict[str, RawSetting], list[str], list[RawSetting]]:
+    """Returns the command line's flags, the MODELs that it or the variable gives, and the file."""
     line = command_line.split(arguments, _NAMES)
     paths = line.values_of("config") or [*filter(None, [os.environ.get(CONFIG_VARIABLE)])]
     if len(paths) > 1:
         raise BadSetting("--config takes one file.")
-    defaults = by_name(config_file.read(paths[0], _NAMES) if paths else [])
-    if key := os.environ.get("VLLM_API_KEY"):
-        defaults["api-key"] = RawSetting("api-key", (key,), "VLLM_API_KEY", "In the environment: ")
+    in_file = config_file.read(paths[0], _NAMES) if paths else []
     if os.environ.get(variable_name("api_key"), "").isspace():  # typer would find no keys in it
         raise BadSetting(f"{variable_name('api_key')} is blank.")
     if line.runs and not line.values_of("model"):
-        _find_model(line, in_file="model" in defaults)
+        _find_model(line, in_file=any(setting.name == "model" for setting in in_file))
     typed = by_name(line.settings, _NAMES.repeating)
     typed.pop("config", None)
-    return typed, {name: setting for name, setting in defaults.items() if name not in typed}
+    given = line.values_of("model") or [*filter(None, [os.environ.get(variable_name("model"))])]
+    return typed, list(dict.fromkeys(given)), in_file
+
+
+def _vllm_key() -> dict[str, RawSetting]:
+    key = os.environ.get("VLLM_API_KEY", "")
+    setting = RawSetting("api-key", (key,), "VLLM_API_KEY", "In the environment: ")
+    return {setting.name: setting} if key else {}
 
 
 def _find_model(line: command_line.CommandLine, in_file: bool) -> None:

@@ -63,12 +63,17 @@ class Api:
         await self._http.aclose()
 
     async def first_model(self) -> str:
+        """Returns the first model that generates. Other servers do not say which do."""
         with self._failing():
-            return str((await self._get("/v1/models"))["data"][0]["id"])
+            models = (await self._get("/v1/models"))["data"]
+            generating = [each for each in models if each.get("task") in (None, "generate")]
+            return str((generating or models)[0]["id"])
 
-    async def nodes(self) -> list[Json]:
+    async def mesh(self) -> tuple[list[Json], list[Json]]:
+        """Returns the router's models, which release 0.1.0 does not list, and its nodes."""
         with self._failing():
-            return list((await self._get("/mesh"))["nodes"])
+            mesh = await self._get("/mesh")
+            return list(mesh.get("models", ())), list(mesh["nodes"])
 
     async def chat(self, body: Json) -> AsyncGenerator[Chunk, None]:
         """Streams an answer's chunks. Raises RequestFailed unless the answer comes whole."""

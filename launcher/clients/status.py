@@ -14,9 +14,10 @@ from kvrelay.internal.units import format_seconds, format_size
 from launcher.clients.api import Api, Json, RequestFailed
 from launcher.clients.settings import StatusSettings
 from launcher.terminal import printable
+from router.lineup import IN_SERVICE
 
 _REFRESH_SECONDS = 1.0
-_COLOURS = {"ready": "green", "draining": "yellow", "down": "red"}
+_COLOURS = {"ready": "green", "draining": "yellow", "down": "red", "failed": "red"}
 _NAMES = ("Role", "Address", "State", "CPUs")
 _FIGURES = (
     "Run\nwait",
@@ -35,15 +36,16 @@ def run(settings: StatusSettings) -> None:
     if settings.watch:
         asyncio.run(_watch(settings, console))
         return
-    nodes = asyncio.run(_ask_once(settings))
-    console.print(describe(nodes))
-    if not any((node["role"], node["state"]) == ("decode", "ready") for node in nodes):
+    models, nodes = asyncio.run(_ask_once(settings))
+    console.print(describe(models, nodes))
+    can_decode = any((node["role"], node["state"]) == ("decode", "ready") for node in nodes)
+    if not (can_decode or any(model["state"] in IN_SERVICE for model in models)):
         sys.exit(1)
 
 
-async def _ask_once(settings: StatusSettings) -> list[Json]:
+async def _ask_once(settings: StatusSettings) -> tuple[list[Json], list[Json]]:
     async with Api(settings) as api:
-        return await api.nodes()
+        return await api.mesh()
 
 
 async def _watch(settings: StatusSettings, console: Console) -> None:
@@ -51,7 +53,7 @@ async def _watch(settings: StatusSettings, console: Console) -> None:
         with Live(console=console, auto_refresh=False) as live:
             while True:
                 try:
-                    shown = describe(await api.nodes())
+                    shown = describe(*await api.mesh())
                 except RequestFailed as error:  # a router may be restarting
                     shown = Text(str(error), "red")
                 screen = Group(Text(f"{api.url} at {time.strftime('%X')}", "dim"), shown)
@@ -62,7 +64,7 @@ async def _watch(settings: StatusSettings, console: Console) -> None:
                 await asyncio.sleep(_REFRESH_SECONDS)
 
 
-def describe(nodes: list[Json]) -> RenderableType:
+def describe(models: list[Json], nodes: list[Json]) -> RenderableType:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
     for name in _NAMES:
         table.add_column(name, overflow="fold")
@@ -80,9 +82,32 @@ def describe(nodes: list[Json]) -> RenderableType:
         notes += [f"{address} to {peer}: {why}" for peer, why in node["failed_links"].items()]
         if failure := (node.get("store") or {}).get("failure"):
             notes.append(f"{address}: its KV store {failure}")
+    notes += [f"{model['name']}: {model['reason']}" for model in models if model["reason"]]
     return Group(
-        table, *_store_tables(nodes), *passes, *(Text(printable(note), "red") for note in notes)
+        *_model_tables(models),
+        table,
+        *_store_tables(nodes),
+        *passes,
+        *(Text(printable(note), "red") for note in notes),
     )
+
+
+def _model_tables(models: list[Json]) -> list[RenderableType]:
+    """Returns a table of the models, unless a lone one's nodes say it all."""
+    if len(models) < 2 and all(model["state"] in ("ready", "down") for model in models):
+        return []
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
+    for name in ("Model", "Task", "State", "Open", "Nodes"):
+        table.add_column(name, overflow="fold")
+    for model in models:
+        table.add_row(
+            Text(printable(model["name"])),
+            model["task"],
+            Text(model["state"], _COLOURS.get(model["state"], "")),
+            str(model["open_requests"]),
+            Text(printable(" ".join(model["nodes"]))),
+        )
+    return [table, ""]
 
 
 def _store_tables(nodes: list[Json]) -> list[RenderableType]:

@@ -118,10 +118,39 @@ def divide_host(tenants: Sequence[Tenant]) -> list[CpuList]:
         nodes = [node for node, tenant in enumerate(tenants) if tenant.pool == pool]
         nodes.sort(key=lambda node: tenants[node].role != "decode")
         cpus = [cpu for cpu in pool if cpu not in taken] or list(pool)
-        for node, own in zip(nodes, _divide(cpus, len(nodes)), strict=True):
+        decodes = sum(tenants[node].role == "decode" for node in nodes)
+        for node, own in zip(nodes, _divide_by_role(cpus, decodes, len(nodes)), strict=True):
             shares[node] = CpuList(sorted(own))
         taken.update(cpus)
     return [shares[node] for node in range(len(tenants))]
+
+
+def share_among_models(tenants: Sequence[Tenant]) -> list[CpuList]:
+    """Returns the own CPUs of each node, when those of several models are loaded.
+
+    The decode nodes get half of every pool, and all other nodes the rest. So however few the cores,
+    and however many the models, a prompt or a batch of embeddings never holds a live stream's.
+    """
+    pools: dict[tuple[int, ...], list[int]] = {}  # by the nodes that have threads there
+    for cpu in dict.fromkeys(itertools.chain(*(tenant.pool for tenant in tenants))):
+        users = tuple(node for node, tenant in enumerate(tenants) if cpu in tenant.pool)
+        pools.setdefault(users, []).append(cpu)
+    shares: list[list[int]] = [[] for _ in tenants]
+    for users, cpus in pools.items():
+        decodes = [node for node in users if tenants[node].role == "decode"]
+        others = [node for node in users if node not in decodes]
+        sides = [side for side in (decodes, others) if side]
+        for side, half in zip(sides, _divide(cpus, len(sides)), strict=True):
+            for node, own in zip(side, _divide(half, len(side)), strict=True):
+                shares[node] += own
+    return [CpuList(sorted(own)) for own in shares]
+
+
+def fastest_first(topology: Topology, placement: Placement) -> tuple[int, ...]:
+    """Returns the CPUs that a node has threads for, as a Tenant's pool."""
+    used = {*placement.cpus, *placement.borrow_cpus}
+    numa_nodes = _by_numa_node(cpu for cpu in topology.cpus if cpu.number in used)
+    return tuple(cpu.number for cpu in itertools.chain(*numa_nodes))
 
 
 def process_affinity(topology: Topology, placement: Placement) -> CpuList:
@@ -175,6 +204,15 @@ def _divide(cpus: Sequence[T], parts: int) -> list[Sequence[T]]:
         return [[cpus[part % len(cpus)]] for part in range(parts)]
     edges = [len(cpus) * part // parts for part in range(parts + 1)]
     return [cpus[begin:end] for begin, end in itertools.pairwise(edges)]
+
+
+def _divide_by_role(cpus: Sequence[int], decodes: int, nodes: int) -> list[Sequence[int]]:
+    """Cuts the CPUs for nodes of which the first decode. Too few are shared only within a role."""
+    others = nodes - decodes
+    if not (decodes and others and 1 < len(cpus) < nodes):
+        return _divide(cpus, nodes)
+    edge = min(max(len(cpus) // 2, len(cpus) - others), decodes)
+    return _divide(cpus[:edge], decodes) + _divide(cpus[edge:], others)
 
 
 def _by_numa_node(cpus: Iterable[Cpu]) -> list[list[Cpu]]:

@@ -6,16 +6,22 @@ Each server is imported late, so that only nodes load torch, and only once they 
 import dataclasses
 import logging
 import os
+import sys
+import threading
+from contextlib import suppress
+from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 from decode_node.settings import DecodeSettings
 from engine.devices.choice import choose_device
 from kvrelay.internal.host.cpus import CpuList
+from kvrelay.internal.host.signals import Hangups
 from kvrelay.internal.net.membership import check_listening
 from kvrelay.internal.node.base import Node
 from kvrelay.internal.node.process import run_until_signalled
 from kvrelay.internal.paths import user_path
 from kvrelay.internal.telemetry.traces import export_traces
+from launcher.arguments.configuration import Configuration
 from launcher.logs import log_as
 from launcher.placement.core_claim import CoreClaim
 from launcher.placement.nodes import Placement, place_node, process_affinity
@@ -59,17 +65,27 @@ def run_decode(settings: DecodeSettings) -> None:
     _serve(load(settings, followers), settings.port, claim)
 
 
-def run_router(settings: RouterSettings) -> None:
-    """Run a router, which serves the API in front of the nodes."""
+def run_router(configuration: Configuration[RouterSettings]) -> None:
+    """Run a router, which serves the API in front of the nodes. MODEL may be several."""
+    settings = configuration.shared
     log_as(f"router:{settings.port}", settings)
     export_traces(settings.otlp_traces_endpoint, "router")
-    from router.server import run
+    hangups = Hangups()  # before the slow imports
+    from router import server
 
-    run([settings], lambda: [settings])
+    if settings.supervised:
+        server.run_supervised()
+    else:
+        server.run(_routers(configuration), hangups, lambda: _routers(configuration.read_again()))
+
+
+def _routers(configuration: Configuration[RouterSettings]) -> list[RouterSettings]:
+    return [model["router"] for model in configuration.models]
 
 
 def _prepare_node(role: str, settings: PrefillSettings | DecodeSettings) -> None:
     log_as(f"{role}:{settings.port}", settings)
+    Hangups()  # a node has nothing to reload, and must outlive a SIGHUP to its router's group
     check_listening(settings, settings.port)
     # NumPy's OpenBLAS would start a thread per CPU at import, beside the engine's own.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
@@ -82,7 +98,16 @@ def _serve(node: Node, port: int, claim: CoreClaim | None) -> None:
     exit_when_weights_change()
     if claim:
         claim.follow(node.compute.move_to)
+    if node.settings.supervised:
+        threading.Thread(target=_follow_serve, args=[node], daemon=True).start()
     run_until_signalled(node, node.settings.host, port, set_hang_timer)
+
+
+def _follow_serve(node: Node) -> None:
+    """Takes each new share of the cores, as `serve` loads and unloads other models."""
+    with Connection(os.dup(sys.stdin.fileno())) as link, suppress(EOFError, ConnectionError):
+        while True:
+            node.compute.move_to(link.recv())
 
 
 def _take_cores(role: str, settings: S) -> tuple[S, CoreClaim | None]:

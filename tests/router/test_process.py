@@ -25,12 +25,14 @@ from tests.support.scripted import hangs, until
 
 PROGRAM = """
 import logging, sys
+from kvrelay.internal.host.signals import Hangups
 from router.server import run
 from router.settings import RouterSettings
 
 logging.basicConfig(level=logging.INFO, stream=sys.stdout)
 logging.getLogger("router.telemetry.report").setLevel(logging.WARNING)  # a line for each request
-run([RouterSettings(model=sys.argv[1], decode=(sys.argv[2],), port=0, grpc_port=0)], list)
+settings = RouterSettings(model=sys.argv[1], decode=(sys.argv[2],), port=0, grpc_port=0)
+run([settings], Hangups(), list)
 print("loaded:", sorted({"torch", "transformers", "engine"} & set(sys.modules)))
 """
 
@@ -124,7 +126,7 @@ async def test_a_router_says_when_it_is_out_of_files_and_serves_again_afterwards
 )
 def test_bad_addresses_stop_the_start(model_folder, decode, cause):
     with pytest.raises(SetupError, match=cause):
-        run([RouterSettings(model=str(model_folder), decode=decode)], list)
+        run([RouterSettings(model=str(model_folder), decode=decode)], None, list)
 
 
 @pytest.mark.parametrize("taken", ["port", "grpc_port"])

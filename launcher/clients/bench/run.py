@@ -74,9 +74,9 @@ async def _measure(settings: BenchSettings) -> tuple[BenchSettings, list[Outcome
         if settings.ignore_eos:
             options["ignore_eos"] = True
         await _warm_up(api, options)
-        before = await _nodes(api)
+        before = await _nodes(api, model)
         outcomes, seconds = await _send(api, options, plan(settings, seed))
-        usage = Usage(before, await _nodes(api) if before else [], seconds)
+        usage = Usage(before, await _nodes(api, model) if before else [], seconds)
     return dataclasses.replace(settings, served_model_name=model, seed=seed), outcomes, usage
 
 
@@ -91,13 +91,14 @@ async def _warm_up(api: Api, options: Json) -> None:
             raise
 
 
-async def _nodes(api: Api) -> list[Json]:
-    """Returns the mesh's nodes. Any other server has none."""
+async def _nodes(api: Api, model: str) -> list[Json]:
+    """Returns the model's nodes. Any other server has none."""
     await asyncio.sleep(STATUS_SECONDS[1] * 1.5)  # for their counters to reach the router
     try:
-        return await api.nodes()
+        _, nodes = await api.mesh()
     except RequestFailed:
         return []
+    return [node for node in nodes if node.get("model") == model] or nodes
 
 
 async def _send(api: Api, options: Json, requests: list[Planned]) -> tuple[list[Outcome], float]:

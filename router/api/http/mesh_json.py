@@ -27,14 +27,14 @@ def mesh_json(pool: NodePool, catalogue: Catalogue) -> Json:
 
 
 def _model(deployment: Deployment, has_name: bool) -> Json:
-    is_successor = not has_name and deployment.state != "ready" and not deployment.tickets
+    is_outgoing = not has_name and deployment.state == "ready"
     return {
         "name": deployment.model.name,
         "root": deployment.model.root,
         "task": deployment.model.task,
-        "state": deployment.state if has_name or is_successor else "draining",
+        "state": "draining" if is_outgoing else deployment.state,
         "reason": deployment.listing.failure or None,
-        "open_requests": len(deployment.tickets),
+        "open_requests": deployment.open_requests,
         "nodes": [node.address for node in deployment.registry],
     }
 

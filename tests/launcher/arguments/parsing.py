@@ -2,6 +2,7 @@
 
 import logging
 import os
+import typing
 from unittest import mock
 
 import typer
@@ -18,8 +19,12 @@ def invoke(settings_class, *arguments, **variables):
     def run(settings: settings_class):
         received.append(settings)
 
+    def run_several(configuration: settings_class):
+        received.append(configuration)
+
+    command = run_several if typing.get_origin(settings_class) else run  # Configuration[...]
     app = typer.Typer(rich_markup_mode=None, add_completion=False)
-    app.command(cls=ServerCommand)(as_command(run, config=True))
+    app.command(cls=ServerCommand)(as_command(command, config=True))
     unset = dict.fromkeys(name for name in os.environ if name.startswith(("KVRELAY_", "VLLM_")))
     with mock.patch.object(logging.root, "handlers", []):  # a warning sets up its own
         result = CliRunner().invoke(app, arguments, env=unset | variables, catch_exceptions=False)

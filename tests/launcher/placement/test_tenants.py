@@ -2,11 +2,12 @@
 
 import itertools
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from kvrelay.internal.host.cpus import CpuList
-from launcher.placement.nodes import Tenant, choose_pool, divide_host
+from launcher.placement.nodes import Tenant, choose_pool, divide_host, share_among_models
 from launcher.placement.topology import read_topology
 from tests.launcher.machines import intel_hybrid, server
 
@@ -50,3 +51,23 @@ def test_shares_are_disjoint_while_cores_last_and_none_is_idle(roles, cores):
     assert all(shares)
     assert set(used) == set(range(cores))
     assert len(used) == max(cores, len(roles))
+
+
+def test_a_chat_keeps_half_of_the_cores_beside_any_number_of_encoders():
+    def shares(cores):
+        roles = ["prefill", "decode", "prefill", "prefill"]
+        return list(map(str, share_among_models([Tenant(r, tuple(range(cores))) for r in roles])))
+
+    assert shares(2) == ["1", "0", "1", "1"]
+    assert shares(12) == ["6-7", "0-5", "8-9", "10-11"]
+
+
+@pytest.mark.parametrize("divide", [divide_host, share_among_models])
+@given(st.lists(st.sampled_from(["prefill", "decode"]), min_size=1, max_size=9), st.integers(2, 9))
+def test_no_core_is_both_a_decode_nodes_and_another_roles(divide, roles, cores):
+    owned = {"prefill": set(), "decode": set()}
+    shares = divide([Tenant(role, tuple(range(cores))) for role in roles])
+    for role, share in zip(roles, shares, strict=True):
+        owned[role].update(share)
+    assert all(shares)
+    assert owned["prefill"] ^ owned["decode"] == set(range(cores))

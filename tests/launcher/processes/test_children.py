@@ -9,7 +9,7 @@ from launcher.processes import children
 def test_restarts_back_off_until_a_child_has_run_steadily(monkeypatch):
     now, starts = 0.0, []
 
-    def spawn():
+    def spawn(stdin):
         starts.append(now)
         if len(starts) == 3:
             raise BlockingIOError  # a start that fails is tried again like any other
@@ -17,7 +17,7 @@ def test_restarts_back_off_until_a_child_has_run_steadily(monkeypatch):
         return process
 
     monkeypatch.setattr(time, "monotonic", lambda: now)
-    child = children._Child("node", spawn)
+    child = children.Child("node", "decode", spawn)
     while len(starts) < 9:
         child.keep_running()
         child.keep_running()  # the first has started it, so this one sees it end
@@ -43,10 +43,12 @@ def after_the_lock_is_taken(frame, event, function):
         signal.raise_signal(signal.SIGTERM)
 
 with children.Children({}, 0) as running:
-    child = children._Child("node", lambda: subprocess.Popen(["sleep", "50"]))
+    child = children.Child("node", "decode", lambda _: subprocess.Popen(["sleep", "50"]))
     running._children.append(child)
     sys.setprofile(after_the_lock_is_taken)
-    running.keep_running()
+    while True:
+        running.pause()
+        child.keep_running()
 print(child.process.returncode)
 """
 

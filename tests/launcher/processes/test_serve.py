@@ -219,13 +219,13 @@ def test_serve_outlasts_a_change_to_its_weight_cache_and_to_its_model(tiny_model
             file.write(b"garbage" * 100)
 
         log = ""
-        while "Serving again" not in log:
+        while "Loaded" not in log.partition("Starting every")[2]:
             line = process.stderr.readline()
             assert line, log
             log += line
         assert try_curl_line(banner)
     assert f"{weights} was written to" in log
-    assert re.search(r"is refused: its config digest .* Starting every process again", log)
+    assert re.search(r"is refused: its config digest .* Starting every process of .* again", log)
     assert not weights.read_bytes().startswith(b"garbage")
 
 
@@ -300,5 +300,5 @@ def test_help_loads_no_server():
     command = [sys.executable, "-X", "importtime", "-m", "launcher", "serve", "--help"]
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     imported = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
-    assert "launcher.processes.serve" in imported
+    assert "launcher.serve.command" in imported
     assert not imported & {"torch", "numpy", "fastapi", "huggingface_hub"}

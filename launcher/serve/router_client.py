@@ -7,34 +7,24 @@ import shlex
 import ssl
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
+from kvrelay.internal.checkpoint.task import Task
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.net.sockets import join_address
 from router.settings import RouterSettings
 
 _LOOPBACK_OF_WILDCARD = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
-_MESH_TIMEOUT_SECONDS = 2
 _FAILURES = (OSError, http.client.HTTPException, json.JSONDecodeError)
-# A model without a chat template refuses the first.
-_EXAMPLES: dict[str, dict[str, Any]] = {
-    "/v1/chat/completions": {"messages": [{"role": "user", "content": "Why is the sky blue?"}]},
-    "/v1/completions": {"prompt": "The sky is blue because"},
+_EXAMPLES: dict[Task, dict[str, dict[str, Any]]] = {
+    # A model without a chat template refuses the first.
+    "generate": {
+        "/v1/chat/completions": {"messages": [{"role": "user", "content": "Why is the sky blue?"}]},
+        "/v1/completions": {"prompt": "The sky is blue because"},
+    },
+    "embed": {"/v1/embeddings": {"input": "Why is the sky blue?"}},
+    "score": {"/v1/rerank": {"query": "Sky?", "documents": ["It is blue.", "Grass is green."]}},
 }
-
-
-class NodeState(NamedTuple):
-    role: str
-    address: str
-    ready: bool
-    reason: str  # why it is down
-
-    @property
-    def refusal(self) -> str | None:
-        """Says why the router refuses this node, if it does."""
-        if not self.reason.startswith("refused"):
-            return None
-        return f"The {self.role} node {self.address} is {self.reason}"
 
 
 @dataclass(frozen=True)
@@ -45,28 +35,18 @@ class RouterClient:
     def url(self) -> str:
         return f"{'https' if self.settings.ssl_certfile else 'http'}://{self._address}"
 
-    def nodes(self) -> list[NodeState]:
-        """Returns how the router sees its nodes. There are none while it is starting."""
-        try:
-            _, mesh = self._call("GET", "/mesh", timeout=_MESH_TIMEOUT_SECONDS)
-        except _FAILURES:
-            return []
-        return [
-            NodeState(node["role"], node["address"], node["state"] == "ready", node["reason"] or "")
-            for node in mesh.get("nodes", ())
-        ]
-
-    def warm_up(self) -> str:
-        """Sends a real request, and returns a curl command that streams the same."""
-        for path, example in _EXAMPLES.items():
-            body = {"model": self.settings.model_name, **example}
+    def warm_up(self, name: str, task: Task) -> str:
+        """Sends a real request, and returns a curl command for the same, streamed if it can be."""
+        brief, streamed = ({"max_tokens": 2}, {"stream": True}) if task == "generate" else ({}, {})
+        for path, example in _EXAMPLES[task].items():
+            body = {"model": name, **example}
             try:
-                status, reply = self._call("POST", path, body | {"max_tokens": 2})
+                status, reply = self._post(path, body | brief)
             except _FAILURES as error:
                 raise SetupError(f"The warm-up request failed: {error}") from error
             # --ttft-slo may be too tight even for this.
             if status in (http.HTTPStatus.OK, http.HTTPStatus.TOO_MANY_REQUESTS):
-                return self._curl(path, body | {"stream": True})
+                return self._curl(path, body | streamed)
             if status >= http.HTTPStatus.INTERNAL_SERVER_ERROR:
                 break
         raise SetupError(f"The warm-up request failed: {reply['error']['message']}")
@@ -84,23 +64,21 @@ class RouterClient:
             line += f' -H "authorization: Bearer {key}"'
         return line + (" --insecure" if self.settings.ssl_certfile else "")
 
-    def _connect(self, timeout: float | None) -> http.client.HTTPConnection:
+    def _connect(self) -> http.client.HTTPConnection:
         # http.client ignores proxy variables, which must not apply here.
         if not self.settings.ssl_certfile:
-            return http.client.HTTPConnection(self._address, timeout=timeout)
+            return http.client.HTTPConnection(self._address)
         # The server is a child of this process, and its certificate is for its public name.
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname = False
         context.verify_mode = ssl.CERT_NONE
-        return http.client.HTTPSConnection(self._address, timeout=timeout, context=context)
+        return http.client.HTTPSConnection(self._address, context=context)
 
-    def _call(
-        self, method: str, path: str, body: object = None, timeout: float | None = None
-    ) -> tuple[int, Any]:
+    def _post(self, path: str, body: object) -> tuple[int, Any]:
         headers = {"content-type": "application/json"}
         if keys := self.settings.api_key:
             headers["authorization"] = f"Bearer {keys[0]}"
-        with closing(self._connect(timeout)) as connection:
-            connection.request(method, path, json.dumps(body) if body else None, headers)
+        with closing(self._connect()) as connection:
+            connection.request("POST", path, json.dumps(body), headers)
             reply = connection.getresponse()
             return reply.status, json.load(reply)

@@ -1,0 +1,44 @@
+"""A program that sizes CPU nodes without loading any weights. size.py runs it."""
+
+import json
+import pickle  # noqa: TID251 (only from the parent of this process)
+import sys
+
+from decode_node.settings import DecodeSettings
+from decode_node.speculation.config import draft_model_config
+from decode_node.speculation.loading import open_draft
+from engine.loading.kv_budget import sequence_bytes
+from engine.loading.opened_model import OpenedModel
+from engine.loading.targets.cpu import CpuWeights
+from engine.settings import EngineSettings
+from kvrelay.internal.errors import SetupError
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
+from launcher.serve.size import NodeSize
+
+_LEAST_CONTEXT = 8192  # unless the model's limit is lower, or --max-model-len is given
+
+
+def node_size(settings: EngineSettings) -> NodeSize:
+    model = OpenedModel.of(settings)
+    weights = CpuWeights(settings.kernels, model.program, model.source, model.precision)
+    context = settings.max_model_len or min(model.config.max_positions, _LEAST_CONTEXT)
+    least_kv = sequence_bytes(settings, model.cache_spec, context + BLOCK_TOKENS)
+    draft_bytes = 0
+    if isinstance(settings, DecodeSettings):
+        draft = draft_model_config(settings.speculative_config)
+        draft_bytes = open_draft(settings, draft, settings.step_tokens).memory_bytes if draft else 0
+    return NodeSize(weights.private_bytes, draft_bytes, settings.kv_cache_memory_bytes or least_kv)
+
+
+def main() -> None:
+    sizes = []
+    for settings in pickle.load(sys.stdin.buffer):
+        try:
+            sizes.append(node_size(settings))
+        except SetupError as error:
+            sys.exit(f"{settings.model_source}: {error}".replace("\n", " "))
+    json.dump(sizes, sys.stdout)
+
+
+if __name__ == "__main__":
+    main()
