@@ -25,9 +25,9 @@ def merged(base, patch):
 
 
 def manifests():
-    every_pod = yaml.safe_load((FOLDER / "kubernetes/base/every-pod.yaml").read_text())
-    for path in sorted(FOLDER.glob("kubernetes/*/*.yaml")):
-        if path.stem not in ("kustomization", "every-pod", "decode-patch", "node-patch"):
+    every_pod = yaml.safe_load((FOLDER / "kubernetes/every-pod/every-pod.yaml").read_text())
+    for path in sorted(FOLDER.glob("kubernetes/**/*.yaml")):
+        if path.stem not in ("kustomization", "every-pod") and not path.stem.endswith("-patch"):
             for each in yaml.safe_load_all(path.read_text()):
                 yield merged(every_pod, each) if each["kind"] == "Deployment" else each
 
@@ -93,6 +93,18 @@ def test_the_kv_store_is_on_a_volume_that_the_nodes_can_write():
     for name in ("compose.yaml", "two-hosts/compose.yaml"):
         assert "kv-store" in yaml.safe_load((FOLDER / name).read_text())["volumes"]
     assert re.search(f"install -d .* {folder}", (FOLDER / "Dockerfile").read_text())
+
+
+def test_the_router_of_a_rag_stack_names_every_model_and_finds_its_nodes():
+    patch = yaml.safe_load((FOLDER / "kubernetes/rag/router-patch.yaml").read_text())
+    [router] = patch["spec"]["template"]["spec"]["containers"]
+    assert {*pod("router")["containers"][0]["args"]} < {*router["args"]}
+    assert "--prefill=kvrelay-encoder:7100" in router["args"]
+    services = yaml.safe_load((FOLDER / "rag.yaml").read_text())["services"]
+    for name in ("embed", "rerank"):
+        assert pod(name)["containers"][0]["args"][-1] in router["args"]
+        assert services[name]["command"][-1] in services["router"]["command"]
+        assert f"{name}:7100" in services["router"]["environment"]["KVRELAY_PREFILL"]
 
 
 def test_what_the_image_copies_is_not_ignored():

@@ -5,9 +5,7 @@ resources: [router.yaml, prefill.yaml, decode.yaml]
 labels:
   - pairs: {app.kubernetes.io/name: kvrelay}
     includeSelectors: true
-patches:
-  - path: every-pod.yaml
-    target: {kind: Deployment}
+components: [../every-pod]
 # Any KVRELAY_* variable. A change rolls the pods.
 configMapGenerator:
   - name: kvrelay

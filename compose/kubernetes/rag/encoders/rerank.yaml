@@ -1,0 +1,21 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: kvrelay-rerank
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/instance: rerank}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/instance: rerank}
+      annotations: {prometheus.io/port: "9100"}
+    spec:
+      containers:
+        - name: kvrelay
+          args: [prefill, --port=7100, --metrics-port=9100, $(RERANK_MODEL)]
+          ports:
+            - {name: grpc, containerPort: 7100}
+            - {name: http, containerPort: 9100}
+          resources:
+            requests: {cpu: "4", memory: 2Gi}
+            limits: {cpu: "4", memory: 2Gi}
