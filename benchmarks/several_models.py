@@ -9,7 +9,6 @@ import statistics
 import tempfile
 import threading
 import time
-import urllib.request
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -83,12 +82,7 @@ def ingest(args: argparse.Namespace) -> Row:
 
     def embed() -> int:
         texts = [" ".join(random.choices(_WORDS, k=random.randint(20, 200))) for _ in range(128)]
-        body = {"model": EMBED, "input": texts, "encoding_format": "base64"}
-        request = urllib.request.Request(
-            f"http://{server.address}/v1/embeddings", json.dumps(body).encode()
-        )
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
-            return int(json.load(reply)["usage"]["prompt_tokens"])
+        return int(server.embed(texts).body["usage"]["prompt_tokens"])
 
     def gaps_ms() -> list[float]:
         arrivals = server.stream(random_prompt(16), args.tokens, [])

@@ -5,11 +5,11 @@ x-rerank: &rerank ${RERANK_MODEL:-cross-encoder/ms-marco-MiniLM-L6-v2}
 services:
   embed:
     extends: {file: compose.yaml, service: prefill}
-    command: [prefill, --port=7100, *embed]
+    command: [prefill, --port=7100, --max-model-len=auto, *embed]
 
   rerank:
     extends: {file: compose.yaml, service: prefill}
-    command: [prefill, --port=7100, *rerank]
+    command: [prefill, --port=7100, --max-model-len=auto, *rerank]
 
   router:
     command: [router, "${KVRELAY_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}", *embed, *rerank]

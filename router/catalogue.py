@@ -152,6 +152,7 @@ class Catalogue:
 
     def _deploy(self, listing: Listing, model: Model) -> Deployment:
         registry = Registry(model.fingerprint, listing.settings, self._pool.clock)
+        self._workers.add(listing.key, model)
         metrics = Metrics(model.name, self._metrics)
         return Deployment(listing, model, registry, metrics, self._workers)
 

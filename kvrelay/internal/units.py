@@ -36,7 +36,7 @@ def parse_seconds(text: str) -> float:
     except ValueError:
         seconds = math.nan
     if not 0 <= seconds < math.inf:
-        raise ValueError("expected a time, such as 2, 2.5s, 500ms or 10m")
+        raise ValueError("expected a time, such as 2, 2.5s or 500ms")
     return seconds
 
 

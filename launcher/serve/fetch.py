@@ -8,7 +8,7 @@ from typing import Any
 from decode_node.speculation.checkpoint import fetch_draft
 from decode_node.speculation.config import draft_model_config
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
-from kvrelay.internal.checkpoint.task import Task, encoder_spec, task_of
+from kvrelay.internal.checkpoint.task import EncoderSpec, Task, encoder_spec
 from kvrelay.internal.checkpoint.weight_files import checked_weight_paths
 from launcher.settings import ServeSettings
 
@@ -32,19 +32,17 @@ def fetch_model(roles: Roles) -> tuple[Roles, Task]:
     ranks = {each.tensor_parallel_size for each in roles.values()}
     check = partial(_refuse_unsupported, ranks=ranks)
 
-    def generates() -> bool:
-        return task_of(Checkpoint.of(settings, weights=False), settings.task) == "generate"
-
-    def check_model(config: dict[str, Any]) -> None:
-        if generates():
-            check(config)
+    def read_encoder() -> EncoderSpec | None:
+        return encoder_spec(Checkpoint.of(settings, weights=False), settings.task)
 
     draft = draft_model_config(settings.speculative_config)
-    if draft and generates():  # refused before a long download
+    if draft and not read_encoder():  # refused before a long download
         fetched = fetch_draft(settings, draft, check)
         decode = dataclasses.replace(settings, speculative_config=fetched.as_json())
         roles = {**roles, "decode": decode}
-    checkpoint = Checkpoint.of(settings, weights=weights, check=check_model)
+    checkpoint = Checkpoint.of(
+        settings, weights=weights, check=lambda config: check(config, encoder=read_encoder())
+    )
     checkpoint.config_digest()  # one error here, instead of one from each child
     encoder = encoder_spec(checkpoint, settings.task)
     if weights:
@@ -54,13 +52,28 @@ def fetch_model(roles: Roles) -> tuple[Roles, Task]:
         role: dataclasses.replace(each, model=folder, model_root=settings.model, revision=None)
         for role, each in roles.items()
     }
-    return roles, encoder.task if encoder else "generate"
+    if not encoder:
+        return roles, "generate"
+    return {role: _within_limit(each, encoder) for role, each in roles.items()}, encoder.task
 
 
-def _refuse_unsupported(config: dict[str, Any], ranks: set[int]) -> None:
+def _within_limit(settings: ServeSettings, encoder: EncoderSpec) -> ServeSettings:
+    """Drops a --max-model-len above an encoder's short limit, as one for a chat model would be."""
+    if encoder.max_tokens and (settings.max_model_len or 0) > encoder.max_tokens:
+        return dataclasses.replace(settings, max_model_len=None)
+    return settings
+
+
+def _refuse_unsupported(
+    config: dict[str, Any], ranks: set[int], encoder: EncoderSpec | None = None
+) -> None:
     """Refuses a model before its weights are downloaded. Only that is worth loading torch."""
     from engine.backends.ranks.split import check_fit
     from engine.loading.opened_model import supported_config
+    from engine.models.encoders import read_encoder_config
 
+    if encoder:
+        read_encoder_config(config, encoder)
+        return
     for count in ranks:
         check_fit(supported_config(config).record(), count)

@@ -7,10 +7,13 @@ import sys
 from decode_node.settings import DecodeSettings
 from decode_node.speculation.config import draft_model_config
 from decode_node.speculation.loading import open_draft
+from engine.loading.encoder import activation_bytes, open_encoder
 from engine.loading.kv_budget import sequence_bytes
 from engine.loading.opened_model import OpenedModel
 from engine.loading.targets.cpu import CpuWeights
 from engine.settings import EngineSettings
+from kvrelay.internal.checkpoint.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.task import encoder_spec
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 from launcher.serve.size import NodeSize
@@ -19,8 +22,12 @@ _LEAST_CONTEXT = 8192  # unless the model's limit is lower, or --max-model-len i
 
 
 def node_size(settings: EngineSettings) -> NodeSize:
-    model = OpenedModel.of(settings)
+    encoder = encoder_spec(Checkpoint.of(settings, weights=False), settings.task)
+    model = open_encoder(settings, encoder) if encoder else OpenedModel.of(settings)
     weights = CpuWeights(settings.kernels, model.program, model.source, model.precision)
+    if encoder:
+        longest = settings.max_model_len or model.config.max_positions
+        return NodeSize(weights.private_bytes, activation_bytes(model.program, longest), 0)
     context = settings.max_model_len or min(model.config.max_positions, _LEAST_CONTEXT)
     least_kv = sequence_bytes(settings, model.cache_spec, context + BLOCK_TOKENS)
     draft_bytes = 0

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from engine.settings import EngineSettings
-from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.errors import SetupError
 from launcher.serve.plan import ModelPlan
 
@@ -17,7 +16,7 @@ _PROCESS_BYTES = 384 << 20  # Python, torch and a step's activations
 
 class NodeSize(NamedTuple):
     weight_bytes: int  # which the nodes that hold them in one format share
-    own_bytes: int  # a draft model
+    own_bytes: int  # a draft model, or an encoder's activations
     least_kv_bytes: int
 
 
@@ -29,12 +28,7 @@ class ModelSize(NamedTuple):
 
 def measure(plans: Sequence[ModelPlan]) -> list[ModelSize]:
     """Sizes the models by the nodes' own rules. Raises SetupError if a node would refuse one."""
-    asked = [
-        node.settings
-        for plan in plans
-        for node in plan.nodes
-        if plan.task == "generate" and not node.is_on_gpu
-    ]
+    asked = [node.settings for plan in plans for node in plan.nodes if not node.is_on_gpu]
     distinct = list(dict.fromkeys(asked))
     found = dict(zip(distinct, _measure_apart(distinct) if distinct else [], strict=True))
     return [_add_up(plan, found) for plan in plans]
@@ -55,7 +49,7 @@ def _add_up(plan: ModelPlan, found: dict[EngineSettings, NodeSize]) -> ModelSize
     copies = {}
     for node in plan.nodes:
         settings = node.settings
-        size = found.get(settings) or _size_without_kv(settings, on_gpu=node.is_on_gpu)
+        size = NodeSize(0, 0, 0) if node.is_on_gpu else found[settings]
         sizes.append(size)
         copies[settings.dtype, settings.quantization, node.is_on_gpu] = (
             size.weight_bytes * settings.weight_copies
@@ -65,10 +59,3 @@ def _add_up(plan: ModelPlan, found: dict[EngineSettings, NodeSize]) -> ModelSize
     rest = sum(size.own_bytes + size.least_kv_bytes for size in sizes)
     least_kv = tuple(size.least_kv_bytes for size in sizes)
     return ModelSize(weights, weights + processes * _PROCESS_BYTES + rest, least_kv)
-
-
-def _size_without_kv(settings: EngineSettings, *, on_gpu: bool) -> NodeSize:
-    """Sizes a GPU's node, or an encoder's, whose weights take no more than their files."""
-    paths = [] if on_gpu else Checkpoint.of(settings, weights=False).weight_paths()
-    stored = sum(path.stat().st_size for path in paths if path.exists())
-    return NodeSize(stored * (2 if settings.dtype == "float32" else 1), 0, 0)

@@ -59,9 +59,9 @@ class Lane:
 class Workers:
     """A lane for each kind of work, so that quick work never waits behind slow work."""
 
-    def __init__(self, models: Models, fork_server: ForkServer | None) -> None:
+    def __init__(self, fork_server: ForkServer | None) -> None:
         """Without a fork server, as when a router shares a process, all work runs in threads."""
-        self._models = models
+        self._models: Models = {}
         self._fork_server = fork_server
         self._small = Lane("small", 4)
         self._medium = Lane("medium", 4)
@@ -78,6 +78,10 @@ class Workers:
     ) -> T:
         """Returns `function(model)`, which reads a request of `size` bytes."""
         return await self._run(key, size, partial(_on_model, model_key, function))
+
+    def add(self, model_key: str, model: Model) -> None:
+        """Takes a model that the fork server has already."""
+        self._models[model_key] = model
 
     async def load(self, model_key: str, settings: RouterSettings) -> Model:
         """Reads a model's files, here and in the fork server, unless that has been done."""

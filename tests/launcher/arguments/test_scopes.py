@@ -89,7 +89,7 @@ def test_several_models_stand_side_by_side_and_are_never_taken_for_keys():
     ("second_line", "message"),
     [
         ("decode: {quantisation: int8}", "quantisation is not a setting .* mean quantization"),
-        ("decode: {quantization: int3}", "Invalid value for 'quantization'"),
+        ("decode: {max-num-seqs: many}", "Invalid value for 'max-num-seqs'"),
         ("prefill: {max-num-seqs: 2}", "not a setting of `prefill:`. It belongs under `decode:`"),
         ("decode: {api-key: s3cret}", "belongs under `router:`"),
         ("decode: {pinned: true}", "Do not indent it"),

@@ -32,7 +32,8 @@ class Desk:
         monkeypatch.setattr(time, "monotonic", lambda: self.now)
         self.children = mock.Mock()
         self.children.start.side_effect = self._start
-        machine = Machine(self.children, read_topology(server(root, 1, 4)), memory, 0, "token")
+        topology = read_topology(server(root, sockets=1, cores=4))
+        machine = Machine(self.children, topology, memory, 0, "token")
         measured = {name: ModelSize(size, size, (0,)) for name, size in sizes.items()}
         budget = Budget(Memory(memory, 1), memory, measured, dict.fromkeys(sizes, 0))
         self.loader = Loader(machine, budget)

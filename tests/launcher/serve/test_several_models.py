@@ -7,13 +7,15 @@ import signal
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
 import yaml
 
+from kvrelay.internal.host.cpus import CpuList
 from tests.support.checkpoints import save_quick_llama
+from tests.support.encoders import save_encoder
 from tests.support.serve import START_SECONDS, connect, launch, read_banner
 from tests.support.waiting import wait_for
 
@@ -52,7 +54,10 @@ class Server:
 
     def nodes(self):
         """Returns the command line of each node's process."""
-        lines = (" ".join(child.cmdline()) for child in psutil.Process(self.process.pid).children())
+        lines = []
+        for child in psutil.Process(self.process.pid).children():
+            with suppress(psutil.NoSuchProcess):
+                lines.append(" ".join(child.cmdline()))
         return [line for line in lines if "launcher router" not in line]
 
     def reload(self, **settings):
@@ -159,6 +164,25 @@ def test_a_swap_loses_no_request_and_a_failed_one_changes_nothing(
         wait_for(lambda: server.log().count("Listening at") == 2, START_SECONDS)
         wait_for(lambda: server.states() == {"m": "ready"})
         assert server.text("m") == new
+
+
+@pytest.mark.slow
+def test_a_chat_model_and_two_encoders_share_a_url_and_no_core_with_decoding(tmp_path, quick_model):
+    embed = save_encoder(tmp_path / "embed")
+    rerank = save_encoder(tmp_path / "rerank", task="score", pooling="cls")
+    models = [entry("embed", embed), entry("chat", quick_model), entry("rerank", rerank)]
+    with serving(tmp_path, models=models) as server:
+        assert server.text("")
+        assert server.http.post("/v1/embeddings", json={"input": "Hi"}).json()["model"] == "embed"
+        ranked = server.http.post("/v1/rerank", json={"query": "a", "documents": ["b", "c"]})
+        assert len(ranked.json()["results"]) == 2
+        wrong = server.http.post("/v1/embeddings", json={"model": "chat", "input": "Hi"})
+        assert wrong.json()["error"]["message"] == "The model 'chat' cannot embed. Use 'embed'."
+        nodes = {node["model"]: node for node in server.http.get("/mesh").json()["nodes"]}
+    assert [nodes[name]["role"] for name in ("chat", "embed")] == ["decode", "prefill"]
+    if len(os.sched_getaffinity(0)) > 1 and nodes["chat"]["cpus"]:  # or they are not pinned
+        chat, *encoders = (CpuList.parse(nodes[n]["cpus"]) for n in ("chat", "embed", "rerank"))
+        assert all(set(chat).isdisjoint(cpus) for cpus in encoders)
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ spec:
     spec:
       containers:
         - name: kvrelay
-          args: [prefill, --port=7100, --metrics-port=9100, $(EMBED_MODEL)]
+          args: [prefill, --port=7100, --metrics-port=9100, --max-model-len=auto, $(EMBED_MODEL)]
           ports:
             - {name: grpc, containerPort: 7100}
             - {name: http, containerPort: 9100}
