@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from engine.graph.backend import Backend, Capacity
-from engine.graph.batch import Batch, Entry
+from engine.graph.batch import Batch, Entry, StateSlots
 from engine.graph.plan import Stage, StageKind
 from engine.graph.program import Program
 
@@ -22,12 +22,20 @@ _TILE_QUERIES = 384
 
 
 class Progress(NamedTuple):
-    layers: int  # whose KV is complete
+    layers: int  # whose KV or state is complete
     share: float  # of the pass, roughly
+    needs: int  # layers whose KV or state from before the tokens the next piece may read
 
 
 def full_pass(
-    backend: Backend, tokens: Sequence[int], first: int, kv: Tensor, slot: int, threads: int
+    backend: Backend,
+    tokens: Sequence[int],
+    first: int,
+    kv: Tensor,
+    slot: int,
+    threads: int,
+    states: Tensor | None = None,
+    state_slots: StateSlots | None = None,
 ) -> Iterator[Progress]:
     """Adds `tokens` to a slot of the static cache, which holds the `first` before them.
 
@@ -38,17 +46,20 @@ def full_pass(
     workspace = backend.workspace(
         Capacity(count, min(count, piece_rows(threads)), sequences=1, samples=0)
     )
-    workspace.load(Batch([Entry(tokens, first, [slot])]), kv)
+    workspace.load(Batch([Entry(tokens, first, [slot], state=state_slots)], states=states), kv)
     # The last layer's KV is all that is wanted of it.
-    last = next(i for i, stage in enumerate(backend.plan.stages) if stage.stores == program.layers)
+    stages = backend.plan.stages
+    last = next(i for i, stage in enumerate(stages) if stage.stores == program.cache.num_layers)
     layers = 0
-    for index, stage in enumerate(backend.plan.stages[: last + 1]):
+    for index, stage in enumerate(stages[: last + 1]):
         pieces = stage_pieces(stage, count, first + count, program, threads)
         for done, (rows, heads) in enumerate(pieces, 1):
             workspace.run(stage.ops, rows, heads)
+            needs = stage.needs
             if done == len(pieces):
                 layers = stage.stores
-            yield Progress(layers, (index + done / len(pieces)) / (last + 1))
+                needs = stages[index + 1].needs if index < last else layers
+            yield Progress(layers, (index + done / len(pieces)) / (last + 1), needs)
 
 
 def stage_pieces(

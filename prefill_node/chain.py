@@ -13,7 +13,6 @@ from opentelemetry.trace import Span
 from engine.kv.static import StaticKv
 from engine.kv.transfer.receiver import BadTransferError, Receiver
 from kvrelay.internal.node.failed_links import LINK_FAULTS, failed_link_of
-from kvrelay.internal.node.link_timings import tokens_in
 from kvrelay.internal.settings import parse_address
 from kvrelay.internal.telemetry import traces
 from kvrelay.v1.common_pb2 import NodeIdentity
@@ -100,7 +99,7 @@ class Upstream:
                         now = time.monotonic()
                         receiver.write(response.chunk)
                         if response.chunk.back_to_back:
-                            tokens = tokens_in(response.chunk, kv.spec.layers, kv.spec.heads)
+                            tokens = receiver.tokens_in(response.chunk)
                             links.timings.note(address, now - last_chunk_at, tokens, now)
                         last_chunk_at = now
                     while layers + 1 < kv.spec.layers and receiver.filled(layers) == wanted.stop:

@@ -175,7 +175,7 @@ class PrefillNode(Node, PrefillServicer):
                     response.chunk.group = group
                     response.chunk.back_to_back = back_to_back
                     back_to_back = True
-                    self._counters.kv_bytes += payload_bytes(response.chunk, kv.spec.dim)
+                    self._counters.kv_bytes += payload_bytes(response.chunk, values.shape[-1])
                     yield response
                 sent = ready.stop
 

@@ -14,7 +14,7 @@ from engine.kv.paged import PagedKv
 from engine.kv.transfer.receiver import BadTransferError, Receiver
 from kvrelay.internal.net.membership import Membership
 from kvrelay.internal.node.failed_links import LINK_FAULTS, FailedLinks, failed_link_of
-from kvrelay.internal.node.link_timings import LinkTimings, tokens_in
+from kvrelay.internal.node.link_timings import LinkTimings
 from kvrelay.internal.telemetry import traces
 from kvrelay.v1.decode_pb2 import DecodeRequest, Interruption
 from kvrelay.v1.node_pb2 import NodeCounters, NodeStatus, PassStatus
@@ -146,7 +146,7 @@ class Fetcher:
             if response.HasField("chunk"):
                 chunk = response.chunk
                 self._counters.kv_bytes += receiver.write(chunk)
-                tokens = tokens_in(chunk, self._kv.spec.layers, self._kv.spec.heads)
+                tokens = receiver.tokens_in(chunk)
                 incoming.received += tokens
                 if chunk.back_to_back:
                     self._timings.note(incoming.address, now - last_chunk_at, tokens, now)

@@ -1,11 +1,12 @@
 """The rows of one step: some new tokens of each of several sequences, laid end to end."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
+from torch import Tensor
 
 # Dividing by a lower temperature could overflow, and the draw would be the likeliest token anyway.
 _LOWEST_TEMPERATURE = 1e-5
@@ -13,6 +14,8 @@ _LOWEST_TEMPERATURE = 1e-5
 _HIGHEST_TEMPERATURE = 1e6
 # What a GPU samples from a row whose logits are not finite.
 NO_TOKEN = -1
+# The state slot that is always zeros, from which a sequence starts. Nothing may write to it.
+ZERO_STATE = 0
 
 
 class SamplingParams(NamedTuple):
@@ -38,6 +41,15 @@ class SamplingParams(NamedTuple):
         return xxhash.xxh3_64_intdigest((self.choice << 32 | position).to_bytes(8), self.seed)
 
 
+class StateSlots(NamedTuple):
+    """Where an entry's recurrent layers find their state, and where they leave it."""
+
+    source: int  # has the state before its first token. It changes only if it is a target too.
+    # By position, the slot that gets the state of the tokens before it. The entry's end must have
+    # one, which also holds the state between tiles. The others are snapshots.
+    targets: Mapping[int, int]
+
+
 class Entry(NamedTuple):
     """One sequence's share of a batch."""
 
@@ -46,11 +58,17 @@ class Entry(NamedTuple):
     table: Sequence[int]  # [block, column], the units of the cache that hold the sequence
     sampling: SamplingParams | None = None  # if set, a token is sampled after the last one
     logit_rows: int = 1  # how many of the last rows are sampled, if any are
+    state: StateSlots | None = None  # for a model with recurrent layers
 
 
 class Batch:
-    def __init__(self, entries: Sequence[Entry], table_columns: int = 1) -> None:
-        """A table has several columns if a unit of the cache holds only some of the layers."""
+    def __init__(
+        self, entries: Sequence[Entry], table_columns: int = 1, states: Tensor | None = None
+    ) -> None:
+        """A table has several columns if a unit of the cache holds only some of the layers.
+
+        `states` is the float32 [slot, float] that the entries' state slots index.
+        """
         self.table_columns = table_columns
         starts = [0, *itertools.accumulate(len(entry.tokens) for entry in entries)]
         self.tokens = np.array([t for entry in entries for t in entry.tokens], np.int32)  # [row]
@@ -59,6 +77,16 @@ class Batch:
         self.tables = np.zeros((len(entries), max(len(e.table) for e in entries)), np.int32)
         for table, entry in zip(self.tables, entries, strict=True):
             table[: len(entry.table)] = entry.table
+
+        self.states = states
+        if states is not None:
+            self.state_sources = np.zeros(len(entries), np.int32)  # [sequence]
+            self.state_targets = np.full(len(self), ZERO_STATE, np.int32)  # [row], where it has one
+            for index, entry in enumerate(entries):
+                assert entry.state
+                self.state_sources[index] = entry.state.source
+                for position, slot in entry.state.targets.items():
+                    self.state_targets[starts[index] + position - entry.first - 1] = slot
 
         rows = []
         temperatures = []
@@ -85,6 +113,8 @@ class Batch:
             self.tokens[index] = self.sampled.item(index)
             self.firsts[index] = position
             self.noise_keys[index] = sampling.noise_key(position + 1)
+        if self.states is not None:
+            self.state_sources[:] = self.state_targets
 
     def __len__(self) -> int:
         return len(self.tokens)

@@ -10,13 +10,19 @@ has 8 full layers and 40 with a window. Its pages hold 8 layers, and a block tab
     block 2      12 |  5  6  7  8 13
 
 A model with one group has pages of all its layers, and a table of one column.
+
+Groups may differ in the shape of their heads. A cache then has a shape that divides both, and a
+layer takes several cache layers in a row. With 8 heads of 256 in windows and 2 of 512 elsewhere,
+the cache has 4 heads of 256, and each windowed layer takes two cache layers.
+
+Recurrent layers have no pages. Their state lies end to end in one slot of a tensor of its own.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 from kvrelay.internal.scheduling.windows import Windows
@@ -25,9 +31,22 @@ from kvrelay.internal.scheduling.windows import Windows
 _MOST_PADDING = 1 / 8  # of the model's layers
 
 
+class KvShape(NamedTuple):
+    """One position's keys, or values, in one layer."""
+
+    heads: int
+    dim: int
+
+    @property
+    def width(self) -> int:
+        return self.heads * self.dim
+
+
 @dataclass(frozen=True)
 class Full:
     """A layer that attends to every position before it."""
+
+    shape: KvShape | None = None  # by default the cache's
 
     def blocks(self, position: int, length: int, chunk: int) -> range:
         """Returns the blocks that a sequence must hold to go on from `position`.
@@ -50,6 +69,7 @@ class Window:
     """A layer that attends to the last `size` positions, its own included."""
 
     size: int
+    shape: KvShape | None = None
 
     def blocks(self, position: int, length: int, chunk: int) -> range:
         # It spans as many positions at the start of a prompt as later on. So a prompt needs at most
@@ -66,53 +86,93 @@ class Window:
         return min(_blocks_of(length), _blocks_of(span - 1) + 1)
 
 
-CacheKind = Full | Window
+@dataclass(frozen=True)
+class State:
+    """A recurrent layer, which keeps a state of a fixed size. Its ops say what size."""
+
+
+CacheKind = Full | Window | State
 
 
 @dataclass(frozen=True)
 class CacheGroup:
-    kind: CacheKind
+    kind: Full | Window
     layers: tuple[int, ...]  # as the model numbers them
     columns: range  # of a block table; a block of this group has a page in each
+    span: int = 1  # the cache layers that each of its layers takes
+
+    @property
+    def shape(self) -> KvShape | None:
+        """The shape of its heads, or None if all groups have the cache's."""
+        return self.kind.shape
+
+
+class Place(NamedTuple):
+    """Where one layer's KV lies."""
+
+    cache_layer: int
+    shape: KvShape | None
 
 
 @dataclass(frozen=True)
 class CacheLayout:
     groups: tuple[CacheGroup, ...]  # the full layers first
     page_layers: int
+    num_cache_layers: int
+    places: tuple[Place | None, ...]  # for each of the model's layers; None if it is recurrent
+    states: tuple[tuple[int, range], ...] = ()  # each recurrent layer, and its floats of a slot
 
     @classmethod
     def of(cls, kinds: Sequence[CacheKind]) -> Self:
-        """Lays out a model from each layer's kind. Windows of several sizes all keep the widest."""
-        if not kinds:  # an encoder
-            return cls((), 0)
-        full = tuple(layer for layer, kind in enumerate(kinds) if isinstance(kind, Full))
-        sizes = {layer: kind.size for layer, kind in enumerate(kinds) if isinstance(kind, Window)}
-        members: dict[CacheKind, tuple[int, ...]] = {Full(): full} if full else {}
-        if sizes:
-            members[Window(max(sizes.values()))] = tuple(sizes)
+        """Lays out a model from each layer's kind. Windows of several sizes all keep the widest.
 
-        page_layers = _page_layers([len(layers) for layers in members.values()])
+        Either every layer with KV has a shape, or none has.
+        """
+        if not kinds:  # an encoder
+            return cls((), 0, 0, ())
+        members = _members(kinds)
+        shapes = [kind.shape for kind in members if kind.shape]
+        spans = [shape.width // common_shape(shapes).width for shape in shapes]
+        spans = spans or [1] * len(members)
+        counts = [len(layers) * span for layers, span in zip(members.values(), spans, strict=True)]
+        unit = math.lcm(*spans)  # so that no layer lies across two pages
+        page_layers = unit * _page_layers([-(-count // unit) for count in counts])
+
         groups = []
+        places: list[Place | None] = [None] * len(kinds)
         start = 0
-        for kind, layers in members.items():
-            stop = start + -(-len(layers) // page_layers)
-            groups.append(CacheGroup(kind, layers, range(start, stop)))
+        for (kind, layers), span, count in zip(members.items(), spans, counts, strict=True):
+            stop = start + -(-count // page_layers)
+            groups.append(CacheGroup(kind, layers, range(start, stop), span))
+            for index, layer in enumerate(layers):
+                places[layer] = Place(start * page_layers + index * span, kind.shape)
             start = stop
-        return cls(tuple(groups), page_layers)
+        num_cache_layers = groups[-1].columns.start * page_layers + counts[-1]
+        return cls(tuple(groups), page_layers, num_cache_layers, tuple(places))
 
     @classmethod
     def full(cls, layers: int) -> Self:
         return cls.of([Full()] * layers)
 
-    @cached_property
-    def cache_order(self) -> tuple[int, ...]:
-        """The model's layers in the order in which a cache holds them, group by group."""
-        return tuple(layer for group in self.groups for layer in group.layers)
-
     @property
     def num_layers(self) -> int:
-        return len(self.cache_order)
+        """Counts the model's layers that keep KV or a state."""
+        return len(self.places)
+
+    @cached_property
+    def shapes(self) -> dict[int, KvShape]:
+        """The layers' shapes by their cache layer. It is empty if they all have the cache's."""
+        return {place.cache_layer: place.shape for place in self.places if place and place.shape}
+
+    @cached_property
+    def state_parts(self) -> dict[int, range]:
+        """Each recurrent layer's floats of a state slot."""
+        return dict(self.states)
+
+    @property
+    def state_floats(self) -> int:
+        """The size of a state slot, which is 0 for a model with no recurrent layer."""
+        return self.states[-1][1].stop if self.states else 0
 
     @cached_property
     def num_columns(self) -> int:
@@ -121,6 +181,8 @@ class CacheLayout:
     @cached_property
     def windows(self) -> Windows:
         """What routers are told."""
+        if self.states:
+            return Windows.of_state()
         last = self.groups[-1]
         if not isinstance(last.kind, Window):
             return Windows()
@@ -132,7 +194,13 @@ class CacheLayout:
         In a cache whose units hold n layers, cache layer i is layer i % n of the unit in column
         i // n. So one program runs on these pages, and on units that hold every layer.
         """
-        return self.cache_order.index(layer)
+        return self.place_of(layer).cache_layer
+
+    def place_of(self, layer: int) -> Place:
+        place = self.places[layer]
+        if place is None:
+            raise ValueError(f"Layer {layer} keeps no KV")
+        return place
 
     def group_of(self, layer: int) -> int:
         return next(index for index, group in enumerate(self.groups) if layer in group.layers)
@@ -147,7 +215,34 @@ class CacheLayout:
 
     def without_windows(self) -> Self:
         """Returns a layout for the same program, in which one unit keeps all of every layer."""
-        return type(self)((CacheGroup(Full(), self.cache_order, range(1)),), self.num_layers)
+        layers = tuple(layer for group in self.groups for layer in group.layers)
+        whole = CacheGroup(Full(), layers, range(1))
+        return replace(self, groups=(whole,), page_layers=self.num_cache_layers)
+
+
+def common_shape(shapes: Sequence[KvShape]) -> KvShape:
+    """Returns the largest shape of a cache in which each of these takes whole cache layers.
+
+    Its heads are no longer than any of theirs, so it has room for the scales of int8 rows too.
+    """
+    dim = math.gcd(*(shape.dim for shape in shapes))
+    return KvShape(math.gcd(*(shape.width for shape in shapes)) // dim, dim)
+
+
+def _members(kinds: Sequence[CacheKind]) -> dict[Full | Window, tuple[int, ...]]:
+    """Returns each group's kind and layers."""
+    full = {layer: kind for layer, kind in enumerate(kinds) if isinstance(kind, Full)}
+    windows = {layer: kind for layer, kind in enumerate(kinds) if isinstance(kind, Window)}
+    if State() in kinds and (windows or not full):
+        raise ValueError("Recurrent layers need full attention beside them, and no windows")
+    if any(len({kind.shape for kind in each.values()}) > 1 for each in (full, windows)):
+        raise ValueError("The layers of a cache group must have heads of one shape")
+    members: dict[Full | Window, tuple[int, ...]] = {}
+    if full:
+        members[full[min(full)]] = tuple(full)
+    if windows:
+        members[max(windows.values(), key=lambda kind: kind.size)] = tuple(windows)
+    return members
 
 
 def _page_layers(counts: list[int]) -> int:

@@ -21,6 +21,9 @@ class CacheAccess(Enum):
     NONE = auto()
     READS = auto()
     WRITES = auto()
+    # It takes a recurrent state, at the offset `state` of a slot, through its rows. Such an op may
+    # run a tile of rows at a time, so long as the tiles go in order.
+    STATE = auto()
 
 
 class Sharding(Enum):

@@ -1,7 +1,9 @@
 """Cuts a program into stages, and gives its values buffers.
 
 Between two attentions every op treats each row alone, so such a stage can run a tile of rows at a
-time. Only the few values that cross from stage to stage need a row for every token.
+time. Only the few values that cross from stage to stage need a row for every token. A
+recurrent layer's tiles go in order. Each such layer has its own stage, so that in a chain it waits
+for no other layer's state.
 """
 
 import itertools
@@ -31,7 +33,8 @@ class Extent(Enum):
 class Stage:
     kind: StageKind
     ops: range
-    stores: int  # layers whose KV is complete once the stage has run
+    stores: int  # layers whose KV or state is complete once the stage has run
+    needs: int  # layers whose KV or state from before the batch must be there when it runs
 
 
 @dataclass(frozen=True)
@@ -80,25 +83,69 @@ def _cut(program: Program) -> list[Stage]:
     head = program.first_sampled_op
     kinds = [StageKind.ATTENTION if spec.mixes_rows else StageKind.ROWS for spec in specs[:head]]
     kinds += [StageKind.SAMPLES] * (len(specs) - head)
+    state_ops = _state_ops(program)
+    cuts = _recurrent_cuts(program, state_ops)
+    bounds = [i for i, kind in enumerate(kinds) if not i or i in cuts or kind is not kinds[i - 1]]
     stages: list[Stage] = []
-    start = 0
-    for kind, group in itertools.groupby(kinds):
-        stop = start + len(list(group))
-        stores = sum(spec.cache is CacheAccess.WRITES for spec in specs[:stop])
-        stages.append(Stage(kind, range(start, stop), stores))
-        start = stop
+    stores = 0
+    for start, stop in itertools.pairwise([*bounds, len(specs)]):
+        ops = range(start, stop)
+        needs = max([stores, *(layer + 1 for layer, own in state_ops.items() if own[0] in ops)])
+        stores += sum(specs[index].cache is CacheAccess.WRITES for index in ops)
+        stores += sum(own[-1] in ops for own in state_ops.values())
+        stages.append(Stage(kinds[start], ops, stores, needs))
     return stages
 
 
-def _needs(program: Program, stages: list[Stage]) -> tuple[dict[int, Buffer], dict[int, int]]:
-    """Returns, by each value's id, the buffer that it needs and its last reader's index."""
-    needs = {value.id: Buffer(value.width, Extent.BATCH) for value in program.inputs}
+def _state_ops(program: Program) -> dict[int, list[int]]:
+    """Returns the indices of each recurrent layer's ops that have a state."""
+    offsets = {
+        index: instruction.args["state"]
+        for index, instruction in enumerate(program.instructions)
+        if spec_of(instruction).cache is CacheAccess.STATE
+    }
+    return {
+        layer: [index for index, offset in offsets.items() if offset in part]
+        for layer, part in program.cache.states
+    }
+
+
+def _recurrent_cuts(program: Program, state_ops: dict[int, list[int]]) -> set[int]:
+    """Picks where each recurrent layer's stage begins, which is where the fewest columns cross."""
+    instructions = program.instructions
+    last_reads = _last_reads(program)
+    changes = [0] * (len(instructions) + 2)
+    for index, instruction in enumerate(instructions):
+        if out := instruction.out:
+            changes[index + 1] += out.width
+            changes[last_reads.get(out.id, index) + 1] -= out.width
+    crossing = list(itertools.accumulate(changes))  # the columns that are live before each op
+
+    cached = [
+        i for i, each in enumerate(instructions) if spec_of(each).cache is not CacheAccess.NONE
+    ]
+    cuts = set()
+    for first, *_ in state_ops.values():
+        previous = max((index for index in cached if index < first), default=-1)
+        cuts.add(min(range(first, previous, -1), key=crossing.__getitem__))
+    return cuts
+
+
+def _last_reads(program: Program) -> dict[int, int]:
+    """Returns, by each value's id, the index of its last reader."""
     last_reads = {
         value.id: index
         for index, instruction in enumerate(program.instructions)
         for value in instruction.reads
     }
     last_reads[program.output.id] = len(program.instructions)
+    return last_reads
+
+
+def _needs(program: Program, stages: list[Stage]) -> tuple[dict[int, Buffer], dict[int, int]]:
+    """Returns, by each value's id, the buffer that it needs and its last reader's index."""
+    needs = {value.id: Buffer(value.width, Extent.BATCH) for value in program.inputs}
+    last_reads = _last_reads(program)
     for stage in stages:
         for index in stage.ops:
             if out := program.instructions[index].out:

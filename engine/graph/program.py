@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from engine.graph.cache_layout import CacheLayout
+from engine.graph.cache_layout import CacheLayout, KvShape
 
 _POOLING_OPS = ("sample_rows", "mean_rows")  # these have a row for each of the batch's samples
 
@@ -107,6 +107,7 @@ class Program:
     instructions: tuple[Instruction, ...]
     inputs: tuple[Value, ...]  # filled by the caller
     output: Value
+    # The shape of the cache's tensor. It is every layer's, unless the cache groups have their own.
     layers: int
     kv_heads: int
     head_dim: int
@@ -116,6 +117,14 @@ class Program:
     def matrices(self) -> list[Matrix]:
         """The program's matrices, each one once, in order of first use."""
         return list(dict.fromkeys(m for each in self.instructions for m in each.matrices))
+
+    @property
+    def shapes(self) -> set[KvShape]:
+        """The shapes of its layers' KV."""
+        return set(self.cache.shapes.values()) or {KvShape(self.kv_heads, self.head_dim)}
+
+    def shape_of(self, cache_layer: int) -> KvShape:
+        return self.cache.shapes.get(cache_layer) or KvShape(self.kv_heads, self.head_dim)
 
     def calls(self, op: str) -> list[Instruction]:
         """Returns the instructions of one op, in order."""

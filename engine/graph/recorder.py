@@ -7,29 +7,38 @@ engine/backends/reference/ops.py says what it computes.
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
-from engine.graph.cache_layout import CacheKind, CacheLayout, Full, Window
-from engine.graph.program import (
-    Argument,
-    Experts,
-    Instruction,
-    Matrix,
-    Program,
-    Table,
-    Value,
-    Vector,
+from engine.graph.cache_layout import (
+    CacheKind,
+    CacheLayout,
+    Full,
+    KvShape,
+    State,
+    Window,
+    common_shape,
 )
+from engine.graph.program import Argument, Experts, Instruction, Matrix, Program, Table, Value, Vector
+
+_LINE_FLOATS = 16  # a cache line
 
 
 class Ops:
     """Records a program. It has a method for each op."""
 
-    def __init__(self, layers: int | Sequence[CacheKind], kv_heads: int, head_dim: int) -> None:
-        """`layers` says what each layer's cache keeps. A number means so many that keep all."""
-        self._kinds = [Full()] * layers if isinstance(layers, int) else layers
+    def __init__(
+        self, layers: int | Sequence[CacheKind | None], kv_heads: int, head_dim: int
+    ) -> None:
+        """`layers` says what each layer's cache keeps. A number means so many that keep all.
+
+        The last layers may keep nothing, and attend to an earlier layer's KV. `kv_heads` and
+        `head_dim` are for the layers that have no shape of their own.
+        """
+        kinds = [Full()] * layers if isinstance(layers, int) else layers
+        self._kinds, shape = _settle_shapes(kinds, KvShape(kv_heads, head_dim))
         self._cache = CacheLayout.of(self._kinds)
-        self._kv_heads = kv_heads
-        self._head_dim = head_dim
+        self._kv_heads, self._head_dim = shape
+        self._states: dict[int, range] = {}  # each recurrent layer's floats of a slot
         self._instructions: list[Instruction] = []
         self._inputs: list[Value] = []
         self._ids = itertools.count()
@@ -143,11 +152,20 @@ class Ops:
             instructions=tuple(self._instructions),
             inputs=tuple(self._inputs),
             output=output,
-            layers=self._cache.num_layers,
+            layers=self._cache.num_cache_layers,
             kv_heads=self._kv_heads,
             head_dim=self._head_dim,
-            cache=self._cache,
+            cache=replace(self._cache, states=tuple(self._states.items())),
         )
+
+    def _state(self, layer: int, floats: int) -> int:
+        """Gives an op of a recurrent layer its own floats in a state slot. Returns their offset."""
+        if layer < max(self._states, default=0):
+            raise ValueError("Recurrent layers must be recorded in order")
+        offset = max((part.stop for part in self._states.values()), default=0)
+        start = self._states[layer].start if layer in self._states else offset
+        self._states[layer] = range(start, offset + -(-floats // _LINE_FLOATS) * _LINE_FLOATS)
+        return offset
 
     def _compute(self, op: str, width: int, /, **args: Argument) -> Value:
         """Records an op whose result has `width` columns, and returns that result."""
@@ -157,3 +175,23 @@ class Ops:
 
     def _record(self, op: str, out: Value | None, /, **args: Argument) -> None:
         self._instructions.append(Instruction(op, out, args))
+
+
+def _settle_shapes(
+    kinds: Sequence[CacheKind | None], default: KvShape
+) -> tuple[list[CacheKind], KvShape]:
+    """Returns the kinds of the layers that keep anything, and the shape of their cache.
+
+    The kinds have shapes only if those differ.
+    """
+    kept = [kind for kind in kinds if kind]
+    if None in kinds[: len(kept)]:
+        raise ValueError("Only a model's last layers may keep nothing")
+    shapes = list({kind.shape or default for kind in kept if not isinstance(kind, State)})
+
+    def settle(kind: CacheKind) -> CacheKind:
+        if isinstance(kind, State):
+            return kind
+        return replace(kind, shape=kind.shape or default if len(shapes) > 1 else None)
+
+    return list(map(settle, kept)), common_shape(shapes or [default])

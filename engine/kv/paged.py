@@ -6,15 +6,17 @@ import torch
 from torch import Tensor
 
 from engine.kv.spec import CacheSpec, to_rows
+from engine.kv.states import reserve_states
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 
 
 class PagedKv:
-    def __init__(self, spec: CacheSpec, num_pages: int) -> None:
+    def __init__(self, spec: CacheSpec, num_pages: int, state_slots: int = 0) -> None:
         self.spec = spec
         self.num_pages = num_pages
         self._memory = spec.reserve(num_pages * spec.page_bytes, huge_pages=True)
         self.tensor = spec.view(self._memory.bytes, BLOCK_TOKENS)
+        self.states = reserve_states(spec, state_slots)
 
     def populate(self, pages: Sequence[int]) -> None:
         """Gives the pages memory, so that `write` need not wait for it. Safe on any thread."""
@@ -28,11 +30,12 @@ class PagedKv:
         `table` is the sequence's block table, [block, column].
         """
         layout = self.spec.layout
-        column, page_layer = divmod(layout.cache_layer(layer), layout.page_layers)
+        column = layout.cache_layer(layer) // layout.page_layers
         page_of = list(table[column :: layout.num_columns])  # by block
         # In NumPy, as bytes, since its indexed copy moves whole rows and torch's single elements.
         rows = to_rows(kv, self.spec.dtype).view(torch.uint8).numpy()
-        pages = self.tensor.view(torch.uint8).numpy()[:, page_layer, head : head + len(rows)]
+        units = self.spec.layer_view(self.tensor, layer)
+        pages = units.view(torch.uint8).numpy()[:, head : head + len(rows)]
         while length := rows.shape[2]:
             index, offset = divmod(first, BLOCK_TOKENS)
             # All the whole pages at once, or else a part of one.

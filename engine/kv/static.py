@@ -11,23 +11,35 @@ import torch
 from torch import Tensor
 
 from engine.kv.spec import CacheSpec
+from engine.kv.states import reserve_states
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 
 
 class StaticKv:
-    def __init__(self, spec: CacheSpec, max_positions: int, slots: int) -> None:
+    def __init__(
+        self, spec: CacheSpec, max_positions: int, slots: int, state_slots: int = 0
+    ) -> None:
         self.spec = spec
         whole = spec.without_windows()
         # Makes every head start on a page, so that it can be discarded alone.
         unit = mmap.PAGESIZE // 4
         positions = -(-max_positions // unit) * unit
-        self._slot_bytes = positions * spec.full_token_bytes
+        self._slot_bytes = positions // BLOCK_TOKENS * whole.page_bytes
         self._memory = whole.reserve(slots * self._slot_bytes, huge_pages=False)
         self.tensor = whole.view(self._memory.bytes, positions)
+        self.states = reserve_states(spec, state_slots)
 
     def read(self, slot: int, layer: int, positions: range) -> Tensor:
         """Returns a view of one of the model's layers, [head, 2, position, dim]."""
-        cache_layer = self.spec.layout.cache_layer(layer)
-        return self.tensor[slot, cache_layer, :, :, positions.start : positions.stop]
+        return self.spec.layer_view(self.tensor, layer)[
+            slot, :, :, positions.start : positions.stop
+        ]
+
+    def read_state(self, state_slot: int, layer: int) -> Tensor:
+        """Returns a view of a recurrent layer's floats in a state slot."""
+        assert self.states is not None
+        part = self.spec.layout.state_parts[layer]
+        return self.states[state_slot, part.start : part.stop]
 
     def write(self, table: Sequence[int], layer: int, head: int, first: int, kv: Tensor) -> None:
         """Stores [head, 2, position, dim] in the table's one slot, from `head` and `first` on."""
@@ -41,10 +53,14 @@ class StaticKv:
 
     def truncate(self, slot: int, positions: int) -> None:
         """Gives back the memory of all but a slot's first positions."""
-        run = self.tensor[0, 0, 0, 0]  # one head's keys or values
-        kept = -(-run[:positions].nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-        step = run.nbytes if kept else self._slot_bytes
-        start = slot * self._slot_bytes
-        if kept < step:
-            for offset in range(start, start + self._slot_bytes, step):
-                self._memory.discard(offset + kept, step - kept)
+        if not positions:
+            self._memory.discard(slot * self._slot_bytes, self._slot_bytes)
+            return
+        for group in self.spec.layout.groups:
+            heads = self.spec.layer_view(self.tensor, group.layers[0])[slot]
+            run = heads[0, 0]  # one head's keys or values. The group's runs lie end to end.
+            kept = -(-run[:positions].nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+            start = heads.data_ptr() - self.tensor.data_ptr()
+            if kept < run.nbytes:
+                for offset in range(start, start + len(group.layers) * heads.nbytes, run.nbytes):
+                    self._memory.discard(offset + kept, run.nbytes - kept)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from engine.backends.reference.interpreter import Interpreter
 from engine.graph.backend import Backend, Capacity, MissingKernelError, run_whole
-from engine.graph.batch import Batch, Entry, SamplingParams
+from engine.graph.batch import Batch, Entry, SamplingParams, StateSlots
 from engine.graph.ops import OPS, HeadShape
 from engine.graph.program import Matrix, Program
 from engine.graph.recorder import Ops
@@ -103,13 +103,17 @@ def sample_programs(op: str, heads: HeadShape) -> dict[str, Program]:
 def _batches(prompt_rows: Sequence[int]) -> list[list[Entry]]:
     """Returns a batch of each prompt beside a live stream, and then one of that stream alone."""
     stream_pages = [4, 0, 2, 5]
-    stream = Entry([7], 99, stream_pages, SamplingParams(1.0))
+    stream = Entry([7], 99, stream_pages, SamplingParams(1.0), state=StateSlots(1, {100: 1}))
     batches = []
     for rows in prompt_rows:
         first = 20  # within a page
         pages = [3, 1, *range(6, 6 + (first + rows) // BLOCK_TOKENS - 1)]
-        batches.append([Entry(range(rows), first, pages, SamplingParams(0.9, 0.6, 1), 4), stream])
-    return [*batches, [Entry([5], 100, stream_pages, SamplingParams())]]
+        state = StateSlots(2, {first + 1: 3, first + rows: 4})
+        prompt = Entry(range(rows), first, pages, SamplingParams(0.9, 0.6, 1), 4, state)
+        batches.append([prompt, stream])
+    # Its state is the last prompt's, so that the result shows whether that was written rightly.
+    alone = Entry([5], 100, stream_pages, SamplingParams(), state=StateSlots(4, {101: 1}))
+    return [*batches, [alone]]
 
 
 def _check(
@@ -161,11 +165,15 @@ def _results(
     pages = 1 + max(page for entries in batches for entry in entries for page in entry.table)
     shape = (pages, program.layers, program.kv_heads, 2, BLOCK_TOKENS, program.head_dim)
     kv = to_rows(torch.randn(shape, generator=generator), kv_dtype).to(device)
+    states = None
+    if floats := program.cache.state_floats:
+        states = (0.1 * torch.randn(5, floats, generator=generator)).to(device)
     most = max(len(Batch(entries)) for entries in batches)
     workspace = backend.workspace(Capacity(most, most, max(map(len, batches)), most))
     outputs: list[Tensor] = []
     tokens: list[int] = []
-    for batch in map(Batch, batches):
+    for entries in batches:
+        batch = Batch(entries, states=states)
         for value in program.inputs:
             workspace.view(value).copy_(torch.randn(most, value.width, generator=generator))
         run_whole(backend, workspace, batch, kv)

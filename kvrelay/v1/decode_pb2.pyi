@@ -43,6 +43,7 @@ class DecodeRequest(_message.Message):
     GRAMMAR_FIELD_NUMBER: _builtins.int
     TOP_PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
+    FORK_POINTS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     max_tokens: _builtins.int
     """The limit on output tokens, the emitted ones included. The node also stops, with
@@ -96,6 +97,12 @@ class DecodeRequest(_message.Message):
     def prefill(self) -> Global___PrefillTarget:
         """Where to get the prompt's KV. If unset, the decode node computes it."""
 
+    @_builtins.property
+    def fork_points(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Positions at which later prompts are likely to part from this one, such as the end of its system
+        message. A model with recurrent layers keeps snapshots of its state there, for the first few.
+        """
+
     def __init__(
         self,
         *,
@@ -117,10 +124,11 @@ class DecodeRequest(_message.Message):
         grammar: _builtins.str = ...,
         top_prompt_logprobs: _builtins.int | None = ...,
         tenant: _builtins.bytes = ...,
+        fork_points: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "_top_prompt_logprobs", b"_top_prompt_logprobs", "expected", b"expected", "prefill", b"prefill", "sampling", b"sampling", "top_logprobs", b"top_logprobs", "top_prompt_logprobs", b"top_prompt_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "_top_prompt_logprobs", b"_top_prompt_logprobs", "age_seconds", b"age_seconds", "cache_salt", b"cache_salt", "emitted_token_ids", b"emitted_token_ids", "expected", b"expected", "expected_seconds", b"expected_seconds", "grammar", b"grammar", "max_stall_seconds", b"max_stall_seconds", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "prefill", b"prefill", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "tenant", b"tenant", "top_logprobs", b"top_logprobs", "top_prompt_logprobs", b"top_prompt_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "_top_prompt_logprobs", b"_top_prompt_logprobs", "age_seconds", b"age_seconds", "cache_salt", b"cache_salt", "emitted_token_ids", b"emitted_token_ids", "expected", b"expected", "expected_seconds", b"expected_seconds", "fork_points", b"fork_points", "grammar", b"grammar", "max_stall_seconds", b"max_stall_seconds", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "prefill", b"prefill", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "tenant", b"tenant", "top_logprobs", b"top_logprobs", "top_prompt_logprobs", b"top_prompt_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__top_logprobs: _TypeAlias = _typing.Literal["top_logprobs"]  # noqa: Y015
     _WhichOneofArgType__top_logprobs: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs"]  # noqa: Y015

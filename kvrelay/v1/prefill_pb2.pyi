@@ -216,6 +216,7 @@ class PrefillRequest(_message.Message):
     FROM_LINK_FIELD_NUMBER: _builtins.int
     GROUP_BEGINS_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
+    FORK_POINTS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     held_tokens: _builtins.int
     """The caller already holds the KV of this many leading tokens, so it is not sent."""
@@ -254,6 +255,10 @@ class PrefillRequest(_message.Message):
         field sends that too, so the caller must accept either.
         """
 
+    @_builtins.property
+    def fork_points(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """As in DecodeRequest."""
+
     def __init__(
         self,
         *,
@@ -269,10 +274,11 @@ class PrefillRequest(_message.Message):
         from_link: _builtins.bool = ...,
         group_begins: _abc.Iterable[_builtins.int] | None = ...,
         tenant: _builtins.bytes = ...,
+        fork_points: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expected", b"expected"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_seconds", b"age_seconds", "cache_salt", b"cache_salt", "chain", b"chain", "dtype", b"dtype", "expected", b"expected", "from_link", b"from_link", "group_begins", b"group_begins", "held_tokens", b"held_tokens", "priority", b"priority", "request_id", b"request_id", "tenant", b"tenant", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_seconds", b"age_seconds", "cache_salt", b"cache_salt", "chain", b"chain", "dtype", b"dtype", "expected", b"expected", "fork_points", b"fork_points", "from_link", b"from_link", "group_begins", b"group_begins", "held_tokens", b"held_tokens", "priority", b"priority", "request_id", b"request_id", "tenant", b"tenant", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -316,21 +322,25 @@ class PrefillResponse(_message.Message):
 
     CHUNK_FIELD_NUMBER: _builtins.int
     COMMIT_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def chunk(self) -> Global___KvChunk: ...
     @_builtins.property
     def commit(self) -> Global___Commit: ...
+    @_builtins.property
+    def state(self) -> Global___StateChunk: ...
     def __init__(
         self,
         *,
         chunk: Global___KvChunk | None = ...,
         commit: Global___Commit | None = ...,
+        state: Global___StateChunk | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "commit", b"commit", "event", b"event"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "commit", b"commit", "event", b"event", "state", b"state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "commit", b"commit", "event", b"event"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "commit", b"commit", "event", b"event", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["chunk", "commit"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["chunk", "commit", "state"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 
@@ -419,6 +429,47 @@ class KvChunk(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__group) -> _WhichOneofReturnType__group | None: ...
 
 Global___KvChunk: _TypeAlias = KvChunk  # noqa: Y015
+
+@_typing.final
+class StateChunk(_message.Message):
+    """A piece of a recurrent layer's state, which such a layer sends in place of KV. All of the state is
+    sent, in order, whatever the caller holds. It is never rounded, since errors in it would last.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LAYER_FIELD_NUMBER: _builtins.int
+    POSITION_FIELD_NUMBER: _builtins.int
+    FLOATS_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    CHECKSUM_FIELD_NUMBER: _builtins.int
+    layer: _builtins.int
+    position: _builtins.int
+    """The state is that of the tokens before this position, which are all of the request's."""
+    data: _builtins.bytes
+    """Little-endian float32."""
+    checksum: _builtins.int
+    """XXH3-64 of data, with seed 0."""
+    @_builtins.property
+    def floats(self) -> Global___Range:
+        """Which of the layer's floats these are. The ops of the layer define their order."""
+
+    def __init__(
+        self,
+        *,
+        layer: _builtins.int = ...,
+        position: _builtins.int = ...,
+        floats: Global___Range | None = ...,
+        data: _builtins.bytes = ...,
+        checksum: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["floats", b"floats"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "data", b"data", "floats", b"floats", "layer", b"layer", "position", b"position"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StateChunk: _TypeAlias = StateChunk  # noqa: Y015
 
 @_typing.final
 class Commit(_message.Message):

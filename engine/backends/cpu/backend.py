@@ -66,6 +66,8 @@ class NativeBackend:
         self._graph = _native.Graph(
             build, buffers, program.layers, program.kv_heads, program.head_dim
         )
+        for layer, shape in program.cache.shapes.items():
+            self._graph.set_shape(layer, *shape)
         self._operands: list[Any] = []  # the graph points into these
         for instruction in fuse(program):
             args = {name: bind(arg) for name, arg in instruction.args.items()}
@@ -98,7 +100,8 @@ class NativeWorkspace:
             self._kv_bytes = kv.view(torch.uint8).numpy()
             self._kv_type = _KV_TYPES[kv.dtype]
             self._kv = kv
-        self._native.load(batch, self._kv_bytes, self._kv_type)
+        states = None if batch.states is None else batch.states.numpy()
+        self._native.load(batch, self._kv_bytes, self._kv_type, states)
 
     def run(self, ops: range, rows: range, heads: range) -> None:
         self._native.run(ops, rows, heads)

@@ -22,7 +22,7 @@ def run(
     op: str, context: LaunchContext, batch: Batch, /, out: Tensor | None = None, **args: Any
 ) -> None:
     """Computes an op into `out`. One that this file does not replace runs as the reference's."""
-    plain = reference.ForwardContext(batch, context.kv, range(len(batch)))
+    plain = reference.ForwardContext(batch, context.kv, range(len(batch)), context.kv_shapes)
     if op in _REPLACED:
         result = _REPLACED[op](context, **args)
     else:
@@ -67,7 +67,7 @@ def attention(
     context: reference.ForwardContext, queries: Tensor, layer: int, scale: float, window: int
 ) -> Tensor:
     """Attends to a piece of the past at a time, since all the scores may not fit a card."""
-    _, _, kv_heads, _, page, dim = context.kv.shape
+    _, kv_heads, _, page, dim = context.units(layer).shape
     out = torch.empty_like(queries)
     for first, (rows, positions, table) in zip(
         context.batch.firsts, context.sequences(layer), strict=True

@@ -209,7 +209,13 @@ class GpuWorkspace:
     def _context(self) -> LaunchContext:
         kv = self._kv
         return LaunchContext(
-            self._device, self._bound.dtype, kv, self._inputs, self._shape, self._columns_of(kv)
+            self._device,
+            self._bound.dtype,
+            kv,
+            self._inputs,
+            self._shape,
+            self._columns_of(kv),
+            self._bound.program.cache.shapes,
         )
 
     def _wait(self) -> None:

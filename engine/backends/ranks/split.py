@@ -53,6 +53,9 @@ def split_program(program: Program, rank: int, ranks: int) -> Shard:
 
 def check_fit(program: Program, ranks: int) -> None:
     """Raises SetupError, with the sizes that do fit, if a program cannot go over `ranks`."""
+    if program.cache.states or program.cache.shapes:
+        what = "recurrent layers" if program.cache.states else "heads of two shapes"
+        raise SetupError(f"--tensor-parallel-size must be 1 for a model with {what}.")
     widths = []  # of each MLP and expert
     for instruction in program.instructions:
         sharding = spec_of(instruction).sharding

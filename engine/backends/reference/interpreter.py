@@ -69,7 +69,8 @@ class InterpreterWorkspace:
         self._kv = kv
 
     def run(self, ops: range, rows: range, heads: range) -> None:
-        context = reference.ForwardContext(self._batch, self._kv, rows)
+        shapes = self._backend.program.cache.shapes
+        context = reference.ForwardContext(self._batch, self._kv, rows, shapes)
         for index in ops:
             instruction = self._backend.program.instructions[index]
             spec = OPS[instruction.op]

@@ -42,6 +42,8 @@ class IpexBackend(Interpreter):
     name = IPEX
 
     def __init__(self, program: Program, source: Source, precision: Precision) -> None:
+        if program.cache.states:
+            raise SetupError("--kernels ipex does not run models with recurrent layers.")
         check_installed(precision)
         self._paged = importlib.import_module(_PACKAGE).llm.modules.PagedAttention
         self._dtype = DTYPES[precision.dtype]

@@ -4,16 +4,18 @@ Activations are float32 [rows, width]. The KV cache is [unit, layer, head, 2, po
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.graph.batch import Batch
+from engine.graph.batch import ZERO_STATE, Batch
+from engine.graph.cache_layout import KvShape
 from engine.kv import int8_rows
+from engine.kv.spec import layer_view
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class ForwardContext:
     batch: Batch
     kv: Tensor
     rows: range
+    shapes: Mapping[int, KvShape] = field(default_factory=dict)  # as in CacheLayout
 
     @property
     def has_int8_kv(self) -> bool:
@@ -32,9 +35,12 @@ class ForwardContext:
     def head_dim(self) -> int:
         return self.kv.shape[-1] - (int8_rows.SCALE_BYTES if self.has_int8_kv else 0)
 
+    def dim_of(self, layer: int) -> int:
+        return self.shapes[layer].dim if self.shapes else self.head_dim
+
     def units(self, layer: int) -> Tensor:
         """Returns the view [unit, head, 2, position, dim] that the layer's tables index."""
-        return self.kv[:, layer % self.kv.shape[1]]
+        return layer_view(self.kv, layer, self.shapes.get(layer))
 
     def sequences(self, layer: int = 0) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Yields each sequence's rows of the operands, their positions, and the layer's table."""
@@ -49,6 +55,28 @@ class ForwardContext:
                     torch.arange(begin, end, device=device) + first - starts[s],
                     torch.tensor(tables[s], device=device),
                 )
+
+    def state_runs(self, offset: int, floats: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Yields runs of one sequence's rows of the operands, with the state before and after each.
+
+        The op must fill the state after a run before it takes the next. It may be the state before.
+        """
+        batch = self.batch
+        assert batch.states is not None
+        states = batch.states[:, offset : offset + floats]
+        starts = batch.starts.tolist()
+        targets = batch.state_targets.tolist()
+        for s, source in enumerate(batch.state_sources.tolist()):
+            begin, end = max(starts[s], self.rows.start), min(starts[s + 1], self.rows.stop)
+            final = targets[starts[s + 1] - 1]
+            before = source if begin == starts[s] else targets[begin - 1] or final
+            for row in range(begin, end):
+                if targets[row] != ZERO_STATE or row + 1 == end:
+                    after = targets[row] or final
+                    rows = slice(begin - self.rows.start, row + 1 - self.rows.start)
+                    yield rows, states[before], states[after]
+                    begin = row + 1
+                    before = after
 
 
 def embed(context: ForwardContext, table: Tensor) -> Tensor:
@@ -135,8 +163,8 @@ def rope(context: ForwardContext, x: Tensor, angles: Tensor, interleaved: bool) 
 
 
 def store_kv(context: ForwardContext, keys: Tensor, values: Tensor, layer: int) -> None:
-    _, _, heads, _, unit, _ = context.kv.shape
-    both = torch.stack([x.reshape(-1, heads, context.head_dim) for x in (keys, values)], 2)
+    _, heads, _, unit, _ = context.units(layer).shape
+    both = torch.stack([x.reshape(len(x), heads, -1) for x in (keys, values)], 2)
     if context.has_int8_kv:
         both = int8_rows.quantize(both.movedim(0, 2)).movedim(2, 0)
     else:
@@ -162,7 +190,7 @@ def attention(
         both = context.units(layer)[table[past // unit], :, :, past % unit].movedim(0, 2)
         both = int8_rows.dequantize(both) if context.has_int8_kv else both.float()
         keys, values = both[None].unbind(2)  # each [1, head, position, dim]
-        heads = queries[rows].reshape(1, len(positions), -1, context.head_dim).transpose(1, 2)
+        heads = queries[rows].reshape(1, len(positions), -1, context.dim_of(layer)).transpose(1, 2)
         # An explicit mask, because is_causal is wrong after a cached prefix.
         seen = (past <= positions[:, None]) & (past > positions[:, None] - reach)
         mixed = functional.scaled_dot_product_attention(

@@ -17,7 +17,8 @@ number is little-endian.
                     zeros, up to the size of the header
 
 A Full or Window section is [head, 2, position, row], as in either cache. A State section is a
-recurrent layer's tensors after the block's last token, end to end.
+recurrent layer's tensors after the block's last token, end to end, in float32. The State
+group comes last, and has a file only for the blocks at which a snapshot was taken.
 """
 
 import hashlib
@@ -30,7 +31,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from engine.graph.cache_layout import CacheGroup, Full, Window
+from engine.graph.cache_layout import Full, State, Window
 from engine.kv.spec import CacheSpec
 from engine.weights.formats.precision import Precision
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, KEY_VERSION
@@ -41,7 +42,7 @@ _MAGIC = b"kvrelKV\0"
 _HEADER = struct.Struct("<8sII16s16sQHHI")
 _SECTION = struct.Struct("<QQQ")
 _HEADER_ALIGNMENT = 4096  # so that the sections can be mapped, or read past the page cache
-_KIND_CODES = {Full: 0, Window: 1}
+_KIND_CODES = {Full: 0, Window: 1, State: 2}
 
 Bytes = NDArray[np.uint8]
 
@@ -52,6 +53,15 @@ class Entry(NamedTuple):
     key: bytes
     block: int  # its index in the prompt
     group: int
+
+
+class _FileGroup(NamedTuple):
+    """What each file of one cache group holds."""
+
+    kind: int
+    layers: tuple[int, ...]
+    heads: int
+    section_bytes: int
 
 
 def precision_name(precision: Precision, wire_dtype: str) -> str:
@@ -68,6 +78,7 @@ class Namespace:
 
     description: str  # JSON, which is also written beside the files
     digest: bytes
+    state_group: int | None = None  # the index of the State group, if the model has one
 
     @classmethod
     def of(cls, fingerprint: Fingerprint, precision: str, spec: CacheSpec) -> Self:
@@ -81,10 +92,11 @@ class Namespace:
             "weights": fingerprint.weights,
             "precision": precision,
             "kv_dtype": str(spec.dtype).removeprefix("torch."),
-            "groups": [_describe_group(group, spec) for group in spec.layout.groups],
+            "groups": [group._asdict() for group in _file_groups(spec)],
         }
         description = json.dumps(fields, sort_keys=True)
-        return cls(description, hashlib.sha256(description.encode()).digest()[:16])
+        digest = hashlib.sha256(description.encode()).digest()[:16]
+        return cls(description, digest, len(spec.layout.groups) if spec.state_bytes else None)
 
 
 class FileFormat:
@@ -93,16 +105,20 @@ class FileFormat:
     def __init__(self, namespace: Namespace, spec: CacheSpec) -> None:
         self.namespace = namespace
         self.layout = spec.layout
-        self._section_bytes = _section_bytes(spec)
+        self._groups = _file_groups(spec)
+
+    def new_buffers(self) -> list[Bytes]:
+        """Allocates room for one file of each group."""
+        return [self.new_buffer(group) for group in range(len(self._groups))]
 
     def new_buffer(self, group: int) -> Bytes:
         """Allocates room for one of the group's files."""
-        size = self._header_bytes(group) + self._num_sections(group) * self._section_bytes
-        return np.empty(size, np.uint8)
+        size = self._num_sections(group) * self._groups[group].section_bytes
+        return np.empty(self._header_bytes(group) + size, np.uint8)
 
     def sections(self, group: int, file: Bytes) -> Bytes:
         """Returns a view of a file's KV, [layer, byte]."""
-        return file[self._header_bytes(group) :].reshape(-1, self._section_bytes)
+        return file[self._header_bytes(group) :].reshape(self._num_sections(group), -1)
 
     def seal(self, entry: Entry, file: Bytes) -> None:
         """Writes the header of a file whose sections are filled."""
@@ -115,7 +131,7 @@ class FileFormat:
         return file[: len(header)].tobytes() == header
 
     def _header(self, entry: Entry, file: Bytes) -> bytes:
-        group = self.layout.groups[entry.group]
+        group = self._groups[entry.group]
         size = self._header_bytes(entry.group)
         header = _HEADER.pack(
             _MAGIC,
@@ -125,7 +141,7 @@ class FileFormat:
             entry.key,
             (entry.block + 1) * BLOCK_TOKENS,
             entry.group,
-            _KIND_CODES[type(group.kind)],
+            group.kind,
             len(group.layers),
         )
         for layer, section in zip(group.layers, self.sections(entry.group, file), strict=True):
@@ -133,21 +149,20 @@ class FileFormat:
         return header.ljust(size, b"\0")
 
     def _num_sections(self, group: int) -> int:
-        return len(self.layout.groups[group].layers)
+        return len(self._groups[group].layers)
 
     def _header_bytes(self, group: int) -> int:
         used = _HEADER.size + self._num_sections(group) * _SECTION.size
         return -(-used // _HEADER_ALIGNMENT) * _HEADER_ALIGNMENT
 
 
-def _section_bytes(spec: CacheSpec) -> int:
-    return BLOCK_TOKENS * spec.full_token_bytes // spec.layers
-
-
-def _describe_group(group: CacheGroup, spec: CacheSpec) -> dict[str, object]:
-    return {
-        "kind": _KIND_CODES[type(group.kind)],
-        "layers": group.layers,
-        "heads": spec.heads,
-        "section_bytes": _section_bytes(spec),
-    }
+def _file_groups(spec: CacheSpec) -> list[_FileGroup]:
+    groups = []
+    for group in spec.layout.groups:
+        first = group.layers[0]
+        size = BLOCK_TOKENS * spec.layer_token_bytes(first)
+        heads = spec.shape_of(first).heads
+        groups.append(_FileGroup(_KIND_CODES[type(group.kind)], group.layers, heads, size))
+    if layers := tuple(spec.layout.state_parts):  # which a model makes all of one size
+        groups.append(_FileGroup(_KIND_CODES[State], layers, 0, spec.state_bytes // len(layers)))
+    return groups

@@ -21,6 +21,7 @@ from typing import Self
 import xxhash
 
 from engine.kv.store.file_format import FORMAT_VERSION, Entry, Namespace
+from kvrelay.internal.scheduling.stored_prefixes import short_key, snapshot_key
 
 _FILE_NAME = re.compile(r"([0-9a-f]{32})-([0-9]+)-([0-9]+)\.kv")
 _USAGE = struct.Struct("<QQQQ")
@@ -66,6 +67,12 @@ class Folder:
     def is_own(self, path: str) -> bool:
         """Says whether a file is in this node's namespace."""
         return path.startswith(str(self._own))
+
+    def announced_key(self, entry: Entry) -> int | None:
+        """Returns what tells routers of a file of this namespace, if they are told of it."""
+        if entry.group == self._namespace.state_group:
+            return snapshot_key(entry.key)
+        return None if entry.group else short_key(entry.key)
 
     def create(self) -> None:
         """Makes the folders down to the namespace's, for this user alone."""

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from engine.kv.store.faults import DELETED, Faults
 from engine.kv.store.file_format import Bytes, Entry
 from engine.kv.store.folder import Folder, Usage, open_private
-from kvrelay.internal.scheduling.stored_prefixes import StoredKeys, short_key
+from kvrelay.internal.scheduling.stored_prefixes import StoredKeys
 
 _MOST_VICTIMS = 1 << 16  # that one count of the folder lines up for eviction
 # The store stops growing when the disk has only the lesser of these left.
@@ -100,8 +100,8 @@ class LruFiles:
             raise
         if not replaces:
             self._count_change(len(content), 1)
-        if entry.group == 0:
-            self._keys.update(added=[short_key(entry.key)])
+        if (key := self._folder.announced_key(entry)) is not None:
+            self._keys.update(added=[key])
 
     def make_room(self, size: int) -> None:
         """Evicts until `size` more bytes fit, or raises NoRoomError."""
@@ -158,8 +158,9 @@ class LruFiles:
             return
         path.unlink()
         self._count_change(-stat.st_size, -1)
-        if victim.entry.group == 0 and self._folder.is_own(victim.path):
-            self._keys.update(removed=[short_key(victim.entry.key)])
+        key = self._folder.announced_key(victim.entry)
+        if key is not None and self._folder.is_own(victim.path):
+            self._keys.update(removed=[key])
 
     def _count_change(self, size: int, num_files: int) -> None:
         usage = self.usage

@@ -75,7 +75,7 @@ class Reader:
         """Counts the leading blocks that a node would have, with its own first `begin`.
 
         With `windows_only`, layers with a window need only the last one. Otherwise every layer
-        needs every block.
+        needs every block. Recurrent layers need a snapshot after the last.
         """
         if begin >= len(keys) or self._overdue:
             return begin
@@ -107,8 +107,7 @@ class Reader:
         self, unread: Iterator[Entry], missing: set[Entry], destination: _Destination
     ) -> int:
         """Reads entries until none is left or the disk hangs. Returns the bytes that were good."""
-        groups = range(len(self._format.layout.groups))
-        buffers = [self._format.new_buffer(group) for group in groups]
+        buffers = self._format.new_buffers()
         size = 0
         for entry in unread:
             file = buffers[entry.group]
@@ -136,6 +135,7 @@ class Reader:
 
     def _find(self, keys: Keys, begin: int, windows_only: bool) -> int:
         groups = self._format.layout.groups
+        state_group = self._format.namespace.state_group
         # For each group, the start of the run of stored blocks that reaches the current one.
         run_starts = [0] * len(groups)
         found = begin
@@ -147,7 +147,9 @@ class Reader:
                     return found
                 run_starts[index] = block + 1
             end = (block + 1) * BLOCK_TOKENS
-            if all(run_starts[i] <= group.kind.first_block(end) for i, group in enumerate(groups)):
+            if any(run_starts[i] > group.kind.first_block(end) for i, group in enumerate(groups)):
+                continue
+            if state_group is None or self._has(Entry(keys[block], block, state_group)):
                 found = block + 1
         return found
 

@@ -7,7 +7,7 @@ from engine.kv.store.faults import Faults
 from engine.kv.store.folder import Folder, Usage
 from engine.kv.store.lru_files import LruFiles
 from engine.kv.store.writer import Writer
-from kvrelay.internal.scheduling.stored_prefixes import StoredKeys, is_landmark, short_key
+from kvrelay.internal.scheduling.stored_prefixes import StoredKeys, is_landmark
 
 _POLL_SECONDS = 0.25
 _MOST_SHARE = 0.005  # of one thread's time that goes on listing the folder
@@ -57,12 +57,13 @@ class Scanner:
         num_files = 0
         for file, entry in self._folder.walk():
             num_files += 1
-            if entry.group or not self._folder.is_own(file.path):
+            key = self._folder.announced_key(entry)
+            if key is None or not self._folder.is_own(file.path):
                 continue
-            if is_landmark(entry.block):
-                landmarks.add(short_key(entry.key))
+            if is_landmark(entry.block) or entry.group:  # snapshots are few, and all are told
+                landmarks.add(key)
             elif len(others) < _MOST_EXACT_BLOCKS:
-                others.add(short_key(entry.key))
+                others.add(key)
         found = landmarks | others if len(others) < _MOST_EXACT_BLOCKS else landmarks
         self._keys.update(added=found, removed=before - found)
 

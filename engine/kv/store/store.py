@@ -57,7 +57,7 @@ class KvStore:
             return None
         if not settings.enable_prefix_caching:
             raise SetupError("--kv-store-dir needs prefix caching. Leave out one of the two flags.")
-        block_bytes = BLOCK_TOKENS * spec.full_token_bytes
+        block_bytes = BLOCK_TOKENS * spec.full_token_bytes + spec.state_bytes
         if settings.kv_store_bytes < block_bytes:  # it would evict all that is stored
             raise SetupError(
                 f"--kv-store-dir cannot hold one block of {format_size(block_bytes)} in"

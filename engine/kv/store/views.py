@@ -3,8 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 import torch
+from torch import Tensor
 
 from engine.kv.paged import PagedKv
+from engine.kv.spec import CacheSpec
 from engine.kv.static import StaticKv
 from engine.kv.store.file_format import Bytes
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
@@ -14,19 +16,28 @@ BlockView = list[Bytes]
 
 
 def in_slot(kv: StaticKv, slot: int, block: int, group: int) -> BlockView:
-    layout = kv.spec.layout
-    layers = layout.groups[group].layers
-    first = layout.cache_layer(layers[0])
-    positions = slice(block * BLOCK_TOKENS, (block + 1) * BLOCK_TOKENS)
-    return [_as_bytes(kv)[slot, first : first + len(layers), :, :, positions]]
+    layers = kv.spec.layout.groups[group].layers
+    first = kv.spec.layout.cache_layer(layers[0])
+    whole = _layers(kv.spec, group, _as_bytes(kv.tensor)[slot, first:], len(layers))
+    return [whole[:, :, :, block * BLOCK_TOKENS : (block + 1) * BLOCK_TOKENS]]
 
 
 def in_pages(kv: PagedKv, pages: Sequence[int], group: int) -> BlockView:
     """`pages` has one page for each of the group's columns. The last may be partly empty."""
     layout = kv.spec.layout
     num_layers = len(layout.groups[group].layers)
-    memory = _as_bytes(kv)
-    return [memory[page, : num_layers - i * layout.page_layers] for i, page in enumerate(pages)]
+    most = layout.page_layers // layout.groups[group].span
+    memory = _as_bytes(kv.tensor)
+    return [
+        _layers(kv.spec, group, memory[page], min(most, num_layers - i * most))
+        for i, page in enumerate(pages)
+    ]
+
+
+def in_states(kv: PagedKv | StaticKv, state_slot: int) -> BlockView:
+    """Returns a slot of recurrent state, as [layer, byte]."""
+    assert kv.states is not None
+    return [_as_bytes(kv.states)[state_slot].reshape(len(kv.spec.layout.states), -1)]
 
 
 def copy_out(view: BlockView, sections: Bytes) -> None:
@@ -47,6 +58,16 @@ def _pairs(view: BlockView, sections: Bytes) -> Iterator[tuple[Bytes, Bytes]]:
         first += len(run)
 
 
-def _as_bytes(kv: PagedKv | StaticKv) -> Bytes:
+def _layers(spec: CacheSpec, group: int, cache_layers: Bytes, count: int) -> Bytes:
+    """Views a unit's leading cache layers as `count` of the group's layers, in their own shape."""
+    members = spec.layout.groups[group]
+    heads = spec.shape_of(members.layers[0]).heads
+    positions = cache_layers.shape[-2]
+    size = positions * spec.layer_token_bytes(members.layers[0])
+    runs = cache_layers[: count * members.span].reshape(count, -1)
+    return runs[:, :size].reshape(count, heads, 2, positions, -1)
+
+
+def _as_bytes(tensor: Tensor) -> Bytes:
     """In NumPy, which copies without the GIL and starts no threads."""
-    return kv.tensor.view(torch.uint8).numpy()
+    return tensor.view(torch.uint8).numpy()

@@ -49,7 +49,7 @@ class Writer:
         self._files = files
         self._damaged = damaged
         self._faults = faults
-        self._buffers = [format.new_buffer(group) for group in range(len(format.layout.groups))]
+        self._buffers = format.new_buffers()
         self._queue: dict[Hashable, Callable[[], None]] = {}
         self._node_computes: Callable[[], bool] = lambda: False
         self._rests_until = 0.0
@@ -130,13 +130,17 @@ class Writer:
     def _save_blocks(self, keys: Keys, source: Source) -> bool:
         """Saves from the first block on, and says whether it got to the last.
 
-        A window may have gaps, since a decode node neither gets nor keeps all of one.
+        A window may have gaps, since a decode node neither gets nor keeps all of one. Few blocks
+        have a snapshot of recurrent state.
         """
+        state_group = self._format.namespace.state_group
         for block, key in enumerate(keys):
             for index, group in enumerate(self._format.layout.groups):
                 is_saved = self._save_entry(Entry(key, block, index), source)
                 if not is_saved and isinstance(group.kind, Full):
                     return False
+            if state_group is not None:
+                self._save_entry(Entry(key, block, state_group), source)
         return True
 
     def _save_entry(self, entry: Entry, source: Source) -> bool:

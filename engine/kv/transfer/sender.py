@@ -1,4 +1,4 @@
-"""Cuts a layer of the static cache into chunks for the wire."""
+"""Cuts a layer of the static cache into chunks for the wire: its KV, or its recurrent state."""
 
 from collections.abc import Iterator
 
@@ -36,4 +36,21 @@ def layer_chunks(kv: Tensor, layer: int, first: int, *, as_int8: bool) -> Iterat
         chunk.data = data
         chunk.scales = scales
         chunk.checksum = checksum(data, scales)
+        yield response
+
+
+def state_chunks(state: Tensor, layer: int, position: int) -> Iterator[PrefillResponse]:
+    """Yields the messages for a recurrent layer's floats, which are its state at `position`."""
+    floats = state.numpy()
+    step = _CHUNK_BYTES // floats.itemsize
+    for start in range(0, len(floats), step):
+        data = floats[start : start + step].tobytes()
+        response = PrefillResponse()
+        chunk = response.state
+        chunk.layer = layer
+        chunk.position = position
+        chunk.floats.begin = start
+        chunk.floats.end = min(start + step, len(floats))
+        chunk.data = data
+        chunk.checksum = checksum(data)
         yield response

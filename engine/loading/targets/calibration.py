@@ -11,11 +11,12 @@ from functools import partial
 from engine.backends.cpu import _native
 from engine.full_pass import TILE_ROWS
 from engine.graph.backend import Backend, Capacity, run_whole
-from engine.graph.batch import Batch, Entry, SamplingParams
+from engine.graph.batch import Entry, SamplingParams
 from engine.graph.ops import cost_of
 from engine.graph.plan import Stage, StageKind
 from engine.kv.paged import PagedKv
 from engine.kv.spec import CacheSpec
+from engine.kv.states import trial_batch
 from engine.speed import Speedometer, guess_from_rates
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 
@@ -34,7 +35,8 @@ def time_layers(
     cache = PagedKv(cache_spec.without_windows(), num_pages)
     workspace = backend.workspace(Capacity(rows, rows, sequences=1, samples=1))
 
-    step = partial(run_whole, backend, workspace, Batch([Entry([0], 0, [0], SamplingParams())]))
+    one_token = trial_batch(cache_spec.layout, Entry([0], 0, [0], SamplingParams()))
+    step = partial(run_whole, backend, workspace, one_token)
     steps: list[float] = []
     deadline = time.perf_counter() + _STEP_SECONDS
     while len(steps) < 2 or (len(steps) < 20 and time.perf_counter() < deadline):
@@ -44,12 +46,12 @@ def time_layers(
     tokens = [index % backend.program.output.width for index in range(rows)]
     # The context is the tokens' own pages over and over, so that it takes no memory.
     table = [index % num_pages for index in range(_CONTEXT // BLOCK_TOKENS + num_pages)]
-    workspace.load(Batch([Entry(tokens, _CONTEXT, table)]), cache.tensor)
+    workspace.load(trial_batch(cache_spec.layout, Entry(tokens, _CONTEXT, table)), cache.tensor)
     rates: dict[StageKind, list[float]] = {StageKind.ROWS: [], StageKind.ATTENTION: []}
     deadline = time.perf_counter() + _LAYERS_SECONDS
     for stage in backend.plan.stages:
         has_enough = len(rates[StageKind.ROWS]) > _LEAST_LAYERS and time.perf_counter() > deadline
-        if has_enough or stage.kind is StageKind.SAMPLES:
+        if (has_enough and rates[StageKind.ATTENTION]) or stage.kind is StageKind.SAMPLES:
             break
         run = partial(workspace.run, stage.ops, range(rows), range(backend.program.kv_heads))
         rates[stage.kind].append(_core_seconds(run, pool) / _flops(backend, stage, rows))

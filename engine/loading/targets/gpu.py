@@ -11,8 +11,9 @@ from engine.backends.gpu.weights import weight_bytes
 from engine.devices.choice import unusable
 from engine.devices.diagnosis import why_unusable
 from engine.graph.backend import Backend, Capacity, run_whole
-from engine.graph.batch import NO_TOKEN, Batch, Entry, SamplingParams
+from engine.graph.batch import NO_TOKEN, Entry, SamplingParams
 from engine.kv.spec import CacheSpec
+from engine.kv.states import trial_batch
 from engine.loading.gpu_budget import GpuMemory, plan_gpu_budget, staging_blocks
 from engine.loading.host import Host
 from engine.loading.kernel_sets import GpuKernels
@@ -195,7 +196,8 @@ class _Trial:
         vocabulary = self._backend.program.output.width
         # Different tokens, since equal ones would all choose the same experts.
         prompt = [n % vocabulary for n in range(tokens)]
-        batch = Batch([Entry(prompt, 0, range(self._cache.num_pages), SamplingParams())])
+        entry = Entry(prompt, 0, range(self._cache.num_pages), SamplingParams())
+        batch = trial_batch(self._cache.spec.layout, entry, self._cache.tensor.device)
         run_whole(self._backend, self._workspace, batch, self._cache.tensor)
         if NO_TOKEN in batch.sampled:
             raise SetupError(

@@ -4,7 +4,6 @@ import math
 from typing import NamedTuple
 
 from kvrelay.v1.node_pb2 import DecodeLoad, PrefillLoad
-from kvrelay.v1.prefill_pb2 import KvChunk
 
 _GUESSED_LINK_BYTES_PER_SECOND = 1e9
 _LINK_MEMORY_SECONDS = 2.0  # of transfer, over which a measurement fades
@@ -53,9 +52,3 @@ class LinkTimings:
         measured = link.seconds / link.tokens
         faded = 1 - math.exp((link.at - now) / _LINK_FADE_SECONDS) if self._fades else 0
         return measured * math.pow(min(1, self._guess / measured), faded)
-
-
-def tokens_in(chunk: KvChunk, layers: int, heads: int) -> float:
-    """Measures a chunk in tokens that have KV in every layer and head."""
-    share = (chunk.heads.end - chunk.heads.begin) / (layers * heads)
-    return share * (chunk.positions.end - chunk.positions.begin)

@@ -23,6 +23,11 @@ def short_key(key: bytes) -> int:
     return int.from_bytes(key[:8], "little")
 
 
+def snapshot_key(key: bytes) -> int:
+    """Names the snapshot of recurrent state after a block: its short key with every bit flipped."""
+    return short_key(key) ^ (1 << 64) - 1
+
+
 def is_landmark(block_index: int) -> bool:
     return (block_index + 1) % _LANDMARK_BLOCKS == 0
 

@@ -17,6 +17,18 @@ class Windows(NamedTuple):
     def of(cls, message: SlidingWindow) -> Self:
         return cls(message.tokens, message.share)
 
+    @classmethod
+    def of_state(cls) -> Self:
+        """Describes recurrent layers, which to a prefix cache are a window that takes no pages.
+
+        A prefix is usable only if its last block has a snapshot, whose key is the window's key.
+        """
+        return cls(size=1, share=0.0)
+
+    @property
+    def is_state(self) -> bool:
+        return self.size > 0 and not self.share
+
     def message(self) -> SlidingWindow:
         return SlidingWindow(tokens=self.size, share=self.share)
 

@@ -9,12 +9,12 @@ import torch
 
 from engine import full_pass
 from engine.graph.backend import Capacity, run_whole
-from engine.graph.batch import Batch, Entry, SamplingParams
+from engine.graph.batch import ZERO_STATE, Batch, Entry, SamplingParams, StateSlots
 from engine.kv.paged import PagedKv
 from engine.kv.spec import CacheSpec
 from engine.kv.static import StaticKv
 from engine.kv.transfer.receiver import Receiver
-from engine.kv.transfer.sender import layer_chunks
+from engine.kv.transfer.sender import layer_chunks, state_chunks
 from engine.loading.loader import load_model
 from engine.loading.opened_model import OpenedModel
 from engine.models import ARCHITECTURES, record_model
@@ -36,24 +36,34 @@ def decoded_logits(backend, cached=(), shape=None):
     program, split = backend.program, len(TOKENS) - sum(STEPS)
     shape = shape or CacheSpec.of(program, torch.float32)
     columns = shape.layout.num_columns
-    static, paged = StaticKv(shape, 512, 2), PagedKv(shape, 15 * columns)
+    static, paged = StaticKv(shape, 512, 2, state_slots=1), PagedKv(shape, 15 * columns, 1)
     paged.tensor.fill_(torch.nan)  # so that a kernel that reads before a window is found out
     for first, stop in itertools.pairwise([0, *cached, split]):
-        *_, end = full_pass.full_pass(backend, TOKENS[first:stop], first, static.tensor, 1, 1)
-        assert end == (program.layers, 1)
+        state = StateSlots(1 if first else ZERO_STATE, {stop: 1})
+        tokens = TOKENS[first:stop]
+        *_, end = full_pass.full_pass(
+            backend, tokens, first, static.tensor, 1, 1, static.states, state
+        )
+        assert (end.layers, end.share) == (shape.layers, 1)
 
     table = random.Random(1).sample(range(15 * columns), 15 * columns)
     begins = [32 * group.kind.first_block(split) for group in shape.layout.groups]
-    receiver = Receiver(paged, table, range(split), begins)
-    for layer, part in itertools.product(range(program.layers), (range(45), range(45, split))):
-        for sent in layer_chunks(static.read(1, layer, part), layer, part.start, as_int8=False):
-            receiver.write(PrefillResponse.FromString(sent.SerializeToString()).chunk)
+    receiver = Receiver(paged, table, range(split), begins, state_slot=1)
+    for layer in range(shape.layers):
+        if layer in shape.layout.state_parts:
+            for sent in state_chunks(static.read_state(1, layer), layer, split):
+                receiver.write_state(PrefillResponse.FromString(sent.SerializeToString()).state)
+            continue
+        for part in (range(45), range(45, split)):
+            for sent in layer_chunks(static.read(1, layer, part), layer, part.start, as_int8=False):
+                receiver.write(PrefillResponse.FromString(sent.SerializeToString()).chunk)
     receiver.commit()
 
     workspace, logits = backend.workspace(Capacity(max(STEPS), max(STEPS), 1, max(STEPS))), []
     for first, stop in itertools.pairwise(itertools.accumulate(STEPS, initial=split)):
-        entry = Entry(TOKENS[first:stop], first, table, SamplingParams(), stop - first)
-        run_whole(backend, workspace, Batch([entry], columns), paged.tensor)
+        state = StateSlots(1, {stop: 1})
+        entry = Entry(TOKENS[first:stop], first, table, SamplingParams(), stop - first, state)
+        run_whole(backend, workspace, Batch([entry], columns, paged.states), paged.tensor)
         logits.append(workspace.view(program.output)[: stop - first].clone())
     return torch.cat(logits)
 

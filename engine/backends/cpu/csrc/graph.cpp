@@ -34,6 +34,12 @@ RowwiseArgument resolve(const GivenArgument& given, const RowwiseArgument& blank
   return w[*value];
 }
 
+// The context for a layer whose view of the cache is `kv`. It covers the same share of the heads.
+KernelContext on_layer(const KernelContext& c, const KvCache& kv) {
+  const Range heads{c.heads.begin * kv.heads / c.kv.heads, c.heads.end * kv.heads / c.kv.heads};
+  return {c.pool, c.batch, kv, c.first_row, heads, c.scratch};
+}
+
 }  // namespace
 
 Graph::Graph(const Kernels& kernels, std::vector<Buffer> buffers, long layers, long kv_heads,
@@ -45,6 +51,22 @@ Graph::Graph(const Kernels& kernels, std::vector<Buffer> buffers, long layers, l
       head_dim_(head_dim) {
   require(kv_heads > 0 && head_dim > 0 && head_dim % 16 == 0 && head_dim <= kMaxHeadDim,
           "the head size must be a multiple of 16, up to 256");
+}
+
+void Graph::set_shape(long layer, long heads, long dim) {
+  require(heads > 0 && dim > 0 && dim % head_dim_ == 0 && dim <= kMaxHeadDim,
+          "a layer's heads do not fit the cache's");
+  shapes_[layer] = {heads, dim};
+  widest_head_ = std::max(widest_head_, dim);
+}
+
+KvShape Graph::shape_of(long layer) const {
+  return shapes_.contains(layer) ? shapes_.at(layer) : KvShape{kv_heads_, head_dim_};
+}
+
+void Graph::use_state(long offset, long floats) {
+  require(offset >= 0 && floats > 0, "a state lies outside its slot");
+  state_floats_ = std::max(state_floats_, offset + floats);
 }
 
 void Graph::add(const std::vector<Value>& values, bool shapes_fit, Op op) {
@@ -183,19 +205,24 @@ void Graph::rope(Value out, Value x, Value angles, bool interleaved) {
 }
 
 void Graph::store_kv(Value keys, Value values, long layer) {
-  const bool fit = keys.width == kv_heads_ * head_dim_ && values.width == keys.width &&
+  const KvShape shape = shape_of(layer);
+  const bool fit = keys.width == shape.heads * shape.dim && values.width == keys.width &&
                    !sampled(keys) && layer >= 0 && layer < layers_;
   add({keys, values}, fit, [=, this](const KernelContext& c, const Workspace& w) {
-    kernels_.store_kv(c, w[keys], w[values], layer);
+    const KvCache kv = c.kv.as(shape);
+    kernels_.store_kv(on_layer(c, kv), w[keys], w[values], layer);
   });
 }
 
 void Graph::attention(Value out, Value queries, long layer, float scale, long window) {
-  query_heads_ = std::max(query_heads_, queries.width / head_dim_);
-  const bool fit = out.width == queries.width && out.width % (kv_heads_ * head_dim_) == 0 &&
+  const KvShape shape = shape_of(layer);
+  query_heads_ = std::max(query_heads_, queries.width / shape.dim);
+  const bool fit = out.width == queries.width && out.width % (shape.heads * shape.dim) == 0 &&
                    !sampled(out) && layer >= 0 && layer < layers_ && window >= 0;
   add({out, queries}, fit, [=, this](const KernelContext& c, const Workspace& w) {
-    kernels_.attention(c, w[out], w[queries], layer, scale, window);
+    const KvCache kv = c.kv.as(shape);
+    const KernelContext own = on_layer(c, kv);
+    if (own.heads.size()) kernels_.attention(own, w[out], w[queries], layer, scale, window);
   });
 }
 

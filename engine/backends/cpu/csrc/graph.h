@@ -41,6 +41,9 @@ class Graph {
   Graph(const Kernels& kernels, std::vector<Buffer> buffers, long layers, long kv_heads,
         long head_dim);
 
+  // Gives a cache layer a shape of its own, for the ops that are appended later.
+  void set_shape(long layer, long heads, long dim);
+
   // Any op of Kernels::rowwise.
   void rowwise(const std::string& op, Value out, const NamedArguments& arguments);
   bool has_rowwise(const std::string& op) const { return find_rowwise(op) != nullptr; }
@@ -76,6 +79,9 @@ class Graph {
   // `values` are all the op's operands. They must have the same rows.
   void add(const std::vector<Value>& values, bool shapes_fit, Op op);
   const RowwiseKernel* find_rowwise(const std::string& op) const;
+  KvShape shape_of(long layer) const;
+  // Notes that an op reads and writes these floats of a state slot.
+  void use_state(long offset, long floats);
   bool sampled(Value value) const { return buffers_.at(value.buffer).extent == Extent::kSamples; }
   bool has_every_row(Value value) const {
     return buffers_.at(value.buffer).extent == Extent::kBatch;
@@ -84,6 +90,8 @@ class Graph {
   const Kernels& kernels_;
   const std::vector<Buffer> buffers_;
   const long layers_, kv_heads_, head_dim_;
+  std::map<long, KvShape> shapes_;
+  long widest_head_ = head_dim_, state_floats_ = 0;
   std::vector<Op> ops_;
   std::vector<MixtureShape> mixtures_;
   long vocabulary_ = 0, widest_input_ = 0, query_heads_ = 0;

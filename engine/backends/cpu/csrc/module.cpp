@@ -7,6 +7,8 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include <utility>
+
 #include "hang_timer.h"
 #include "workspace.h"
 
@@ -58,6 +60,16 @@ Batch batch_of(nb::handle batch) {
           sampled.data()};
 }
 
+States states_of(nb::handle batch, const Batch& rows, const Array<float, 2>& states) {
+  const auto sources = field<int32_t>(batch, "state_sources");
+  const auto targets = field<int32_t>(batch, "state_targets");
+  require(
+      std::cmp_equal(sources.size(), rows.sequences) && std::cmp_equal(targets.size(), rows.rows()),
+      "the batch's arrays differ in length");
+  const int64_t* shape = states.shape_ptr();
+  return {states.data(), shape[0], shape[1], sources.data(), targets.data()};
+}
+
 // `bytes` is the cache with its last axis viewed as bytes.
 KvCache kv_of(const Array<uint8_t, 6>& bytes, KvType type) {
   require(bytes.shape(3) == 2, "not a KV cache");
@@ -79,6 +91,7 @@ struct BoundWorkspace : Workspace {
   using Workspace::Workspace;
   nb::object batch;
   Array<uint8_t, 6> kv;
+  std::optional<Array<float, 2>> states;
 };
 
 void bind_operands(nb::module_& m) {
@@ -154,6 +167,7 @@ void bind_graph(nb::module_& m) {
               long kv_heads, long head_dim) {
              new (self) Graph(kernels_named(build), std::move(buffers), layers, kv_heads, head_dim);
            })
+      .def("set_shape", &Graph::set_shape, "layer"_a, "heads"_a, "dim"_a)
       .def("has_rowwise", &Graph::has_rowwise, "op"_a)
       .def("rowwise", &Graph::rowwise, "op"_a, "out"_a, "arguments"_a)
       .def("embed", &Graph::embed, "out"_a, "table"_a)
@@ -187,12 +201,16 @@ void bind_workspace(nb::module_& m) {
           nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def(
           "load",
-          [](BoundWorkspace& self, nb::object batch, Array<uint8_t, 6> kv, KvType type) {
-            self.load(batch_of(batch), kv_of(kv, type));
+          [](BoundWorkspace& self, nb::object batch, Array<uint8_t, 6> kv, KvType type,
+             std::optional<Array<float, 2>> states) {
+            Batch rows = batch_of(batch);
+            if (states) rows.states = states_of(batch, rows, *states);
+            self.load(rows, kv_of(kv, type));
             self.batch = batch;
             self.kv = kv;
+            self.states = states;
           },
-          "batch"_a, "kv"_a.noconvert(), "type"_a)
+          "batch"_a, "kv"_a.noconvert(), "type"_a, "states"_a.noconvert() = nb::none())
       .def("run",
            [](BoundWorkspace& self, nb::handle ops, nb::handle rows, nb::handle heads) {
              const Range op_range = range_of(ops);

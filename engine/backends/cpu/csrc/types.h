@@ -115,19 +115,28 @@ struct LayerTable {
 enum class KvType { kFloat32, kBfloat16, kFloat16, kInt8 };
 constexpr int kKvScaleBytes = 2;  // after the codes of an int8 row
 
+struct KvShape {
+  long heads, dim;
+};
+
 // [unit, layer, head, 2, position, dim]. A unit is a page of the paged cache, or a whole slot of
 // the static one, so one kernel serves both.
 struct KvCache {
   void* data;
   KvType type;
   long units, layers, heads, unit_positions, dim;
+  long layer_size = heads * 2 * unit_positions * width();  // the elements of a cache layer
+
+  // The same memory, for a layer with a shape of its own. cache_layout.py describes that.
+  KvCache as(KvShape shape) const {
+    return {data, type, units, layers, shape.heads, unit_positions, shape.dim, layer_size};
+  }
 
   template <class T>
   T* key(const LayerTable& table, long head, long position) const {
     const long unit = table.units[position / unit_positions * table.stride];
-    const long plane = (unit * layers + table.layer) * heads + head;
-    return static_cast<T*>(data) +
-           (plane * 2 * unit_positions + position % unit_positions) * width();
+    return static_cast<T*>(data) + (unit * layers + table.layer) * layer_size +
+           (head * 2 * unit_positions + position % unit_positions) * width();
   }
   // The elements of one position's key or value.
   long width() const { return type == KvType::kInt8 ? dim + kKvScaleBytes : dim; }
@@ -143,6 +152,15 @@ struct SelfAttention {
 };
 constexpr long kMaxBiasDistances = 1025;
 
+// The states of recurrent layers, [slot, float], and a batch's slots. Slot 0 is never written.
+struct States {
+  float* data;
+  long slots, floats;
+  const int32_t *sources, *targets;  // for each sequence, and for each row
+
+  float* operator[](long slot) const { return data + slot * floats; }
+};
+
 // The rows of one step. batch.py describes the arrays.
 struct Batch {
   long sequences, table_width, table_columns, samples;
@@ -150,16 +168,39 @@ struct Batch {
   const float *temperatures, *top_ps;
   const uint64_t* noise_keys;
   int32_t* sampled;
+  States states{};
 
   long rows() const { return starts[sequences]; }
   long sequence_of(long row) const {
     return std::upper_bound(starts, starts + sequences, row) - starts - 1;
+  }
+  Range sequences_in(Range rows) const {
+    return {sequence_of(rows.begin), sequence_of(rows.end - 1) + 1};
   }
   long position(long sequence, long row) const { return firsts[sequence] + row - starts[sequence]; }
   const int32_t* table(long sequence) const { return tables + sequence * table_width; }
   // A unit may hold only some of the layers. cache_layout.py describes that.
   LayerTable layer_table(long sequence, long layer, const KvCache& kv) const {
     return {table(sequence) + layer / kv.layers, table_columns, layer % kv.layers};
+  }
+  // Calls body(run, before, after) for each run of the sequence's share of `rows`, in order. The
+  // body takes the state from `before` through the run to `after`, which may be the same memory.
+  template <class Body>
+  void for_state_runs(long sequence, Range rows, long offset, const Body& body) const {
+    const long first = starts[sequence], stop = starts[sequence + 1];
+    auto slot_after = [&](long row) {
+      return states.targets[row] ? states.targets[row] : states.targets[stop - 1];
+    };
+    const long end = std::min(stop, rows.end);
+    long begin = std::max(first, rows.begin);
+    long before = begin == first ? states.sources[sequence] : slot_after(begin - 1);
+    for (long row = begin; row < end; row++) {
+      if (!states.targets[row] && row + 1 < end) continue;
+      const long after = slot_after(row);
+      body(Range{begin, row + 1}, states[before] + offset, states[after] + offset);
+      begin = row + 1;
+      before = after;
+    }
   }
 };
 

@@ -16,6 +16,17 @@ bool all_below(const int32_t* values, long count, long limit) {
   return std::all_of(values, values + count, [=](int32_t x) { return 0 <= x && x < limit; });
 }
 
+void require_states(const Batch& batch, long floats) {
+  const States& states = batch.states;
+  require(floats <= states.floats, "the batch's states do not fit the graph");
+  require(all_below(states.sources, batch.sequences, states.slots) &&
+              all_below(states.targets, batch.rows(), states.slots),
+          "a state slot is missing");
+  for (long s = 0; s < batch.sequences; s++) {
+    require(states.targets[batch.starts[s + 1] - 1], "a sequence has no slot for its last state");
+  }
+}
+
 }  // namespace
 
 Workspace::Workspace(const Graph& graph, Pool& pool, Capacity capacity)
@@ -30,8 +41,9 @@ Workspace::Workspace(const Graph& graph, Pool& pool, Capacity capacity)
   }
   const long rows = std::max(capacity.tile_rows, capacity.samples);
   const long decode_rows = std::min(capacity.rows, capacity.sequences * kMaxDecodeRows);
-  long bytes = std::max(linear_scratch_bytes(rows, graph.widest_input_),
-                        attention_scratch_bytes(decode_rows, graph.query_heads_, graph.head_dim_));
+  long bytes =
+      std::max(linear_scratch_bytes(rows, graph.widest_input_),
+               attention_scratch_bytes(decode_rows, graph.query_heads_, graph.widest_head_));
   for (const MixtureShape& shape : graph.mixtures_) {
     bytes = std::max(bytes, MixtureScratch(shape, rows).bytes);
   }
@@ -56,6 +68,10 @@ void Workspace::load(const Batch& batch, const KvCache& kv) {
   require((layers_fit || !is_cached) && kv.heads == graph_.kv_heads_ &&
               kv.dim == graph_.head_dim_ && kv.unit_positions > 0 && kv.unit_positions % kRun == 0,
           "the KV cache does not fit the graph");
+  for (const auto& [layer, shape] : graph_.shapes_) {
+    const long size = shape.heads * 2 * kv.unit_positions * kv.as(shape).width();
+    require(size <= (kv.layers - layer % kv.layers) * kv.layer_size, "a layer overruns its page");
+  }
   require(batch.rows() <= capacity_.rows && batch.sequences <= capacity_.sequences &&
               batch.samples <= capacity_.samples,
           "the batch is larger than the workspace");
@@ -71,6 +87,7 @@ void Workspace::load(const Batch& batch, const KvCache& kv) {
   require(!graph_.vocabulary_ || all_below(batch.tokens, batch.rows(), graph_.vocabulary_),
           "a token is outside the vocabulary");
   require(all_below(batch.sample_rows, batch.samples, batch.rows()), "a sampled row is missing");
+  if (graph_.state_floats_) require_states(batch, graph_.state_floats_);
   batch_ = batch;
   kv_ = kv;
 }

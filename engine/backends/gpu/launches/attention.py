@@ -16,19 +16,21 @@ _TRITON_TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.f
 
 
 def store_kv(context: LaunchContext, keys: Tensor, values: Tensor, layer: int) -> None:
-    column, page_layer = divmod(layer, context.kv.shape[1])
+    column = layer // context.kv.shape[1]
+    pages = context.pages(layer)
     places = (context.inputs["positions"], context.inputs["pages"][column:])
-    operands = (*strided(context.kv[:, page_layer], keys, values), *places, keys.shape[1])
+    operands = (*strided(pages, keys, values), *places, keys.shape[1])
     largest = torch.finfo(context.kv.dtype).max
-    sizes = (context.table_columns, *context.kv.shape[-2:])
+    sizes = (context.table_columns, *pages.shape[-2:])
     over_columns(context, attention_kernels.store_kv, keys, *operands, largest, *sizes)
 
 
 def attention(
     context: LaunchContext, out: Tensor, queries: Tensor, layer: int, scale: float, window: int
 ) -> None:
-    _, page_layers, kv_heads, _, page, dim = context.kv.shape
-    column, page_layer = divmod(layer, page_layers)
+    column = layer // context.kv.shape[1]
+    pages = context.pages(layer)
+    _, kv_heads, _, page, dim = pages.shape
     rows = len(out)
     heads = out.shape[1] // dim
     block_dim = max(power_of_2(dim), 16)
@@ -45,7 +47,7 @@ def attention(
             attention_kernels.attend,
             (count, kv_heads * -(-group // together), splits),
             *shares,
-            *strided(queries, context.kv[:, page_layer]),
+            *strided(queries, pages),
             tiles,
             inputs["tables"][column:],
             scale * math.log2(math.e),
