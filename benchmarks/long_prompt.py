@@ -25,7 +25,7 @@ def memory(folder: Path) -> dict[str, Any]:
         seconds = server.first_token_seconds(TOKENS)
         grown = _peak_bytes(node.pid) - before
     decoder = read_config(Checkpoint(folder).config).decoder
-    attention = decoder.layers[0].attention
+    attention = decoder.attentions[0]
     kv = TOKENS * len(decoder.layers) * attention.kv_heads * attention.head_dim * 2 * 2
     # The least that a layer needs in float32: the residual stream, queries and attention's output.
     activations = TOKENS * (decoder.hidden_size + 2 * attention.heads * attention.head_dim) * 4

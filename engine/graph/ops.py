@@ -12,7 +12,7 @@ from functools import partial
 from typing import NamedTuple
 
 from engine.graph.program import Experts, Instruction, Matrix, Table, Value, Vector
-from engine.graph.recorder import Ops
+from engine.graph.recorder import Activation, Ops
 
 
 class CacheAccess(Enum):
@@ -68,6 +68,7 @@ class OpSpec:
 
     arguments: tuple[str, ...]  # as the recorder and every back end name them
     samples: Mapping[str, SampleCase]  # by the name that a failure is reported under
+    options: tuple[str, ...] = ()  # more arguments, which an instruction has only if they are set
     mixes_rows: bool = False  # whether a row's result depends on other rows
     whole: tuple[str, ...] = ()  # arguments that have all of the batch's rows, whichever are run
     cpu_only: bool = False  # only encoders call it, and no GPU runs those
@@ -79,7 +80,7 @@ class OpSpec:
 def spec_of(instruction: Instruction) -> OpSpec:
     """Looks an instruction's op up. Raises ValueError if the table does not describe it."""
     spec = OPS.get(instruction.op)
-    if spec is None or set(instruction.args) != set(spec.arguments):
+    if spec is None or set(instruction.args) - set(spec.options) != set(spec.arguments):
         raise ValueError(f"The op table has no {instruction.op}({', '.join(instruction.args)})")
     return spec
 
@@ -101,7 +102,10 @@ def _experts_cost(instruction: Instruction) -> OpCost:
 def _attention_cost(instruction: Instruction) -> OpCost:
     """Each pair takes two products: the query by the key, and the score by the value."""
     width = instruction.args["queries"].width
-    return OpCost(pair_flops=4 * width, window=instruction.args["window"])
+    window = instruction.args["window"]
+    if "chunked" in instruction.args:
+        window = -(-window // 2)  # which is what a query sees on average
+    return OpCost(pair_flops=4 * width, window=window)
 
 
 def _self_attention_cost(instruction: Instruction) -> OpCost:
@@ -143,10 +147,19 @@ def _sample_gated_linear(
     return gate(ops, *both.split(_WIDTH, _WIDTH))
 
 
-def _sample_experts(ops: Ops, heads: HeadShape) -> Value:
+def _sample_experts(
+    ops: Ops,
+    heads: HeadShape,
+    activation: Activation = "silu",
+    biased: bool = False,
+    weighs_inputs: bool = False,
+) -> Value:
     gate_up = Experts(tuple(_matrix(f"gate_up.{e}", 2 * _WIDE, _WIDTH) for e in range(3)))
     down = Experts(tuple(_matrix(f"down.{e}", 64, _WIDE) for e in range(3)))
-    return ops.experts(ops.input(_WIDTH), ops.route(ops.input(3), 2, True), gate_up, down)
+    gate_up_bias, down_bias = (_vector(3 * e.outputs) if biased else None for e in (gate_up, down))
+    x = ops.input(_WIDTH)
+    routes = ops.route(ops.input(3), 2, True)
+    return ops.experts(x, routes, gate_up, down, activation, gate_up_bias, down_bias, weighs_inputs)
 
 
 def _sample_rope_angles(ops: Ops, heads: HeadShape) -> Value:
@@ -163,8 +176,12 @@ def _sample_interleaved_rope(ops: Ops, heads: HeadShape) -> Value:
     return ops.rope(ops.input(heads.kv_width), angles, interleaved=True)
 
 
-def _sample_attention(ops: Ops, heads: HeadShape, window: int = 0) -> Value:
-    return ops.attention(ops.input(heads.group * heads.kv_width), 0, heads.dim**-0.5, window)
+def _sample_attention(
+    ops: Ops, heads: HeadShape, window: int = 0, chunked: bool = False, has_sinks: bool = False
+) -> Value:
+    queries = ops.input(heads.group * heads.kv_width)
+    sinks = _vector(heads.group * heads.kv_heads) if has_sinks else None
+    return ops.attention(queries, 0, heads.dim**-0.5, window, chunked, sinks)
 
 
 def _sample_store_kv(ops: Ops, heads: HeadShape) -> Value:
@@ -261,6 +278,21 @@ OPS: dict[str, OpSpec] = {
             "scale_add": lambda ops, _: ops.scale_add(ops.input(_WIDTH), 0.5, ops.input(_WIDTH))
         },
     ),
+    "scale_by": OpSpec(
+        arguments=("x", "weight"),
+        samples={"scale_by": lambda ops, _: ops.scale_by(ops.input(_WIDTH), _vector(1))},
+    ),
+    "scale_by_position": OpSpec(
+        arguments=("x", "growth", "period", "shift"),
+        samples={
+            "scale_by_position": lambda ops, _: ops.scale_by_position(ops.input(_WIDTH), 0.5, 25, 1)
+        },
+        sharding=Sharding.FOLLOWS_HEADS,
+    ),
+    "soft_cap": OpSpec(
+        arguments=("x", "cap"),
+        samples={"soft_cap": lambda ops, _: ops.soft_cap(ops.input(_WIDTH), 1.5)},
+    ),
     "silu_mul": OpSpec(
         arguments=("gate", "up"),
         samples={
@@ -282,11 +314,28 @@ OPS: dict[str, OpSpec] = {
         samples={
             "route": lambda ops, _: ops.route(ops.input(3), 2, normalize=False),
             "normalised route": lambda ops, _: ops.route(ops.input(3), 2, normalize=True),
+            "scaled route": lambda ops, _: ops.route(ops.input(3), 2, True, _vector(3)),
+        },
+        options=("scales",),
+    ),
+    "sigmoid_route": OpSpec(
+        arguments=("logits", "count", "normalize", "bias", "groups", "top_groups"),
+        samples={
+            "sigmoid_route": lambda ops, _: ops.sigmoid_route(ops.input(3), 1, normalize=False),
+            "sigmoid_route in groups": lambda ops, _: ops.sigmoid_route(
+                ops.input(12), 3, True, _vector(12), groups=4, top_groups=2
+            ),
         },
     ),
     "experts": OpSpec(
         arguments=("x", "routes", "gate_up", "down"),
-        samples={"experts": _sample_experts},
+        samples={
+            "experts": _sample_experts,
+            "experts with GELU": partial(_sample_experts, activation="gelu"),
+            "clamped experts": partial(_sample_experts, activation="clamped_swiglu", biased=True),
+            "experts with weighed inputs": partial(_sample_experts, weighs_inputs=True),
+        },
+        options=("activation", "gate_up_bias", "down_bias", "weighs_inputs"),
         sharding=Sharding.EXPERTS,
         cost=_experts_cost,
     ),
@@ -294,7 +343,7 @@ OPS: dict[str, OpSpec] = {
         arguments=("frequencies", "magnitude"), samples={"rope_angles": _sample_rope_angles}
     ),
     "rope": OpSpec(
-        arguments=("x", "angles", "interleaved"),
+        arguments=("x", "angles", "interleaved", "head_dim"),
         samples={"rope": _sample_rope, "interleaved rope": _sample_interleaved_rope},
         sharding=Sharding.FOLLOWS_HEADS,
     ),
@@ -309,7 +358,10 @@ OPS: dict[str, OpSpec] = {
         samples={
             "attention": _sample_attention,
             "windowed attention": partial(_sample_attention, window=24),
+            "chunked attention": partial(_sample_attention, window=24, chunked=True),
+            "attention with sinks": partial(_sample_attention, window=24, has_sinks=True),
         },
+        options=("chunked", "sinks"),
         mixes_rows=True,
         cache=CacheAccess.READS,
         sharding=Sharding.HEADS,

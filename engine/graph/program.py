@@ -75,7 +75,7 @@ class Table:
     rows: tuple[int, ...] = ()  # if set, the table is these rows of the tensor, in this order
 
 
-Argument = Value | Matrix | Experts | Vector | Table | list[float] | float | None
+Argument = Value | Matrix | Experts | Vector | Table | list[float] | float | str | None
 
 
 @dataclass(frozen=True)

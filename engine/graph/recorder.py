@@ -8,6 +8,7 @@ engine/backends/reference/ops.py says what it computes.
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Literal
 
 from engine.graph.cache_layout import (
     CacheKind,
@@ -21,6 +22,7 @@ from engine.graph.cache_layout import (
 from engine.graph.program import Argument, Experts, Instruction, Matrix, Program, Table, Value, Vector
 
 _LINE_FLOATS = 16  # a cache line
+Activation = Literal["silu", "gelu", "clamped_swiglu"]
 
 
 class Ops:
@@ -52,7 +54,7 @@ class Ops:
     def embed(self, table: Matrix) -> Value:
         return self._compute("embed", table.inputs, table=table)
 
-    def rms_norm(self, x: Value, weight: Vector, eps: float) -> Value:
+    def rms_norm(self, x: Value, weight: Vector | list[float], eps: float) -> Value:
         return self._compute("rms_norm", x.width, x=x, weight=weight, eps=eps)
 
     def linear(
@@ -65,39 +67,93 @@ class Ops:
     def scale_add(self, x: Value, factor: float, residual: Value | None = None) -> Value:
         return self._compute("scale_add", x.width, x=x, factor=float(factor), residual=residual)
 
+    def scale_by(self, x: Value, weight: Vector) -> Value:
+        return self._compute("scale_by", x.width, x=x, weight=weight)
+
+    def scale_by_position(self, x: Value, growth: float, period: int, shift: int = 0) -> Value:
+        numbers = {"growth": growth, "period": float(period), "shift": float(shift)}
+        return self._compute("scale_by_position", x.width, x=x, **numbers)
+
+    def soft_cap(self, x: Value, cap: float) -> Value:
+        return self._compute("soft_cap", x.width, x=x, cap=cap)
+
     def silu_mul(self, gate: Value, up: Value) -> Value:
         return self._compute("silu_mul", gate.width, gate=gate, up=up)
 
     def gelu_mul(self, gate: Value, up: Value) -> Value:
         return self._compute("gelu_mul", gate.width, gate=gate, up=up)
 
-    def route(self, logits: Value, count: int, normalize: bool) -> Value:
-        return self._compute("route", 2 * count, logits=logits, count=count, normalize=normalize)
-
-    def experts(self, x: Value, routes: Value, gate_up: Experts, down: Experts) -> Value:
+    def route(
+        self, logits: Value, count: int, normalize: bool, scales: Vector | None = None
+    ) -> Value:
+        options = _given(scales=scales)
         return self._compute(
-            "experts", down.outputs, x=x, routes=routes, gate_up=gate_up, down=down
+            "route", 2 * count, logits=logits, count=count, normalize=normalize, **options
+        )
+
+    def sigmoid_route(
+        self,
+        logits: Value,
+        count: int,
+        normalize: bool,
+        bias: Vector | None = None,
+        groups: int = 1,
+        top_groups: int = 1,
+    ) -> Value:
+        choice = {"count": count, "groups": groups, "top_groups": top_groups}
+        return self._compute(
+            "sigmoid_route", 2 * count, logits=logits, normalize=normalize, bias=bias, **choice
+        )
+
+    def experts(
+        self,
+        x: Value,
+        routes: Value,
+        gate_up: Experts,
+        down: Experts,
+        activation: Activation = "silu",
+        gate_up_bias: Vector | None = None,
+        down_bias: Vector | None = None,
+        weighs_inputs: bool = False,
+    ) -> Value:
+        options = _given(
+            activation=None if activation == "silu" else activation,
+            gate_up_bias=gate_up_bias,
+            down_bias=down_bias,
+            weighs_inputs=weighs_inputs,
+        )
+        return self._compute(
+            "experts", down.outputs, x=x, routes=routes, gate_up=gate_up, down=down, **options
         )
 
     def rope_angles(self, frequencies: list[float], magnitude: float = 1.0) -> Value:
         width = 2 * len(frequencies)
         return self._compute("rope_angles", width, frequencies=frequencies, magnitude=magnitude)
 
-    def rope(self, x: Value, angles: Value, interleaved: bool = False) -> Value:
-        return self._compute("rope", x.width, x=x, angles=angles, interleaved=interleaved)
+    def rope(self, x: Value, angles: Value, interleaved: bool = False, head_dim: int = 0) -> Value:
+        form = {"interleaved": interleaved, "head_dim": head_dim or self._head_dim}
+        return self._compute("rope", x.width, x=x, angles=angles, **form)
 
     def store_kv(self, keys: Value, values: Value, layer: int) -> None:
         layer = self._cache.cache_layer(layer)
         self._record("store_kv", None, keys=keys, values=values, layer=layer)
 
-    def attention(self, queries: Value, layer: int, scale: float, window: int = 0) -> Value:
+    def attention(
+        self,
+        queries: Value,
+        layer: int,
+        scale: float,
+        window: int = 0,
+        chunked: bool = False,
+        sinks: Vector | None = None,
+    ) -> Value:
         kind = self._kinds[layer]
         if isinstance(kind, Window) and not 0 < window <= kind.size:
             raise ValueError(f"Layer {layer} attends further back than its cache keeps")
         layer = self._cache.cache_layer(layer)
-        return self._compute(
-            "attention", queries.width, queries=queries, layer=layer, scale=scale, window=window
-        )
+        args = {"layer": layer, "scale": scale, "window": window}
+        options = _given(chunked=chunked, sinks=sinks)
+        return self._compute("attention", queries.width, queries=queries, **args, **options)
 
     def layer_norm(self, x: Value, weight: Vector, bias: Vector | None, eps: float) -> Value:
         return self._compute("layer_norm", x.width, x=x, weight=weight, bias=bias, eps=eps)
@@ -195,3 +251,8 @@ def _settle_shapes(
         return replace(kind, shape=kind.shape or default if len(shapes) > 1 else None)
 
     return list(map(settle, kept)), common_shape(shapes or [default])
+
+
+def _given(**options: Argument) -> dict[str, Argument]:
+    """Returns the options that are set. A back end that lacks the others can still run the op."""
+    return {name: value for name, value in options.items() if value}

@@ -44,7 +44,7 @@ class OpenedModel:
         if task_of(checkpoint, settings.task) != "generate":
             raise encoder_error()
         config = read_config(checkpoint.config)
-        if settings.has_int8_kv and any(each.attention.qkv_bias for each in config.decoder.layers):
+        if settings.has_int8_kv and any(each.qkv_bias for each in config.decoder.attentions):
             log.warning(
                 "This model's keys have a bias, which can make --kv-cache-dtype int8 much less "
                 "exact. Compare its answers with and without the flag."

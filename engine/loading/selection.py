@@ -27,8 +27,8 @@ def choose_kernels(
     if wanted == REFERENCE:
         return REFERENCE
 
-    if head_dim % 16 or head_dim > 256:
-        reason = f"native kernels need a head size of 16 to 256 in steps of 16, not {head_dim}"
+    if head_dim % 16 or head_dim > 512:
+        reason = f"native kernels need a head size of 16 to 512 in steps of 16, not {head_dim}"
     else:
         for name in builds if wanted == "auto" else [wanted]:
             fault = fault_of(name)

@@ -1,21 +1,39 @@
 """The table of architectures. Each is a function that reads config.json into a ModelConfig."""
 
-from collections.abc import Callable
 from typing import Any
 
 from engine.graph.program import Program
-from engine.models.common import FULL, layer_count
+from engine.models.common import FULL, Family, layer_count, multimodal
 from engine.models.config import ModelConfig
 from engine.models.config_file import ConfigFile
-from engine.models.families import gemma, glm, granite, llama, mistral, phi, qwen
+from engine.models.families import (
+    gemma,
+    gemma4,
+    glm,
+    glm4_moe,
+    gpt_oss,
+    granite,
+    llama,
+    llama4,
+    mistral,
+    mistral3,
+    phi,
+    qwen,
+    smollm3,
+)
 from kvrelay.internal.checkpoint.limits import text_model
 from kvrelay.internal.checkpoint.task import BIDIRECTIONAL
 from kvrelay.internal.errors import SetupError
 
-ARCHITECTURES: dict[str, Callable[[ConfigFile], ModelConfig]] = {
+ARCHITECTURES: dict[str, Family] = {
     "llama": llama.llama,
+    "llama4_text": llama4.llama4_text,
+    "llama4": multimodal(llama4.llama4_text),
+    "smollm3": smollm3.smollm3,
     "mistral": mistral.mistral,
     "mixtral": mistral.mixtral,
+    "ministral3": mistral3.ministral3,
+    "mistral3": multimodal(mistral3.mistral3_text),
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
     "qwen3_moe": qwen.qwen3_moe,
@@ -24,8 +42,14 @@ ARCHITECTURES: dict[str, Callable[[ConfigFile], ModelConfig]] = {
     "phi3": phi.phi3,
     "glm": glm.glm,
     "glm4": glm.glm4,
+    "glm4_moe": glm4_moe.glm4_moe,
     "gemma3_text": gemma.gemma3_text,
-    "gemma3": gemma.gemma3,
+    "gemma3": multimodal(gemma.gemma3_text),
+    "gemma4_text": gemma4.gemma4_text,
+    "gemma4": multimodal(gemma4.gemma4_text),
+    "gemma4_unified_text": gemma4.gemma4_unified_text,
+    "gemma4_unified": multimodal(gemma4.gemma4_unified_text),
+    "gpt_oss": gpt_oss.gpt_oss,
 }
 # Heads that share a model_type with a language model, and do not predict tokens.
 _OTHER_HEADS = ("Classification", "QuestionAnswering", "RewardModel")

@@ -26,6 +26,12 @@ class Scope:
     def child(self, name: str) -> Self:
         return replace(self, name=f"{self.name}.{name}")
 
+    def of_layer(self, index: int) -> Self:
+        return replace(self.child(f"layers.{index}"), layer=index)
+
+    def vector(self, name: str, size: int) -> Vector:
+        return Vector(((f"{self.name}.{name}", size),))
+
     def linear(
         self, sizes: dict[str, int], x: Value, bias: bool, residual: Value | None = None
     ) -> Value:
@@ -41,11 +47,27 @@ class Scope:
 class RmsNorm:
     eps: float
     offset: float = 0  # added to the stored weight
+    has_weight: bool = True
 
     def record(self, scope: Scope, x: Value, size: int | None = None) -> Value:
         """Normalises each run of `size` channels, which by default is the whole row."""
-        weight = Vector(((f"{scope.name}.weight", size or x.width),), self.offset)
-        return scope.ops.rms_norm(x, weight, self.eps)
+        size = size or x.width
+        weight = Vector(((f"{scope.name}.weight", size),), self.offset)
+        return scope.ops.rms_norm(x, weight if self.has_weight else [1.0] * size, self.eps)
+
+
+class Mixer(Protocol):
+    """The block of a layer through which tokens meet: attention, or a recurrence."""
+
+    @property
+    def cache(self) -> CacheKind | None:
+        """What the layer keeps of a sequence. None if it reads an earlier layer's cache."""
+
+    @property
+    def rope(self) -> Rope | None: ...
+
+    def record(self, scope: Scope, x: Value, residual: Value | None = None) -> Value:
+        """Records the block within a layer's scope, and adds `residual` to its result."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,39 +78,47 @@ class Attention:
     kv_heads: int
     head_dim: int
     scale: float
-    rope: Rope
+    rope: Rope | None
     window: int = 0  # the most positions that a query sees, or 0 for all
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: RmsNorm | None = None  # of each head
 
     @property
-    def cache(self) -> CacheKind:
+    def cache(self) -> CacheKind | None:
         """The positions that the layer's KV cache must keep."""
         return Window(self.window) if self.window else Full()
 
     def record(self, scope: Scope, x: Value, residual: Value | None = None) -> Value:
-        ops = scope.ops
         scope = scope.child("self_attn")
+        queries = self.project(scope, x)
+        h = self.attend(scope, self._rotate(scope.child("q_norm"), queries))
+        return scope.linear({"o_proj": x.width}, h, self.output_bias, residual)
+
+    def project(self, scope: Scope, x: Value) -> Value:
+        """Stores the keys and the values, and returns the queries."""
         q_size = self.heads * self.head_dim
         kv_size = self.kv_heads * self.head_dim
         qkv = scope.linear(self.qkv_modules(q_size, kv_size), x, self.qkv_bias)
         queries, keys, values = qkv.split(q_size, kv_size, kv_size)
-        keys = self._rotate(scope.child("k_norm"), keys)
-        ops.store_kv(keys, values, scope.layer)
-        queries = self._rotate(scope.child("q_norm"), queries)
-        h = ops.attention(queries, scope.layer, self.scale, self.window)
-        return scope.linear({"o_proj": x.width}, h, self.output_bias, residual)
+        scope.ops.store_kv(self._rotate(scope.child("k_norm"), keys), values, scope.layer)
+        return queries
+
+    def attend(self, scope: Scope, queries: Value) -> Value:
+        return scope.ops.attention(queries, scope.layer, self.scale, self.window)
 
     def qkv_modules(self, q_size: int, kv_size: int) -> dict[str, int]:
         """Returns the checkpoint's modules for the queries, keys and values, with their sizes."""
         return {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
 
     def _rotate(self, norm_scope: Scope, heads: Value) -> Value:
-        """Records the heads' norm, if they have one, and then RoPE."""
+        """Records the heads' norm, and then RoPE, if they have them."""
         if self.qk_norm:
             heads = self.qk_norm.record(norm_scope, heads, self.head_dim)
-        return norm_scope.ops.rope(heads, norm_scope.angles[self.rope], self.rope.interleaved)
+        if not self.rope:
+            return heads
+        angles = norm_scope.angles[self.rope]
+        return norm_scope.ops.rope(heads, angles, self.rope.interleaved, self.head_dim)
 
 
 class FeedForward(Protocol):
@@ -102,9 +132,10 @@ class GatedMlp:
     activation: Literal["silu", "gelu"] = "silu"
     bias: bool = False
     fused: bool = False  # whether the checkpoint stores gate and up as one tensor
+    module: str = "mlp"  # its name within the layer
 
     def record(self, scope: Scope, x: Value, residual: Value | None = None) -> Value:
-        scope = scope.child("mlp")
+        scope = scope.child(self.module)
         size = self.size
         modules = {"gate_up_proj": 2 * size} if self.fused else {"gate_proj": size, "up_proj": size}
         gate, up = scope.linear(modules, x, self.bias).split(size, size)
@@ -120,6 +151,7 @@ class SparseMoe:
     top_k: int  # experts for each token
     size: int  # of an expert's hidden layer
     normalize: bool = True  # whether the weights of a token's experts are scaled to sum to 1
+    scale: float = 1  # of the experts' sum
 
     # The checkpoint's names. A family that has others gives them in a subclass.
     module: ClassVar[str] = "mlp"
@@ -127,16 +159,30 @@ class SparseMoe:
     projections: ClassVar[tuple[str, str, str]] = ("gate_proj", "up_proj", "down_proj")
 
     def record(self, scope: Scope, x: Value, residual: Value | None = None) -> Value:
-        ops = scope.ops
-        name = f"{scope.name}.{self.module}"
+        scope = scope.child(self.module)
+        h = self.mix(scope, x, self.route(scope, x))
+        if residual or self.scale != 1:
+            h = scope.ops.scale_add(h, self.scale, residual)
+        return h
+
+    def route(self, scope: Scope, x: Value) -> Value:
+        """Records the choice of each token's experts, and their weights."""
+        return scope.ops.route(self.router_logits(scope, x), self.top_k, self.normalize)
+
+    def mix(self, scope: Scope, x: Value, routes: Value) -> Value:
+        """Records the chosen experts, and their sum."""
+        return scope.ops.experts(x, routes, *self.matrices(scope, x.width))
+
+    def router_logits(self, scope: Scope, x: Value, bias: Vector | None = None) -> Value:
         # It is never quantised, since a small error in the router changes which experts run.
-        router = Matrix(((f"{name}.{self.router}.weight", self.experts),), x.width, exact=True)
-        routes = ops.route(ops.linear(x, router), self.top_k, self.normalize)
-        gate_up, down = zip(
-            *(self.expert(name, i, x.width) for i in range(self.experts)), strict=True
-        )
-        h = ops.experts(x, routes, Experts(gate_up), Experts(down))
-        return ops.scale_add(h, 1, residual) if residual else h
+        parts = ((f"{scope.name}.{self.router}.weight", self.experts),)
+        return scope.ops.linear(x, Matrix(parts, x.width, exact=True), bias)
+
+    def matrices(self, scope: Scope, hidden_size: int) -> tuple[Experts, Experts]:
+        """Returns every expert's gate and up, and every expert's down."""
+        pairs = (self.expert(scope.name, index, hidden_size) for index in range(self.experts))
+        gate_up, down = zip(*pairs, strict=True)
+        return Experts(gate_up), Experts(down)
 
     def expert(self, name: str, index: int, hidden_size: int) -> tuple[Matrix, Matrix]:
         """Returns one expert's two matrices: the gate stacked on the up, and the down."""
@@ -146,10 +192,21 @@ class SparseMoe:
 
 
 @dataclass(frozen=True)
+class WithSharedExpert:
+    """A mixture of experts, plus one that every token passes through."""
+
+    routed: FeedForward
+    shared: FeedForward
+
+    def record(self, scope: Scope, x: Value, residual: Value | None = None) -> Value:
+        return self.routed.record(scope, x, self.shared.record(scope, x, residual))
+
+
+@dataclass(frozen=True)
 class DecoderLayer:
     """Attention and then a feed-forward block, each with a norm before it, as in Llama."""
 
-    attention: Attention
+    attention: Mixer
     mlp: FeedForward
     norm: RmsNorm
 

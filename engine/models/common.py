@@ -14,6 +14,8 @@ from kvrelay.internal.errors import SetupError
 FULL = "full_attention"
 SLIDING = "sliding_attention"
 
+Family = Callable[[ConfigFile], ModelConfig]
+
 
 def layer_count(file: ConfigFile) -> int:
     return file.size("num_hidden_layers")
@@ -46,6 +48,10 @@ def with_attention_bias(file: ConfigFile, attention: Attention) -> Attention:
     return replace(attention, qkv_bias=bias, output_bias=bias)
 
 
+def with_interleaved_rope(attention: Attention) -> Attention:
+    return replace(attention, rope=attention.rope and replace(attention.rope, interleaved=True))
+
+
 def read_windows(file: ConfigFile, slides: Callable[[int], bool] = lambda layer: True) -> list[int]:
     """Returns each layer's window, or 0. `slides` picks layers, unless config.json lists them."""
     layers = layer_count(file)
@@ -61,6 +67,16 @@ def read_windows(file: ConfigFile, slides: Callable[[int], bool] = lambda layer:
 def with_window(file: ConfigFile, attention: Attention, window: int) -> Attention:
     """Gives attention a window. One that covers the whole context hides nothing, and is dropped."""
     return replace(attention, window=window if window < file.size("context_limit") else 0)
+
+
+def layers_with_rope(file: ConfigFile) -> list[bool]:
+    """Returns whether each layer has RoPE. Despite its name, no_rope_layers has a 1 for those."""
+    layers = layer_count(file)
+    every = file.size("no_rope_layer_interval", 4)
+    flags = file.get("no_rope_layers") or [(layer + 1) % every > 0 for layer in range(layers)]
+    if type(flags) is not list or len(flags) < layers or any(f not in (0, 1) for f in flags):
+        file.lacks("no_rope_layers", f"a list of {layers} zeros and ones")
+    return [bool(flag) for flag in flags[:layers]]
 
 
 def read_mlp(file: ConfigFile) -> GatedMlp:
@@ -100,3 +116,13 @@ def causal_lm(
         max_positions=file.size("context_limit"),
         saved_dtype=file.get("dtype", file.get("torch_dtype")),
     )
+
+
+def multimodal(text_family: Family) -> Family:
+    """Returns the family that reads only the language model of a multimodal checkpoint."""
+
+    def family(file: ConfigFile) -> ModelConfig:
+        model = text_family(file)
+        return model.with_decoder(replace(model.decoder, prefix="language_model."))
+
+    return family

@@ -1,10 +1,10 @@
 """A causal language model: token ids in, and a sampled token out."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from engine.graph.program import Matrix, Program, Value
 from engine.graph.recorder import Ops
-from engine.models.blocks import DecoderLayer, RmsNorm, Scope
+from engine.models.blocks import Attention, DecoderLayer, RmsNorm, Scope
 
 EMBEDDINGS = "model.embed_tokens"
 LM_HEAD = "lm_head"
@@ -18,37 +18,48 @@ class Decoder:
     norm: RmsNorm  # after the last layer
     embedding_scale: float = 1
     logit_scale: float = 1
+    logit_cap: float = 0  # that tanh keeps the logits within, or 0 for none
 
     # The checkpoint's names.
     prefix: str = ""  # before all of them
     embeddings: str = EMBEDDINGS
     head: str = LM_HEAD  # the output layer, which is tied if it has the embeddings' name
 
+    @property
+    def attentions(self) -> list[Attention]:
+        """The layers' attention blocks, without any mixers of other kinds."""
+        mixers = (layer.attention for layer in self.layers)
+        return [mixer for mixer in mixers if isinstance(mixer, Attention)]
+
     def record(self) -> Program:
         """Records the program, whose output is the logits of the sampled rows."""
-        attention = self.layers[0].attention
+        attention = self.attentions[0]
         kinds = [layer.attention.cache for layer in self.layers]
         ops = Ops(kinds, attention.kv_heads, attention.head_dim)
-        x = self.record_norm(ops, ops.sample_rows(self.record_layers(ops)))
+        x = self.record_norm(ops, ops.sample_rows(self.record_trunk(ops)))
         x = _scaled(ops, x, self.logit_scale)  # here, since x is far narrower than the logits
         logits = ops.linear(x, self._vocabulary(self.head))
+        if self.logit_cap:
+            logits = ops.soft_cap(logits, self.logit_cap)
         ops.sample(logits)
         return ops.finish(logits)
 
-    def record_layers(self, ops: Ops) -> Value:
+    def record_trunk(self, ops: Ops) -> Value:
         """Records all from the token ids to the last layer's result."""
-        ropes = dict.fromkeys(layer.attention.rope for layer in self.layers)
+        ropes = dict.fromkeys(layer.attention.rope for layer in self.layers if layer.attention.rope)
         angles = {rope: ops.rope_angles(list(rope.frequencies), rope.magnitude) for rope in ropes}
         model = Scope(ops, f"{self.prefix}model", angles)
 
         x = ops.embed(self._vocabulary(self.embeddings))
-        x = _scaled(ops, x, self.embedding_scale)
-        for index, layer in enumerate(self.layers):
-            x = layer.record(replace(model.child(f"layers.{index}"), layer=index), x)
-        return x
+        return self.record_layers(model, _scaled(ops, x, self.embedding_scale))
 
     def record_norm(self, ops: Ops, x: Value) -> Value:
         return self.norm.record(Scope(ops, f"{self.prefix}model.norm", {}), x)
+
+    def record_layers(self, model: Scope, x: Value) -> Value:
+        for index, layer in enumerate(self.layers):
+            x = layer.record(model.of_layer(index), x)
+        return x
 
     def _vocabulary(self, name: str) -> Matrix:
         parts = ((f"{self.prefix}{name}.weight", self.vocab_size),)

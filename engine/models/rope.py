@@ -69,9 +69,10 @@ def make_rope(
         )
     for key in sorted(parameters.keys() - _KNOWN_KEYS):
         rope.expect(key, None)
-    if not partial:
+    is_proportional = kind == "proportional"  # its pairs span the head, but only some turn
+    if not partial and not is_proportional:
         ConfigFile(parameters).expect("partial_rotary_factor", 1)  # which overrides reach directly
-    dim = int(head_dim * rope.number("partial_rotary_factor", 1))
+    dim = head_dim if is_proportional else int(head_dim * rope.number("partial_rotary_factor", 1))
     if dim % 2 or not 0 < dim <= head_dim:
         raise SetupError(
             f"RoPE cannot turn {dim} of a head's {head_dim} channels. "
@@ -96,6 +97,13 @@ def _default(rope: ConfigFile, base: _Unscaled) -> tuple[Tensor, float]:
 
 def _linear(rope: ConfigFile, base: _Unscaled) -> tuple[Tensor, float]:
     return base.frequencies / rope.number("factor"), 1.0
+
+
+def _proportional(rope: ConfigFile, base: _Unscaled) -> tuple[Tensor, float]:
+    """Turns only the fastest pairs."""
+    pairs = len(base.frequencies)
+    turns = torch.arange(pairs) < int(pairs * rope.number("partial_rotary_factor", 1))
+    return base.frequencies * turns / rope.number("factor", 1), 1.0
 
 
 def _llama3(rope: ConfigFile, base: _Unscaled) -> tuple[Tensor, float]:
@@ -155,6 +163,7 @@ def _longrope(rope: ConfigFile, base: _Unscaled) -> tuple[Tensor, float]:
 _SCALINGS: dict[str, Callable[[ConfigFile, _Unscaled], tuple[Tensor, float]]] = {
     "default": _default,
     "linear": _linear,
+    "proportional": _proportional,
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,

@@ -31,7 +31,7 @@ _TIMED_SECONDS = 0.5
 
 def prefill_seconds(kernels: KernelSet, model: OpenedModel, context: int) -> float:
     decoder = model.config.decoder
-    heads = decoder.layers[0].attention
+    heads = decoder.attentions[0]
     saved = saved_format(model)
     on_cpu = kernels.memory.type == "cpu"
     quantization = model.precision.quantization or saved

@@ -14,6 +14,11 @@ GRANITE = {
 }
 GEMMA = {"sliding_window": 50, "query_pre_attn_scalar": 100}
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 70}
+# The chunk, and the period after which queries grow, both end among the decoded tokens.
+LLAMA4 = {"attention_chunk_size": 148, "floor_scale": 89, "attn_scale": 0.5, "head_dim": 32}
+LLAMA4 |= {"num_local_experts": 4, "intermediate_size_mlp": 96, "no_rope_layer_interval": 2}
+GEMMA4 = {"sliding_window": 50, "layer_types": [SLIDING, FULL] * 2, "num_hidden_layers": 4}
+GEMMA4 |= {"head_dim": 32, "global_head_dim": 32, "final_logit_softcapping": 4.0}
 
 
 def rope(scaling=(), theta=500.0, **more):
@@ -63,6 +68,38 @@ CASES = {
     "phi3_short_factors": ("phi3", longrope(8, 512) | {"max_seq_len": 512}),
     "glm": ("glm", {"head_dim": 128}),
     "glm4": ("glm4", {"head_dim": 80, "attention_bias": False} | rope(YARN)),
+    "glm4_moe": (
+        "glm4_moe",
+        {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 48}
+        | {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5, "n_shared_experts": 2}
+        | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True},
+    ),
+    "smollm3": ("smollm3", QWEN_WINDOW | {"no_rope_layers": [1, 0, 1]}),
+    "ministral3": ("ministral3", {"head_dim": 32} | rope(YARN, llama_4_scaling_beta=0.5)),
+    "mistral3": ("mistral3", {"text_model_type": "mistral", "sliding_window": None}),
+    "gpt_oss": (
+        "gpt_oss",  # large enough weights that some gates are clamped
+        {"num_local_experts": 6, "intermediate_size": 64, "initializer_range": 0.3},
+    ),
+    "llama4_text": (
+        "llama4_text",
+        LLAMA4 | {"interleave_moe_layer_step": 2, "use_qk_norm": False, "num_experts_per_tok": 2},
+    ),
+    "llama4": ("llama4", LLAMA4 | {"intermediate_size": 32} | rope(LLAMA3 | {ORIGINAL: 64})),
+    "gemma4_text": (
+        "gemma4_text",
+        GEMMA4
+        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+        | {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 301},
+    ),
+    "gemma4": (
+        "gemma4",
+        GEMMA4
+        | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2}
+        | {"moe_intermediate_size": 40, "hidden_size_per_layer_input": 0, "attention_k_eq_v": True},
+    ),
+    "gemma4_unified_text": ("gemma4_unified_text", GEMMA4 | {"attention_bias": True}),
+    "gemma4_unified": ("gemma4_unified", GEMMA4 | {"attention_k_eq_v": True}),
     "gemma3_text": ("gemma3_text", GEMMA | {"head_dim": 256, "sliding_window_pattern": 2}),
     "gemma3": (
         "gemma3",

@@ -7,7 +7,6 @@ import torch
 
 from engine.backends.ranks.split import split_program
 from engine.backends.reference import ops as reference
-from engine.graph.backend import MissingKernelError
 from engine.graph.ops import OPS, HeadShape, OpSpec
 from engine.graph.plan import Plan
 from engine.graph.program import Matrix, Vector
@@ -26,8 +25,8 @@ def parameters(function):
 
 @pytest.mark.parametrize("op", OPS)
 def test_the_recorder_and_the_reference_have_the_tables_arguments(op):
-    assert parameters(getattr(Ops, op)) == OPS[op].arguments
-    assert parameters(getattr(reference, op)) == OPS[op].arguments
+    assert parameters(getattr(Ops, op)) == OPS[op].arguments + OPS[op].options
+    assert parameters(getattr(reference, op)) == OPS[op].arguments + OPS[op].options
 
 
 def test_an_op_that_the_table_lacks_cannot_be_planned():
@@ -55,12 +54,11 @@ def test_a_new_op_is_checked_unasked_and_kernels_that_lack_it_refuse_it_by_name(
     checks = check_kernels(CpuKernels(BUILDS[0], shared_pool()), FLOAT32, HeadShape(16))
     (check,) = [check for check in checks if not check.passed]
     assert check.missing and "do not have the op softcap" in check.failure
-    with pytest.raises(MissingKernelError, match="triton kernels do not have the op softcap"):
-        GpuKernels("triton", device()).load(one_op(softcap, 16), FLOAT32)
 
 
-def test_a_gpu_serves_a_new_op_by_plain_torch(new_op):
-    (check,) = check_kernels(GpuKernels("torch", device()), FLOAT32, HeadShape(16), ops=["softcap"])
+@pytest.mark.parametrize("kernels", ["triton", "torch"])
+def test_a_gpu_serves_a_new_op_by_plain_torch(new_op, kernels):
+    (check,) = check_kernels(GpuKernels(kernels, device()), FLOAT32, HeadShape(16), ops=["softcap"])
     assert check.passed
 
 

@@ -32,21 +32,34 @@ _TINY_VISION = {
 def save_tiny(folder, model_type, *, seed=0, shard_size="1GB", **config):
     """A random model as transformers saves it, with no tokenizer."""
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig
 
     config = copy.deepcopy(TINY | config)  # transformers writes into it
     if model_type == "gemma3":
         config = {"text_config": config, "vision_config": _TINY_VISION, "mm_tokens_per_image": 4}
-    elif model_type in ("phi3", "glm", "glm4"):
+    elif model_type in ("gemma4", "gemma4_unified"):
+        config = {"text_config": config}
+    elif model_type in ("mistral3", "llama4"):
+        config["model_type"] = config.pop("text_model_type", "llama4_text")
+        config = {"text_config": config, "vision_config": _TINY_VISION}
+    elif model_type in ("phi3", "glm", "glm4", "smollm3"):
         config["pad_token_id"] = None  # the default is outside a small vocabulary
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **config))
-    for parameter in model.parameters():
+    model = _auto_class(model_type).from_config(AutoConfig.for_model(model_type, **config))
+    for name, tensor in model.state_dict().items():
         # Norms start as ones and biases as zeros, which would hide a mix-up.
-        if parameter.ndim == 1:
-            parameter.data += torch.randn_like(parameter) * 0.2
+        if tensor.ndim == 1 or name.endswith("_bias"):
+            tensor += torch.randn_like(tensor) * 0.2
     model.save_pretrained(folder, max_shard_size=shard_size)
     return folder
+
+
+def _auto_class(model_type):
+    """The class that keeps a multimodal model's wrapper."""
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+    is_wrapped = model_type in ("mistral3", "llama4")
+    return AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM
 
 
 def save_tiny_llama(folder, **options):
@@ -76,9 +89,10 @@ def add_tokenizer(folder):
 
 
 def load_oracle(folder, dtype="float32"):
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig
 
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).eval().requires_grad_(False)
+    auto_class = _auto_class(AutoConfig.from_pretrained(folder).model_type)
+    return auto_class.from_pretrained(folder, dtype=dtype).eval().requires_grad_(False)
 
 
 def oracle_logprobs(oracle, prompt, output):

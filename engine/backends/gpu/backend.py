@@ -1,5 +1,6 @@
 """A program with its weights on a card."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from engine.backends.gpu.device import Device
 from engine.backends.gpu.weights import upload_weights
 from engine.backends.gpu.workspace import Bound, GpuWorkspace
-from engine.graph.backend import Capacity, MissingKernelError
+from engine.graph.backend import Capacity
 from engine.graph.plan import Extent, Plan
 from engine.graph.program import Experts, Instruction, Matrix, Program, Vector
 from engine.weights.formats.precision import DTYPES, Precision
@@ -29,14 +30,19 @@ class GpuBackend:
         kernels: str = "triton",
         graphs: bool = False,
     ) -> None:
-        """Uploads the weights. `kernels` is "triton" or "torch", and only Triton has graphs."""
+        """Uploads the weights. `kernels` is "triton" or "torch".
+
+        An op for which Triton has no launch runs as plain torch, and then there are no graphs.
+        """
         self.name = kernels
         self.program = program
         self.plan = Plan(program)
         self.device = device
-        self.graphs = graphs and kernels == "triton"
         self.progress = 0
-        launches = _launches(program) if kernels == "triton" else None
+        launches = [_launch(each) if kernels == "triton" else None for each in program.instructions]
+        self.graphs = graphs and all(launches)
+        pairs = zip(program.instructions, launches, strict=True)
+        self.plain_ops = sorted({instruction.op for instruction, launch in pairs if not launch})
         weights = upload_weights(program, source, precision, device)
 
         def bind(arg: Any) -> Any:
@@ -78,15 +84,15 @@ def workspace_bytes(program: Program, capacity: Capacity, kernels: str = "triton
     return 4 * (buffers + 2 * temporaries + copies) + _OVERHEAD_BYTES
 
 
-def _launches(program: Program) -> dict[str, Callable[..., None]]:
-    """Returns each op's Triton launch, or refuses a program whose op has none."""
+def _launch(instruction: Instruction) -> Callable[..., None] | None:
+    """Returns the op's Triton launch, if it has one that takes the instruction's options."""
     # This imports Triton, which a CPU's torch does not bring.
     from engine.backends.gpu.launches import LAUNCHES
 
-    for instruction in program.instructions:
-        if instruction.op not in LAUNCHES:
-            raise MissingKernelError("triton", instruction.op)
-    return LAUNCHES
+    launch = LAUNCHES.get(instruction.op)
+    if launch and instruction.args.keys() <= inspect.signature(launch).parameters.keys():
+        return launch
+    return None
 
 
 def _temporary_width(instruction: Instruction) -> int:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from engine.backends.gpu.context import LaunchContext
 from engine.backends.gpu.weights import LibraryInt4, Weight
@@ -51,20 +50,25 @@ def linear(
 
 
 def experts(
-    context: LaunchContext, x: Tensor, routes: Tensor, gate_up: Weight, down: Weight
+    context: LaunchContext, x: Tensor, routes: Tensor, gate_up: Weight, down: Weight, **options: Any
 ) -> Tensor:
-    chosen, weights = routes.chunk(2, -1)
-    out = x.new_zeros(len(x), down.outputs)
-    for expert in map(int, chosen.unique().tolist()):
-        rows, ranks = torch.where(chosen == expert)
-        gate, up = _multiply(context, x[rows], gate_up, expert).chunk(2, -1)
-        result = _multiply(context, functional.silu(gate) * up, down, expert)
-        out.index_add_(0, rows, result * weights[rows, ranks, None])
-    return out
+    return reference.mix_experts(
+        x,
+        routes,
+        lambda rows, expert: _multiply(context, rows, gate_up, expert),
+        lambda rows, expert: _multiply(context, rows, down, expert),
+        **options,
+    )
 
 
 def attention(
-    context: reference.ForwardContext, queries: Tensor, layer: int, scale: float, window: int
+    context: reference.ForwardContext,
+    queries: Tensor,
+    layer: int,
+    scale: float,
+    window: int,
+    chunked: bool = False,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Attends to a piece of the past at a time, since all the scores may not fit a card."""
     _, kv_heads, _, page, dim = context.units(layer).shape
@@ -81,12 +85,15 @@ def attention(
         total = torch.zeros_like(own)
         mass = torch.zeros_like(own[..., :1])
         peak = mass - 1e30  # finite, so that a query that has seen nothing yet makes no NaN
+        if sinks is not None:
+            peak = sinks.view(kv_heads, -1).repeat(1, len(positions))[..., None]
+            mass = mass + 1
         size = max(1, _PIECE_FLOATS // (kv_heads * max(len(places), 2 * dim)))
         for start in range(max(0, int(first) + 1 - reach), end, size):
             past = torch.arange(start, min(start + size, end), device=out.device)
             both = context.units(layer)[table[past // page], :, :, past % page].float()
             keys, values = both.permute(2, 1, 0, 3)  # each [KV head, position, dim]
-            unseen = (past > places) | (past <= places - reach)
+            unseen = ~reference.sees(places, past, reach, chunked)
             scores = (own @ keys.mT).masked_fill_(unseen, -torch.inf)
             higher = torch.maximum(peak, scores.amax(2, keepdim=True))
             odds = scores.sub_(higher).exp_()

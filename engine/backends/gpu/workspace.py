@@ -28,7 +28,7 @@ class Bound(NamedTuple):
     device: Device
     dtype: torch.dtype
     arguments: list[dict[str, Any]]  # of each instruction, with its weights in place
-    launches: dict[str, Callable[..., None]] | None  # None on the path without Triton
+    launches: list[Callable[..., None] | None]  # of each instruction, or None for plain torch
 
 
 class GpuWorkspace:
@@ -41,7 +41,9 @@ class GpuWorkspace:
         self._device = device
         self._capacity = capacity
         self._on_progress = on_progress
-        held_as = bound.dtype if bound.launches else torch.float32
+        # Plain torch ops take neither rows of padding nor narrow activations.
+        self._is_all_triton = all(bound.launches)
+        held_as = bound.dtype if self._is_all_triton else torch.float32
         self._activations = Activations(program, bound.plan, capacity, device.torch, held_as)
         self._shapes = Shapes(capacity)
         self._most_columns = program.cache.num_columns
@@ -67,7 +69,7 @@ class GpuWorkspace:
         self._batch = batch
         self._send(batch, kv)
         exact = Shape(len(batch), len(batch.sample_rows), len(batch) > len(batch.firsts))
-        self._shape = self._shapes.of(*exact) if self._bound.launches else exact
+        self._shape = self._shapes.of(*exact) if self._is_all_triton else exact
 
     def run(self, ops: range, rows: range, heads: range) -> None:
         """Queues some ops. It waits for the card only if they include the program's last."""
@@ -96,7 +98,7 @@ class GpuWorkspace:
 
     def warm_up(self, kv: Tensor) -> None:
         """Compiles and captures for every shape, on rows that are all padding."""
-        if not self._bound.launches:
+        if not self._is_all_triton:
             return
         self._send(None, kv)
         for shape in self._shapes.all():
@@ -155,15 +157,14 @@ class GpuWorkspace:
 
     def _launch(self, ops: range) -> None:
         instructions = self._bound.program.instructions
-        launches = self._bound.launches
         context = self._context()
         for index in ops:
             instruction = instructions[index]
             operands = self._operands_of(index)
             if instruction.out and not len(operands["out"]):
                 continue  # nothing is sampled
-            if launches:
-                launches[instruction.op](context, **operands)
+            if launch := self._bound.launches[index]:
+                launch(context, **operands)
             else:
                 torch_ops.run(instruction.op, context, self._batch, **operands)
             self._on_progress()
@@ -174,7 +175,7 @@ class GpuWorkspace:
         They are kept, since making views takes as long as a launch.
         """
         if self._shape not in self._operands:
-            if not self._bound.launches:
+            if not self._is_all_triton:
                 self._operands.clear()  # without padding, shapes are too many
             pairs = zip(self._bound.program.instructions, self._bound.arguments, strict=True)
             self._operands[self._shape] = [self._views(each.out, args) for each, args in pairs]
@@ -200,8 +201,8 @@ class GpuWorkspace:
             return
         out = self._sampled[:count]
         logits = self._logits(count)
-        if self._bound.launches:
-            self._bound.launches["sample"](self._context(), out=out, logits=logits)
+        if launch := self._bound.launches[-1]:
+            launch(self._context(), out=out, logits=logits)
         else:
             torch_ops.run("sample", self._context(), self._batch, out=out, logits=logits)
         self._sampled_here[:count].copy_(out, non_blocking=True)

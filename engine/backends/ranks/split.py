@@ -8,6 +8,7 @@ is, so the load is even whatever the routes. All else is narrow, and every rank 
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from engine.backends.ranks.cuts import Cut
 from engine.graph.ops import CacheAccess, Sharding, spec_of
@@ -125,6 +126,8 @@ class _Splitter:
         if index in self._divided:
             if spec.cache is not CacheAccess.NONE:
                 args["layer"] = args["layer"] * self._ranks + self._rank
+            if sinks := args.get("sinks"):
+                args["sinks"] = self._cut_vector(sinks, [self._share(sinks.size, 1)])
         elif is_linear and args["x"] in self._kept and not pieces:
             args |= self._keep_inputs(args["weight"], self._kept[args["x"]])
             self.sums.append(index)
@@ -133,7 +136,7 @@ class _Splitter:
         elif pieces or reads_divided:
             raise SetupError(f"--tensor-parallel-size cannot split this model's {instruction.op}.")
         elif spec.sharding is Sharding.EXPERTS:
-            args["gate_up"], args["down"] = self._cut_experts(args["gate_up"], args["down"])
+            args = self._cut_experts(**args)
             self.sums.append(index)
 
         if out and pieces:
@@ -156,7 +159,7 @@ class _Splitter:
         """Returns the arguments that change in a column-parallel linear."""
         outputs = [_shifted(self._kept[piece], piece.column) for piece in pieces]
         if bias:
-            bias = replace(bias, parts=self._cut_parts(bias.parts, 1, outputs, range(1)))
+            bias = self._cut_vector(bias, outputs)
         return {"weight": self._cut(weight, outputs, range(weight.inputs)), "bias": bias}
 
     def _share(self, width: int, unit: int) -> range:
@@ -172,13 +175,21 @@ class _Splitter:
         before = [piece for piece in self._pieces[arg.id] if piece.column < arg.column]
         return Value(arg.id, len(self._kept[arg]), sum(len(self._kept[piece]) for piece in before))
 
-    def _cut_experts(self, gate_up: Experts, down: Experts) -> tuple[Experts, Experts]:
+    def _cut_experts(self, gate_up: Experts, down: Experts, **args: Any) -> dict[str, Any]:
+        """Returns this rank's form of all the arguments of `experts`."""
         inner = self._share(down.inputs, GROUP)
         halves = [inner, _shifted(inner, down.inputs)]
-        return (
-            Experts(tuple(self._cut(m, halves, range(m.inputs)) for m in gate_up.matrices)),
-            Experts(tuple(self._cut(m, [range(m.outputs)], inner) for m in down.matrices)),
-        )
+        if bias := args.get("gate_up_bias"):
+            starts = range(0, bias.size, down.inputs)
+            args["gate_up_bias"] = self._cut_vector(bias, [_shifted(inner, by) for by in starts])
+        if self._rank:  # rank 0 adds what must be added once
+            args.pop("down_bias", None)
+        gate_ups = (self._cut(m, halves, range(m.inputs)) for m in gate_up.matrices)
+        downs = (self._cut(m, [range(m.outputs)], inner) for m in down.matrices)
+        return args | {"gate_up": Experts(tuple(gate_ups)), "down": Experts(tuple(downs))}
+
+    def _cut_vector(self, vector: Vector, kept: Sequence[range]) -> Vector:
+        return replace(vector, parts=self._cut_parts(vector.parts, 1, kept, range(1)))
 
     def _cut(self, matrix: Matrix, outputs: Sequence[range], inputs: range) -> Matrix:
         parts = self._cut_parts(matrix.parts, matrix.inputs, outputs, inputs)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from engine.backends.reference.interpreter import Interpreter
-from engine.backends.reference.ops import ForwardContext
+from engine.backends.reference.ops import ForwardContext, attention
 from engine.graph.program import Matrix, Program
 from engine.weights.formats.format import WeightFormat
 from engine.weights.formats.precision import DTYPES, Precision
@@ -79,8 +79,16 @@ class IpexBackend(Interpreter):
         return out
 
     def _attention(
-        self, context: ForwardContext, queries: Tensor, layer: int, scale: float, window: int = 0
+        self,
+        context: ForwardContext,
+        queries: Tensor,
+        layer: int,
+        scale: float,
+        window: int = 0,
+        **options: Any,
     ) -> Tensor:
+        if options:  # IPEX has neither chunks nor sinks
+            return attention(context, queries, layer, scale, window, **options)
         keys, values, tables = _pages(context, layer)
         heads = queries.unflatten(1, (-1, keys.shape[-1])).to(self._dtype).contiguous()
         out = torch.empty_like(heads)

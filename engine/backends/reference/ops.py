@@ -4,7 +4,7 @@ Activations are float32 [rows, width]. The KV cache is [unit, layer, head, 2, po
 """
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from engine.graph.batch import ZERO_STATE, Batch
 from engine.graph.cache_layout import KvShape
+from engine.graph.recorder import Activation
 from engine.kv import int8_rows
 from engine.kv.spec import layer_view
 
@@ -100,6 +101,24 @@ def scale_add(context: ForwardContext, x: Tensor, factor: float, residual: Tenso
     return x * factor if residual is None else x * factor + residual
 
 
+def scale_by(context: ForwardContext, x: Tensor, weight: Tensor) -> Tensor:
+    """Multiplies each run of the weight's length by it. That may be a single number."""
+    return (torch.unflatten(x, 1, (-1, len(weight))) * weight).flatten(1)
+
+
+def scale_by_position(
+    context: ForwardContext, x: Tensor, growth: float, period: float, shift: float
+) -> Tensor:
+    """Scales each row up with the logarithm of the whole periods before its position + `shift`."""
+    positions = torch.cat([positions for _, positions, _ in context.sequences()])
+    periods = (positions + int(shift)) // int(period)
+    return x * (1 + growth * periods.float().log1p())[:, None]
+
+
+def soft_cap(context: ForwardContext, x: Tensor, cap: float) -> Tensor:
+    return torch.tanh(x / cap) * cap
+
+
 def silu_mul(context: ForwardContext, gate: Tensor, up: Tensor) -> Tensor:
     return functional.silu(gate) * up
 
@@ -108,15 +127,50 @@ def gelu_mul(context: ForwardContext, gate: Tensor, up: Tensor) -> Tensor:
     return functional.gelu(gate, approximate="tanh") * up
 
 
-def route(context: ForwardContext, logits: Tensor, count: int, normalize: bool) -> Tensor:
+def route(
+    context: ForwardContext,
+    logits: Tensor,
+    count: int,
+    normalize: bool,
+    scales: Tensor | None = None,
+) -> Tensor:
     """Returns each row's `count` likeliest experts, best first, and then their weights.
 
-    Of experts that tie, the lower number comes first.
+    Of experts that tie, the lower number comes first. `scales` has a last factor for each expert.
     """
     chosen = logits.argsort(dim=-1, descending=True, stable=True)[:, :count]
     weights = logits.softmax(-1).gather(-1, chosen)
     if normalize:
         weights = weights / weights.sum(-1, keepdim=True)
+    if scales is not None:
+        weights = weights * scales[chosen]
+    return torch.cat([chosen.float(), weights], -1)
+
+
+def sigmoid_route(
+    context: ForwardContext,
+    logits: Tensor,
+    count: int,
+    normalize: bool,
+    bias: Tensor | None,
+    groups: int,
+    top_groups: int,
+) -> Tensor:
+    """As `route`, but each expert's weight is the sigmoid of its own logit.
+
+    `bias` is added to the weights for the choice alone. That is made within the `top_groups` best
+    of `groups` runs of experts, and a run is as good as the sum of its best two.
+    """
+    scores = logits.sigmoid() if bias is None else logits.sigmoid() + bias
+    if top_groups < groups:
+        runs = torch.unflatten(scores, 1, (groups, -1))
+        ranked = runs.topk(2).values.sum(-1).argsort(dim=-1, descending=True, stable=True)
+        is_out = ranked.argsort(-1) >= top_groups
+        scores = runs.masked_fill(is_out[..., None], -torch.inf).flatten(1)
+    chosen = scores.argsort(dim=-1, descending=True, stable=True)[:, :count]
+    weights = logits.sigmoid().gather(-1, chosen)
+    if normalize:
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
     return torch.cat([chosen.float(), weights], -1)
 
 
@@ -126,17 +180,66 @@ def experts(
     routes: Tensor,
     gate_up: Sequence[Tensor],
     down: Sequence[Tensor],
+    activation: Activation = "silu",
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    weighs_inputs: bool = False,
 ) -> Tensor:
-    """Sums each row's experts by their weights. The first half of a `gate_up` is the gate."""
+    """Sums each row's experts by their weights. The first half of a `gate_up` is the gate.
+
+    A bias has every expert's, end to end. With `weighs_inputs`, a weight multiplies what goes into
+    its expert, and not what comes out.
+    """
+    return mix_experts(
+        x,
+        routes,
+        lambda rows, expert: functional.linear(rows, gate_up[expert]),
+        lambda rows, expert: functional.linear(rows, down[expert]),
+        activation,
+        gate_up_bias,
+        down_bias,
+        weighs_inputs,
+    )
+
+
+def mix_experts(
+    x: Tensor,
+    routes: Tensor,
+    gate_up: Callable[[Tensor, int], Tensor],
+    down: Callable[[Tensor, int], Tensor],
+    activation: Activation = "silu",
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    weighs_inputs: bool = False,
+) -> Tensor:
+    """Computes `experts` from two functions, which multiply rows by an expert's matrices."""
+
+    def biased(rows: Tensor, bias: Tensor | None, expert: int) -> Tensor:
+        return rows if bias is None else rows + bias.view(-1, rows.shape[1])[expert]
+
     chosen, weights = routes.chunk(2, -1)
-    out = x.new_zeros(len(x), len(down[0]))
+    out = None
     for expert in torch.unique(chosen.long()).tolist():
         rows, ranks = torch.where(chosen == expert)
-        hidden = silu_mul(context, *functional.linear(x[rows], gate_up[expert]).chunk(2, -1))
-        out.index_add_(
-            0, rows, functional.linear(hidden, down[expert]) * weights[rows, ranks, None]
-        )
+        weight = weights[rows, ranks, None]
+        inputs = x[rows] * weight if weighs_inputs else x[rows]
+        gate, up = biased(gate_up(inputs, expert), gate_up_bias, expert).chunk(2, -1)
+        result = biased(down(_activate(activation, gate, up), expert), down_bias, expert)
+        out = result.new_zeros(len(x), result.shape[1]) if out is None else out
+        out.index_add_(0, rows, result if weighs_inputs else result * weight)
+    assert out is not None
     return out
+
+
+def _activate(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
+    match activation:
+        case "silu":
+            return functional.silu(gate) * up
+        case "gelu":
+            return functional.gelu(gate, approximate="tanh") * up
+        case "clamped_swiglu":
+            gate = gate.clamp(max=7)
+            return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7, 7) + 1)
 
 
 def rope_angles(context: ForwardContext, frequencies: Tensor, magnitude: float) -> Tensor:
@@ -147,14 +250,16 @@ def rope_angles(context: ForwardContext, frequencies: Tensor, magnitude: float) 
     return torch.cat([angles.cos(), angles.sin()], -1) * magnitude
 
 
-def rope(context: ForwardContext, x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
+def rope(
+    context: ForwardContext, x: Tensor, angles: Tensor, interleaved: bool, head_dim: int
+) -> Tensor:
     """Turns the first n channels of each head, where n is the width of `angles`.
 
     Angle i turns channels i and i + n / 2, or if `interleaved`, 2i and 2i + 1.
     """
     n = angles.shape[1]
     cos, sin = angles[:, None].chunk(2, -1)
-    heads = torch.unflatten(x, 1, (-1, context.head_dim))
+    heads = torch.unflatten(x, 1, (-1, head_dim))
     a, b = (slice(0, n, 2), slice(1, n, 2)) if interleaved else (slice(n // 2), slice(n // 2, n))
     out = heads.clone()
     out[..., a] = heads[..., a] * cos - heads[..., b] * sin
@@ -175,11 +280,19 @@ def store_kv(context: ForwardContext, keys: Tensor, values: Tensor, layer: int) 
 
 
 def attention(
-    context: ForwardContext, queries: Tensor, layer: int, scale: float, window: int
+    context: ForwardContext,
+    queries: Tensor,
+    layer: int,
+    scale: float,
+    window: int,
+    chunked: bool = False,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Each query attends to its own position and those before it, which are in the cache.
 
-    With a `window`, to that many positions at most, its own included.
+    With a `window`, to that many positions at most, its own included. If it is `chunked`, the
+    window does not slide: the next one begins where it ends. `sinks` has a score for each head,
+    which takes its share of the softmax and has no value.
     """
     unit = context.kv.shape[-2]
     out = torch.empty_like(queries)
@@ -192,12 +305,22 @@ def attention(
         keys, values = both[None].unbind(2)  # each [1, head, position, dim]
         heads = queries[rows].reshape(1, len(positions), -1, context.dim_of(layer)).transpose(1, 2)
         # An explicit mask, because is_causal is wrong after a cached prefix.
-        seen = (past <= positions[:, None]) & (past > positions[:, None] - reach)
+        seen = sees(positions[:, None], past, reach, chunked)
+        if sinks is not None:  # one more key and value, both zero, and the mask adds its score
+            keys, values = (functional.pad(each, (0, 0, 0, 1)) for each in (keys, values))
+            mask = torch.where(seen, 0.0, -torch.inf).expand(len(sinks), -1, -1)
+            seen = torch.cat([mask, sinks[:, None, None].expand(-1, len(positions), 1)], -1)
         mixed = functional.scaled_dot_product_attention(
             heads, keys, values, seen, scale=scale, enable_gqa=True
         )
         out[rows] = mixed[0].transpose(0, 1).flatten(1)
     return out
+
+
+def sees(query: Tensor, key: Tensor, window: int, chunked: bool) -> Tensor:
+    """Whether a query attends to a key. Both are positions."""
+    oldest = query // window * window if chunked else query + 1 - window
+    return (oldest <= key) & (key <= query)
 
 
 def layer_norm(

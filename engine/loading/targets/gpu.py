@@ -138,9 +138,16 @@ def start_backend(
     graphs = device.graphs_by_default if eager is None else not eager
     size = weight_bytes(model.program, model.precision, model.source)
     log.info("Loading %s of weights onto %s", format_size(size), device.name)
-    return GpuBackend(
+    backend = GpuBackend(
         model.program, model.source, model.precision, device, kernels=kernels, graphs=graphs
     )
+    if kernels == "triton" and backend.plain_ops:
+        log.warning(
+            "Triton has no kernel for this model's %s. Slower PyTorch ops serve there, and steps "
+            "are not captured as graphs.",
+            ", ".join(backend.plain_ops),
+        )
+    return backend
 
 
 def time_steps(backend: Backend, device: Device, spec: CacheSpec, max_rows: int) -> Speedometer:

@@ -17,7 +17,7 @@ from engine.models.config import ModelConfig
 from engine.models.config_file import ConfigFile
 from engine.models.rope import make_rope, rope_parameters
 
-_GELU = "gelu_pytorch_tanh"
+GELU = "gelu_pytorch_tanh"
 _NEUTRAL = (None, "default")  # values that may stand beside the two kinds of RoPE
 
 
@@ -26,8 +26,8 @@ def gemma3_text(file: ConfigFile) -> ModelConfig:
     file.defaults(hidden_size=2304, intermediate_size=9216, num_hidden_layers=26)
     file.defaults(num_attention_heads=8, num_key_value_heads=4, head_dim=256)
     file.defaults(tie_word_embeddings=True, sliding_window=4096, rope_theta=1e6)
-    file.expect("hidden_activation", _GELU)
-    file.expect("hidden_act", _GELU)
+    file.expect("hidden_activation", GELU)
+    file.expect("hidden_act", GELU)
     norm = replace(read_norm(file), offset=1)
     mlp = GatedMlp(file.size("intermediate_size"), activation="gelu")
     layers = [
@@ -44,19 +44,17 @@ def gemma3_text(file: ConfigFile) -> ModelConfig:
     return replace(model, overflows_float16=True)
 
 
-def gemma3(file: ConfigFile) -> ModelConfig:
-    """Reads the text model of a multimodal checkpoint."""
-    model = gemma3_text(file)
-    return model.with_decoder(replace(model.decoder, prefix="language_model."))
+def ropes_by_kind(file: ConfigFile) -> ConfigFile:
+    """Returns rope_parameters, which has a section for each kind of layer."""
+    by_kind = file.section("rope_parameters")
+    if {kind for kind, value in by_kind.items() if value not in _NEUTRAL} - {FULL, SLIDING}:
+        file.lacks("rope_parameters", f"an object with only the keys {FULL} and {SLIDING}")
+    return ConfigFile(by_kind, "rope_parameters in config.json")
 
 
 def _attentions(file: ConfigFile, norm: RmsNorm) -> list[Attention]:
     """Returns each layer's attention, which is global or local."""
-    by_kind = file.section("rope_parameters")
-    if {kind for kind, value in by_kind.items() if value not in _NEUTRAL} - {FULL, SLIDING}:
-        file.lacks("rope_parameters", f"an object with only the keys {FULL} and {SLIDING}")
-    ropes = ConfigFile(by_kind, "rope_parameters in config.json")
-
+    ropes = ropes_by_kind(file)
     full = read_attention(file, rope=rope_parameters(file, ropes.section(FULL)))
     scale = file.number("query_pre_attn_scalar", 256) ** -0.5
     full = replace(with_attention_bias(file, full), scale=scale, qk_norm=norm)

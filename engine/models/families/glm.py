@@ -3,7 +3,14 @@
 from dataclasses import replace
 
 from engine.models.blocks import Attention, DecoderLayer, GatedMlp, RmsNorm, SandwichLayer
-from engine.models.common import causal_lm, layer_count, read_attention, read_mlp, read_norm
+from engine.models.common import (
+    causal_lm,
+    layer_count,
+    read_attention,
+    read_mlp,
+    read_norm,
+    with_interleaved_rope,
+)
 from engine.models.config import ModelConfig
 from engine.models.config_file import ConfigFile
 
@@ -27,6 +34,7 @@ def _blocks(file: ConfigFile) -> tuple[Attention, GatedMlp, RmsNorm]:
         num_key_value_heads=2, head_dim=128, rms_norm_eps=1.5625e-7, partial_rotary_factor=0.5
     )
     attention = read_attention(file, partial_rotary=True)
-    rope = replace(attention.rope, interleaved=True)
-    attention = replace(attention, rope=rope, qkv_bias=file.flag("attention_bias", True))
+    attention = replace(
+        with_interleaved_rope(attention), qkv_bias=file.flag("attention_bias", True)
+    )
     return attention, replace(read_mlp(file), fused=True), read_norm(file)

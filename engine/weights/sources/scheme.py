@@ -23,7 +23,7 @@ Options = dict[str, Any]
 
 @dataclass(frozen=True)
 class Scheme:
-    method: str  # awq, gptq, compressed-tensors or fp8
+    method: str  # awq, gptq, compressed-tensors, fp8 or mxfp4
     group_sizes: tuple[int, ...] = ()  # how many inputs may share a scale, besides all of them
     block_heights: tuple[int, ...] = ()  # how many outputs may, besides one and all
     zeros_less_one: bool = False  # as GPTQ's first format stores them
@@ -140,6 +140,7 @@ _PARSERS: dict[str, Callable[[Options], Scheme]] = {
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
     "fbgemm_fp8": _fp8,
+    "mxfp4": lambda options: Scheme("mxfp4"),
 }
 
 

@@ -12,7 +12,8 @@ from engine.graph.program import Table, Vector
 from engine.weights.formats.stored import Floats, Stored
 from engine.weights.sources.layouts import open_weight
 from engine.weights.sources.scheme import Scheme, parse_scheme
-from engine.weights.sources.tensor_files import FLOATS, TensorFiles, mismatch
+from engine.weights.sources.stacks import StackedExpert, stack_slice
+from engine.weights.sources.tensor_files import TensorFiles
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.checkpoint.weight_files import checked_weight_paths
 
@@ -50,15 +51,16 @@ class Safetensors:
         self._files = TensorFiles(self._paths)
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        if stacked := StackedExpert.find(self._files, name):
+            return stacked.bias(shape[0])
         return self._files.expect(name, shape).read()
 
     def open(self, name: str, shape: tuple[int, int], index: int | None = None) -> Stored:
+        if stacked := StackedExpert.find(self._files, name):
+            return stacked.weight(*shape)
         if index is None:
             return open_weight(self._files, self.scheme, name, shape)
-        stack = self._files[name]
-        if stack.shape[1:] != shape or index >= stack.shape[0] or stack.dtype not in FLOATS:
-            raise mismatch(stack, f"a stack of at least {index + 1} floats of {list(shape)}")
-        return Floats(stack.sliced(index, index + 1).reshaped(*shape).rows)
+        return Floats(stack_slice(self._files[name], index, shape).rows)
 
     def has(self, name: str) -> bool:
         return name in self._files

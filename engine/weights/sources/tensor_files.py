@@ -90,11 +90,6 @@ class TensorFiles(dict[str, FileTensor]):
                 self[_published_name(name)] = self.pop(name)
 
     def __missing__(self, name: str) -> FileTensor:
-        if any(each.endswith(".experts.gate_up_proj") for each in self):
-            raise SetupError(
-                f"The checkpoint lacks the tensor {name}, since its experts are in transformers' "
-                "own layout. Save it again with save_original_format=True."
-            )
         raise SetupError(
             f"The checkpoint lacks the tensor {name}, which config.json implies. Check that the "
             "weights, config.json and any --hf-overrides are of one model, or download it again."

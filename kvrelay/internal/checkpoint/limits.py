@@ -6,13 +6,22 @@ from typing import Any, NamedTuple
 from kvrelay.internal.errors import SetupError
 
 _GEMMA3 = ("gemma3", "gemma3_text")
+_GEMMA4 = ("gemma4", "gemma4_text")
+_GEMMA4_UNIFIED = ("gemma4_unified", "gemma4_unified_text")
+_LLAMA4 = ("llama4", "llama4_text")
 # As in transformers. A multimodal Gemma 3 checkpoint relies on them.
-_DEFAULT_VOCAB_SIZE = dict.fromkeys(_GEMMA3, 262_208)
+_DEFAULT_VOCAB_SIZE = (
+    dict.fromkeys(_GEMMA3, 262_208)
+    | dict.fromkeys(_GEMMA4 + _GEMMA4_UNIFIED, 262_144)
+    | dict.fromkeys(_LLAMA4, 202_048)
+)
 _DEFAULT_POSITIONS = (
     dict.fromkeys(("llama", "granite", "granitemoe"), 2048)
     | {"phi3": 4096}
-    | dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), 32_768)
+    | dict.fromkeys(("qwen2", "qwen3", "qwen3_moe", "smollm3"), 32_768)
     | dict.fromkeys(("mistral", "mixtral", "glm", "glm4", *_GEMMA3), 131_072)
+    | dict.fromkeys(("mistral3", "glm4_moe", "gpt_oss", *_GEMMA4, *_LLAMA4), 131_072)
+    | dict.fromkeys(("ministral3", *_GEMMA4_UNIFIED), 262_144)
 )
 
 
@@ -29,6 +38,7 @@ def text_model(raw: dict[str, Any]) -> TextModel:
     if isinstance(inner, dict):
         # The top level wins, since that is where --hf-overrides is most easily put.
         config = inner | {key: value for key, value in config.items() if value is not None}
+        config["text_model_type"] = inner.get("model_type")
     family = str(config.get("model_type"))
     for key, defaults in (
         ("vocab_size", _DEFAULT_VOCAB_SIZE),

@@ -15,12 +15,13 @@ from kvrelay.internal.errors import SetupError
 from tests.engine.families import LINEAR, LLAMA3, ORIGINAL, YARN, longrope, rope
 
 SIZES = {
-    "vocab_size": 200_000,
+    "vocab_size": 262_144,
     "hidden_size": 512,
     "intermediate_size": 96,
     "num_hidden_layers": 30,
     "num_attention_heads": 32,
 }
+MULTIMODAL = ("gemma3", "gemma4", "gemma4_unified", "llama4", "mistral3")
 FACTORS = {"short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
 
 
@@ -36,7 +37,7 @@ def as_transformers_saves(raw):
 @pytest.mark.parametrize(
     ("model_type", "config"),
     [
-        *((model_type, {}) for model_type in ARCHITECTURES if model_type != "gemma3"),
+        *((model_type, {}) for model_type in ARCHITECTURES if model_type not in MULTIMODAL),
         ("llama", {"rope_theta": 5e5, "rope_scaling": LLAMA3 | {ORIGINAL: 64}}),
         ("llama", {"rope_scaling": {"type": "linear", "factor": 2.0}, "torch_dtype": "float16"}),
         ("mistral", {"sliding_window": None}),

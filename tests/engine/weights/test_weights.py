@@ -54,12 +54,6 @@ def test_a_slice_of_a_stack_is_read_alone_and_the_header_is_not(tmp_path, monkey
         source.open("w", (8, 16), 5)
 
 
-def test_experts_in_transformers_own_layout_are_named(tmp_path):
-    source = source_of(tmp_path, {"mlp.experts.gate_up_proj": randn(2, 8, 16)})
-    with pytest.raises(SetupError, match="save_original_format=True"):
-        source.open("mlp.experts.0.gate_proj.weight", (4, 16))
-
-
 def test_a_missing_tensor_is_named_with_a_remedy(tmp_path):
     with pytest.raises(SetupError, match=r"lacks the tensor b, .* download it again"):
         source_of(tmp_path, {"a": randn(2, 2)}).open("b", (2, 2))

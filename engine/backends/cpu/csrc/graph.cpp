@@ -40,6 +40,20 @@ KernelContext on_layer(const KernelContext& c, const KvCache& kv) {
   return {c.pool, c.batch, kv, c.first_row, heads, c.scratch};
 }
 
+const float* data_of(const std::optional<Vector>& vector) {
+  return vector ? vector->data : nullptr;
+}
+bool absent_or_of(const std::optional<Vector>& vector, long size) {
+  return !vector || vector->size == size;
+}
+
+Activation activation_named(const std::string& name) {
+  if (name == "gelu") return Activation::kGelu;
+  if (name == "clamped_swiglu") return Activation::kClampedSwiglu;
+  require(name == "silu", "no activation has this name");
+  return Activation::kSilu;
+}
+
 }  // namespace
 
 Graph::Graph(const Kernels& kernels, std::vector<Buffer> buffers, long layers, long kv_heads,
@@ -50,7 +64,7 @@ Graph::Graph(const Kernels& kernels, std::vector<Buffer> buffers, long layers, l
       kv_heads_(kv_heads),
       head_dim_(head_dim) {
   require(kv_heads > 0 && head_dim > 0 && head_dim % 16 == 0 && head_dim <= kMaxHeadDim,
-          "the head size must be a multiple of 16, up to 256");
+          "the head size must be a multiple of 16, up to 512");
 }
 
 void Graph::set_shape(long layer, long heads, long dim) {
@@ -164,15 +178,30 @@ void Graph::gelu_linear(Value out, Value x, Weight weight, std::optional<Vector>
   });
 }
 
-void Graph::route(Value out, Value logits, long count, bool normalize) {
-  add({out, logits}, out.width == 2 * count && count <= logits.width,
-      [=, this](const KernelContext& c, const Workspace& w) {
-        kernels_.route(c, w[out], w[logits], normalize);
-      });
+void Graph::route(Value out, Value logits, long count, bool normalize,
+                  std::optional<Vector> scales) {
+  const bool fit =
+      out.width == 2 * count && count <= logits.width && absent_or_of(scales, logits.width);
+  add({out, logits}, fit, [=, this](const KernelContext& c, const Workspace& w) {
+    kernels_.route(c, w[out], w[logits], normalize, data_of(scales));
+  });
+}
+
+void Graph::sigmoid_route(Value out, Value logits, long count, bool normalize,
+                          std::optional<Vector> bias, long groups, long top_groups) {
+  const long experts = logits.width;
+  const bool fit = out.width == 2 * count && count <= experts && experts <= kMaxSigmoidExperts &&
+                   absent_or_of(bias, experts) && 0 < top_groups && top_groups <= groups &&
+                   experts % groups == 0 && (top_groups == groups || experts >= 2 * groups);
+  add({out, logits}, fit, [=, this](const KernelContext& c, const Workspace& w) {
+    kernels_.sigmoid_route(c, w[out], w[logits], {normalize, data_of(bias), groups, top_groups});
+  });
 }
 
 void Graph::experts(Value out, Value x, Value routes, std::vector<Weight> gate_up,
-                    std::vector<Weight> down) {
+                    std::vector<Weight> down, const std::string& activation,
+                    std::optional<Vector> gate_up_bias, std::optional<Vector> down_bias,
+                    bool weighs_inputs) {
   auto alike = [](Experts all) {
     return std::ranges::all_of(all, [&](const Weight& w) {
       return w.format == all[0].format && w.outputs == all[0].outputs && w.inputs == all[0].inputs;
@@ -181,10 +210,15 @@ void Graph::experts(Value out, Value x, Value routes, std::vector<Weight> gate_u
   require(!down.empty() && gate_up.size() == down.size() && alike(gate_up) && alike(down),
           "a layer's experts differ in number, shape or format");
   const bool fit = x.width == gate_up[0].inputs && gate_up[0].outputs == 2 * down[0].inputs &&
-                   down[0].outputs == out.width && routes.width % 2 == 0;
+                   down[0].outputs == out.width && routes.width % 2 == 0 &&
+                   absent_or_of(gate_up_bias, down.size() * gate_up[0].outputs) &&
+                   absent_or_of(down_bias, down.size() * out.width);
+  require(!weighs_inputs || !gate_up_bias, "experts whose inputs are weighed have no bias");
+  const ExpertOptions options{activation_named(activation), data_of(gate_up_bias),
+                              data_of(down_bias), weighs_inputs};
   add({out, x, routes}, fit, [=, this](const KernelContext& c, const Workspace& w) {
     w.require_scratch_for(w[x]);
-    kernels_.experts(c, w[out], w[x], w[routes], gate_up, down);
+    kernels_.experts(c, w[out], w[x], w[routes], gate_up, down, options);
   });
   mixtures_.emplace_back(gate_up, down, routes.width / 2);
 }
@@ -196,11 +230,11 @@ void Graph::rope_angles(Value out, Vector frequencies, float magnitude) {
       });
 }
 
-void Graph::rope(Value out, Value x, Value angles, bool interleaved) {
-  const bool fit = out.width == x.width && x.width % head_dim_ == 0 && angles.width <= head_dim_ &&
-                   angles.width % 2 == 0;
+void Graph::rope(Value out, Value x, Value angles, bool interleaved, long head_dim) {
+  const bool fit = out.width == x.width && angles.width <= head_dim && head_dim > 0 &&
+                   x.width % head_dim == 0 && angles.width % 2 == 0;
   add({out, x, angles}, fit, [=, this](const KernelContext& c, const Workspace& w) {
-    kernels_.rope(c, w[out], w[x], w[angles], interleaved);
+    kernels_.rope(c, w[out], w[x], w[angles], interleaved, head_dim);
   });
 }
 
@@ -214,15 +248,18 @@ void Graph::store_kv(Value keys, Value values, long layer) {
   });
 }
 
-void Graph::attention(Value out, Value queries, long layer, float scale, long window) {
+void Graph::attention(Value out, Value queries, long layer, float scale, long window, bool chunked,
+                      std::optional<Vector> sinks) {
   const KvShape shape = shape_of(layer);
   query_heads_ = std::max(query_heads_, queries.width / shape.dim);
   const bool fit = out.width == queries.width && out.width % (shape.heads * shape.dim) == 0 &&
-                   !sampled(out) && layer >= 0 && layer < layers_ && window >= 0;
+                   !sampled(out) && layer >= 0 && layer < layers_ && window >= 0 &&
+                   absent_or_of(sinks, queries.width / shape.dim);
   add({out, queries}, fit, [=, this](const KernelContext& c, const Workspace& w) {
     const KvCache kv = c.kv.as(shape);
     const KernelContext own = on_layer(c, kv);
-    if (own.heads.size()) kernels_.attention(own, w[out], w[queries], layer, scale, window);
+    if (!own.heads.size()) return;
+    kernels_.attention(own, w[out], w[queries], layer, scale, window, chunked, data_of(sinks));
   });
 }
 

@@ -57,13 +57,18 @@ class Graph {
                     bool gelu);
   // Stands for a linear and then gelu, in the same way.
   void gelu_linear(Value out, Value x, Weight weight, std::optional<Vector> bias);
-  void route(Value out, Value logits, long count, bool normalize);
+  void route(Value out, Value logits, long count, bool normalize, std::optional<Vector> scales);
+  void sigmoid_route(Value out, Value logits, long count, bool normalize,
+                     std::optional<Vector> bias, long groups, long top_groups);
   void experts(Value out, Value x, Value routes, std::vector<Weight> gate_up,
-               std::vector<Weight> down);
+               std::vector<Weight> down, const std::string& activation,
+               std::optional<Vector> gate_up_bias, std::optional<Vector> down_bias,
+               bool weighs_inputs);
   void rope_angles(Value out, Vector frequencies, float magnitude);
-  void rope(Value out, Value x, Value angles, bool interleaved);
+  void rope(Value out, Value x, Value angles, bool interleaved, long head_dim);
   void store_kv(Value keys, Value values, long layer);
-  void attention(Value out, Value queries, long layer, float scale, long window);
+  void attention(Value out, Value queries, long layer, float scale, long window, bool chunked,
+                 std::optional<Vector> sinks);
   void sample_rows(Value out, Value x);
   void sample(Value logits);
 

@@ -21,7 +21,7 @@ struct KernelContext {
   void* scratch;
 };
 
-// `bias` and `residual.data` may be null.
+// `bias`, `scales`, `sinks` and `residual.data` may be null.
 struct Kernels {
   std::span<const RowwiseKernel> rowwise;  // found by name. They are listed in kernels/rowwise.h.
   void (*embed)(const KernelContext&, Rows out, const Weight& table);
@@ -31,14 +31,15 @@ struct Kernels {
   void (*gated_linear)(const KernelContext&, Rows out, Rows both, Rows x, const Weight&,
                        const float* bias, Gate);
   void (*gelu_linear)(const KernelContext&, Rows out, Rows x, const Weight&, const float* bias);
-  void (*route)(const KernelContext&, Rows out, Rows logits, bool normalize);
+  void (*route)(const KernelContext&, Rows out, Rows logits, bool normalize, const float* scales);
+  void (*sigmoid_route)(const KernelContext&, Rows out, Rows logits, const SigmoidRouting&);
   void (*experts)(const KernelContext&, Rows out, Rows x, Rows routes, Experts gate_up,
-                  Experts down);
+                  Experts down, const ExpertOptions&);
   void (*rope_angles)(const KernelContext&, Rows out, const float* frequencies, float magnitude);
-  void (*rope)(const KernelContext&, Rows out, Rows x, Rows angles, bool interleaved);
+  void (*rope)(const KernelContext&, Rows out, Rows x, Rows angles, bool interleaved, long dim);
   void (*store_kv)(const KernelContext&, Rows keys, Rows values, long layer);
   void (*attention)(const KernelContext&, Rows out, Rows queries, long layer, float scale,
-                    long window);
+                    long window, bool chunked, const float* sinks);
   void (*sample)(const KernelContext&, Rows logits);
   void (*add_rows)(const KernelContext&, Rows out, Rows x, Vector table, Rows indices);
   // `keys` and `values` have all of the batch's rows, and so has the `x` of mean_rows.

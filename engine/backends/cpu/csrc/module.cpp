@@ -180,12 +180,18 @@ void bind_graph(nb::module_& m) {
       .def("self_attention", &Graph::self_attention, "out"_a, "queries"_a, "keys"_a, "values"_a,
            "scale"_a, "window"_a, "causal"_a, "bias"_a.none())
       .def("mean_rows", &Graph::mean_rows, "out"_a, "x"_a)
-      .def("route", &Graph::route, "out"_a, "logits"_a, "count"_a, "normalize"_a)
-      .def("experts", &Graph::experts, "out"_a, "x"_a, "routes"_a, "gate_up"_a, "down"_a)
+      .def("route", &Graph::route, "out"_a, "logits"_a, "count"_a, "normalize"_a,
+           "scales"_a = nb::none())
+      .def("sigmoid_route", &Graph::sigmoid_route, "out"_a, "logits"_a, "count"_a, "normalize"_a,
+           "bias"_a.none(), "groups"_a, "top_groups"_a)
+      .def("experts", &Graph::experts, "out"_a, "x"_a, "routes"_a, "gate_up"_a, "down"_a,
+           "activation"_a = "silu", "gate_up_bias"_a = nb::none(), "down_bias"_a = nb::none(),
+           "weighs_inputs"_a = false)
       .def("rope_angles", &Graph::rope_angles, "out"_a, "frequencies"_a, "magnitude"_a)
-      .def("rope", &Graph::rope, "out"_a, "x"_a, "angles"_a, "interleaved"_a)
+      .def("rope", &Graph::rope, "out"_a, "x"_a, "angles"_a, "interleaved"_a, "head_dim"_a)
       .def("store_kv", &Graph::store_kv, "keys"_a, "values"_a, "layer"_a)
-      .def("attention", &Graph::attention, "out"_a, "queries"_a, "layer"_a, "scale"_a, "window"_a)
+      .def("attention", &Graph::attention, "out"_a, "queries"_a, "layer"_a, "scale"_a, "window"_a,
+           "chunked"_a = false, "sinks"_a = nb::none())
       .def("sample_rows", &Graph::sample_rows, "out"_a, "x"_a)
       .def("sample", &Graph::sample, "logits"_a);
 }

@@ -12,9 +12,10 @@ constexpr int kPanelColumns = 16;  // outputs in a panel of weights
 constexpr int kStripColumns = 32;  // outputs are padded to this, two panels
 constexpr int kGroup = 32;         // inputs are padded to this, and quantised in such groups
 constexpr int kRun = 32;           // KV is contiguous over this many aligned positions
-constexpr int kMaxHeadDim = 256;
-constexpr int kMaxSplits = 16;     // most pieces that decode attention cuts a sequence into
-constexpr int kMaxDecodeRows = 8;  // most rows of one sequence that decode attention takes
+constexpr int kMaxHeadDim = 512;
+constexpr int kMaxSigmoidExperts = 1024;  // whose scores a row keeps on the stack
+constexpr int kMaxSplits = 16;            // most pieces that decode attention cuts a sequence into
+constexpr int kMaxDecodeRows = 8;         // most rows of one sequence that decode attention takes
 
 constexpr long ceil_div(long n, long unit) { return (n + unit - 1) / unit; }
 constexpr long round_up(long n, long unit) { return ceil_div(n, unit) * unit; }
@@ -87,6 +88,31 @@ struct Weight {
 
 // One matrix for each expert, all of one shape and format.
 using Experts = std::span<const Weight>;
+
+enum class Activation { kSilu, kGelu, kClampedSwiglu };
+
+// What some families' experts do otherwise. A bias has every expert's, or is null.
+struct ExpertOptions {
+  Activation activation;
+  const float *gate_up_bias, *down_bias;
+  bool weighs_inputs;
+};
+
+// How experts are chosen by the sigmoids of their logits. `bias` may be null.
+struct SigmoidRouting {
+  bool normalize;
+  const float* bias;
+  long groups, top_groups;
+};
+
+// The positions that a query sees: the last `size`, or if `chunked`, those of its own chunk.
+struct Reach {
+  long size;
+  bool chunked;
+  long oldest(long position) const {
+    return chunked ? position / size * size : std::max(0L, position + 1 - size);
+  }
+};
 
 struct Vector {
   const float* data;

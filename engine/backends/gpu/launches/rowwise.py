@@ -43,8 +43,10 @@ def rope_angles(context: LaunchContext, out: Tensor, frequencies: Tensor, magnit
     context.device.launch(rowwise.rope_angles, (len(out),), *operands, pairs, power_of_2(pairs))
 
 
-def rope(context: LaunchContext, out: Tensor, x: Tensor, angles: Tensor, interleaved: bool) -> None:
-    form = (context.kv.shape[-1], angles.shape[1] // 2, interleaved)
+def rope(
+    context: LaunchContext, out: Tensor, x: Tensor, angles: Tensor, interleaved: bool, head_dim: int
+) -> None:
+    form = (head_dim, angles.shape[1] // 2, interleaved)
     over_columns(context, rowwise.rope, out, *strided(out, x, angles), out.shape[1], *form)
 
 

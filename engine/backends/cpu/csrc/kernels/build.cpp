@@ -17,6 +17,7 @@ extern const Kernels KVRELAY_TABLE = {
     .gated_linear = KVRELAY_BUILD::gated_linear,
     .gelu_linear = KVRELAY_BUILD::gelu_linear,
     .route = KVRELAY_BUILD::route,
+    .sigmoid_route = KVRELAY_BUILD::sigmoid_route,
     .experts = KVRELAY_BUILD::experts,
     .rope_angles = KVRELAY_BUILD::rope_angles,
     .rope = KVRELAY_BUILD::rope,

@@ -63,10 +63,43 @@ inline void scale_add(const KernelContext& context, Rows out, Rows x, float fact
   });
 }
 
+inline void scale_by(const KernelContext& context, Rows out, Rows x, Vector weight) {
+  for_rows(context, x.count, [&](long r) {
+    const float* __restrict in = x[r];
+    float* __restrict to = out[r];
+    if (weight.size == 1) {
+      for (long i = 0; i < x.width; i++) to[i] = in[i] * weight.data[0];
+    } else {
+      for (long i = 0; i < x.width; i++) to[i] = in[i] * weight.data[i % weight.size];
+    }
+  });
+}
+
+inline void scale_by_position(const KernelContext& context, Rows out, Rows x, float growth,
+                              float period, float shift) {
+  for_rows(context, x.count, [&](long r) {
+    const long row = context.first_row + r;
+    const long position = context.batch.position(context.batch.sequence_of(row), row);
+    const long periods = (position + static_cast<long>(shift)) / std::max<long>(1, period);
+    const float factor = 1 + growth * log1pf(periods);
+    for (long i = 0; i < x.width; i++) out[r][i] = x[r][i] * factor;
+  });
+}
+
 INLINE F32 times_sigmoid(F32 x, F32 of) { return x / (1 + exp2(-max(splat(-100), of * kLog2e))); }
 inline F32 silu(F32 x) { return times_sigmoid(x, x); }
 // The tanh form, since (1 + tanh(u)) / 2 = sigmoid(2u). The first factor is 2 * sqrt(2 / pi).
 inline F32 gelu(F32 x) { return times_sigmoid(x, 1.59576912f * x * (1 + 0.044715f * x * x)); }
+
+// tanh(u) = 2 * sigmoid(2u) - 1.
+inline void soft_cap(const KernelContext& context, Rows out, Rows x, float cap) {
+  for_rows(context, x.count, [&](long r) {
+    for (long i = 0, n = x.width; i < n; i += kLanes) {
+      const F32 capped = times_sigmoid(splat(2 * cap), load(x[r] + i, n - i) * (2 / cap)) - cap;
+      store(out[r] + i, capped, n - i);
+    }
+  });
+}
 
 // The exact form, within 1e-6: max(x, 0) - |x| * P(Z > |x|). The polynomial is a minimax fit to the
 // logarithm of that tail, and falls for ever.
@@ -103,6 +136,9 @@ void gated(const KernelContext& context, Rows out, Rows gate, Rows up) {
 inline constexpr RowwiseKernel kRowwiseKernels[] = {
     rowwise_kernel<rms_norm>("rms_norm", "x", "weight", "eps"),
     rowwise_kernel<scale_add>("scale_add", "x", "factor", "residual"),
+    rowwise_kernel<scale_by>("scale_by", "x", "weight"),
+    rowwise_kernel<scale_by_position>("scale_by_position", "x", "growth", "period", "shift"),
+    rowwise_kernel<soft_cap>("soft_cap", "x", "cap"),
     rowwise_kernel<gated<silu>>("silu_mul", "gate", "up"),
     rowwise_kernel<gated<gelu>>("gelu_mul", "gate", "up"),
     rowwise_kernel<layer_norm>("layer_norm", "x", "weight", "bias", "eps"),
@@ -135,9 +171,10 @@ INLINE void turn(float* __restrict to, const float* __restrict in, const float* 
   }
 }
 
-inline void rope(const KernelContext& context, Rows out, Rows x, Rows angles, bool interleaved) {
+inline void rope(const KernelContext& context, Rows out, Rows x, Rows angles, bool interleaved,
+                 long dim) {
   for_rows(context, x.count, [&](long r) {
-    const long half = angles.width / 2, dim = context.kv.dim;
+    const long half = angles.width / 2;
     for (long head = 0; head < x.width; head += dim) {
       const float* in = x[r] + head;
       float* to = out[r] + head;

@@ -7,8 +7,8 @@
 namespace kvrelay::KVRELAY_BUILD {
 
 inline void attention(const KernelContext& context, Rows out, Rows queries, long layer, float scale,
-                      long window) {
-  const long reach = window ? std::min<long>(window, INT32_MAX) : INT32_MAX;
+                      long window, bool chunked, const float* sinks) {
+  const Reach reach{window ? std::min<long>(window, INT32_MAX) : INT32_MAX, chunked};
   const Batch& batch = context.batch;
   const long end = context.first_row + queries.count;
   auto is_short = [&](long s) { return batch.starts[s + 1] - batch.starts[s] <= kMaxDecodeRows; };
@@ -20,12 +20,13 @@ inline void attention(const KernelContext& context, Rows out, Rows queries, long
       rows = {rows.end, std::min<long>(end, batch.starts[next])};
       const Range part{rows.begin - context.first_row, rows.end - context.first_row};
       if (is_short(sequence)) {
-        DecodeAttention<T>(context, rows, out.part(part), queries.part(part), layer, scale, reach)
+        DecodeAttention<T>(context, rows, out.part(part), queries.part(part), layer, scale, reach,
+                           sinks)
             .run();
       } else {
         prefill_attention<T>(context, batch.layer_table(sequence, layer, context.kv),
                              {queries.part(part), out.part(part),
-                              batch.position(sequence, rows.begin), scale, reach});
+                              batch.position(sequence, rows.begin), scale, reach, sinks});
       }
     }
   });

@@ -36,9 +36,9 @@ struct Walk {
 template <class T>
 class DecodeAttention {
  public:
-  // `out` and `queries` hold `rows` of the batch. Each sees the last `reach` positions.
+  // `out` and `queries` hold `rows` of the batch.
   DecodeAttention(const KernelContext& context, Range rows, Rows out, Rows queries, long layer,
-                  float scale, long reach)
+                  float scale, Reach reach, const float* sinks)
       : context_(context),
         batch_(context.batch),
         kv_(context.kv),
@@ -48,6 +48,7 @@ class DecodeAttention {
         queries_(queries),
         layer_(layer),
         reach_(reach),
+        sinks_(sinks),
         scale_(scale * kLog2e),
         group_(queries.width / kv_.dim / kv_.heads) {
     for (long sequence = sequences_.begin; sequence < sequences_.end; sequence++) {
@@ -89,8 +90,8 @@ class DecodeAttention {
   };
 
   Range seen_by(long sequence, long row) const {
-    const long length = batch_.position(sequence, row) + 1;
-    return {std::max(0L, length - reach_), length};
+    const long position = batch_.position(sequence, row);
+    return {reach_.oldest(position), position + 1};
   }
   // One split is kept in hand, since a window does not start at a multiple of the span.
   long span_of(long sequence, long row) const {
@@ -176,7 +177,7 @@ class DecodeAttention {
       weights[s] = exp2(splat(partial(s).maximum() - maximum))[0];
       totals = multiply_add(totals, splat(weights[s]), load(partial(s).totals()));
     }
-    const float total = sum_of(totals);
+    const float total = sum_of(totals) + sink_weight(sinks_, head * group_ + member, maximum);
     float* to = head_of(out_, row, head, member);
     for (long d = 0; d < kv_.dim; d += kLanes) {
       F32 sum{};
@@ -192,7 +193,9 @@ class DecodeAttention {
   const KvCache& kv_;
   const Range rows_, sequences_;
   const Rows out_, queries_;
-  const long layer_, reach_;
+  const long layer_;
+  const Reach reach_;
+  const float* const sinks_;
   const float scale_;
   const long group_;
   long splits_ = 0;  // the most that any bundle has

@@ -15,7 +15,8 @@ struct Queries {
   Rows in, out;
   long first_position;
   float scale;
-  long reach;  // the most positions that a query sees, its own included
+  Reach reach;
+  const float* sinks;  // a score for each query head, or null
   // It also sees so many after its own, but none from `end` on.
   long ahead = 0, end = INT32_MAX;
 };
@@ -92,9 +93,7 @@ class QueryTile {
     column += columns_.begin;
     return rows[column / group_] + (head_ * group_ + column % group_) * dim_;
   }
-  long oldest_of(long column) const {
-    return std::max(0L, positions_[column] + 1 - queries_.reach);
-  }
+  long oldest_of(long column) const { return oldest_[column]; }
   long newest_of(long column) const {
     return std::min(positions_[column] + queries_.ahead, queries_.end - 1);
   }
@@ -108,6 +107,7 @@ class QueryTile {
       const float* query = as_keys_are<T>(head_of(queries_.in, source), dim_, room);
       products_.load_query(column, query, queries_.scale * kLog2e);
       positions_[column] = queries_.first_position + (columns_.begin + source) / group_;
+      oldest_[column] = queries_.reach.oldest(positions_[column]);
       maxima_[column] = kLowestScore;
       totals_[column] = 0;
     }
@@ -160,7 +160,7 @@ class QueryTile {
       store(score(key), last < static_cast<int>(least) ? splat(-kInfinity) : load(score(key)));
     }
     for (int key = 0; key < std::min(keys, oldest_of(column + kLanes - 1) - first); key++) {
-      const auto hidden = last - key >= static_cast<int>(queries_.reach);
+      const auto hidden = read<I32>(oldest_ + column) > static_cast<int>(first) + key;
       store(score(key), hidden ? splat(-kInfinity) : load(score(key)));
     }
     const F32 before = load(maxima_ + column);
@@ -178,6 +178,10 @@ class QueryTile {
   }
 
   void store_outputs() {
+    for (long column = 0; queries_.sinks && column < columns_.size(); column++) {
+      const long head = head_ * group_ + (columns_.begin + column) % group_;
+      totals_[column] += sink_weight(queries_.sinks, head, maxima_[column]);
+    }
     for (long column = 0; column < columns_.size(); column += kLanes) {
       const F32 share = 1 / load(totals_ + column);
       const long count = std::min<long>(kLanes, columns_.size() - column);
@@ -200,10 +204,10 @@ class QueryTile {
   const Range columns_;
   const long group_, dim_;
   Products products_;
-  Line outputs_t_[kColumns / kPanelColumns * kMaxHeadDim];  // [panel, dim]
-  Line scores_[2 * kBlockKeys];                             // [panel, key]
+  Line outputs_t_[kColumns / kPanelColumns * kWideHeadDim];  // [panel, dim]
+  Line scores_[2 * kBlockKeys];                              // [panel, key]
   alignas(64) float maxima_[kColumns], totals_[kColumns];
-  alignas(64) int32_t positions_[kColumns];
+  alignas(64) int32_t positions_[kColumns], oldest_[kColumns];
 };
 
 // All threads finish one KV head before the next, so that it stays in cache. The longest tiles go
@@ -214,7 +218,8 @@ void prefill_attention(const KernelContext& context, LayerTable table, const Que
   const long columns = queries.in.count * (queries.in.width / context.kv.dim / context.kv.heads);
   // Narrower tiles, if that gives every thread as many.
   const long sharing = ceil_div(context.pool.width(), std::max(1L, context.heads.size()));
-  const long tiles = round_up(ceil_div(columns, ProductsFor<T>::kColumns), sharing);
+  const long most = ProductsFor<T>::kColumns / ceil_div(context.kv.dim, kWideHeadDim);
+  const long tiles = round_up(ceil_div(columns, most), sharing);
   const long width = round_up(ceil_div(columns, tiles), kStripColumns);
   context.pool.run(context.heads.size() * tiles, 1, [&](Range task) {
     const long head = context.heads.begin + task.begin / tiles;

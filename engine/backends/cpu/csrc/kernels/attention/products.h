@@ -1,7 +1,7 @@
 // Prefill attention's two products, keys by queries and values by weights, in each kind of number.
 //
 // A class here lays out a tile's queries and one block of KV as its products want them. It keeps
-// them on the stack: up to 1 MB, of which a head of 64 touches a quarter.
+// them on the stack: up to 1.3 MB, of which a head of 64 touches a fifth.
 #pragma once
 
 #include "../engines.h"
@@ -12,6 +12,8 @@ namespace kvrelay::KVRELAY_BUILD {
 
 // Each block of keys is laid out once for a tile, which then costs a few percent of the arithmetic.
 constexpr long kBlockKeys = (kHasTiles ? 4 : 3) * kRun;
+// A tile of wider heads has half of the columns, and so still fits the stack and the L2 cache.
+constexpr long kWideHeadDim = kMaxHeadDim / 2;
 
 // Up to kBlockKeys positions of one KV head, in whole runs. Those that no query sees are null.
 template <class T>
@@ -132,9 +134,9 @@ class FloatProducts {
 
   const long dim_, words_;
   Engine engine_;
-  Line queries_t_[kColumns / kPanelColumns * kMaxHeadDim / kPerWord];  // [panel, word]
-  alignas(64) float keys_[kBlockKeys * kMaxHeadDim / kPerWord];        // [key, word]
-  alignas(64) float values_t_[kMaxHeadDim * kBlockWords];              // [dim, word]
+  Line queries_t_[kColumns / kPanelColumns * kWideHeadDim / kPerWord];  // [panel, word]
+  alignas(64) float keys_[kBlockKeys * kMaxHeadDim / kPerWord];         // [key, word]
+  alignas(64) float values_t_[kMaxHeadDim * kBlockWords];               // [dim, word]
 };
 
 // In 16-bit integers. Each query and each key has a step of its own. Within a block, so have each
@@ -225,9 +227,9 @@ class WordProducts {
   }
 
   const long dim_, words_;
-  Line queries_t_[kColumns / kPanelColumns * kMaxHeadDim / 2];  // [panel, word]
-  alignas(64) float keys_[kBlockKeys * kMaxHeadDim / 2];        // [key, word]
-  alignas(64) float values_t_[kMaxHeadDim * kBlockWords];       // [dim, word]
+  Line queries_t_[kColumns / kPanelColumns * kWideHeadDim / 2];  // [panel, word]
+  alignas(64) float keys_[kBlockKeys * kMaxHeadDim / 2];         // [key, word]
+  alignas(64) float values_t_[kMaxHeadDim * kBlockWords];        // [dim, word]
   alignas(64) float query_steps_[kColumns], key_steps_[kBlockKeys];
   alignas(64) float weight_steps_[kStripColumns], value_steps_[kMaxHeadDim];
 };

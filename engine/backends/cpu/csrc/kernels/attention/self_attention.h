@@ -94,9 +94,14 @@ void self_attention_as(const KernelContext& context, Rows out, Rows queries, Row
     const DistanceBias bias(op.bias, kv.heads, head);
     const RowKeys<Exact> source{keys.part(all), values.part(all), kv.dim, bias};
     const long ahead = op.causal ? 0 : reach - 1;
-    const Queries own{queries.part(part), out.part(part), rows.begin - all.begin,
-                      op.scale,           reach,          ahead,
-                      all.size()};
+    const Queries own{.in = queries.part(part),
+                      .out = out.part(part),
+                      .first_position = rows.begin - all.begin,
+                      .scale = op.scale,
+                      .reach = {reach, /*chunked=*/false},
+                      .sinks = nullptr,
+                      .ahead = ahead,
+                      .end = all.size()};
     QueryTile(kv, source, own, head, {tile * width, std::min(columns, (tile + 1) * width)}).run();
   };
   context.pool.run(sequences.size() * most_tiles * heads, 4, [&](Range tasks) {
