@@ -7,7 +7,12 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 
 from router.model.contents import Content
-from router.model.plain_tools import spell_out_calls, spell_out_results, spell_out_tools
+from router.model.plain_tools import (
+    spell_out_calls,
+    spell_out_results,
+    spell_out_tools,
+    with_text_after_calls,
+)
 from router.requests.schema import Json
 
 Step = Callable[[Json], Json]  # from a template's variables to reshaped ones
@@ -176,21 +181,6 @@ def _with_text_before_calls(messages: list[Json]) -> list[Json]:
     return apart
 
 
-def _with_text_after_calls(messages: list[Json]) -> list[Json]:
-    """Quotes the text beside a call in its result, where two turns in a row are refused."""
-    moved = []
-    quotes: list[str] = []
-    for message in messages:
-        if not message.get("tool_calls"):
-            moved.append(message | {"content": "\n".join([*quotes, message["content"]])})
-            quotes.clear()
-            continue
-        if message["content"].strip():
-            quotes.append(f"[With this call, the assistant said: {message['content']}]")
-        moved.append(message | {"content": ""})
-    return moved
-
-
 def _leading_system_count(messages: list[Json]) -> int:
     return next((i for i, each in enumerate(messages) if each["role"] != "system"), len(messages))
 
@@ -218,7 +208,7 @@ MENDING_STEPS: tuple[tuple[Content, Step], ...] = (
     (Content.CALL, _on("messages", _with_plain_history)),
     (Content.RESULT, _on("messages", spell_out_results)),
     (Content.BESIDE_CALL, _on("messages", _with_text_before_calls)),
-    (Content.BESIDE_CALL, _on("messages", _with_text_after_calls)),
+    (Content.BESIDE_CALL, _on("messages", with_text_after_calls)),
     (Content.BESIDE_CALL, _on("messages", spell_out_calls)),
     (Content.SYSTEM, _on("messages", _with_system_in_last_user)),
 )

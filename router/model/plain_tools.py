@@ -42,6 +42,21 @@ def spell_out_results(messages: list[Json]) -> list[Json]:
     return plain
 
 
+def with_text_after_calls(messages: list[Json]) -> list[Json]:
+    """Quotes the text beside a call in its result, for a template that has no place for it."""
+    moved = []
+    quotes: list[str] = []
+    for message in messages:
+        if not message.get("tool_calls"):
+            moved.append(message | {"content": "\n".join([*quotes, message["content"]])})
+            quotes.clear()
+            continue
+        if message["content"].strip():
+            quotes.append(f"[With this call, the assistant said: {message['content']}]")
+        moved.append(message | {"content": ""})
+    return moved
+
+
 def _with_calls_in_content(message: Json) -> Json:
     rest = dict(message)
     calls = [json.dumps(c["function"], ensure_ascii=False) for c in rest.pop("tool_calls", ())]

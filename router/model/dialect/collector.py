@@ -44,6 +44,13 @@ class TextBuffer:
         self._space.clear()
         self._after_cut = True
 
+    def begin_paragraph(self) -> None:
+        """Keeps the next words apart from any earlier ones."""
+        self._settle()
+        if self._has_words:
+            self.cut()
+            self.add("\n\n")
+
     def end(self) -> None:
         self._settle()
         for tag in set(self.closer).intersection(self._space):
@@ -80,12 +87,15 @@ class Collector:
         hidden: tuple[str, ...],
         inner: tuple[str, ...],
         new_id: Callable[[], str],
+        *,
+        has_reasoning: bool = True,
     ) -> None:
         """Hidden markers that are `inner` to calls, such as [ARGS], are text until a call opens."""
         self._hidden = hidden
         outer = tuple(marker for marker in hidden if marker not in inner)
         self.reasoning = TextBuffer(outer)
         self.text = TextBuffer(outer)
+        self.thoughts = self.reasoning if has_reasoning else self.text  # for those among the calls
         self.tools = {tool.name: tool for tool in tools.tools} if tools else {}
         self._parallel = tools is not None and tools.parallel
         self._new_id = new_id

@@ -10,7 +10,7 @@ from router.model.dialect.formats import FORMATS, hermes
 from router.model.dialect.formats.format import ToolFormat
 from router.model.dialect.grammar import calls_rule, reasoning_rule
 from router.model.dialect.history import Message, adapt
-from router.model.dialect.lark import Lark
+from router.model.dialect.lark import Lark, marker_parts
 from router.model.dialect.parser import Parser
 from router.model.dialect.reasoning import STYLES, ReasoningState, ReasoningStyle
 from router.model.tokenizer import Tokenizer
@@ -34,8 +34,10 @@ class Dialect:
         markers = tool_format.openers + tool_format.inner_markers
         if reasoning:
             markers += reasoning.openers + reasoning.closers
-        self.markers = markers
-        ids = {marker: id_ for marker in markers if (id_ := tokenizer.token_id(marker)) is not None}
+        # Those that an assistant's past text may hold. With a header's, it could forge any turn.
+        self.markers = () if tool_format.framed_answer else markers
+        parts = (part for marker in markers for part in marker_parts(marker))
+        ids = {part: id_ for part in parts if (id_ := tokenizer.token_id(part)) is not None}
         self._hidden = tuple(marker for marker in ids if ids[marker] in tokenizer.special_ids)
         # The special tokens that must be spelled out for a parser, which keeps them from the text.
         self.marker_ids = frozenset(ids[marker] for marker in self._hidden)
@@ -73,14 +75,16 @@ class Dialect:
         `constrained` says that the answer has a response format.
         """
         state = self._reasoning_state(prompt_tail)
-        if tools is None and state is ReasoningState.OVER:
+        is_framed = self.tool_format.framed_answer is not None
+        if tools is None and state is ReasoningState.OVER and not is_framed:
             return None
         new_id = call_ids.new_short if self.tool_format.short_ids else call_ids.new
+        inner = () if is_framed else self.tool_format.inner_markers
         return Parser(
-            Collector(tools, self._hidden, self.tool_format.inner_markers, new_id),
+            Collector(tools, self._hidden, inner, new_id, has_reasoning=self.reasoning is not None),
             self.reasoning,
             state,
-            self.tool_format if tools else None,
+            self.tool_format if tools or is_framed else None,
             constrained=constrained and not (tools and tools.required),
         )
 
@@ -93,6 +97,8 @@ class Dialect:
         lark = Lark(self._marker_tokens)
         if tools and (tools.enforced or answer):
             rule = calls_rule(lark, self.tool_format, tools, answer)
+        elif answer and self.tool_format.framed_answer:
+            rule = self.tool_format.framed_answer(lark, answer)
         elif answer and state is not ReasoningState.OVER:
             rule = lark.grammar(answer)
         else:
@@ -103,8 +109,8 @@ class Dialect:
 
     def history(self, messages: list[Message]) -> list[Message]:
         """Returns the messages with their past calls in a form that the template renders."""
-        if as_turns := self.tool_format.as_turns:
-            return [turn for message in messages for turn in as_turns(message)]
+        if self.tool_format.history:
+            return self.tool_format.history(messages)
         return [adapt(message, self.tool_format, self._template) for message in messages]
 
     def without_thought(self, prompt: str) -> str:

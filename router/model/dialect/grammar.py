@@ -28,6 +28,8 @@ def calls_rule(lark: Lark, tool_format: ToolFormat, tools: ToolUse, answer: str 
     marked = [f"{lark.marker(opener)} {rest}" for opener, rest in following.items()]
     if tools.required:
         return one_of(marked + bare)
+    if tool_format.framed_answer:
+        return one_of([*marked, tool_format.framed_answer(lark, answer)])
     if answer is not None:
         return one_of([*marked, lark.grammar(answer)])
     not_a_call = _NOT_NAMED if tool_format.bare_name else _NOT_JSON

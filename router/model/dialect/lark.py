@@ -1,6 +1,7 @@
 """Builds a grammar in llguidance's Lark syntax. Methods return expressions to use in rules."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,6 +10,12 @@ from kvrelay.internal.grammar.compiler import grammar_parts
 ANY_TEXT = "/(?s:.*)/"
 # Bounded, or a weak model can write whitespace for ever.
 GAP = r"/[ \n]{1,2}/?"
+_TAG = re.compile(r"(<[^<>\s]+>)")
+
+
+def marker_parts(marker: str) -> list[str]:
+    """Cuts a marker into what may be single tokens: its tags, and the words between them."""
+    return [part for part in _TAG.split(marker) if part]
 
 
 def literal(text: str) -> str:
@@ -36,8 +43,9 @@ class Lark:
         return name
 
     def marker(self, spelling: str) -> str:
-        token_id = self._marker_tokens.get(spelling)
-        return literal(spelling) if token_id is None else f"<[{token_id}]>"
+        ids = self._marker_tokens
+        parts = marker_parts(spelling)
+        return " ".join(f"<[{ids[part]}]>" if part in ids else literal(part) for part in parts)
 
     def through(self, marker: str, text: str = ANY_TEXT) -> str:
         """Matches `text`, and then the marker.

@@ -93,6 +93,7 @@ class Parser:
             yield from self._read_calls(tool_format)
         yield from self._reader.until((), self._collector.text.add)
         self._collector.text.end()
+        self._collector.reasoning.cut()
 
     def _read_calls(self, tool_format: ToolFormat) -> Reading[None]:
         reader = self._reader

@@ -30,6 +30,19 @@ class ReasoningStyle:
 # Of those that fit, the first whose sign is in the template is taken, or else the last.
 STYLES = (
     ReasoningStyle(
+        names=("openai_gptoss",),
+        template_sign="<|channel|>",
+        openers=("<|channel|>analysis<|message|>",),
+        closers=("<|end|>",),
+        answer_tags=("<|start|>assistant<|channel|>final<|message|>",),
+    ),
+    ReasoningStyle(
+        names=("gemma4",),
+        template_sign="<|channel>",
+        openers=("<|channel>thought",),
+        closers=("<channel|>",),
+    ),
+    ReasoningStyle(
         names=("granite",),
         template_sign="<response></response>",
         openers=("<think>",),

@@ -26,5 +26,8 @@ class ToolFormat:
     grammar: Callable[[Lark, ToolUse], dict[str, str]]
     # Spells a past turn's calls, each a name and arguments, where the template cannot.
     write: Callable[[list[tuple[str, Any]]], str] | None = None
-    # Turns a message into those that the template takes, if it has roles of its own for tools.
-    as_turns: Callable[[Json], list[Json]] | None = None
+    # Reshapes a chat's messages, for a template that has its own way with calls and results.
+    history: Callable[[list[Json]], list[Json]] | None = None
+    # Set if plain text has a header too, so that `read` is needed even without tools. It gives the
+    # rule for an answer with its header, from the response format's grammar if there is one.
+    framed_answer: Callable[[Lark, str | None], str] | None = None

@@ -63,5 +63,5 @@ FORMAT = ToolFormat(
     bare_name=True,
     read=_read,
     grammar=_grammar,
-    as_turns=_as_turns,
+    history=lambda messages: [turn for message in messages for turn in _as_turns(message)],
 )

@@ -99,10 +99,7 @@ def parameters_rule(lark: Lark, tool: Tool, tags: Tags) -> str:
             raise unenforceable(tool, "this model's format needs a plain list of properties.")
     if schema and "properties" not in schema and not tool.strict:
         return rf"({tags.before_key} /[\w.-]+/ {tags.after_key} {tags.text_and_end})*"
-    required = schema.get("required")
-    required = (
-        [key for key in required if isinstance(key, str)] if isinstance(required, list) else []
-    )
+    required = required_keys(schema)
     rules = []
     for key in filter(_KEY.fullmatch, dict.fromkeys([*keys, *required])):
         head = f"{tags.before_key} {literal(key)} {tags.after_key}"
@@ -131,6 +128,11 @@ def root(tool: Tool) -> JsonSchema:
 def properties(tool: Tool) -> JsonSchema:
     listed = root(tool).get("properties")
     return listed if isinstance(listed, dict) else {}
+
+
+def required_keys(schema: JsonSchema) -> list[str]:
+    listed = schema.get("required")
+    return [key for key in listed if isinstance(key, str)] if isinstance(listed, list) else []
 
 
 def standalone(tool: Tool, key: str) -> JsonSchema:

@@ -21,14 +21,18 @@ TEMPLATES = {
     "glm4": '{{ message.get("metadata", "") }}<|observation|>',
     "glm45": "<tool_call>{{ message.tool_calls }}<arg_key>",
     "tagged_list": "<tool_calls>{{ message.tool_calls }}",
+    "gemma4": "<|tool_call>{{ message.tool_calls }}<|channel>",
+    "llama4": "<|python_start|>{{ message.tool_calls }}",
 }
-# The quick tier's random tests leave this one out. Its code is that of Granite's lists.
-SLOW_FAMILY = "tagged_list"
+# The quick tier's random tests leave these out. Their code is that of Granite's lists.
+SLOW_FAMILIES = ("tagged_list", "llama4")
 MARKERS = [
     *("<tool_call>", "</tool_call>", "<|tool_call|>", "<|python_tag|>", "<think>", "</think>"),
     *("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"),
     *("<|assistant|>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
-    *("<tool_calls>", "</tool_calls>"),
+    *("<tool_calls>", "</tool_calls>", "<|python_start|>", "<|python_end|>"),
+    *("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"),
+    *("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>"),
 ]
 SPELLINGS = ["special", "added", "text"]  # what a tokenizer makes of the markers
 EOS = 256
@@ -62,7 +66,7 @@ def backend(spelling):
     made = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(letters)}, []))
     made.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     made.decoder = tokenizers.decoders.ByteLevel()
-    made.add_special_tokens(["<|end|>", *(MARKERS if spelling == "special" else [])])
+    made.add_special_tokens(["<|eos|>", *(MARKERS if spelling == "special" else [])])
     made.add_tokens(MARKERS if spelling == "added" else [])
     return made
 

@@ -32,6 +32,14 @@ MARKED = [
     ("glm4", f"<|assistant|>weather\n{OSLO}<|assistant|>now \n{{}}"),
     ("glm45", f"<tool_call>weather\n{PAIRS}\n</tool_call>\n<tool_call>now</tool_call>"),
     ("tagged_list", f"<tool_calls>[{CALL}, {NOW}]</tool_calls>"),
+    ("llama4", f"<|python_start|>{LLAMA_CALLS}<|python_end|>"),
+    ("llama4", f"<|python_start|><|python_end|>{LLAMA_CALLS.replace('; ', '')}"),
+    ("gemma4", f"<|tool_call>call:weather{OSLO}<tool_call|>\n<|tool_call>call:now{{}}"),
+    (
+        "gemma4",
+        '<|tool_call>call:weather{city:<|"|>Oslo<|"|>,days:2}<tool_call|>'
+        "<|tool_call>call:now{}<tool_call|>",
+    ),
 ]
 BARE = [
     ("llama", LLAMA_CALLS),
@@ -175,3 +183,24 @@ def test_xml_values_take_their_schemas_type(schema, written, value):
         got = parse(dialect("qwen_coder"), output, ToolUse((tool,), False, True))
         assert got.decoded == [("f", {"key": value})]
         assert type(got.decoded[0][1]["key"]) is type(value)
+
+
+def test_gemmas_arguments_become_json():
+    def quoted(text):
+        return f'<|"|>{text}<|"|>'
+
+    code = 'print("a\\n", {b: [1]})\n'
+    written = f"{{code:{quoted(code)},at:[{{x y:-1.5e3,z:None}},true,{quoted('7')}],unit:C}}"
+    got = parse(dialect("gemma4"), f"<|tool_call>call:now{written}<tool_call|>")
+    expected = {"code": code, "at": [{"x y": -1500, "z": None}, True, "7"], "unit": "C"}
+    assert (got.text, got.decoded) == ("", [("now", expected)])
+    cut_off = parse(dialect("gemma4"), '<|tool_call>call:now{path:<|"|>/home')
+    assert (cut_off.text, cut_off.calls) == ("", [["now", '{"path": "/home']])
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_gemma_thinks_in_a_channel_unless_the_prompt_has_closed_it(spelling):
+    of = dialect("gemma4", spelling, reasoning=None)
+    got = parse(of, "<|channel>thought\nHm.\n<channel|>Yes.")
+    assert (got.reasoning, got.text) == ("Hm.", "Yes.")
+    assert of.parser("<|channel>thought\n<channel|>", None, constrained=False) is None

@@ -13,7 +13,7 @@ from tests.router.model.dialect.support import (
     AUTO,
     EOS,
     NOW,
-    SLOW_FAMILY,
+    SLOW_FAMILIES,
     SPELLINGS,
     TEMPLATES,
     WEATHER,
@@ -38,7 +38,7 @@ every_walk = pytest.mark.parametrize(
             family,
             spelling,
             marks=()
-            if family == "hermes" or (spelling == "special" and family != SLOW_FAMILY)
+            if family == "hermes" or (spelling == "special" and family not in SLOW_FAMILIES)
             else pytest.mark.slow,
         )
         for family in TEMPLATES
@@ -63,6 +63,7 @@ def walk(grammar, spelling, seed):
     rng, matcher, tokens = random.Random(seed), LLMatcher(guide(spelling), grammar), []
     ends = ["</think>", "\n</parameter>", '"', "<tool_call>", "[TOOL_CALLS]", "<|python_tag|>"]
     ends += ["<|assistant|>", "</arg_value>", "<tool_calls>"]
+    ends += ["<|tool_call>", '<|"|>', "<|python_start|>", "<|end|>"]
     while len(tokens) < 5000:
         step = backend(spelling).encode(rng.choice(ends)).ids
         if rng.random() < 0.5 or matcher.validate_tokens(step) < len(step):
@@ -133,6 +134,8 @@ def test_strict_tools_hold_when_the_model_chooses(family, spelling):
         ("llama", '{"name": "weather", "parameters": ARGS}'),
         ("mistral_list", '[TOOL_CALLS][{"name": "weather", "arguments": ARGS}]'),
         ("mistral", "[TOOL_CALLS]weather[ARGS]ARGS"),
+        ("llama4", '<|python_start|><|python_end|>{"name": "weather", "parameters": ARGS}'),
+        ("gemma4", '<|tool_call>call:weather{city:<|"|>Oslo<|"|>,days:2,hourly:true}<tool_call|>'),
         ("glm4", "weather\nARGS"),
         ("tagged_list", '<tool_calls>[{"name": "weather", "arguments": ARGS}]</tool_calls>'),
         (

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tests.router.model.dialect.support import (
     AUTO,
     MARKERS,
-    SLOW_FAMILY,
+    SLOW_FAMILIES,
     SPELLINGS,
     TEMPLATES,
     dialect,
@@ -23,7 +23,7 @@ seeded = settings(max_examples=120, derandomize=True, deadline=None, database=No
 every_family = pytest.mark.parametrize(
     "family",
     [
-        pytest.param(each, marks=pytest.mark.slow if each == SLOW_FAMILY else ())
+        pytest.param(each, marks=pytest.mark.slow if each in SLOW_FAMILIES else ())
         for each in TEMPLATES
     ],
 )
