@@ -6,10 +6,12 @@ recurrent layer's tiles go in order. Each such layer has its own stage, so that 
 for no other layer's state.
 """
 
+import copy
 import itertools
 from collections import defaultdict
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import Self
 
 from engine.graph.ops import CacheAccess, spec_of
 from engine.graph.program import Program, Value
@@ -69,6 +71,21 @@ class Plan:
                 place(instruction.out)
             for done in {v.id for v in instruction.reads if last_reads[v.id] == index}:
                 free[needs[done]].append(self._homes[done])
+
+    def without_shared_layers(self) -> Self:
+        """Returns the plan without last layers that only read earlier layers' KV.
+
+        A prefill node never runs those, so this is the plan to cost its work by.
+        """
+        complete = self.stages[-1].stores
+        attentions = [
+            index
+            for index, stage in enumerate(self.stages)
+            if stage.kind is StageKind.ATTENTION and stage.stores == complete
+        ]
+        shorter = copy.copy(self)
+        shorter.stages = self.stages[: attentions[1]] if len(attentions) > 1 else self.stages
+        return shorter
 
     def buffer_of(self, value: Value) -> int:
         """Returns the index in `buffers` of the one that holds a value."""

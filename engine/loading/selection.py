@@ -1,7 +1,7 @@
 """Picks the fastest kernels that work on this machine."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from engine.settings import GPU_KERNELS
 from kvrelay.internal.errors import SetupError
@@ -11,8 +11,12 @@ log = logging.getLogger(__name__)
 REFERENCE = "reference"
 
 
+def has_kernels(head_dim: int) -> bool:
+    return head_dim % 16 == 0 and head_dim <= 512
+
+
 def choose_kernels(
-    wanted: str, builds: list[str], head_dim: int, fault_of: Callable[[str], str | None]
+    wanted: str, builds: list[str], head_dims: Iterable[int], fault_of: Callable[[str], str | None]
 ) -> str:
     """Returns the first of `builds` that has no fault, or else the reference.
 
@@ -27,8 +31,8 @@ def choose_kernels(
     if wanted == REFERENCE:
         return REFERENCE
 
-    if head_dim % 16 or head_dim > 512:
-        reason = f"native kernels need a head size of 16 to 512 in steps of 16, not {head_dim}"
+    if odd := [dim for dim in head_dims if not has_kernels(dim)]:
+        reason = f"native kernels need a head size of 16 to 512 in steps of 16, not {odd[0]}"
     else:
         for name in builds if wanted == "auto" else [wanted]:
             fault = fault_of(name)

@@ -4,7 +4,8 @@ It runs the sample cases of the op table. A node checks the ops of its model at 
 `kvrelay doctor` checks them all.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence, Set
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from engine.backends.reference.interpreter import Interpreter
 from engine.graph.backend import Backend, Capacity, MissingKernelError, run_whole
 from engine.graph.batch import Batch, Entry, SamplingParams, StateSlots
-from engine.graph.ops import OPS, HeadShape
+from engine.graph.ops import OPS, HeadShape, Sharding
 from engine.graph.program import Matrix, Program
 from engine.graph.recorder import Ops
 from engine.kv.spec import to_rows
@@ -50,14 +51,33 @@ def first_fault(
 ) -> str | None:
     """Checks a model's ops, with its heads and in each of its formats. Returns what is wrong."""
     used = dict.fromkeys(instruction.op for instruction in program.instructions)
-    attentions = program.calls("attention") + program.calls("self_attention")
-    query_width = max(each.args["queries"].width for each in attentions)
-    heads = HeadShape(program.head_dim, query_width // (program.kv_heads * program.head_dim))
-    for variant in precision.variants(held_formats(program, source, precision).values()):
-        for check in check_kernels(kernels, variant, heads, kv_dtype, product, used):
-            if not check.passed:
-                return f"{check.name}: {check.failure or 'it disagrees with the reference'}"
+    options = _options_of(program)
+    variants = precision.variants(held_formats(program, source, precision).values())
+    first, *others = _head_shapes(program)
+    on_the_cache = [op for op in used if OPS[op].sharding is Sharding.HEADS]
+    checks = [check_kernels(kernels, v, first, kv_dtype, product, used, options) for v in variants]
+    checks += [
+        check_kernels(kernels, variants[0], heads, kv_dtype, None, on_the_cache, options)
+        for heads in others
+    ]
+    for check in itertools.chain(*checks):
+        if not check.passed:
+            return f"{check.name}: {check.failure or 'it disagrees with the reference'}"
     return None
+
+
+def _head_shapes(program: Program) -> list[HeadShape]:
+    """Returns each shape of heads that the program attends with, once."""
+    shapes = []
+    for attention in program.calls("attention") + program.calls("self_attention"):
+        kv = program.shape_of(attention.args.get("layer", 0))
+        shapes.append(HeadShape(kv.dim, attention.args["queries"].width // kv.width))
+    return list(dict.fromkeys(shapes))
+
+
+def _options_of(program: Program) -> set[str]:
+    instructions = program.instructions
+    return {name for each in instructions for name in OPS[each.op].options if name in each.args}
 
 
 def check_kernels(
@@ -67,8 +87,11 @@ def check_kernels(
     kv_dtype: torch.dtype | None = None,
     product: tuple[int, int] | None = None,
     ops: Iterable[str] | None = None,
+    options: Set[str] | None = None,
 ) -> Iterator[Check]:
     """Yields a result for each sample case of `ops`, or of all that these kernels may be given.
+
+    If `options` is given, the cases that set any other are left out.
 
     `product` is the outputs and inputs of a large matrix to try too: some drivers multiply small
     matrices rightly, and give NaN from 512 by 512.
@@ -80,7 +103,8 @@ def check_kernels(
         ops = [op for op, spec in OPS.items() if not (on_gpu and spec.cpu_only)]
     for op in ops:
         for name, program in sample_programs(op, heads).items():
-            yield _check(name, kernels, program, precision, batches, kv_dtype)
+            if options is None or _options_of(program) <= options:
+                yield _check(name, kernels, program, precision, batches, kv_dtype)
     if product:
         outputs, inputs = product
         recorder = Ops(1, heads.kv_heads, heads.dim)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, Protocol, Self
 
-from engine.graph.cache_layout import CacheKind, Full, Window
+from engine.graph.cache_layout import CacheKind, Full, KvShape, Window
 from engine.graph.program import Experts, Matrix, Value, Vector
 from engine.graph.recorder import Ops
 from engine.models.rope import Rope
@@ -87,7 +87,8 @@ class Attention:
     @property
     def cache(self) -> CacheKind | None:
         """The positions that the layer's KV cache must keep."""
-        return Window(self.window) if self.window else Full()
+        shape = KvShape(self.kv_heads, self.head_dim)
+        return Window(self.window, shape) if self.window else Full(shape)
 
     def record(self, scope: Scope, x: Value, residual: Value | None = None) -> Value:
         scope = scope.child("self_attn")

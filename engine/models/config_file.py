@@ -58,7 +58,8 @@ class ConfigFile:
     def size(self, key: str, default: int | None = None, *, least: int = 1) -> int:
         value = self.get(key, default)
         if type(value) is not int or value < least:
-            self.lacks(key, "a positive whole number" if least else "a whole number")
+            kinds = {0: "a whole number", 1: "a positive whole number"}
+            self.lacks(key, kinds.get(least, f"a whole number of at least {least}"))
         return value
 
     def number(self, key: str, default: float | None = None) -> float:

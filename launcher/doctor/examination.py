@@ -17,6 +17,7 @@ from engine.devices.choice import choose_device, probe_apart
 from engine.loading.gpu_budget import GpuMemory
 from engine.loading.kernel_sets import CpuKernels, GpuKernels
 from engine.loading.opened_model import OpenedModel
+from engine.loading.selection import has_kernels
 from engine.loading.targets.gpu import in_a_type_of
 from engine.settings import GPU_KERNELS
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
@@ -144,9 +145,10 @@ def _plan_model(
     def routes() -> Iterator[Row]:
         on_cpu = first_token.prefill_seconds(cpu, model, context)
         on_gpu = first_token.prefill_seconds(gpu, on_card, context) if gpu else None
-        yield from first_token.routes(spec, context, on_cpu, on_gpu)
+        kv_share = first_token.kv_share(model.program, context)
+        yield from first_token.routes(spec, context, on_cpu, on_gpu, kv_share)
 
-    if report.problems or spec.dim % 16 or spec.dim > 256:
+    if report.problems or not all(has_kernels(shape.dim) for shape in model.program.shapes):
         print("No time is estimated for kernels that have a problem, or cannot run the model.\n")
     else:
         report.section("Estimated time to first token, when idle and with nothing cached", routes())

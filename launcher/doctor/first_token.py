@@ -59,17 +59,27 @@ def linear_flops_a_second(kernels: KernelSet, precision: Precision, rows: int, w
     return _flops_a_second(kernels, mlp.finish(down), precision, 0, rows)
 
 
-def routes(spec: CacheSpec, context: int, on_cpu: float, on_gpu: float | None) -> Iterator[Row]:
+def kv_share(program: Program, context: int) -> float:
+    """Returns the share of a prompt's arithmetic that a prefill node does."""
+    plan = Plan(program)
+    whole = flops(program, plan).seconds(0, context)
+    return flops(program, plan.without_shared_layers()).seconds(0, context) / whole
+
+
+def routes(
+    spec: CacheSpec, context: int, on_cpu: float, on_gpu: float | None, kv_share: float = 1
+) -> Iterator[Row]:
     """`on_cpu` and `on_gpu` are the seconds that the prompt takes to compute there."""
     local, where = (on_cpu, "CPU") if on_gpu is None else (on_gpu, "GPU")
     yield Row(
         "Local", f"about {format_seconds(local)} on the {where}, during which streams slow down"
     )
+    remote = on_cpu * kv_share
     for link, speed in _LINKS.items():
         transfer = spec.bytes_for(context) / speed
         # As the router reckons: layers leave while later ones are computed.
-        seconds = on_cpu + max(transfer / spec.layers, transfer - on_cpu) + HANDOVER_SECONDS
-        bound = ", which the link decides" if transfer > on_cpu else ""
+        seconds = remote + max(transfer / spec.layers, transfer - remote) + HANDOVER_SECONDS
+        bound = ", which the link decides" if transfer > remote else ""
         yield Row("From a prefill node", f"about {format_seconds(seconds)} {link}{bound}")
 
 

@@ -18,7 +18,7 @@ QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 70}
 LLAMA4 = {"attention_chunk_size": 148, "floor_scale": 89, "attn_scale": 0.5, "head_dim": 32}
 LLAMA4 |= {"num_local_experts": 4, "intermediate_size_mlp": 96, "no_rope_layer_interval": 2}
 GEMMA4 = {"sliding_window": 50, "layer_types": [SLIDING, FULL] * 2, "num_hidden_layers": 4}
-GEMMA4 |= {"head_dim": 32, "global_head_dim": 32, "final_logit_softcapping": 4.0}
+GEMMA4 |= {"head_dim": 32, "global_head_dim": 64, "final_logit_softcapping": 4.0}
 
 
 def rope(scaling=(), theta=500.0, **more):
@@ -96,10 +96,11 @@ CASES = {
         "gemma4",
         GEMMA4
         | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2}
-        | {"moe_intermediate_size": 40, "hidden_size_per_layer_input": 0, "attention_k_eq_v": True},
+        | {"moe_intermediate_size": 40, "hidden_size_per_layer_input": 0, "attention_k_eq_v": True}
+        | {"num_key_value_heads": 4, "num_global_key_value_heads": 1},
     ),
     "gemma4_unified_text": ("gemma4_unified_text", GEMMA4 | {"attention_bias": True}),
-    "gemma4_unified": ("gemma4_unified", GEMMA4 | {"attention_k_eq_v": True}),
+    "gemma4_unified": ("gemma4_unified", GEMMA4 | {"head_dim": 256, "global_head_dim": 512}),
     "gemma3_text": ("gemma3_text", GEMMA | {"head_dim": 256, "sliding_window_pattern": 2}),
     "gemma3": (
         "gemma3",

@@ -85,6 +85,20 @@ def test_a_token_costs_only_its_own_experts_but_a_step_reads_them_all():
     assert guess.fixed + 64 * guess.linear == pytest.approx(20)
 
 
+def test_a_prefill_node_is_not_charged_for_layers_that_store_no_kv():
+    kinds = ["sliding_attention", "full_attention"]
+    sizes = {"hidden_size_per_layer_input": 0, "head_dim": 16, "global_head_dim": 32}
+    program, plan = planned(
+        "gemma4_text", num_hidden_layers=6, layer_types=kinds * 3, num_kv_shared_layers=4, **sizes
+    )
+    stored = flops(*planned("gemma4_text", num_hidden_layers=2, layer_types=kinds, **sizes))
+    next_queries = 2 * 64 * 64
+    expected = stored._replace(linear=stored.linear + next_queries)
+    assert flops(program, plan.without_shared_layers()) == expected
+    program, plan = planned("llama")
+    assert plan.without_shared_layers().stages == plan.stages
+
+
 def test_a_window_makes_attention_linear():
     full, sliding = (planned("mistral", sliding_window=window) for window in (None, 100))
     assert flops(*sliding) == (0, flops(*full).linear + 3 * 4 * 64 * 100, 0)

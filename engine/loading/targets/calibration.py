@@ -57,9 +57,8 @@ def time_layers(
         rates[stage.kind].append(_core_seconds(run, pool) / _flops(backend, stage, rows))
 
     per_linear_flop, per_attention_flop = map(_lower_quartile, rates.values())
-    guess = guess_from_rates(
-        backend.program, backend.plan, min(steps), per_linear_flop, per_attention_flop
-    )
+    plan = backend.plan if step_tokens else backend.plan.without_shared_layers()
+    guess = guess_from_rates(backend.program, plan, min(steps), per_linear_flop, per_attention_flop)
     if step_tokens:  # each of its steps counts the fixed term, which the timed rows included
         guess = guess._replace(linear=max(guess.linear - guess.fixed / rows, guess.linear / 2))
     return Speedometer(guess, pool.width)

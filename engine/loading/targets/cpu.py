@@ -119,7 +119,8 @@ def choose_cpu_kernels(wanted: str, model: OpenedModel, host: Host) -> str:
         return first_fault(kernels, model.program, model.source, model.precision.on_cpu(), kv_dtype)
 
     with host.one_torch_thread():
-        return choose_kernels(wanted, _native.builds(), model.program.head_dim, fault_of)
+        head_dims = [shape.dim for shape in model.program.shapes]
+        return choose_kernels(wanted, _native.builds(), head_dims, fault_of)
 
 
 def log_choices(kernels: str, cpus: str, cache_spec: CacheSpec, budget: KvBudget) -> None:

@@ -114,6 +114,7 @@ class Gemma4Layer(DecoderLayer):
 @dataclass(frozen=True, kw_only=True)
 class PerLayerEmbeddingDecoder(Decoder):
     per_layer_size: int  # of each layer's embedding
+    per_layer_vocab_size: int
 
     def record_layers(self, model: Scope, x: Value) -> Value:
         embeddings = self._embeddings(model, x).split(*[self.per_layer_size] * len(self.layers))
@@ -130,7 +131,7 @@ class PerLayerEmbeddingDecoder(Decoder):
         projected = model.linear({"per_layer_model_projection": width}, x, bias=False)
         projected = ops.scale_add(projected, x.width**-0.5)
         projected = self.norm.record(model.child("per_layer_projection_norm"), projected, size)
-        table = ((f"{model.name}.embed_tokens_per_layer.weight", self.vocab_size),)
+        table = ((f"{model.name}.embed_tokens_per_layer.weight", self.per_layer_vocab_size),)
         looked_up = ops.embed(Matrix(table, width, sensitive=True))
         return ops.scale_add(ops.scale_add(looked_up, size**0.5, projected), 0.5**0.5)
 
@@ -156,9 +157,10 @@ def gemma4_text(file: ConfigFile) -> ModelConfig:
     if file.get("final_logit_softcapping"):
         decoder = replace(decoder, logit_cap=file.number("final_logit_softcapping"))
     if per_layer_size := file.size("hidden_size_per_layer_input", 0, least=0):
-        if file.size("vocab_size_per_layer_input", 262_144) != decoder.vocab_size:
-            file.lacks("vocab_size_per_layer_input", "the same number as vocab_size")
-        decoder = PerLayerEmbeddingDecoder(**vars(decoder), per_layer_size=per_layer_size)
+        rows = file.size("vocab_size_per_layer_input", 262_144, least=decoder.vocab_size)
+        decoder = PerLayerEmbeddingDecoder(
+            **vars(decoder), per_layer_size=per_layer_size, per_layer_vocab_size=rows
+        )
     return replace(model.with_decoder(decoder), overflows_float16=True)
 
 

@@ -9,7 +9,7 @@ from router.model.dialect.collector import Collector
 from router.model.dialect.formats import FORMATS, hermes
 from router.model.dialect.formats.format import ToolFormat
 from router.model.dialect.grammar import calls_rule, reasoning_rule
-from router.model.dialect.history import Message, adapt
+from router.model.dialect.history import Message, adapt, with_thought_in_content
 from router.model.dialect.lark import Lark, marker_parts
 from router.model.dialect.parser import Parser
 from router.model.dialect.reasoning import STYLES, ReasoningState, ReasoningStyle
@@ -109,6 +109,12 @@ class Dialect:
 
     def history(self, messages: list[Message]) -> list[Message]:
         """Returns the messages with their past calls in a form that the template renders."""
+        if (
+            self.reasoning
+            and self.reasoning.in_content
+            and "reasoning_content" not in self._template
+        ):
+            messages = [with_thought_in_content(each, self.reasoning) for each in messages]
         if self.tool_format.history:
             return self.tool_format.history(messages)
         return [adapt(message, self.tool_format, self._template) for message in messages]

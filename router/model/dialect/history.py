@@ -5,6 +5,7 @@ from typing import Any
 from router.model.dialect import call_ids
 from router.model.dialect.formats.format import ToolFormat
 from router.model.dialect.json_text import decode
+from router.model.dialect.reasoning import ReasoningStyle
 
 Message = dict[str, Any]
 
@@ -22,6 +23,13 @@ def adapt(message: Message, tool_format: ToolFormat, template: str) -> Message:
     text = tool_format.write([_name_and_arguments(call["function"]) for call in past_calls])
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
     return rest | {"content": (message.get("content") or "") + text}
+
+
+def with_thought_in_content(message: Message, style: ReasoningStyle) -> Message:
+    if not (thought := message.get("reasoning")):
+        return message
+    marked = f"{style.openers[0]}{thought}{style.closers[0]}"
+    return message | {"content": marked + (message.get("content") or "")}
 
 
 def _with_short_ids(message: Message) -> Message:

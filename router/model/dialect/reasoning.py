@@ -19,6 +19,7 @@ class ReasoningStyle:
     openers: tuple[str, ...]
     closers: tuple[str, ...]
     answer_tags: tuple[str, ...] = ()  # around the answer that follows a thought
+    in_content: bool = False  # the template takes a past thought only within a message's content
 
     def state_after(self, prompt_tail: str) -> ReasoningState:
         tail = prompt_tail.rstrip()
@@ -57,7 +58,11 @@ STYLES = (
         closers=("Here is my response:", "Here's my response:"),
     ),
     ReasoningStyle(
-        names=("mistral",), template_sign="[THINK]", openers=("[THINK]",), closers=("[/THINK]",)
+        names=("mistral",),
+        template_sign="[THINK]",
+        openers=("[THINK]",),
+        closers=("[/THINK]",),
+        in_content=True,
     ),
     ReasoningStyle(
         names=("qwen3", "deepseek_r1", "deepseek_v3", "glm45"),

@@ -15,7 +15,7 @@ from kvrelay.internal.errors import SetupError
 from tests.engine.families import LINEAR, LLAMA3, ORIGINAL, YARN, longrope, rope
 
 SIZES = {
-    "vocab_size": 262_144,
+    "vocab_size": 200_000,
     "hidden_size": 512,
     "intermediate_size": 96,
     "num_hidden_layers": 30,
@@ -49,6 +49,11 @@ def as_transformers_saves(raw):
         ("glm4", {"partial_rotary_factor": 0.25}),
         ("gemma3_text", {"rope_scaling": LINEAR, "rope_theta": 7e5, "rope_local_base_freq": 50}),
         ("gemma3_text", {"sliding_window_pattern": 4}),
+        ("gemma4_text", {"attention_k_eq_v": True, "num_global_key_value_heads": 2}),
+        ("gemma4_text", {"global_head_dim": 128, "num_global_key_value_heads": 2}),
+        ("gpt_oss", {"rope_theta": 150_000, "rope_scaling": YARN, "experts_per_token": 4}),
+        ("llama4_text", {"no_rope_layers": [], "attention_chunk_size": None}),
+        ("smollm3", {"use_sliding_window": True, "sliding_window": 64}),
     ],
 )
 def test_defaults_and_older_spellings_mean_what_they_do_in_transformers(model_type, config):
@@ -111,6 +116,15 @@ def test_the_context_limit(config, limit):
         ("gemma3_text", {"final_logit_softcapping": 30.0}, "sets final_logit_softcapping"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "sets use_bidirectional"),
         ("gemma3_text", {"hidden_activation": "gelu"}, "sets hidden_activation"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "sets use_bidirectional"),
+        ("gemma4_text", {"num_kv_shared_layers": 27}, "leaves each kind of layer some KV"),
+        ("gemma4_text", {"per_layer_config": {"05": {"hidden_size": 8}}}, "sets per_layer_config"),
+        ("gemma4_text", {"vocab_size_per_layer_input": 9}, "of at least 200000"),
+        ("gpt_oss", {"swiglu_limit": 10.0}, "sets swiglu_limit"),
+        ("glm4_moe", {"n_group": 3}, "needs n_group"),
+        ("glm4_moe", {"n_group": 32}, "needs topk_group"),
+        ("smollm3", {"no_rope_layers": [1]}, "a list of 30 zeros and ones"),
+        ("mistral3", {"text_config": {"model_type": "mistral4"}}, "mistral4 is not supported"),
         ("gemma3_text", rope(LINEAR), "the keys full_attention and"),
         ("llama", rope(rope_type="dynamic", factor=2.0), "'dynamic' is not supported"),
         ("llama", rope(factor=2.0), "needs rope_type"),

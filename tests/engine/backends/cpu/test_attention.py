@@ -7,10 +7,12 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from engine.graph.batch import Batch, Entry
+from engine.graph.program import Vector
 from engine.kv import int8_rows
 from engine.kv.spec import to_rows
 from engine.weights.formats.precision import DTYPES
 from tests.engine.harness import (
+    GivenWeights,
     blank_kv,
     every_build,
     fastest_build_first,
@@ -29,9 +31,9 @@ def store(ops, keys, values):
     return keys
 
 
-def attention_program(kv_heads, group, dim, window=0):
+def attention_program(kv_heads, group, dim, window=0, **options):
     return one_op(
-        lambda ops, queries: ops.attention(queries, 1, dim**-0.5, window),
+        lambda ops, queries: ops.attention(queries, 1, dim**-0.5, window, **options),
         kv_heads * group * dim,
         kv_heads=kv_heads,
         head_dim=dim,
@@ -115,6 +117,7 @@ def test_store_kv_rounds_to_int8_as_the_reference_does(build, dim):
 )
 @example(spans=[(2100, 1), (700, 1), (5, 1)], kv_heads=1, group=3, dim=64, unit=32, window=600)
 @example(spans=[(0, 193), (95, 12)], kv_heads=1, group=2, dim=256, unit=32, window=0)
+@example(spans=[(0, 110), (95, 3)], kv_heads=1, group=4, dim=512, unit=32, window=0)
 @example(spans=[(0, 400), (130, 9)], kv_heads=1, group=1, dim=80, unit=32, window=101)
 @example(spans=[(0, 200), (63, 1)], kv_heads=1, group=1, dim=16, unit=32, window=1)
 def test_attention(build, dtype, spans, kv_heads, group, dim, unit, window):
@@ -184,3 +187,19 @@ def test_attention_to_uneven_kv(build, dtype, make):
     actual, expected = (run(name, program, queries, batch, kv) for name in (build, "reference"))
     errors = (actual - expected).norm(dim=1) / expected.norm(dim=1)
     assert errors.max() < (0.1 if has_bf16_products(build) else 0.01)
+
+
+@fastest_build_first
+@every_dtype
+@pytest.mark.parametrize(("window", "chunked"), [(0, False), (40, False), (7, True), (130, True)])
+def test_sinks_and_chunks(build, dtype, window, chunked):
+    # From a sink that takes nothing to one that takes all. The short sequences cross a chunk's end.
+    source = GivenWeights(sinks=torch.tensor([-200.0, 0, 3, 6, 10, 200]))
+    program = attention_program(2, 3, 32, window, chunked=chunked, sinks=Vector((("sinks", 6),)))
+    kv, entries = filled(program, dtype, [(0, 1), (255, 8), (100, 300), (390, 1)], window=window)
+    batch = Batch(entries)
+    queries = [2 * randn(len(batch), 6 * 32, seed=1)]
+    actual, expected = (
+        run(name, program, queries, batch, kv, source=source) for name in (build, "reference")
+    )
+    assert_close(actual, expected, rtol=0, atol=tolerance(build, dtype))

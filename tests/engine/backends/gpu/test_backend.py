@@ -42,6 +42,8 @@ with_graphs = pytest.mark.skipif(KIND == "xpu", reason="a graph may crash the pr
 def model(name="llama_tied_with_biases", **more):
     model_type, config = CASES[name]
     config = {key: value for key, value in config.items() if key != "num_key_value_heads"}
+    if "num_hidden_layers" in config:  # which its other settings depend on
+        more.pop("num_hidden_layers", None)
     return record_model(SMALL | {"model_type": model_type} | config | more)[1]
 
 
@@ -50,7 +52,7 @@ def random_kv(program):
     return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device().torch)
 
 
-FEW = ["qwen3_moe_unnormalised", "gemma3_text", "granitemoe", "glm4"]
+FEW = ["qwen3_moe_unnormalised", "gemma3_text", "granitemoe", "glm4", "gpt_oss", "gemma4_text"]
 
 
 @pytest.mark.parametrize("name", slow_but(FEW, FEW[:2]) if KIND == "cpu" else CASES)
@@ -63,6 +65,12 @@ def test_families_agree_with_the_reference(name):
 @pytest.mark.parametrize("name", CASES)
 def test_families_agree_without_triton(name):
     assert error(model(name, num_hidden_layers=3), STEPS, kernels="torch") < TOLERANCES["float32"]
+
+
+def test_only_the_ops_that_triton_lacks_run_as_plain_torch_and_then_there_are_no_graphs():
+    mixed = backend(model("gpt_oss"), graphs=True)
+    assert (mixed.plain_ops, mixed.graphs) == (["attention", "experts"], False)
+    assert backend(model("smollm3"), graphs=True).plain_ops == []
 
 
 @both_paths

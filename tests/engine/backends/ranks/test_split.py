@@ -50,7 +50,11 @@ QUICK = ["llama_tied_with_biases", "phi3", "gemma3", "qwen3_moe", "granitemoe"]
 def test_two_ranks_equal_transformers_in_every_family(name, tmp_path):
     model_type, config = CASES[name]
     folder = save_tiny(tmp_path, model_type, vocab_size=301, **config)
-    assert_same(split_logits(*opened(folder)), oracle_logits(folder))
+    if model_type.startswith("gemma4"):
+        with pytest.raises(SetupError, match="heads of two shapes"):
+            split_program(opened(folder)[0], 0, 2)
+    else:
+        assert_same(split_logits(*opened(folder)), oracle_logits(folder))
 
 
 @pytest.mark.parametrize(("ranks", "build"), [(3, BUILDS[0]), (2, "reference"), (6, "portable")])

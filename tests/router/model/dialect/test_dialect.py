@@ -102,3 +102,15 @@ def test_the_parser_must_read_back_what_the_template_writes(
     )
     assert chosen.tool_format.names[0] == expected
     assert warning in caplog.text if warning else not caplog.text
+
+
+def test_mistrals_past_thoughts_go_into_the_content():
+    said = {"role": "assistant", "content": "Yes.", "reasoning": "Hm."}
+    [turn] = dialect("mistral", reasoning="mistral").history([said])
+    assert turn["content"] == "[THINK]Hm.[/THINK]Yes."
+
+
+def test_gemma_gets_the_text_beside_a_call_in_its_result():
+    turn, result = dialect("gemma4").history([CHAT[0] | {"content": "Wait."}, CHAT[1]])
+    assert (turn["content"], turn["tool_calls"]) == ("", CALLS)
+    assert result["content"] == "[With this call, the assistant said: Wait.]\nCold"

@@ -1,0 +1,57 @@
+"""Checkpoints that stack a layer's experts. The families' tests cover the published floats."""
+
+import pytest
+import torch
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+from engine.graph.program import Matrix
+from engine.weights.formats.precision import Precision
+from engine.weights.held import read_rounded
+from kvrelay.internal.errors import SetupError
+from tests.engine.harness import randn
+from tests.engine.weights.test_weights import source_of
+
+FLOAT32 = Precision("float32")
+
+
+def read(source, name, outputs, inputs):
+    """Returns the values that a weight is held with by default, and its format."""
+    matrix = Matrix(((f"mlp.experts.{name}_proj.weight", outputs),), inputs)
+    format = FLOAT32.format_of(matrix, source.open(matrix.parts[0][0], (outputs, inputs)).format)
+    return read_rounded(source, matrix, format), format
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("hidden", "size"), [(16, 8), (16, 16), (16, 12)])  # a stack may be square
+def test_either_layout_is_told_by_its_shapes(tmp_path, transposed, hidden, size):
+    gate, up = randn(2, 3, size, hidden)
+    down = randn(3, hidden, size, seed=1)
+    stacks = {"mlp.experts.gate_up_proj": torch.cat([gate, up], 1), "mlp.experts.down_proj": down}
+    if transposed:
+        stacks = {name: stack.mT.contiguous() for name, stack in stacks.items()}
+    source = source_of(tmp_path, stacks)
+    for name, expected in (("gate", gate), ("up", up), ("down", down)):
+        assert torch.equal(read(source, f"2.{name}", *expected[2].shape)[0], expected[2])
+    with pytest.raises(SetupError, match="a stack of at least 4"):
+        read(source, "3.up", size, hidden)
+
+
+def test_mxfp4_keeps_the_values_that_transformers_reads(tmp_path):
+    torch.manual_seed(0)
+    tensors, floats = {"mlp.experts.gate_up_proj_bias": randn(2, 128)}, {}
+    for name, outputs, inputs in (("gate_up", 128, 96), ("down", 96, 64)):
+        blocks = torch.randint(256, (2, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(110, 135, blocks.shape[:3], dtype=torch.uint8)
+        tensors[f"mlp.experts.{name}_proj_blocks"] = blocks
+        tensors[f"mlp.experts.{name}_proj_scales"] = scales
+        floats[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)[1].T
+    source = source_of(tmp_path, tensors)
+    expected = {
+        "gate": floats["gate_up"][::2],
+        "up": floats["gate_up"][1::2],
+        "down": floats["down"],
+    }
+    for name, values in expected.items():
+        ours, format = read(source, f"1.{name}", *values.shape)
+        assert format.bits == 4
+        assert torch.equal(ours, values)
