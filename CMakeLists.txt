@@ -21,7 +21,8 @@ if(KVRELAY_TESTING)
 endif()
 
 nanobind_add_module(_native NOMINSIZE NOSTRIP
-  ${CSRC}/builds.cpp ${CSRC}/graph.cpp ${CSRC}/module.cpp ${CSRC}/pool.cpp ${CSRC}/workspace.cpp)
+  ${CSRC}/builds.cpp ${CSRC}/graph.cpp ${CSRC}/graph_recurrent.cpp
+  ${CSRC}/module.cpp ${CSRC}/pool.cpp ${CSRC}/workspace.cpp)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads)
 install(TARGETS _native LIBRARY DESTINATION engine/backends/cpu)

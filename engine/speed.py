@@ -31,6 +31,7 @@ def flops(program: Program, plan: Plan) -> Cost:
     linear = 2 * _weights_read(program, plan, tokens=1)
     squared = 0.0
     for cost in _prompt_costs(program, plan):
+        linear += cost.state_flops
         # A long prompt of n tokens has n * window pairs of a query and a key, or else n * n / 2.
         if cost.window:
             linear += cost.pair_flops * cost.window

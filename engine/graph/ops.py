@@ -11,6 +11,7 @@ from enum import Enum, auto
 from functools import partial
 from typing import NamedTuple
 
+from engine.graph import recurrent_samples
 from engine.graph.program import Experts, Instruction, Matrix, Table, Value, Vector
 from engine.graph.recorder import Activation, Ops
 
@@ -44,6 +45,7 @@ class OpCost(NamedTuple):
     used_share: float = 1.0  # of those, by one row
     pair_flops: int = 0  # for each pair of a query and a key
     window: int = 0  # the most keys that a query sees, or 0 for all before it
+    state_flops: int = 0  # for each row, in a recurrence
 
 
 class HeadShape(NamedTuple):
@@ -112,6 +114,12 @@ def _self_attention_cost(instruction: Instruction) -> OpCost:
     """Pairs are counted as if it were causal, so one that looks both ways costs twice as much."""
     cost = _attention_cost(instruction)
     return cost if instruction.args["causal"] else cost._replace(pair_flops=2 * cost.pair_flops)
+
+def _recurrence_cost(products: int, instruction: Instruction) -> OpCost:
+    """A row takes some `products` with each element of the state."""
+    args = instruction.args
+    elements = args["keys"].width // args["key_heads"] * args["values"].width
+    return OpCost(state_flops=2 * products * elements)
 
 
 # The widths of the sample cases: a short group of rotated weights, and a whole one.
@@ -254,6 +262,8 @@ _ENCODER_OPS: dict[str, OpSpec] = {
     ),
 }
 
+_RECURRENCE = ("queries", "keys", "values", "dt")
+
 OPS: dict[str, OpSpec] = {
     "embed": OpSpec(arguments=("table",), samples={"embed": _sample_embed}),
     "rms_norm": OpSpec(
@@ -366,6 +376,37 @@ OPS: dict[str, OpSpec] = {
         cache=CacheAccess.READS,
         sharding=Sharding.HEADS,
         cost=_attention_cost,
+    ),
+    "sigmoid_mul": OpSpec(
+        arguments=("gate", "x"),
+        samples={
+            "sigmoid_mul": partial(_sample_gate, Ops.sigmoid_mul),
+            "sigmoid_mul by row": lambda ops, _: ops.sigmoid_mul(ops.input(1), ops.input(_WIDTH)),
+        },
+    ),
+    "gather_columns": OpSpec(
+        arguments=("x", "run", "order"),
+        samples={"gather_columns": lambda ops, _: ops.gather_columns(ops.input(96), 24, [3, 0, 2])},
+    ),
+    "causal_conv": OpSpec(
+        arguments=("x", "weight", "bias", "state"),
+        samples={"causal_conv": lambda ops, _: recurrent_samples.causal_conv(ops)},
+        cache=CacheAccess.STATE,
+    ),
+    "gated_delta_rule": OpSpec(
+        arguments=(*_RECURRENCE, "beta", "a_log", "dt_bias", "key_heads", "tiled", "state"),
+        samples={
+            "gated_delta_rule": lambda ops, _: recurrent_samples.gated_delta_rule(ops),
+            "tiled gated_delta_rule": lambda ops, _: recurrent_samples.gated_delta_rule(ops, True),
+        },
+        cache=CacheAccess.STATE,
+        cost=partial(_recurrence_cost, 3),
+    ),
+    "selective_scan": OpSpec(
+        arguments=(*_RECURRENCE, "a_log", "dt_bias", "skip", "key_heads", "state"),
+        samples={"selective_scan": lambda ops, _: recurrent_samples.selective_scan(ops)},
+        cache=CacheAccess.STATE,
+        cost=partial(_recurrence_cost, 2),
     ),
     "sample_rows": OpSpec(
         arguments=("x",),

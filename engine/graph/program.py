@@ -60,6 +60,7 @@ class Vector:
 
     parts: tuple[tuple[str, int], ...]  # (name, size)
     offset: float = 0  # added to every element
+    taps: int = 0  # if set, the tensor is a convolution's [size, 1, taps], held as [taps * size]
 
     @property
     def size(self) -> int:
@@ -75,7 +76,7 @@ class Table:
     rows: tuple[int, ...] = ()  # if set, the table is these rows of the tensor, in this order
 
 
-Argument = Value | Matrix | Experts | Vector | Table | list[float] | float | str | None
+Argument = Value | Matrix | Experts | Vector | Table | list[float] | tuple[int, ...] | float | str | None
 
 
 @dataclass(frozen=True)

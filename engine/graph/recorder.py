@@ -22,6 +22,10 @@ from engine.graph.cache_layout import (
 from engine.graph.program import Argument, Experts, Instruction, Matrix, Program, Table, Value, Vector
 
 _LINE_FLOATS = 16  # a cache line
+# Of recurrent layers. A head's state lies in panels of columns, whose width divides its sizes.
+PANEL_COLUMNS = 16
+MAX_RECURRENT_DIM = 256
+MAX_TAPS = 8
 Activation = Literal["silu", "gelu", "clamped_swiglu"]
 
 
@@ -154,6 +158,70 @@ class Ops:
         args = {"layer": layer, "scale": scale, "window": window}
         options = _given(chunked=chunked, sinks=sinks)
         return self._compute("attention", queries.width, queries=queries, **args, **options)
+
+    def sigmoid_mul(self, gate: Value, x: Value) -> Value:
+        return self._compute("sigmoid_mul", x.width, gate=gate, x=x)
+
+    def gather_columns(self, x: Value, run: int, order: Sequence[int]) -> Value:
+        return self._compute("gather_columns", run * len(order), x=x, run=run, order=tuple(order))
+
+    def causal_conv(self, x: Value, weight: Vector, bias: Vector | None, layer: int) -> Value:
+        state = self._state(layer, (weight.taps - 1) * x.width)
+        return self._compute("causal_conv", x.width, x=x, weight=weight, bias=bias, state=state)
+
+    def gated_delta_rule(
+        self,
+        queries: Value,
+        keys: Value,
+        values: Value,
+        dt: Value,
+        beta: Value,
+        a_log: Vector,
+        dt_bias: Vector,
+        key_heads: int,
+        tiled: bool,
+        layer: int,
+    ) -> Value:
+        return self._compute(
+            "gated_delta_rule",
+            values.width,
+            queries=queries,
+            keys=keys,
+            values=values,
+            dt=dt,
+            beta=beta,
+            a_log=a_log,
+            dt_bias=dt_bias,
+            key_heads=key_heads,
+            tiled=tiled,
+            state=self._state(layer, keys.width // key_heads * values.width),
+        )
+
+    def selective_scan(
+        self,
+        queries: Value,
+        keys: Value,
+        values: Value,
+        dt: Value,
+        a_log: Vector,
+        dt_bias: Vector,
+        skip: Vector,
+        key_heads: int,
+        layer: int,
+    ) -> Value:
+        return self._compute(
+            "selective_scan",
+            values.width,
+            queries=queries,
+            keys=keys,
+            values=values,
+            dt=dt,
+            a_log=a_log,
+            dt_bias=dt_bias,
+            skip=skip,
+            key_heads=key_heads,
+            state=self._state(layer, keys.width // key_heads * values.width),
+        )
 
     def layer_norm(self, x: Value, weight: Vector, bias: Vector | None, eps: float) -> Value:
         return self._compute("layer_norm", x.width, x=x, weight=weight, bias=bias, eps=eps)

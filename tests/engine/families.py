@@ -19,6 +19,28 @@ LLAMA4 = {"attention_chunk_size": 148, "floor_scale": 89, "attn_scale": 0.5, "he
 LLAMA4 |= {"num_local_experts": 4, "intermediate_size_mlp": 96, "no_rope_layer_interval": 2}
 GEMMA4 = {"sliding_window": 50, "layer_types": [SLIDING, FULL] * 2, "num_hidden_layers": 4}
 GEMMA4 |= {"head_dim": 32, "global_head_dim": 64, "final_logit_softcapping": 4.0}
+QWEN3_5 = {
+    "head_dim": 64,
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", FULL, "linear_attention", FULL],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 48,
+}
+QWEN3_5_EXPERTS = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 48,
+    "shared_expert_intermediate_size": 40,
+}
+MROPE = {"mrope_section": [3, 3, 2], "mrope_interleaved": True}
+GRANITE_HYBRID = GRANITE | {
+    "layer_types": ["mamba", "attention", "mamba"],
+    "mamba_n_heads": 4,
+    "mamba_d_state": 16,
+    "shared_intermediate_size": 80,
+}
 
 
 def rope(scaling=(), theta=500.0, **more):
@@ -60,6 +82,29 @@ CASES = {
         {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
         | {"decoder_sparse_step": 2, "attention_bias": True}
         | QWEN_WINDOW,
+    ),
+    "qwen3_5_text": ("qwen3_5_text", QWEN3_5),
+    "qwen3_5": (
+        "qwen3_5",
+        QWEN3_5
+        | {"layer_types": None, "linear_num_value_heads": 2, "tie_word_embeddings": True}
+        | rope(MROPE, partial_rotary_factor=0.25),
+    ),
+    "qwen3_5_moe_text": (
+        "qwen3_5_moe_text",
+        QWEN3_5 | QWEN3_5_EXPERTS | {"attention_bias": True, "linear_conv_kernel_dim": 2},
+    ),
+    "qwen3_5_moe": ("qwen3_5_moe", QWEN3_5 | QWEN3_5_EXPERTS | rope(MROPE | YARN)),
+    "qwen3_next": ("qwen3_next", QWEN3_5 | QWEN3_5_EXPERTS | {"mlp_only_layers": [2]}),
+    "granite_hybrid": (
+        "granitemoehybrid",
+        GRANITE_HYBRID | {"position_embedding_type": "nope", "num_local_experts": 5},
+    ),
+    "granite_hybrid_dense": (
+        "granitemoehybrid",
+        GRANITE_HYBRID
+        | {"position_embedding_type": "rope", "num_local_experts": 0, "num_experts_per_tok": 0}
+        | {"mamba_proj_bias": True, "mamba_conv_bias": False},
     ),
     "granite": ("granite", GRANITE | {"tie_word_embeddings": True}),
     "granitemoe": ("granitemoe", GRANITE | {"num_local_experts": 6, "num_experts_per_tok": 3}),

@@ -25,7 +25,9 @@ def parameters(function):
 
 @pytest.mark.parametrize("op", OPS)
 def test_the_recorder_and_the_reference_have_the_tables_arguments(op):
-    assert parameters(getattr(Ops, op)) == OPS[op].arguments + OPS[op].options
+    # A model names a recurrent layer, and the recorder gives the op its place in a state slot.
+    recorded = ["layer" if name == "state" else name for name in OPS[op].arguments]
+    assert parameters(getattr(Ops, op)) == (*recorded, *OPS[op].options)
     assert parameters(getattr(reference, op)) == OPS[op].arguments + OPS[op].options
 
 

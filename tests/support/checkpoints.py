@@ -39,6 +39,10 @@ def save_tiny(folder, model_type, *, seed=0, shard_size="1GB", **config):
         config = {"text_config": config, "vision_config": _TINY_VISION, "mm_tokens_per_image": 4}
     elif model_type in ("gemma4", "gemma4_unified"):
         config = {"text_config": config}
+    elif model_type in ("qwen3_5", "qwen3_5_moe"):
+        tied = config.get("tie_word_embeddings", False)
+        vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1}
+        config = {"text_config": config, "vision_config": vision, "tie_word_embeddings": tied}
     elif model_type in ("mistral3", "llama4"):
         config["model_type"] = config.pop("text_model_type", "llama4_text")
         config = {"text_config": config, "vision_config": _TINY_VISION}
@@ -50,6 +54,8 @@ def save_tiny(folder, model_type, *, seed=0, shard_size="1GB", **config):
         # Norms start as ones and biases as zeros, which would hide a mix-up.
         if tensor.ndim == 1 or name.endswith("_bias"):
             tensor += torch.randn_like(tensor) * 0.2
+        if name.endswith("A_log"):  # a state would otherwise be forgotten within a few tokens
+            tensor.copy_(torch.linspace(-7, 1, len(tensor)))
     model.save_pretrained(folder, max_shard_size=shard_size)
     return folder
 
@@ -58,7 +64,7 @@ def _auto_class(model_type):
     """The class that keeps a multimodal model's wrapper."""
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-    is_wrapped = model_type in ("mistral3", "llama4")
+    is_wrapped = model_type in ("qwen3_5", "qwen3_5_moe", "mistral3", "llama4")
     return AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM
 
 

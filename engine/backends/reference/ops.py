@@ -4,80 +4,19 @@ Activations are float32 [rows, width]. The KV cache is [unit, layer, head, 2, po
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.graph.batch import ZERO_STATE, Batch
-from engine.graph.cache_layout import KvShape
+from engine.backends.reference.context import ForwardContext as ForwardContext
+from engine.backends.reference.recurrent import causal_conv as causal_conv
+from engine.backends.reference.recurrent import gated_delta_rule as gated_delta_rule
+from engine.backends.reference.recurrent import selective_scan as selective_scan
 from engine.graph.recorder import Activation
 from engine.kv import int8_rows
-from engine.kv.spec import layer_view
-
-
-@dataclass(frozen=True)
-class ForwardContext:
-    """What is being run. Row 0 of every operand is `rows.start` of the batch."""
-
-    batch: Batch
-    kv: Tensor
-    rows: range
-    shapes: Mapping[int, KvShape] = field(default_factory=dict)  # as in CacheLayout
-
-    @property
-    def has_int8_kv(self) -> bool:
-        return self.kv.dtype == torch.int8
-
-    @property
-    def head_dim(self) -> int:
-        return self.kv.shape[-1] - (int8_rows.SCALE_BYTES if self.has_int8_kv else 0)
-
-    def dim_of(self, layer: int) -> int:
-        return self.shapes[layer].dim if self.shapes else self.head_dim
-
-    def units(self, layer: int) -> Tensor:
-        """Returns the view [unit, head, 2, position, dim] that the layer's tables index."""
-        return layer_view(self.kv, layer, self.shapes.get(layer))
-
-    def sequences(self, layer: int = 0) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Yields each sequence's rows of the operands, their positions, and the layer's table."""
-        tables = self.batch.tables[:, layer // self.kv.shape[1] :: self.batch.table_columns]
-        starts = self.batch.starts.tolist()
-        device = self.kv.device
-        for s, first in enumerate(self.batch.firsts.tolist()):
-            begin, end = max(starts[s], self.rows.start), min(starts[s + 1], self.rows.stop)
-            if begin < end:
-                yield (
-                    slice(begin - self.rows.start, end - self.rows.start),
-                    torch.arange(begin, end, device=device) + first - starts[s],
-                    torch.tensor(tables[s], device=device),
-                )
-
-    def state_runs(self, offset: int, floats: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Yields runs of one sequence's rows of the operands, with the state before and after each.
-
-        The op must fill the state after a run before it takes the next. It may be the state before.
-        """
-        batch = self.batch
-        assert batch.states is not None
-        states = batch.states[:, offset : offset + floats]
-        starts = batch.starts.tolist()
-        targets = batch.state_targets.tolist()
-        for s, source in enumerate(batch.state_sources.tolist()):
-            begin, end = max(starts[s], self.rows.start), min(starts[s + 1], self.rows.stop)
-            final = targets[starts[s + 1] - 1]
-            before = source if begin == starts[s] else targets[begin - 1] or final
-            for row in range(begin, end):
-                if targets[row] != ZERO_STATE or row + 1 == end:
-                    after = targets[row] or final
-                    rows = slice(begin - self.rows.start, row + 1 - self.rows.start)
-                    yield rows, states[before], states[after]
-                    begin = row + 1
-                    before = after
 
 
 def embed(context: ForwardContext, table: Tensor) -> Tensor:
@@ -323,6 +262,14 @@ def sees(query: Tensor, key: Tensor, window: int, chunked: bool) -> Tensor:
     return (oldest <= key) & (key <= query)
 
 
+def sigmoid_mul(context: ForwardContext, gate: Tensor, x: Tensor) -> Tensor:
+    """`gate` is as wide as `x`, or has one column for all of it."""
+    return gate.sigmoid() * x
+
+
+def gather_columns(context: ForwardContext, x: Tensor, run: int, order: Sequence[int]) -> Tensor:
+    """Cuts each row into runs of `run` columns, and returns those that `order` numbers."""
+    return torch.unflatten(x, 1, (-1, run))[:, list(order)].flatten(1)
 def layer_norm(
     context: ForwardContext, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float
 ) -> Tensor:

@@ -86,4 +86,5 @@ def _flops(backend: Backend, stage: Stage, rows: int) -> float:
         cost = cost_of(backend.program.instructions[index])
         keys = min(_CONTEXT + rows / 2, cost.window or _CONTEXT + rows)
         total += rows * (2 * cost.weights * cost.used_share + cost.pair_flops * keys)
+        total += rows * cost.state_flops
     return max(total, 1)

@@ -35,16 +35,18 @@ def qwen3_moe(file: ConfigFile) -> ModelConfig:
     experts, top_k = expert_counts(file, 128, 8)
     size = file.size("moe_intermediate_size", 768)
     moe = SparseMoe(experts, top_k, size, normalize=file.flag("norm_topk_prob"))
-    every = file.size("decoder_sparse_step", 1)
-    dense_layers = file.get("mlp_only_layers", [])
-    if type(dense_layers) is not list:
-        file.lacks("mlp_only_layers", "a list of layers' numbers")
     dense = read_mlp(file)
-    mlps: list[FeedForward] = [
-        dense if layer in dense_layers or (layer + 1) % every else moe
-        for layer in range(layer_count(file))
-    ]
+    mlps: list[FeedForward] = [moe if is_sparse else dense for is_sparse in sparse_layers(file)]
     return _model(file, _qwen3_attention(file), mlps, full_layers=0)
+
+
+def sparse_layers(file: ConfigFile) -> list[bool]:
+    """Says of each layer whether it has experts, and not one MLP."""
+    every = file.size("decoder_sparse_step", 1)
+    dense = file.get("mlp_only_layers", [])
+    if type(dense) is not list:
+        file.lacks("mlp_only_layers", "a list of layers' numbers")
+    return [layer not in dense and (layer + 1) % every == 0 for layer in range(layer_count(file))]
 
 
 def _qwen3_attention(file: ConfigFile) -> Attention:

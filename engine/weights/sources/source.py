@@ -35,6 +35,9 @@ class Source(Protocol):
 
 
 def read_vector(source: Source, vector: Vector) -> Tensor:
+    if vector.taps:
+        ((name, size),) = vector.parts
+        return source.read(name, (size, 1, vector.taps))[:, 0].T.float().flatten()
     parts = [source.read(name, (size,)).float() for name, size in vector.parts]
     return torch.cat(parts) + vector.offset
 
@@ -91,7 +94,7 @@ class RandomWeights:
         generator = torch.Generator().manual_seed(xxhash.xxh32_intdigest(name.encode()))
         if len(shape) == 1:
             return torch.empty(shape).uniform_(0.5, 1.5, generator=generator)
-        bound = (3 / shape[1]) ** 0.5
+        bound = (3 / shape[-1]) ** 0.5
         return torch.empty(shape).uniform_(-bound, bound, generator=generator)
 
     def open(self, name: str, shape: tuple[int, int], index: int | None = None) -> Stored:

@@ -9,16 +9,18 @@ _GEMMA3 = ("gemma3", "gemma3_text")
 _GEMMA4 = ("gemma4", "gemma4_text")
 _GEMMA4_UNIFIED = ("gemma4_unified", "gemma4_unified_text")
 _LLAMA4 = ("llama4", "llama4_text")
+_QWEN3_5 = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
 # As in transformers. A multimodal Gemma 3 checkpoint relies on them.
 _DEFAULT_VOCAB_SIZE = (
     dict.fromkeys(_GEMMA3, 262_208)
     | dict.fromkeys(_GEMMA4 + _GEMMA4_UNIFIED, 262_144)
     | dict.fromkeys(_LLAMA4, 202_048)
+    | dict.fromkeys(_QWEN3_5, 248_320)
 )
 _DEFAULT_POSITIONS = (
-    dict.fromkeys(("llama", "granite", "granitemoe"), 2048)
+    dict.fromkeys(("llama", "granite", "granitemoe", "granitemoehybrid"), 2048)
     | {"phi3": 4096}
-    | dict.fromkeys(("qwen2", "qwen3", "qwen3_moe", "smollm3"), 32_768)
+    | dict.fromkeys(("qwen2", "qwen3", "qwen3_moe", "qwen3_next", *_QWEN3_5, "smollm3"), 32_768)
     | dict.fromkeys(("mistral", "mixtral", "glm", "glm4", *_GEMMA3), 131_072)
     | dict.fromkeys(("mistral3", "glm4_moe", "gpt_oss", *_GEMMA4, *_LLAMA4), 131_072)
     | dict.fromkeys(("ministral3", *_GEMMA4_UNIFIED), 262_144)

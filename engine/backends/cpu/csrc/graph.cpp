@@ -263,6 +263,21 @@ void Graph::attention(Value out, Value queries, long layer, float scale, long wi
   });
 }
 
+void Graph::sigmoid_mul(Value out, Value gate, Value x) {
+  const bool fit = out.width == x.width && (gate.width == x.width || gate.width == 1);
+  add({out, gate, x}, fit, [=, this](const KernelContext& c, const Workspace& w) {
+    kernels_.sigmoid_mul(c, w[out], w[gate], w[x]);
+  });
+}
+
+void Graph::gather_columns(Value out, Value x, long run, std::vector<long> order) {
+  auto is_inside = [&](long index) { return index >= 0 && (index + 1) * run <= x.width; };
+  const bool fit = out.width == run * std::ssize(order) && std::ranges::all_of(order, is_inside);
+  add({out, x}, fit, [=, this](const KernelContext& c, const Workspace& w) {
+    kernels_.gather_columns(c, w[out], w[x], order);
+  });
+}
+
 void Graph::sample_rows(Value out, Value x) {
   const Buffer& source = buffers_.at(x.buffer);
   const bool fit = sampled(out) && source.extent == Extent::kBatch && x.column == 0 &&

@@ -69,6 +69,13 @@ class Graph {
   void store_kv(Value keys, Value values, long layer);
   void attention(Value out, Value queries, long layer, float scale, long window, bool chunked,
                  std::optional<Vector> sinks);
+  void sigmoid_mul(Value out, Value gate, Value x);
+  void gather_columns(Value out, Value x, long run, std::vector<long> order);
+  void causal_conv(Value out, Value x, Vector weight, std::optional<Vector> bias, long state);
+  void gated_delta_rule(Value out, Value queries, Value keys, Value values, Value dt, Value beta,
+                        Vector a_log, Vector dt_bias, long key_heads, bool tiled, long state);
+  void selective_scan(Value out, Value queries, Value keys, Value values, Value dt, Vector a_log,
+                      Vector dt_bias, Vector skip, long key_heads, long state);
   void sample_rows(Value out, Value x);
   void sample(Value logits);
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "pool.h"
+#include "recurrence.h"
 #include "rowwise_kernel.h"
 #include "scratch.h"
 #include "types.h"
@@ -40,6 +41,12 @@ struct Kernels {
   void (*store_kv)(const KernelContext&, Rows keys, Rows values, long layer);
   void (*attention)(const KernelContext&, Rows out, Rows queries, long layer, float scale,
                     long window, bool chunked, const float* sinks);
+  void (*sigmoid_mul)(const KernelContext&, Rows out, Rows gate, Rows x);
+  void (*gather_columns)(const KernelContext&, Rows out, Rows x, std::span<const long> order);
+  void (*causal_conv)(const KernelContext&, Rows out, Rows x, Vector weight, const float* bias,
+                      long state);
+  void (*gated_delta_rule)(const KernelContext&, Rows out, const Recurrence&);
+  void (*selective_scan)(const KernelContext&, Rows out, const Recurrence&);
   void (*sample)(const KernelContext&, Rows logits);
   void (*add_rows)(const KernelContext&, Rows out, Rows x, Vector table, Rows indices);
   // `keys` and `values` have all of the batch's rows, and so has the `x` of mean_rows.

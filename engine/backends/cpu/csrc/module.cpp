@@ -192,6 +192,14 @@ void bind_graph(nb::module_& m) {
       .def("store_kv", &Graph::store_kv, "keys"_a, "values"_a, "layer"_a)
       .def("attention", &Graph::attention, "out"_a, "queries"_a, "layer"_a, "scale"_a, "window"_a,
            "chunked"_a = false, "sinks"_a = nb::none())
+      .def("sigmoid_mul", &Graph::sigmoid_mul, "out"_a, "gate"_a, "x"_a)
+      .def("gather_columns", &Graph::gather_columns, "out"_a, "x"_a, "run"_a, "order"_a)
+      .def("causal_conv", &Graph::causal_conv, "out"_a, "x"_a, "weight"_a, "bias"_a.none(),
+           "state"_a)
+      .def("gated_delta_rule", &Graph::gated_delta_rule, "out"_a, "queries"_a, "keys"_a, "values"_a,
+           "dt"_a, "beta"_a, "a_log"_a, "dt_bias"_a, "key_heads"_a, "tiled"_a, "state"_a)
+      .def("selective_scan", &Graph::selective_scan, "out"_a, "queries"_a, "keys"_a, "values"_a,
+           "dt"_a, "a_log"_a, "dt_bias"_a, "skip"_a, "key_heads"_a, "state"_a)
       .def("sample_rows", &Graph::sample_rows, "out"_a, "x"_a)
       .def("sample", &Graph::sample, "logits"_a);
 }

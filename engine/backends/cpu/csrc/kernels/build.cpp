@@ -5,6 +5,7 @@
 #include "linear/embed.h"
 #include "linear/experts.h"
 #include "linear/linear.h"
+#include "recurrent/recurrent.h"
 #include "rowwise.h"
 #include "sample.h"
 
@@ -23,6 +24,11 @@ extern const Kernels KVRELAY_TABLE = {
     .rope = KVRELAY_BUILD::rope,
     .store_kv = KVRELAY_BUILD::store_kv,
     .attention = KVRELAY_BUILD::attention,
+    .sigmoid_mul = KVRELAY_BUILD::sigmoid_mul,
+    .gather_columns = KVRELAY_BUILD::gather_columns,
+    .causal_conv = KVRELAY_BUILD::causal_conv,
+    .gated_delta_rule = KVRELAY_BUILD::recurrence<Rule::kDelta>,
+    .selective_scan = KVRELAY_BUILD::recurrence<Rule::kMamba>,
     .sample = KVRELAY_BUILD::sample,
     .add_rows = KVRELAY_BUILD::add_rows,
     .self_attention = KVRELAY_BUILD::self_attention,

@@ -147,6 +147,28 @@ inline constexpr RowwiseKernel kRowwiseKernels[] = {
     rowwise_kernel<gated<erf_gelu>>("erf_gelu_mul", "gate", "up"),
 };
 
+inline F32 sigmoid(F32 x) { return times_sigmoid(splat(1), x); }
+
+// `gate` is as wide as `x`, or has one column for all of it.
+inline void sigmoid_mul(const KernelContext& context, Rows out, Rows gate, Rows x) {
+  if (gate.width == x.width) return gated<sigmoid>(context, out, gate, x);
+  for_rows(context, x.count, [&](long r) {
+    const F32 factor = sigmoid(splat(gate[r][0]));
+    for (long i = 0, n = x.width; i < n; i += kLanes) {
+      store(out[r] + i, load(x[r] + i, n - i) * factor, n - i);
+    }
+  });
+}
+
+inline void gather_columns(const KernelContext& context, Rows out, Rows x,
+                           std::span<const long> order) {
+  const long run = out.width / order.size();
+  for_rows(context, x.count, [&](long r) {
+    float* to = out[r];
+    for (const long index : order) to = std::copy_n(x[r] + index * run, run, to);
+  });
+}
+
 inline void rope_angles(const KernelContext& context, Rows out, const float* frequencies,
                         float magnitude) {
   for_rows(context, out.count, [&](long r) {
