@@ -80,6 +80,7 @@ class Chunk {
       if (t < rows_.size()) {
         head_.read_query(rows_.begin + t, query);
         head_.read_key(rows_.begin + t, key);
+        head_.prefetch_row(std::min(rows_.end + t, head_.all_out.count - 1));
       } else {
         std::fill_n(query, head_.key_dim(), 0);
         std::fill_n(key, head_.key_dim(), 0);

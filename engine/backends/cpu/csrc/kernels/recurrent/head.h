@@ -51,6 +51,19 @@ struct RecurrentHead {
     return rule == Rule::kMamba ? value * op.skip[head] : F32{};
   }
 
+  // A head's part of a row is too short for the CPU's own prefetcher to follow.
+  void prefetch_row(long row) const {
+    const long first = op.heads.key_head(head) * key_dim();
+    for (long i = first; i < first + key_dim(); i += kPanelColumns) {
+      prefetch_to_l2(op.queries[row] + i);
+      prefetch_to_l2(op.keys[row] + i);
+    }
+    for (long column = columns.begin; column < columns.end; column += kPanelColumns) {
+      prefetch_to_l2(value(row) + column);
+      prefetch_to_l2(out(row) + column);
+    }
+  }
+
   void read_key(long row, float* to) const { read_head(op.keys[row], to, 1); }
   void read_query(long row, float* to) const {
     read_head(op.queries[row], to, 1 / sqrtf(key_dim()));
