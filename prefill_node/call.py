@@ -62,6 +62,7 @@ class Call:
             waiting_since=self._arrived - request.age_seconds,
             priority=request.priority,
             tenant=request.tenant,
+            fork_points=list(request.fork_points),
             feeds_link=request.from_link,
             upstream_end=self._upstream_end,
             stored_end=stored_end,
@@ -72,6 +73,11 @@ class Call:
     @property
     def has_slot(self) -> bool:
         return self._report.slot is not None
+
+    @property
+    def last_state(self) -> int:
+        """The slot of the recurrent state to send. A layer's is complete when its KV would be."""
+        return self._report.last_state
 
     async def begin(self, upstream: Upstream | None) -> int:
         """Waits for a slot and returns it. The store and the link before send what it lacks."""
@@ -84,7 +90,8 @@ class Call:
         cached = self._report.cached_tokens
         if upstream and cached < self._upstream_end:
             self._fetched_layers = 0
-            fetch = upstream.fetch(self._kv, slot, cached, self._note_chunk)
+            state_slot = self._report.supplied_state
+            fetch = upstream.fetch(self._kv, slot, state_slot, cached, self._note_chunk)
             self._fetch = asyncio.create_task(fetch)
             self._fetch.add_done_callback(self._note_fetch_end)
         return slot
@@ -137,7 +144,7 @@ class Call:
         await self._until(lambda: not self._report.copying)
         wanted = range(self._report.cached_tokens, self._stored_end)
         started = time.monotonic()
-        end = await self._runner.store.load(slot, self._keys, wanted)
+        end = await self._runner.store.load(slot, self._report.supplied_state, self._keys, wanted)
         seconds = time.monotonic() - started
         self._loaded_tokens = end - wanted.start
         self._submit(lambda: self._runner.finish_load(self._job, end, seconds))

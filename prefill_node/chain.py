@@ -1,6 +1,7 @@
 """A node's place in a chain: checks the links before it, and fetches their KV into its slot.
 
 Links send each other every position of a windowed layer, since the last caches the whole prefix.
+Of a recurrent layer they send the state at their end, from which the next link goes on.
 """
 
 import itertools
@@ -68,10 +69,16 @@ class Upstream:
             dtype=KV_DTYPE_INT8 if as_int8 else KV_DTYPE_UNSPECIFIED,
             chain=earlier,
             from_link=True,
+            fork_points=request.fork_points,
         )
 
     async def fetch(
-        self, kv: StaticKv, slot: int, cached: int, on_chunk: Callable[[int, int], None]
+        self,
+        kv: StaticKv,
+        slot: int,
+        state_slot: int,
+        cached: int,
+        on_chunk: Callable[[int, int], None],
     ) -> Commit:
         """Fills the slot from its `cached` tokens to the link's end, or raises LinkError.
 
@@ -82,7 +89,7 @@ class Upstream:
         self._request.held_tokens = cached
         self._request.age_seconds = time.monotonic() - self._arrival
         wanted = range(cached, len(self._request.token_ids))
-        receiver = Receiver(kv, [slot], wanted)
+        receiver = Receiver(kv, [slot], wanted, state_slot=state_slot)
         address = self._address
         links = self._links
         try:
@@ -102,6 +109,9 @@ class Upstream:
                             tokens = receiver.tokens_in(response.chunk)
                             links.timings.note(address, now - last_chunk_at, tokens, now)
                         last_chunk_at = now
+                    if response.HasField("state"):
+                        receiver.write_state(response.state)
+                        last_chunk_at = time.monotonic()
                     while layers + 1 < kv.spec.layers and receiver.filled(layers) == wanted.stop:
                         layers += 1
                     on_chunk(layers, receiver.filled(layers))

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from engine.full_pass import full_pass
+from engine.graph.batch import ZERO_STATE
+from engine.kv.state_pool import StatePool
 from engine.kv.static import StaticKv
 from engine.kv.store.store import KvStore
 from engine.loading.loaded_model import LoadedModel
@@ -32,6 +34,8 @@ class PassReport(NamedTuple):
     loading: bool = False  # its call is to load the stored prefix, after that
     foreign: bool = False  # some of its KV is from a node of another precision
     layers: int = 0  # whose KV is complete, but for what the link before has yet to send
+    supplied_state: int = ZERO_STATE  # the slot for the state from the store or the link before
+    last_state: int = ZERO_STATE  # the slot of the state to send
     reported_at: float = 0.0
     compute_seconds: float = 0.0
 
@@ -57,9 +61,11 @@ class PassRunner:
         self.precision = precision
         self._engine = engine
         self._num_layers = engine.cache_spec.layers
-        self.kv = StaticKv(engine.cache_spec, engine.budget.max_model_len, SLOTS)
-        self.store = store and SlotStore(store, self.kv)
-        slots = SlotPool(SLOTS, engine.budget.tokens, self.kv.truncate)
+        budget = engine.budget
+        self.kv = StaticKv(engine.cache_spec, budget.max_model_len, SLOTS, budget.state_slots)
+        self.states = StatePool(budget.state_slots) if budget.state_slots else None
+        self.store = store and SlotStore(store, self.kv, self.states)
+        slots = SlotPool(SLOTS, budget.tokens, self.kv.truncate, self.states)
         self.scheduler = Scheduler[Pass](slots, engine.speed.cost)
         self._counters = NodeCounters()
         self._piece_seconds = 0.0
@@ -114,8 +120,7 @@ class PassRunner:
         self._charge(job, time.monotonic() - started)
         if finished:
             del self._pieces[job]
-            self._save(job)
-            scheduler.finish(job)
+            self._finish(job)
             self._complete_layers(job, self._num_layers)
         return True
 
@@ -125,9 +130,10 @@ class PassRunner:
         lease = job.lease
         assert lease
         if lease.source:
-            for layer in range(self._num_layers):
-                self.kv.copy(lease.source.index, lease.slot.index, layer, range(lease.cached))
-                yield
+            for group in self.kv.spec.layout.groups:
+                for layer in group.layers:
+                    self.kv.copy(lease.source.index, lease.slot.index, layer, range(lease.cached))
+                    yield
             self.scheduler.slots.free_source(lease)
             self._report(job)
         if job.loading:
@@ -137,6 +143,9 @@ class PassRunner:
         if not tokens:
             return
 
+        job.needed_layers = engine.backend.plan.stages[0].needs
+        if job.blocked:
+            yield
         core_seconds = 0.0
         started = time.monotonic()
         for progress in full_pass(
@@ -146,10 +155,12 @@ class PassRunner:
             self.kv.tensor,
             lease.slot.index,
             engine.host.pool.width(),
+            self.kv.states,
+            lease.states.slots if lease.states else None,
         ):
             core_seconds += (time.monotonic() - started) * engine.host.pool.width()
             job.progress = progress.share
-            job.needed_layers = progress.layers  # the next attention reads the last of them
+            job.needed_layers = progress.needs
             if progress.layers < self._num_layers:  # the last waits until the prefix is cached
                 self._complete_layers(job, progress.layers)
                 yield
@@ -159,9 +170,14 @@ class PassRunner:
         while job.fetching:  # nothing is cached before the link before has committed
             yield
 
-    def _save(self, job: Pass) -> None:
-        if self.store and job.lease:
-            self.store.save(job.keys, self.scheduler.slots.begin_save(job.lease, len(job.keys)))
+    def _finish(self, job: Pass) -> None:
+        """Caches a pass's prefix, and then has the store write it, snapshots included."""
+        assert job.lease
+        # Before the slot may be let go, which for a paused pass is at once.
+        unsaved = self.scheduler.slots.begin_save(job.lease, len(job.keys)) if self.store else None
+        self.scheduler.finish(job)
+        if self.store and unsaved is not None:
+            self.store.save(job.keys, unsaved)
 
     def _end_lingering(self) -> None:
         scheduler = self.scheduler
@@ -188,6 +204,7 @@ class PassRunner:
         """Tells the job's call how far it is, once the node's status says the same."""
         self.snapshots.publish_if_stale()
         lease = job.lease
+        states = lease.states if lease else None
         report = PassReport(
             slot=lease.slot.index if lease else None,
             refused=job.refused,
@@ -196,6 +213,8 @@ class PassRunner:
             loading=job.loading,
             foreign=bool(lease and lease.slot.foreign_from < len(job.tokens)),
             layers=job.layers,
+            supplied_state=states.supplied_slot if states else ZERO_STATE,
+            last_state=states.last_slot if states else ZERO_STATE,
             reported_at=time.monotonic(),
             compute_seconds=job.compute_seconds,
         )

@@ -8,15 +8,17 @@ cross from waiting for each other: a pass that lacks a layer gives up its turn, 
 link follows none that is fetching, and `break_deadlocks` limits who may wait for room.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Generic, Self, TypeVar
 
 from kvrelay.internal.scheduling.cost import Cost
 from kvrelay.internal.scheduling.fair_share import ComputeShares
-from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, Keys
+from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, Keys, held_blocks
 from kvrelay.internal.scheduling.queueing import Rank, after_running, find_leader, rank
+from kvrelay.internal.scheduling.snapshots import resumable_blocks, snapshot_positions
 from prefill_node.slots import Lease, SlotPool
+from prefill_node.states import PassStates
 
 # A pass's own pace counts as much as its prediction once this share of it has run.
 _TRUSTED_SHARE = 0.05
@@ -34,6 +36,7 @@ class Job:
     waiting_since: float
     priority: int = 0
     tenant: bytes = b""  # the digest of its API key
+    fork_points: Sequence[int] = ()  # where later prompts may part from it
     lease: Lease | None = None  # from the start of its pass until its KV has been sent
     progress: float = 0.0  # the share of the pass that has run
     run_seconds: float = 0.0  # that this share took
@@ -182,6 +185,8 @@ class Scheduler(Generic[J]):
         job.lease.cached = end
         job.stored_end = end
         job.begin = max(end, job.upstream_end)
+        if job.lease.states:
+            job.lease.states.begin_at(job.begin)
         self._plan(self.jobs)
 
     def finish(self, job: J) -> None:
@@ -211,6 +216,8 @@ class Scheduler(Generic[J]):
 
     def _begin(self, job: J) -> bool:
         """Gives the job a slot, at the cost of paused passes. Returns False if there is none."""
+        # Where its cached KV ends, an earlier prompt has parted from it, and so may later ones.
+        parting = held_blocks(job.keys, self.slots.cached_keys) * BLOCK_TOKENS
         lease = self.slots.allocate(len(job.tokens), job.keys)
         while lease is None:
             unwanted = self._unwanted()
@@ -221,6 +228,15 @@ class Scheduler(Generic[J]):
         job.lease = lease
         job.begin = max(lease.cached, job.stored_end, job.upstream_end)
         job.leader = None
+        if self.slots.states:
+            prefix = job.keys[: lease.cached // BLOCK_TOKENS]
+            end = len(job.tokens)
+            lease.states = PassStates(self.slots.states, prefix, job.begin, end)
+            if job.keys:
+                forks = [parting, *job.fork_points]
+                lease.states.reserve_snapshots(snapshot_positions(job.begin, end, forks))
+            if lease.states.foreign:
+                lease.slot.foreign_from = min(lease.slot.foreign_from, lease.cached - 1)
         self._plan(self.jobs)
         return True
 
@@ -247,8 +263,10 @@ class Scheduler(Generic[J]):
         cached = max(self.slots.match_prefix(job.keys), supplied)
         candidates = [other for other in passes if not (job.feeds_link and other.fetching)]
         blocks, leader = find_leader(job.keys, len(job.tokens), cached, candidates)
+        if leader and leader.lease and leader.lease.states:
+            blocks = max(resumable_blocks(blocks, leader.lease.states.snapshots), cached)
         job.begin = max(blocks * BLOCK_TOKENS, job.upstream_end)
-        job.leader = leader
+        job.leader = leader if blocks > cached else None
 
     def _unwanted(self) -> list[J]:
         """Lists the paused passes that no job follows."""

@@ -6,12 +6,13 @@ from contextlib import aclosing
 from functools import partial
 
 import grpc
+import torch
 from opentelemetry.trace import Span
 
 from engine.graph.cache_layout import CacheLayout
 from engine.kv.store.file_format import precision_name
 from engine.kv.store.store import KvStore
-from engine.kv.transfer.sender import layer_chunks
+from engine.kv.transfer.sender import layer_chunks, state_chunks
 from engine.loading.loaded_model import LoadedModel
 from kvrelay.internal.net.kv_wire import payload_bytes
 from kvrelay.internal.net.rpc import write_all
@@ -56,6 +57,7 @@ class PrefillNode(Node, PrefillServicer):
             engine.budget.max_model_len,
             ComputeThread(self._runner, engine.host.pool, engine.progress),
             self._runner.scheduler.slots.cached_keys,
+            cached_window_keys=self._runner.states.cached_keys if self._runner.states else None,
             store=store,
         )
         self._links = Links(self.membership, engine.cache_spec.full_token_bytes)
@@ -72,6 +74,7 @@ class PrefillNode(Node, PrefillServicer):
         self._links.add_to(status.prefill, now)
         status.core_pool = self._core_pool
         status.prompt_step_seconds = snapshot.piece_seconds
+        status.state_tokens = self._engine.cache_spec.state_tokens
         status.device = "cpu"
         status.kernels = self._engine.backend.name
         status.counters.CopyFrom(snapshot.counters)
@@ -129,7 +132,7 @@ class PrefillNode(Node, PrefillServicer):
     async def _responses(
         self, request: PrefillRequest, keys: Keys, stored_end: int, span: Span
     ) -> AsyncGenerator[PrefillResponse, None]:
-        if request.held_tokens == len(request.token_ids):
+        if request.held_tokens == len(request.token_ids) and not self._runner.states:
             yield PrefillResponse(commit=Commit())
             return
         prefers_int8 = self.settings.kv_wire_dtype == "int8"
@@ -163,6 +166,15 @@ class PrefillNode(Node, PrefillServicer):
         kv = self._runner.kv
         back_to_back = False
         for layer in range(kv.spec.layers):
+            if layer in kv.spec.layout.state_parts:
+                end = len(request.token_ids)
+                await call.wait_for(layer, end - 1)
+                for response in state_chunks(kv.read_state(call.last_state, layer), layer, end):
+                    floats = response.state.floats
+                    self._counters.kv_bytes += (floats.end - floats.begin) * torch.float32.itemsize
+                    yield response
+                back_to_back = False
+                continue
             group = kv.spec.layout.group_of(layer)
             sent = request.group_begins[group] if request.group_begins else request.held_tokens
             while sent < len(request.token_ids):

@@ -4,8 +4,11 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from engine.kv.state_pool import StatePool
 from kvrelay.internal.scheduling.prefix_cache import CachedKeys, PrefixCache
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, Keys, held_blocks
+from kvrelay.internal.scheduling.windows import Windows
+from prefill_node.states import SLOTS_PER_PASS, PassStates
 
 # A prompt overwrites the end of a cached one, and saves a copy, if that end is at most this share
 # of what they have in common: the last question about a document, say.
@@ -54,16 +57,24 @@ class Lease:
     slot: Slot
     cached: int  # leading tokens that need no compute
     source: Slot | None = None  # has those tokens, until they have been copied
+    states: PassStates | None = None  # if the model has recurrent layers
 
 
 class SlotPool(PrefixCache[Lease]):
     """Its room is counted in tokens. A slot keeps every position of every layer, windowed or not,
-    so that any prefix of it can be used."""
+    so that any prefix of it can be used. With recurrent layers, any that ends in a snapshot."""
 
-    def __init__(self, count: int, total_tokens: int, truncate: Callable[[int, int], None]) -> None:
+    def __init__(
+        self,
+        count: int,
+        total_tokens: int,
+        truncate: Callable[[int, int], None],
+        states: StatePool | None = None,
+    ) -> None:
         """`truncate(slot, tokens)` frees the memory past those tokens."""
         self.total_tokens = total_tokens
         self.cached_keys = CachedKeys()
+        self.states = states
         self._truncate = truncate
         self._empty = [Slot(index) for index in reversed(range(count))]
         self._used: list[Slot] = []  # the longest unused first
@@ -75,6 +86,8 @@ class SlotPool(PrefixCache[Lease]):
         return sum(slot.tokens for slot in self._used)
 
     def match_prefix(self, keys: Keys) -> int:
+        if self.states:
+            return Windows.of_state().usable_blocks(keys, self.cached_keys, self.states.cached_keys)
         return held_blocks(keys, self.cached_keys)
 
     def insert_prefix(self, holding: Lease, keys: Keys) -> None:
@@ -82,6 +95,8 @@ class SlotPool(PrefixCache[Lease]):
         if len(keys) > len(slot.keys):
             self.cached_keys.add(keys[len(slot.keys) :])
             slot.keys = keys
+        if holding.states:
+            holding.states.insert_snapshots(keys, slot.foreign_from)
 
     def evict(self, room: int, *, slots: int = 0, keep: Slot | None = None) -> bool:
         """It also leaves `slots` slots empty, and spares the slot `keep`."""
@@ -98,6 +113,8 @@ class SlotPool(PrefixCache[Lease]):
 
     def allocate(self, tokens: int, keys: Keys) -> Lease | None:
         """Leases a slot for a prompt, with its longest cached prefix. None if there is no room."""
+        if self.states and self.states.num_free < SLOTS_PER_PASS:
+            return None
         shared = keys[: self.match_prefix(keys)]
         cached = len(shared) * BLOCK_TOKENS
         source = self._slot_with(shared)
@@ -131,6 +148,8 @@ class SlotPool(PrefixCache[Lease]):
         """Ends the lease. What it has inserted stays cached."""
         self.free_source(lease)
         self._let_go(lease.slot)
+        if lease.states:
+            lease.states.free()
 
     def begin_save(self, lease: Lease, blocks: int) -> Unsaved:
         """Notes that the store will write the slot's first blocks, but for any foreign ones."""

@@ -77,6 +77,7 @@ class DecodeNode(Node, DecodeServicer):
         snapshot = self._core.snapshots.latest
         now = time.monotonic()
         status = describe(snapshot.load, self._engine.speed.cost(), now)
+        status.state_tokens = self._engine.cache_spec.state_tokens
         status.device = self._engine.device
         status.kernels = self._engine.backend.name
         status.counters.CopyFrom(snapshot.counters)

@@ -32,6 +32,8 @@ class _PagedSource:
     pool: BlockPool
 
     def copy(self, entry: Entry, sections: Bytes) -> bool:
+        if self.pool.states and entry.group == len(self.pool.layout.groups):
+            return views.copy_snapshot(self.kv, self.pool.states, entry.key, sections)
         block = self.pool.cached_block(entry.group, entry.key)
         if block is None or block.foreign:
             return False
@@ -99,8 +101,12 @@ class PagedStore:
             for group, span in enumerate(transfer.spans)
             if block in span
         ]
+        if layout.states:
+            entries.append(entries[-1]._replace(group=len(layout.groups)))
 
         def view_of(entry: Entry) -> views.BlockView:
+            if entry.group == len(layout.groups):
+                return views.in_states(self._kv, transfer.state_slot)
             row = entry.block * layout.num_columns
             columns = layout.groups[entry.group].columns
             pages = transfer.block_table[row + columns.start : row + columns.stop]
@@ -147,6 +153,7 @@ def _stand_in_for(stream: Stream, blocks: int) -> Stream:
         salt=stream.salt,
         keys=stream.keys[:blocks],
         remote=True,
+        fetch_end=length - 1,
         resumed=stream.resumed,
         expected_at=stream.expected_at,
         mailbox=Mailbox(),

@@ -117,6 +117,7 @@ class Fetcher:
             token_ids=tokens[: transfer.positions.stop],
             held_tokens=transfer.positions.start,
             group_begins=transfer.group_begins,
+            fork_points=request.fork_points,
             age_seconds=time.monotonic() - arrival,
             priority=request.priority,
             tenant=request.tenant,
@@ -133,7 +134,11 @@ class Fetcher:
         span: Span,
     ) -> TransferResult:
         receiver = Receiver(
-            self._kv, transfer.block_table, transfer.positions, request.group_begins
+            self._kv,
+            transfer.block_table,
+            transfer.positions,
+            request.group_begins,
+            transfer.state_slot,
         )
         started = time.monotonic()
         metadata = self._membership.metadata + traces.metadata(span)
@@ -150,6 +155,9 @@ class Fetcher:
                 incoming.received += tokens
                 if chunk.back_to_back:
                     self._timings.note(incoming.address, now - last_chunk_at, tokens, now)
+                last_chunk_at = now
+            elif response.HasField("state"):
+                self._counters.kv_bytes += receiver.write_state(response.state)
                 last_chunk_at = now
             elif response.HasField("commit"):
                 receiver.commit()

@@ -24,8 +24,8 @@ class Landing(Protocol[S]):
     def transfer_limit(self) -> float:
         """Returns the most pages that a new transfer may reserve now."""
 
-    def transfer_end(self, sequence: S) -> int:
-        """Returns the position up to which KV can be fetched. The rest is computed here."""
+    def transfer_end(self, sequence: S, wanted: int) -> int:
+        """Returns the position, up to `wanted`, to which KV can be fetched."""
 
     def reserve(self, sequence: S, positions: range, spans: Spans) -> Transfer:
         """Takes the pages that a transfer will write. The sequence has pinned its cached prefix."""
@@ -58,12 +58,14 @@ class DirectLanding(Landing[S]):
         room = self._pool.num_pages * _TRANSFER_SHARE - (sum(sizes) - largest)
         return room if largest > room else math.inf
 
-    def transfer_end(self, sequence: S) -> int:
-        return len(sequence.tokens) - 1
+    def transfer_end(self, sequence: S, wanted: int) -> int:
+        return wanted
 
     def reserve(self, sequence: S, positions: range, spans: Spans) -> Transfer:
         self._pool.allocate(sequence.block_table, spans)
         transfer = transfer_into(sequence.block_table, positions, spans)
+        if sequence.state:
+            transfer = transfer._replace(state_slot=sequence.state.slots.targets[positions.stop])
         self._reserved[sequence] = len(transfer.pages)
         return transfer
 

@@ -8,12 +8,15 @@ from typing import Generic, NamedTuple
 
 from decode_node.scheduling.landing import DirectLanding, Landing
 from decode_node.scheduling.sequence import S, Status
+from decode_node.scheduling.states import SLOTS_PER_SEQUENCE, SequenceState
 from engine.kv.block_pool import BlockPool, Spans
 from engine.kv.block_table import BlockTable
+from engine.kv.state_pool import StatePool
 from kvrelay.internal.scheduling.cost import Cost
 from kvrelay.internal.scheduling.fair_share import ComputeShares, find_victim, in_turns
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, block_keys
 from kvrelay.internal.scheduling.queueing import Rank, find_leader, rank
+from kvrelay.internal.scheduling.snapshots import prompt_end, resumable_blocks, snapshot_positions
 
 # However tight the limit on stalls, a prompt advances by this many tokens in a step.
 _LEAST_CHUNK = 8
@@ -44,12 +47,14 @@ class Scheduler(Generic[S]):
         self.pool = pool
         # So that each can have a token in every step.
         max_num_seqs = min(config.max_num_seqs, config.max_num_batched_tokens)
+        if pool.states:  # so that none is ever preempted for a slot
+            max_num_seqs = min(max_num_seqs, pool.states.num_slots // SLOTS_PER_SEQUENCE)
         self.config = config._replace(max_num_seqs=max_num_seqs)
         self.cost = cost
         self.landing: Landing[S] = landing or DirectLanding(pool)
         self.sequences: list[S] = []  # by seniority
         self.version = 0  # grows whenever a sequence comes, begins its output, or changes status
-        self._has_windows = pool.layout.windows.size > 0
+        self._has_windows = pool.layout.windows.share > 0
         self._new_transfers: list[S] = []
         self._shares = ComputeShares()
         self._turned_away: S | None = None  # the first for which the last admission had no room
@@ -80,9 +85,11 @@ class Scheduler(Generic[S]):
         sequence.num_computed += count
         table = sequence.block_table
         complete = sequence.num_computed // BLOCK_TOKENS
+        if complete > len(sequence.keys) and sequence.salt is not None:
+            sequence.keys = block_keys(sequence.tokens, sequence.salt, sequence.keys)
+        if sequence.state:
+            sequence.state.advance(sequence.num_computed, sequence.keys, foreign=table.foreign)
         if complete > table.num_cached_blocks and sequence.salt is not None:
-            if complete > len(sequence.keys):
-                sequence.keys = block_keys(sequence.tokens, sequence.salt, sequence.keys)
             self.pool.insert_prefix(table, sequence.keys[:complete])
         if self._has_windows and self.pool.free_passed(table, sequence.num_computed):
             self._admission_due = True
@@ -101,7 +108,12 @@ class Scheduler(Generic[S]):
         """Ends a sequence, if it has not ended. No step or transfer may still use its pages."""
         if sequence.status is not Status.FINISHED:
             self.landing.free(sequence)
-            self.pool.free(sequence.block_table)
+            table = sequence.block_table
+            if sequence.state:
+                sequence.state.free()
+                # Its last snapshot is no longer provisional, so a store can write it.
+                self.pool.on_use(table, sequence.keys[: table.num_cached_blocks])
+            self.pool.free(table)
             self.sequences.remove(sequence)
             self._set_status(sequence, Status.FINISHED)
             self._admission_due = True
@@ -295,6 +307,8 @@ class Scheduler(Generic[S]):
             pool.pin(sequence.block_table, spans, prefix)
             sequence.num_cached = fetched.start
             sequence.num_computed = fetched.start
+            if pool.states:
+                self._start_state(sequence, pool.states, fetched)
             if fetched:
                 self._start_transfer(sequence, fetched, spans)
                 transfer_limit = self.landing.transfer_limit()
@@ -313,26 +327,53 @@ class Scheduler(Generic[S]):
         keys = sequence.keys[: (len(sequence.tokens) - 1) // BLOCK_TOKENS]
         candidates = (each for each in leaders if each.priority <= sequence.priority)
         cached = self.pool.match_prefix(keys)
-        blocks, sequence.leader = find_leader(keys, len(sequence.tokens), cached, candidates)
+        blocks, leader = find_leader(keys, len(sequence.tokens), cached, candidates)
+        if leader and leader.state:
+            coming = (each for each in leader.state.snapshots if each > leader.num_computed)
+            blocks = max(resumable_blocks(blocks, coming), cached)
+        sequence.leader = leader if blocks > cached else None
         sequence.num_cached = blocks * BLOCK_TOKENS
 
     def _plan_start(self, sequence: S) -> tuple[range, Spans]:
         """Returns the positions to fetch after the cached prefix, and the blocks to start with."""
         begin = sequence.num_cached
-        end = self.landing.transfer_end(sequence) if sequence.remote else begin
+        end = begin
+        if sequence.remote:
+            usual = self.pool.layout.windows.transfer_end(len(sequence.tokens))
+            end = self.landing.transfer_end(sequence, max(sequence.fetch_end or usual, begin))
         # From the start of the block, so that another sequence can resume there too.
         spans = self._spans(sequence, end - end % BLOCK_TOKENS)
-        if end > begin and self._has_windows:
-            # The transfer brings all that the windows need. So before them, the cached blocks of
-            # the other layers are enough.
-            before_windows = sequence.keys[: spans[-1].start]
-            begin = max(begin, self.pool.match_full_layers(before_windows) * BLOCK_TOKENS)
+        if end > begin and self.pool.layout.windows.size:
+            # The transfer brings all that the windows need, or the state at its end. So before
+            # that, the cached blocks of the other layers are enough.
+            blocks = spans[-1].start if self._has_windows else (end - 1) // BLOCK_TOKENS
+            begin = max(begin, self.pool.match_full_layers(sequence.keys[:blocks]) * BLOCK_TOKENS)
         return range(begin, end), spans
+
+    def _start_state(self, sequence: S, states: StatePool, fetched: range) -> None:
+        """Starts its recurrent layers from a snapshot, or from what its transfer brings."""
+        snapshots = []
+        if sequence.keys:
+            # Where its cached KV ends, an earlier prompt has parted from it, and so may later ones.
+            parting = self.pool.match_full_layers(sequence.keys) * BLOCK_TOKENS
+            forks = [parting, *sequence.fork_points]
+            snapshots = snapshot_positions(fetched.stop, prompt_end(len(sequence.tokens)), forks)
+        if fetched:
+            sequence.state = SequenceState(states, (), [fetched.stop, *snapshots])
+            sequence.state.reserve(fetched.stop)
+            sequence.num_cached = 0  # the KV that it has spares the prefill node no work
+        else:
+            prefix = sequence.keys[: fetched.start // BLOCK_TOKENS]
+            sequence.state = SequenceState(states, prefix, snapshots)
+            sequence.block_table.foreign |= sequence.state.foreign
 
     def _start_transfer(self, sequence: S, positions: range, spans: Spans) -> None:
         sequence.transfer = self.landing.reserve(sequence, positions, spans)
         windows = self.pool.layout.windows
-        sequence.first_resumable_block = windows.min_shared_blocks(positions.stop + 1)
+        if windows.is_state:
+            sequence.first_resumable_block = positions.stop // BLOCK_TOKENS
+        else:
+            sequence.first_resumable_block = windows.min_shared_blocks(positions.stop + 1)
         self._set_status(sequence, Status.RECEIVING)
         self._new_transfers.append(sequence)
 

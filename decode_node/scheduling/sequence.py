@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple, Self, TypeVar
 
+from decode_node.scheduling.states import SequenceState
+from engine.graph.batch import ZERO_STATE
 from engine.kv.block_pool import Spans
 from engine.kv.block_table import BlockTable
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
@@ -28,6 +30,7 @@ class Transfer(NamedTuple):
     spans: Spans  # the blocks that the sequence needs to go on from there
     block_table: abc.Sequence[int]  # of the pages to write
     pages: abc.Sequence[int]  # just those pages
+    state_slot: int = ZERO_STATE  # to write, if the model has recurrent layers
 
     @property
     def group_begins(self) -> list[int]:
@@ -48,12 +51,15 @@ class Sequence:
     salt: bytes | None = None  # None keeps it out of the prefix cache
     keys: list[bytes] = field(default_factory=list)  # replaced and never changed, for snapshots
     remote: bool = False  # its KV comes from a prefill node
+    fetch_end: int | None = None  # where its transfer must end, if not at the usual place
+    fork_points: abc.Sequence[int] = ()  # where later prompts may part from it
     resumed: bool = False  # its output began elsewhere, so it must not be turned away
     max_stall: float = math.inf  # seconds that prompts may add to one of its steps
     expected_at: float = 0.0  # its first token, by the router's prediction
 
     status: Status = Status.WAITING
     block_table: BlockTable = field(init=False)  # from when it is added
+    state: SequenceState | None = None  # once it is admitted, if the model has recurrent layers
     num_cached: int = 0  # leading tokens that it found in the cache, or is waiting to
     num_computed: int = 0  # leading tokens whose KV is complete
     transfer: Transfer | None = None

@@ -14,6 +14,7 @@ from decode_node.scheduling.landing import Arrivals, Landing, transfer_into
 from decode_node.scheduling.sequence import S, Status, Transfer
 from engine.kv.block_pool import BlockPool, Spans
 from engine.kv.block_table import BlockTable
+from engine.kv.state_pool import HeldState
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 
 
@@ -32,22 +33,25 @@ class StagedLanding(Landing[S]):
         self,
         pool: BlockPool,
         host_pool: BlockPool,
-        upload: Callable[[list[int], list[int]], Upload],
+        upload: Callable[[list[int], list[int], tuple[int, int] | None], Upload],
     ) -> None:
-        """`upload` begins to copy some pages of `host_pool` to some of `pool`."""
+        """`upload` begins to copy some pages of `host_pool` to some of `pool`, and any state
+        from one's slot to the other's."""
         self._pool = pool
         self.host_pool = host_pool
         self._upload = upload
         self._host_tables: dict[S, BlockTable] = {}
+        self._host_states: dict[S, HeldState] = {}
         self._committed: set[S] = set()  # they wait for pages
         self.uploads: dict[S, Upload] = {}
 
     def transfer_limit(self) -> float:
+        if self.host_pool.states and not self.host_pool.states.num_free:
+            return 0
         return self.host_pool.num_free if self.host_pool.num_held else math.inf
 
-    def transfer_end(self, sequence: S) -> int:
+    def transfer_end(self, sequence: S, wanted: int) -> int:
         """A prompt that is larger than all of the host pages is fetched only in part."""
-        last = len(sequence.tokens) - 1
         cached_blocks = sequence.num_cached // BLOCK_TOKENS
 
         def overflows(end: int) -> bool:
@@ -55,9 +59,9 @@ class StagedLanding(Landing[S]):
             spans = self._pool.layout.blocks(resumed_at, end, BLOCK_TOKENS)
             return self.host_pool.count_new(spans, cached_blocks) > self.host_pool.num_pages
 
-        if not overflows(last):
-            return last
-        ends = range(sequence.num_cached, last, BLOCK_TOKENS)
+        if not overflows(wanted):
+            return wanted
+        ends = range(sequence.num_cached, wanted, BLOCK_TOKENS)
         return ends[bisect.bisect_left(ends, True, key=overflows) - 1]
 
     def reserve(self, sequence: S, positions: range, spans: Spans) -> Transfer:
@@ -68,7 +72,11 @@ class StagedLanding(Landing[S]):
         self.host_pool.pin(table, written, prefix=())
         self.host_pool.allocate(table, written)
         self._host_tables[sequence] = table
-        return transfer_into(table, positions, spans)
+        transfer = transfer_into(table, positions, spans)
+        if self.host_pool.states:
+            self._host_states[sequence] = self.host_pool.states.allocate()
+            return transfer._replace(state_slot=self._host_states[sequence].slot)
+        return transfer
 
     def commit(self, sequence: S) -> bool:
         self._committed.add(sequence)
@@ -94,6 +102,8 @@ class StagedLanding(Landing[S]):
         self._committed.discard(sequence)
         if sequence in self._host_tables:
             self.host_pool.free(self._host_tables.pop(sequence))
+        if self.host_pool.states and sequence in self._host_states:
+            self.host_pool.states.free(self._host_states.pop(sequence))
 
     def _begin_uploads(self, sequences: abc.Sequence[S]) -> list[S]:
         """Gives committed KV its pages, and preempts no live stream for that.
@@ -127,4 +137,8 @@ class StagedLanding(Landing[S]):
             for index in host_table.span(group):
                 sources += host_table.get(group, index).pages
                 targets += sequence.block_table.get(group, index).pages
-        return self._upload(sources, targets)
+        state = None
+        if sequence.state:
+            (target,) = sequence.state.slots.targets.values()
+            state = self._host_states[sequence].slot, target
+        return self._upload(sources, targets, state)

@@ -14,7 +14,7 @@ from decode_node.step.model_runner import ModelRunner, SamplerOutput, capacity_f
 from decode_node.step.multi_step import run_further_steps
 from decode_node.step.outbox import Outbox
 from decode_node.step.pages import allocate_pages
-from decode_node.step.scheduled import ScheduledStream, assign_rows
+from decode_node.step.scheduled import ScheduledStream, assign_rows, reserve_states
 from decode_node.step.speculator import Speculator
 from decode_node.step.stream import Failure, NotFiniteError, Stream, TransferResult
 from engine.loading.loaded_model import LoadedModel
@@ -49,7 +49,9 @@ class EngineCore:
         self._counters = NodeCounters()
         capacity = capacity_for(self._scheduler.config.max_num_seqs, config.max_num_batched_tokens)
         columns = self._scheduler.pool.layout.num_columns
-        self._model_runner = ModelRunner(engine.backend, capacity, self.pages.tensor, columns)
+        self._model_runner = ModelRunner(
+            engine.backend, capacity, self.pages.tensor, columns, self.pages.states
+        )
         self._outbox = Outbox(on_gpu=engine.gpu is not None)
         # Whether commands wait for the step to end. Whoever runs the steps may say so.
         self.has_commands: Callable[[], bool] = lambda: True
@@ -101,6 +103,8 @@ class EngineCore:
         drafting_since = time.monotonic()
         drafts = self.speculator.propose(batch) if self.speculator else {}
         scheduled = assign_rows(batch, drafts, self._model_runner.capacity.samples)
+        if self.pages.states is not None:
+            reserve_states(scheduled)
         started = time.monotonic()
         outputs = self._model_runner.execute(scheduled)
         seconds = time.monotonic() - started
@@ -127,6 +131,9 @@ class EngineCore:
             return
         streams = [each.stream for each in scheduled]
         count = run_further_steps(self._model_runner, streams, outputs, self._must_end_step)
+        for stream in streams:
+            if stream.state:
+                stream.state.note_further_steps(count)
         self._counters.progress += count
         self._counters.computed_tokens += count * len(streams)
 
@@ -147,6 +154,8 @@ class EngineCore:
             if index:  # only now may a drafted token's KV count, and reach the prefix cache
                 self._scheduler.advance(stream, 1)
             self._emit(stream, token, logprobs)
+        if stream.state:
+            stream.state.free_unreached()
         if scheduled.draft:
             self._outbox.count_draft(stream, len(scheduled.draft), accepted=len(output.tokens) - 1)
 

@@ -31,12 +31,18 @@ def capacity_for(sequences: int, rows: int) -> Capacity:
 
 class ModelRunner:
     def __init__(
-        self, backend: Backend, capacity: Capacity, kv: Tensor, table_columns: int
+        self,
+        backend: Backend,
+        capacity: Capacity,
+        kv: Tensor,
+        table_columns: int,
+        states: Tensor | None = None,
     ) -> None:
         self._table_columns = table_columns
         self.capacity = capacity
         self._backend = backend
         self._kv = kv
+        self._states = states
         self._workspace = backend.workspace(capacity)
         self._logits = self._workspace.view(backend.program.output)  # [sampled row, vocabulary]
         self._batch: Batch | None = None  # the latest
@@ -45,7 +51,7 @@ class ModelRunner:
     def execute(self, scheduled: Sequence[ScheduledStream]) -> list[SamplerOutput]:
         """Runs one step. That is one call to the back end, or two if any logits are edited."""
         entries = [entry for each in scheduled for entry in each.entries()]
-        batch = Batch(entries, self._table_columns)
+        batch = Batch(entries, self._table_columns, self._states)
         self._batch = batch
         unedited: dict[int, Tensor] = {}
         if any(each.edited for each in scheduled):

@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from decode_node.speculation.drafter import LiveStream
 from decode_node.step.stream import Stream
 from engine.graph.batch import Entry
+from engine.kv.state_pool import StatePool
 from engine.sampling.edits import LogitsEdit
 
 # An entry of up to so many rows takes the CPU's decode attention, and rounds as single rows do.
@@ -60,14 +62,15 @@ class ScheduledStream:
         begin = stream.num_computed
         tokens = stream.tokens[begin : begin + self.num_tokens]
         table = stream.block_table.pages
+        state = stream.state.slots if stream.state else None
         if not self.draft:
             sampling = stream.sampling if self.num_rows else None
-            return [Entry(tokens, begin, table, sampling, self.num_rows)]
+            return [Entry(tokens, begin, table, sampling, self.num_rows, state)]
         tokens += self.draft
         entries = []
         for start in range(0, len(tokens), _DECODE_ROWS):
             rows = tokens[start : start + _DECODE_ROWS]
-            entries.append(Entry(rows, begin + start, table, stream.sampling, len(rows)))
+            entries.append(Entry(rows, begin + start, table, stream.sampling, len(rows), state))
         return entries
 
     def accepted(self, sampled: list[int]) -> list[int]:
@@ -96,3 +99,31 @@ def assign_rows(
         row += each.num_rows
         spare_rows -= each.num_rows - 1
     return scheduled
+
+
+def fit_drafts(
+    drafts: Mapping[LiveStream, list[int]], num_streams: int, states: StatePool
+) -> dict[LiveStream, list[int]]:
+    """Cuts the drafts so that each of their tokens, and each stream, can have a state slot.
+
+    A draft also stays one entry, since a second could not start before the first had ended.
+    """
+    spare = max(states.num_free - num_streams, 0)
+    fitted = {}
+    for stream, draft in drafts.items():
+        fitted[stream] = draft[: min(spare, _DECODE_ROWS - 1)]
+        spare -= len(fitted[stream])
+    return fitted
+
+
+def reserve_states(scheduled: Sequence[ScheduledStream]) -> None:
+    """Takes the state slots that a step writes: those that it needs, and then any for snapshots."""
+    for each in scheduled:
+        assert each.stream.state
+        end = each.stream.num_computed + each.num_tokens
+        each.stream.state.reserve(end)
+        each.stream.state.reserve_draft(end, len(each.draft))
+    for each in scheduled:
+        assert each.stream.state
+        begin = each.stream.num_computed
+        each.stream.state.reserve_snapshots(begin, begin + each.num_tokens)

@@ -8,7 +8,7 @@ from decode_node.speculation.draft_model import ModelDrafter
 from decode_node.speculation.drafter import Drafter, LiveStream
 from decode_node.speculation.ngram import NgramDrafter
 from decode_node.speculation.step_times import StepTimes
-from decode_node.step.scheduled import ScheduledStream
+from decode_node.step.scheduled import ScheduledStream, fit_drafts
 from decode_node.step.stream import Stream
 from engine.loading.loaded_model import LoadedModel
 
@@ -51,6 +51,8 @@ class Speculator:
             for stream in self._streams
         }
         drafts = self.drafter.propose(limits)
+        if states := self._scheduler.pool.states:
+            drafts = fit_drafts(drafts, len(batch), states)
         return {
             stream: draft[: self._scheduler.reserve_lookahead(stream, len(draft))]
             for stream in self._streams

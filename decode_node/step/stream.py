@@ -86,6 +86,7 @@ class Stream(Sequence):
             max_stall=request.max_stall_seconds or math.inf,
             expected_at=now + request.expected_seconds,
             remote=request.HasField("prefill"),
+            fork_points=list(request.fork_points),
             mailbox=mailbox,
             prompt_length=prompt_length,
             sampling=SamplingParams(given.temperature, given.top_p, given.seed, given.choice),

@@ -2,11 +2,13 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import xxhash
-from torch import Tensor
+
+if TYPE_CHECKING:  # schedulers import this module, and need no torch
+    from torch import Tensor
 
 # Dividing by a lower temperature could overflow, and the draw would be the likeliest token anyway.
 _LOWEST_TEMPERATURE = 1e-5
@@ -63,7 +65,7 @@ class Entry(NamedTuple):
 
 class Batch:
     def __init__(
-        self, entries: Sequence[Entry], table_columns: int = 1, states: Tensor | None = None
+        self, entries: Sequence[Entry], table_columns: int = 1, states: "Tensor | None" = None
     ) -> None:
         """A table has several columns if a unit of the cache holds only some of the layers.
 

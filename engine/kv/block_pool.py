@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from engine.graph.cache_layout import CacheLayout
 from engine.kv.block_table import Block, BlockTable
+from engine.kv.state_pool import StatePool
 from kvrelay.internal.scheduling.prefix_cache import CachedKeys, PrefixCache
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, Keys, held_blocks
 
@@ -18,9 +19,10 @@ class BlockPool(PrefixCache[BlockTable]):
     and it stays after the last has gone, until its pages are needed.
     """
 
-    def __init__(self, num_pages: int, layout: CacheLayout) -> None:
+    def __init__(self, num_pages: int, layout: CacheLayout, state_slots: int = 0) -> None:
         self.num_pages = num_pages
         self.layout = layout
+        self.states = StatePool(state_slots) if layout.states else None
         self.num_held = 0
         self.num_cached = 0  # pages of the prefix cache that nobody holds
         self._untouched = 0  # the pages from here on have never been used, and cost no memory
@@ -38,7 +40,9 @@ class BlockPool(PrefixCache[BlockTable]):
 
     @property
     def cached_window_keys(self) -> CachedKeys:
-        """The keys of the windowed group. There are none if the model has no such group."""
+        """The keys of the windowed group, or of the snapshots. A model may have neither."""
+        if self.states:
+            return self.states.cached_keys
         return self.cached_keys[-1] if self.layout.windows.size else CachedKeys()
 
     def tokens_in(self, pages: int) -> int:
@@ -47,7 +51,8 @@ class BlockPool(PrefixCache[BlockTable]):
 
     def match_prefix(self, keys: Keys) -> int:
         """A prefix counts only if every group can resume after it."""
-        return self.layout.windows.usable_blocks(keys, self._block_of[0], self._block_of[-1])
+        resumable = self.states.cached_keys if self.states else self._block_of[-1]
+        return self.layout.windows.usable_blocks(keys, self._block_of[0], resumable)
 
     def cached_block(self, group: int, key: bytes) -> Block | None:
         """Any thread may ask. A block's pages do not change for as long as this returns it."""

@@ -48,6 +48,11 @@ class CacheSpec:
         return self.layout.state_floats * torch.float32.itemsize
 
     @property
+    def state_tokens(self) -> float:
+        """The same in tokens of KV on the wire."""
+        return self.state_bytes / self.wire_token_bytes
+
+    @property
     def full_token_bytes(self) -> int:
         """One token's KV in every layer, which is the unit of a cache's room."""
         return self._used_cache_layers * self._cache_layer_token_bytes

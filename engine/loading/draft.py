@@ -38,6 +38,8 @@ class DraftLoader:
         """`settings` are the node's, with the draft's model, precision and length put in."""
         self._settings = settings
         self._model = OpenedModel.of(settings)
+        if self._model.program.cache.states:
+            raise SetupError("A draft model cannot have recurrent layers. Try the method ngram.")
         self._spec = self._model.cache_spec.without_windows()
         limit = self._model.config.max_positions
         self.max_model_len = min(settings.max_model_len or limit, limit)

@@ -1,5 +1,6 @@
 """How much KV a node holds, and so how long a sequence can be."""
 
+import logging
 from typing import NamedTuple
 
 from engine.kv.spec import CacheSpec
@@ -8,12 +9,17 @@ from kvrelay.internal.errors import SetupError
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 from kvrelay.internal.units import format_size
 
+log = logging.getLogger(__name__)
+
 # Of the memory that the weights leave. The rest is for activations and for everyone else.
 DEFAULT_SHARE = 0.5
 # Nodes that claim memory cannot know how many will follow. Each takes a part of what is left of a
 # larger share: 27%, 18%, 12% and so on.
 _CLAIMABLE_SHARE = 0.8
 _CLAIMED_PART = 1 / 3
+# Of the cache of a model with recurrent layers, for its sequences' states and for snapshots.
+_STATE_SHARE = 0.5
+_LEAST_STATE_SLOTS = 8
 
 
 class HostMemory(NamedTuple):
@@ -24,6 +30,8 @@ class HostMemory(NamedTuple):
 class KvBudget(NamedTuple):
     tokens: int  # that have KV in every layer
     max_model_len: int
+    state_slots: int = 0
+    state_bytes: int = 0  # of those slots
 
 
 def plan_budget(
@@ -58,7 +66,9 @@ def plan_budget(
             f"--kv-cache-memory-bytes comes to {format_size(allowed * settings.local_nodes)} "
             f"on this host, but {takers} leave {format_size(left)} free."
         )
-    tokens = allowed // (token_bytes * BLOCK_TOKENS) * BLOCK_TOKENS
+    state_slots = _state_slots(settings, spec, allowed)
+    state_bytes = _bytes_of_slots(spec, state_slots)
+    tokens = max(allowed - state_bytes, 0) // (token_bytes * BLOCK_TOKENS) * BLOCK_TOKENS
     longest = tokens
     if chunk := settings.paged_chunk_tokens:  # windows let a sequence be longer than that
         longest = max(tokens, spec.longest_within(tokens * token_bytes, chunk, model_limit))
@@ -70,11 +80,19 @@ def plan_budget(
             f"""its length: --hf-overrides '{{"max_position_embeddings": {wanted}}}'."""
         )
     if wanted > longest:
+        beside = f" beside {format_size(state_bytes)} of recurrent states" if state_slots else ""
         raise SetupError(
-            f"A KV cache of {format_size(allowed)} holds {longest:,} tokens, and one sequence "
-            f"may need {wanted:,}. Raise --kv-cache-memory-bytes, or lower --max-model-len."
+            f"A KV cache of {format_size(allowed)} holds {longest:,} tokens{beside}, "
+            f"and one sequence may need {wanted:,}. "
+            "Raise --kv-cache-memory-bytes, or lower --max-model-len."
         )
-    return KvBudget(tokens, wanted)
+    return KvBudget(tokens, wanted, state_slots, state_bytes)
+
+
+def log_states(budget: KvBudget) -> None:
+    if budget.state_slots:
+        size = format_size(budget.state_bytes)
+        log.info("Recurrent states and snapshots %s (%s slots)", size, f"{budget.state_slots:,}")
 
 
 def and_draft(settings: EngineSettings) -> str:
@@ -83,7 +101,25 @@ def and_draft(settings: EngineSettings) -> str:
 
 
 def sequence_bytes(settings: EngineSettings, spec: CacheSpec, length: int) -> int:
-    """Returns the smallest budget, a whole number of blocks, that takes a sequence this long."""
+    """Returns the smallest budget that takes a sequence this long."""
+    return _kv_bytes(settings, spec, length) + _bytes_of_slots(spec, _LEAST_STATE_SLOTS)
+
+
+def _state_slots(settings: EngineSettings, spec: CacheSpec, allowed: int) -> int:
+    """Gives recurrent states their share of the budget, less what --max-model-len needs of it."""
+    if not spec.state_bytes:
+        return 0
+    left = allowed - _kv_bytes(settings, spec, settings.max_model_len or 0)
+    share = min(int(allowed * _STATE_SHARE), left)
+    return max(share // spec.state_bytes - 1, _LEAST_STATE_SLOTS)
+
+
+def _bytes_of_slots(spec: CacheSpec, slots: int) -> int:
+    return (1 + slots) * spec.state_bytes  # the state of zeros takes one too
+
+
+def _kv_bytes(settings: EngineSettings, spec: CacheSpec, length: int) -> int:
+    """Returns the whole blocks' worth of bytes that the KV of a sequence this long takes."""
     block_bytes = BLOCK_TOKENS * spec.full_token_bytes
     blocks = -(-length // BLOCK_TOKENS)
     if chunk := settings.paged_chunk_tokens:

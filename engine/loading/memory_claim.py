@@ -26,6 +26,7 @@ def claim_budget(
         free = others[0]["host_free_bytes"] if others else host_free_bytes()
         copies = {c["weights"]: c["weight_bytes"] for c in others if c["weights"] != copy}
         budget = plan(HostMemory(free - sum(copies.values()), sum(c["kv_bytes"] for c in others)))
-        own = {"kv_bytes": budget.tokens * token_bytes + draft_bytes, "weight_bytes": weight_bytes}
+        kv_bytes = budget.tokens * token_bytes + budget.state_bytes + draft_bytes
+        own = {"kv_bytes": kv_bytes, "weight_bytes": weight_bytes}
         claims.hold({"host_free_bytes": free, "weights": copy, **own})
     return budget

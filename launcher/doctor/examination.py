@@ -115,7 +115,9 @@ def _plan_model(
         raise SetupError(f"--context leaves no room for an answer: the model's limit is {limit:,}.")
     token_bytes = spec.full_token_bytes
     kv = f"{format_size(token_bytes)} a token, {format_size(token_bytes * context)} in all"
-    if spec.layout.windows.size:
+    if spec.state_bytes:
+        kv += f", and a recurrent state of {format_size(spec.state_bytes)}"
+    if spec.layout.windows.share:
         kv += (
             f", of which sliding windows leave a decode node {format_size(spec.bytes_for(context))}"
         )

@@ -77,7 +77,7 @@ def _rows(
         prompts = tokens // BLOCK_TOKENS // (context // BLOCK_TOKENS + 1)
         room = f"KV for {tokens:,} tokens: {prompts or 'no'} such prompt{'s' * (prompts != 1)}"
         spec = model.cache_spec
-        if spec.layout.windows.size or model.has_int8_kv:
+        if spec.layout.windows.share or model.has_int8_kv:
             pages = tokens * model.wire_spec.full_token_bytes // spec.page_bytes
             decoded = pages // spec.layout.most_pages(context + 1, chunk=1)
             room += f", or {decoded} on a decode node"

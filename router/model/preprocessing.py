@@ -6,6 +6,7 @@ from dataclasses import replace
 from kvrelay.internal.grammar.compiler import GrammarError
 from kvrelay.v1.decode_pb2 import Sampling
 from router.errors import ContextExceeded, InvalidRequest
+from router.model.fork_points import fork_points
 from router.model.served_model import Model
 from router.requests.chat import Chat
 from router.requests.options import Options, SamplingOptions
@@ -41,6 +42,7 @@ def validate(
         arrival=arrival,
         options=options,
         prompt_token_ids=token_ids,
+        fork_points=fork_points(token_ids, model.eos_token_ids, model.tokenizer.token_bytes),
         prompt_text=prompt if isinstance(prompt, str) and len(token_ids) == len(whole) else None,
         continues_prompt=not isinstance(prompt, Chat) or prompt.continue_final_message,
         sampling=_sampling(options, model.sampling),

@@ -62,6 +62,7 @@ class ValidRequest:
     arrival: Arrival
     options: Options
     prompt_token_ids: Sequence[int]
+    fork_points: Sequence[int] = ()  # as in DecodeRequest
     prompt_text: str | None = None  # if it came as plain text, and is whole
     continues_prompt: bool  # a chat's answer is a text of its own
     sampling: Sampling

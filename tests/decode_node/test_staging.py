@@ -35,7 +35,7 @@ class PageByPage:
 
 
 def make_scheduler(staging, blocks=BLOCKS, layout=FULL, copy=lambda source, target: None):
-    def upload(sources, targets):
+    def upload(sources, targets, state):
         scheduler.begun.append(PageByPage(sources, targets, copy))
         return scheduler.begun[-1]
 

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,44 +19,76 @@ _PIECE_BYTES, _PIECE_PAGES = 32 << 20, 32
 
 
 class StagingKv(PagedKv):
-    """Pages in pinned host memory."""
+    """Pages, and slots for recurrent states, in pinned host memory."""
 
-    def __init__(self, spec: CacheSpec, num_pages: int, device: Device) -> None:
+    def __init__(
+        self, spec: CacheSpec, num_pages: int, device: Device, state_slots: int = 0
+    ) -> None:
         self.spec = spec
         self.num_pages = num_pages
         memory = device.pinned(num_pages * spec.page_bytes, torch.uint8)
         self.tensor = spec.view(memory, BLOCK_TOKENS)
+        self.states = None
+        if floats := spec.layout.state_floats:
+            self.states = device.pinned((1 + state_slots) * floats, torch.float32).view(-1, floats)
 
     def populate(self, pages: Sequence[int]) -> None:
         """Pinned pages have their memory from the start."""
 
 
 class DeviceKv:
-    def __init__(self, spec: CacheSpec, num_pages: int, device: Device) -> None:
+    def __init__(
+        self, spec: CacheSpec, num_pages: int, device: Device, state_slots: int = 0
+    ) -> None:
         self.spec = spec
         self.num_pages = num_pages
         self._device = device
         size = num_pages * spec.page_bytes
         memory = torch.empty(size, dtype=torch.uint8, device=device.torch)
         self.tensor = spec.view(memory, BLOCK_TOKENS)
+        self.states = None
+        if state_slots:
+            self.states = torch.zeros(
+                1 + state_slots, spec.layout.state_floats, device=device.torch
+            )
 
-    def upload(self, staging: StagingKv, sources: list[int], targets: list[int]) -> "Upload":
-        """Begins to copy whole pages beside the steps. No step may be using the targets."""
+    def upload(
+        self,
+        staging: StagingKv,
+        sources: list[int],
+        targets: list[int],
+        state: tuple[int, int] | None = None,
+    ) -> "Upload":
+        """Begins to copy whole pages beside the steps. No step may be using the targets.
+
+        `state` is the source and the target slot of a recurrent state, which goes last.
+        """
         pairs = list(zip(sources, targets, strict=True))
-        return Upload(self._device, staging.tensor, self.tensor, pairs)
+        size = min(max(1, _PIECE_BYTES // staging.spec.page_bytes), _PIECE_PAGES)
+        pieces = [
+            _Piece(staging.tensor, self.tensor, pairs[start : start + size])
+            for start in range(0, len(pairs), size)
+        ]
+        if state:
+            assert staging.states is not None and self.states is not None
+            pieces.append(_Piece(staging.states, self.states, [state]))
+        return Upload(self._device, pieces)
+
+
+class _Piece(NamedTuple):
+    """Some pages or slots to copy, as pairs of indices."""
+
+    source: Tensor
+    target: Tensor
+    pairs: list[tuple[int, int]]
 
 
 class Upload:
     """Goes a piece at a time, as it is polled. Of all uploads, one piece is in flight."""
 
-    def __init__(
-        self, device: Device, source: Tensor, target: Tensor, pairs: list[tuple[int, int]]
-    ) -> None:
+    def __init__(self, device: Device, pieces: list[_Piece]) -> None:
         self._device = device
-        self._source = source
-        self._target = target
-        size = min(max(1, _PIECE_BYTES // source[0].nbytes), _PIECE_PAGES)
-        self._pieces = deque(pairs[start : start + size] for start in range(0, len(pairs), size))
+        self._pieces = deque(pieces)
         self._sent: Event | None = None
 
     def poll(self) -> bool:
@@ -71,9 +104,10 @@ class Upload:
             self._sent.synchronize()
 
     def _send_piece(self) -> None:
-        largest = torch.finfo(self._target.dtype).max
-        for source, target in self._pieces.popleft():
-            page = self._source[source]
-            if self._target.dtype == FP8:  # which has no infinity, and would take NaN
+        piece = self._pieces.popleft()
+        largest = torch.finfo(piece.target.dtype).max
+        for source, target in piece.pairs:
+            page = piece.source[source]
+            if piece.target.dtype == FP8:  # which has no infinity, and would take NaN
                 page = page.to(self._device.torch, non_blocking=True).clamp(-largest, largest)
-            self._target[target].copy_(page, non_blocking=True)
+            piece.target[target].copy_(page, non_blocking=True)

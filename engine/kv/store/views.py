@@ -7,6 +7,7 @@ from torch import Tensor
 
 from engine.kv.paged import PagedKv
 from engine.kv.spec import CacheSpec
+from engine.kv.state_pool import StatePool
 from engine.kv.static import StaticKv
 from engine.kv.store.file_format import Bytes
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
@@ -38,6 +39,15 @@ def in_states(kv: PagedKv | StaticKv, state_slot: int) -> BlockView:
     """Returns a slot of recurrent state, as [layer, byte]."""
     assert kv.states is not None
     return [_as_bytes(kv.states)[state_slot].reshape(len(kv.spec.layout.states), -1)]
+
+
+def copy_snapshot(kv: PagedKv | StaticKv, pool: StatePool, key: bytes, sections: Bytes) -> bool:
+    """Copies a snapshot out. Returns False if there is none to store, or it went meanwhile."""
+    snapshot = pool.snapshot(key)
+    if snapshot is None or snapshot.foreign or snapshot.provisional:
+        return False
+    copy_out(in_states(kv, snapshot.slot), sections)
+    return pool.snapshot(key) is snapshot
 
 
 def copy_out(view: BlockView, sections: Bytes) -> None:

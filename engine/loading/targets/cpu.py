@@ -13,7 +13,7 @@ from engine.graph.program import Program
 from engine.kv.spec import CacheSpec
 from engine.loading.host import Host
 from engine.loading.kernel_sets import CpuKernels
-from engine.loading.kv_budget import KvBudget
+from engine.loading.kv_budget import KvBudget, log_states
 from engine.loading.opened_model import OpenedModel
 from engine.loading.selection import REFERENCE, choose_kernels
 from engine.loading.self_check import first_fault
@@ -132,3 +132,4 @@ def log_choices(kernels: str, cpus: str, cache_spec: CacheSpec, budget: KvBudget
         f"{budget.tokens:,}",
         f"{budget.max_model_len:,}",
     )
+    log_states(budget)

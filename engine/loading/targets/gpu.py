@@ -17,7 +17,7 @@ from engine.kv.states import trial_batch
 from engine.loading.gpu_budget import GpuMemory, plan_gpu_budget, staging_blocks
 from engine.loading.host import Host
 from engine.loading.kernel_sets import GpuKernels
-from engine.loading.kv_budget import KvBudget
+from engine.loading.kv_budget import KvBudget, log_states
 from engine.loading.loaded_model import OnGpu
 from engine.loading.opened_model import OpenedModel
 from engine.loading.self_check import first_fault
@@ -88,6 +88,7 @@ class GpuTarget:
             format_size(staging * BLOCK_TOKENS * wire_bytes),
             f"{staging * BLOCK_TOKENS:,}",
         )
+        log_states(budget)
         gpu = OnGpu(device, self._pool_spec, staging, lambda: backend.progress, self._check_health)
         return CachePlan(self.model.cache_spec, budget, gpu)
 

@@ -102,12 +102,21 @@ class StoredPrefixes:
         blocks = held_blocks(landmarks, self) * _LANDMARK_BLOCKS
         return blocks + held_blocks(keys[blocks : blocks + _LANDMARK_BLOCKS], self)
 
-    def plan_load(self, keys: Keys, cached_blocks: int, cost: Cost) -> tuple[int, float]:
+    def plan_load(
+        self, keys: Keys, cached_blocks: int, cost: Cost, *, needs_snapshot: bool = False
+    ) -> tuple[int, float]:
         """Returns the leading blocks that the node will have without computing, and the seconds
         to load those of them that are not in its memory."""
         blocks = self.match_prefix(keys)
+        if needs_snapshot and blocks:
+            blocks = self._last_snapshot(keys[: blocks + _LANDMARK_BLOCKS - 1], cached_blocks)
         begin = cached_blocks * BLOCK_TOKENS
         end = blocks * BLOCK_TOKENS
         if not worth_loading(begin, end, self.token_seconds, cost):
             return cached_blocks, 0.0
         return blocks, (end - begin) * self.token_seconds
+
+    def _last_snapshot(self, keys: Keys, least: int) -> int:
+        """Counts the blocks up to the last that has a stored snapshot, if they are over `least`."""
+        counts = range(len(keys), least, -1)
+        return next((n for n in counts if snapshot_key(keys[n - 1]) in self._keys), least)

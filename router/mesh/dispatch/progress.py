@@ -67,6 +67,7 @@ class Progress:
             top_logprobs=request.options.top_logprobs,
             top_prompt_logprobs=self.top_prompt_logprobs,
             prefill=target,
+            fork_points=request.fork_points if route.decode.node.state_tokens else (),
             age_seconds=request.arrival.age_seconds,
             priority=request.options.priority,
             tenant=request.arrival.tenant,

@@ -97,7 +97,9 @@ class Ledger:
         if self.status.caches_prefixes and not leg.awaits_leader:
             ends_at = now + (route.ttft_seconds if decodes else compute_seconds)
             priority = demand.priority if decodes else None
-            min_shared = windows.min_shared_blocks(demand.tokens) if route.prefill else 0
+            min_shared = (
+                windows.min_shared_blocks(demand.tokens) if decodes and route.prefill else 0
+            )
             keys = demand.keys[: leg.end // BLOCK_TOKENS]
             fetching = not decodes and leg is not route.chain[0]
             prefix = PendingPrefix(keys, new_tokens, ends_at, priority, min_shared, fetching)
@@ -202,6 +204,7 @@ class Ledger:
             transfer_room_at=self._status_at + decode.transfer_wait_seconds,
             hold_seconds=decode.hold_seconds,
             kv_layers=decode.kv_layers or 1,
-            windows=Windows.of(decode.window),
+            windows=Windows.of_state() if status.state_tokens else Windows.of(decode.window),
+            state_tokens=status.state_tokens,
             cached_window_keys=self._cached_window_keys,
         )

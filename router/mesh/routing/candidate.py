@@ -52,6 +52,7 @@ class Candidate:
     chains: bool  # it can take part in one
     core_pool: str  # the same for nodes that borrow each other's cores
     passes: Sequence[PassStatus]
+    state_tokens: float  # the size of its model's recurrent state, in tokens of KV
 
     # The rest describes a decode node only.
     num_streaming: int  # requests that have had their first token
@@ -66,7 +67,7 @@ class Candidate:
     hold_seconds: float  # the mean time for which a request holds its KV
     kv_layers: int
     windows: Windows
-    cached_window_keys: Container[bytes]  # the blocks whose windowed layers are cached
+    cached_window_keys: Container[bytes]  # the blocks whose windows, or snapshots, are cached
 
     def usable_blocks(self, keys: Keys) -> int:
         """Counts the leading blocks that the node can take from its cache."""

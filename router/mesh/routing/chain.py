@@ -92,6 +92,8 @@ def as_one_leg(chain: Chain, decode: Candidate) -> Leg:
         transfer = 0.0
         if following:
             sent = max(leg.end - following.cached_tokens, 0)
+            if sent:
+                sent += round(leg.node.state_tokens)
             transfer = sent * following.node.token_seconds_from(leg.node)
         finish = max(finish, start + max(work[leg.node.address], transfer))
         longest_transfer = max(longest_transfer, transfer)

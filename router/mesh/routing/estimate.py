@@ -58,7 +58,7 @@ def prefill_leg(
 ) -> Leg:
     """Predicts the whole prompt on a prefill node, or a link's positions [begin, end) of it."""
     if end is None:
-        end = demand.tokens - 1  # the decode node computes the last token, since it alone samples
+        end = node.windows.transfer_end(demand.tokens)
     leg = _leg(node, demand, now, begin=begin, end=end, room_wait=0.0)
     if leg.num_overtaken:  # only once the running piece has ended
         return leg._replace(wait_seconds=max(leg.wait_seconds, node.prompt_step_seconds / 2))
@@ -90,13 +90,14 @@ def remote_seconds(decode: Leg, prefill: Leg, tokens: int, max_stall: float, now
     """Predicts the time to first token if the prefill node computes the prompt."""
     node = decode.node
     missing = node.windows.kv_tokens(tokens - 1 - decode.cached_tokens)
-    transfer = missing * node.token_seconds_from(prefill.node)
+    transfer = (missing + node.state_tokens) * node.token_seconds_from(prefill.node)
     # Layers leave while later ones are computed, so at best only the last is waited for.
     exposed = max(transfer / node.kv_layers, transfer - prefill.compute_seconds)
     transfer_wait = node.transfer_room_at - now if missing > node.transfer_limit_tokens else 0
     start = max(decode.ready_seconds, transfer_wait, prefill.wait_seconds)
     start += min(decode.load_seconds, prefill.load_seconds)  # one loads after the other
     computed = start + prefill.compute_seconds
+    computed += node.cost.linear * (tokens - 1 - node.windows.transfer_end(tokens))
     return computed + exposed + HANDOVER_SECONDS + _last_step_seconds(decode, max_stall)
 
 
@@ -164,14 +165,16 @@ def _leg(
 ) -> Leg:
     """Predicts what it takes the node to have the KV of positions [begin, end)."""
     keys = demand.keys[: end // BLOCK_TOKENS]
-    feeds_link = end < demand.tokens - 1
+    feeds_link = end < node.windows.transfer_end(demand.tokens)
     leaders = [
         each
         for each in node.pending_prefixes
         if each.priority is None or each.priority <= demand.priority
         if not (feeds_link and each.fetching)
     ]
-    usable, load_seconds = node.stored.plan_load(keys, node.usable_blocks(keys), node.cost)
+    usable, load_seconds = node.stored.plan_load(
+        keys, node.usable_blocks(keys), node.cost, needs_snapshot=node.windows.is_state
+    )
     blocks, leader = find_leader(keys, end, max(usable, begin // BLOCK_TOKENS), leaders)
     cached = (blocks if leader else usable) * BLOCK_TOKENS
     leader_wait = max(leader.ends_at - now, 0.0) if leader else 0.0

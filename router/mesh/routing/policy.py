@@ -56,8 +56,8 @@ def choose_route(
     decode_legs = [decode_leg(node, demand, now) for node in decodes]
 
     routes: list[_Scored] = []
-    # A decode node that lacks only the last token has nothing to fetch.
-    lacking = [leg for leg in decode_legs if leg.cached_tokens < demand.tokens - 1]
+    # A decode node that lacks only what it must compute itself has nothing to fetch.
+    lacking = [leg for leg in decode_legs if _lacks_kv(leg, demand)]
     if lacking and rules.disaggregate != "never":
         usable = _usable_prefills(prefills, lacking, demand)
         sources = pick_by_policy(usable, rules.policy, turn)
@@ -67,7 +67,7 @@ def choose_route(
         if routes and rules.policy == "ttft" and rules.max_chain > 1:
             routes += _chain_routes(demand, usable, routes, rules, now)
     if routes and rules.disaggregate == "always":
-        decode_legs = [leg for leg in decode_legs if leg.cached_tokens == demand.tokens - 1]
+        decode_legs = [leg for leg in decode_legs if not _lacks_kv(leg, demand)]
     routes += _local_routes(decode_legs, rules)
     if not routes:
         return None
@@ -87,6 +87,9 @@ def choose_encoder(
 
     fitting = [node for node in prefills if demand.length <= node.max_model_len]
     return min(pick_by_policy(fitting, rules.policy, turn), key=score, default=None)
+
+def _lacks_kv(decode: Leg, demand: Demand) -> bool:
+    return decode.cached_tokens < decode.node.windows.transfer_end(demand.tokens)
 
 
 def _prefer_timely(routes: list[_Scored], seconds_left: float) -> list[_Scored]:
