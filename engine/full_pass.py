@@ -6,7 +6,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from engine.graph.backend import Backend, Capacity
-from engine.graph.batch import Batch, Entry, StateSlots
+from engine.graph.batch import Batch, Entry
+from engine.graph.cache_layout import StateSlots
 from engine.graph.plan import Stage, StageKind
 from engine.graph.program import Program
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from engine.full_pass import full_pass
-from engine.graph.batch import ZERO_STATE
+from engine.graph.cache_layout import ZERO_STATE
 from engine.kv.state_pool import StatePool
 from engine.kv.static import StaticKv
 from engine.kv.store.store import KvStore

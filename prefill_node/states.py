@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from engine.graph.batch import ZERO_STATE, StateSlots
+from engine.graph.cache_layout import ZERO_STATE, StateSlots
 from engine.kv.state_pool import HeldState, StatePool
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, Keys
 

@@ -8,7 +8,7 @@ from enum import Enum, auto
 from typing import NamedTuple, Self, TypeVar
 
 from decode_node.scheduling.states import SequenceState
-from engine.graph.batch import ZERO_STATE
+from engine.graph.cache_layout import ZERO_STATE
 from engine.kv.block_pool import Spans
 from engine.kv.block_table import BlockTable
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS

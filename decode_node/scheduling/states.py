@@ -7,7 +7,7 @@ no undoing: the sequence goes on from the slot of its last accepted token.
 
 from collections.abc import Collection
 
-from engine.graph.batch import ZERO_STATE, StateSlots
+from engine.graph.cache_layout import ZERO_STATE, StateSlots
 from engine.kv.state_pool import HeldState, StatePool
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, Keys
 from kvrelay.internal.scheduling.snapshots import INTERVAL_TOKENS

@@ -1,14 +1,14 @@
 """The rows of one step: some new tokens of each of several sequences, laid end to end."""
 
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
+from torch import Tensor
 
-if TYPE_CHECKING:  # schedulers import this module, and need no torch
-    from torch import Tensor
+from engine.graph.cache_layout import ZERO_STATE, StateSlots
 
 # Dividing by a lower temperature could overflow, and the draw would be the likeliest token anyway.
 _LOWEST_TEMPERATURE = 1e-5
@@ -16,8 +16,6 @@ _LOWEST_TEMPERATURE = 1e-5
 _HIGHEST_TEMPERATURE = 1e6
 # What a GPU samples from a row whose logits are not finite.
 NO_TOKEN = -1
-# The state slot that is always zeros, from which a sequence starts. Nothing may write to it.
-ZERO_STATE = 0
 
 
 class SamplingParams(NamedTuple):
@@ -43,15 +41,6 @@ class SamplingParams(NamedTuple):
         return xxhash.xxh3_64_intdigest((self.choice << 32 | position).to_bytes(8), self.seed)
 
 
-class StateSlots(NamedTuple):
-    """Where an entry's recurrent layers find their state, and where they leave it."""
-
-    source: int  # has the state before its first token. It changes only if it is a target too.
-    # By position, the slot that gets the state of the tokens before it. The entry's end must have
-    # one, which also holds the state between tiles. The others are snapshots.
-    targets: Mapping[int, int]
-
-
 class Entry(NamedTuple):
     """One sequence's share of a batch."""
 
@@ -65,7 +54,7 @@ class Entry(NamedTuple):
 
 class Batch:
     def __init__(
-        self, entries: Sequence[Entry], table_columns: int = 1, states: "Tensor | None" = None
+        self, entries: Sequence[Entry], table_columns: int = 1, states: Tensor | None = None
     ) -> None:
         """A table has several columns if a unit of the cache holds only some of the layers.
 

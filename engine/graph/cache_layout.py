@@ -19,7 +19,7 @@ Recurrent layers have no pages. Their state lies end to end in one slot of a ten
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -29,6 +29,8 @@ from kvrelay.internal.scheduling.windows import Windows
 
 # Larger pages make shorter tables, but may leave a block's last page partly empty.
 _MOST_PADDING = 1 / 8  # of the model's layers
+# The state slot that is always zeros, from which a sequence starts. Nothing may write to it.
+ZERO_STATE = 0
 
 
 class KvShape(NamedTuple):
@@ -105,6 +107,15 @@ class CacheGroup:
     def shape(self) -> KvShape | None:
         """The shape of its heads, or None if all groups have the cache's."""
         return self.kind.shape
+
+
+class StateSlots(NamedTuple):
+    """Where an entry's recurrent layers find their state, and where they leave it."""
+
+    source: int  # has the state before its first token. It changes only if it is a target too.
+    # By position, the slot that gets the state of the tokens before it. The entry's end must have
+    # one, which also holds the state between tiles. The others are snapshots.
+    targets: Mapping[int, int]
 
 
 class Place(NamedTuple):

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from engine.graph.batch import ZERO_STATE
+from engine.graph.cache_layout import ZERO_STATE
 from kvrelay.internal.scheduling.prefix_cache import CachedKeys
 
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from engine.graph.batch import ZERO_STATE, Batch, Entry, StateSlots
-from engine.graph.cache_layout import CacheLayout
+from engine.graph.batch import Batch, Entry
+from engine.graph.cache_layout import ZERO_STATE, CacheLayout, StateSlots
 from engine.kv.spec import CacheSpec
 
 

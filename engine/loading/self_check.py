@@ -13,7 +13,8 @@ from torch import Tensor
 
 from engine.backends.reference.interpreter import Interpreter
 from engine.graph.backend import Backend, Capacity, MissingKernelError, run_whole
-from engine.graph.batch import Batch, Entry, SamplingParams, StateSlots
+from engine.graph.batch import Batch, Entry, SamplingParams
+from engine.graph.cache_layout import StateSlots
 from engine.graph.ops import OPS, HeadShape, Sharding
 from engine.graph.program import Matrix, Program
 from engine.graph.recorder import Ops

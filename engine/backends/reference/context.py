@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from engine.graph.batch import ZERO_STATE, Batch
-from engine.graph.cache_layout import KvShape
+from engine.graph.batch import Batch
+from engine.graph.cache_layout import ZERO_STATE, KvShape
 from engine.kv import int8_rows
 from engine.kv.spec import layer_view
 

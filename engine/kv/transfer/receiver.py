@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.graph.batch import ZERO_STATE
+from engine.graph.cache_layout import ZERO_STATE
 from engine.kv.paged import PagedKv
 from engine.kv.static import StaticKv
 from engine.kv.transfer import int8
