@@ -1,0 +1,329 @@
+"""Recurrent state between real nodes over gRPC, against transformers.
+
+Every test also counts the tokens that were computed, since a cache that is only reported is no use.
+"""
+
+import asyncio
+import functools
+from contextlib import asynccontextmanager
+from dataclasses import replace
+
+import pytest
+import torch
+
+from decode_node.settings import DecodeSettings
+from decode_node.speculation.ngram import NgramDrafter
+from decode_node.step.model_runner import capacity_for
+from engine.loading.loader import load_gpu_model, load_model
+from kvrelay.internal.errors import SetupError
+from kvrelay.v1.prefill_pb2 import ChainLink
+from prefill_node.service import PrefillNode
+from prefill_node.settings import PrefillSettings
+from tests.decode_node.sampling.harness import Answer, decode_node
+from tests.states.harness import (
+    OTHER,
+    PROMPT,
+    PROMPT_END,
+    TOLERANCE,
+    VOCABULARY,
+    save_hybrid,
+    tokens,
+)
+from tests.support.checkpoints import load_oracle, oracle_logprobs
+from tests.support.gpu_stand_in.device import standing_in
+from tests.support.scripted import until
+
+STEP_TOKENS = 200  # so that snapshots fall within steps
+WARM = {"temperature": 1, "seed": 5}
+both_routes = pytest.mark.parametrize("route", ["remote", "local"])
+
+
+# Granite's first and last layers are recurrent, and Qwen's last is not.
+@pytest.fixture(
+    scope="module",
+    params=["qwen3_5_text", pytest.param("granite_hybrid", marks=pytest.mark.slow)],
+)
+def folder(request, tmp_path_factory):
+    folder = save_hybrid(tmp_path_factory.mktemp("hybrid"), request.param)
+    (folder / "tokenizer.json").write_text("{}")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def settings(folder):
+    usual = {"model": str(folder), "dtype": "float32", "max_model_len": 1400, "device": "cpu"}
+    usual |= {"cpus": (0,), "pin_threads": False, "max_num_batched_tokens": STEP_TOKENS}
+    return lambda **more: DecodeSettings(**usual | {"kv_cache_memory_bytes": 32 << 20} | more)
+
+
+@pytest.fixture(scope="module")
+def engine(settings):
+    """Nodes that run at once need a copy each."""
+    return functools.cache(lambda copy: load_model(settings()))
+
+
+@pytest.fixture(scope="module")
+def check(folder):
+    """Asserts that an answer has transformers' logprobs for the whole vocabulary."""
+    oracle = load_oracle(folder)
+
+    def check(answer, prompt, tolerance=TOLERANCE):
+        ours = torch.zeros(len(answer.tokens), VOCABULARY)
+        for row, entry in zip(ours, answer.logprobs, strict=True):
+            row[[each.token_id for each in entry.top]] = torch.tensor(
+                [e.logprob for e in entry.top]
+            )
+        expected = oracle_logprobs(oracle, prompt, answer.tokens)
+        torch.testing.assert_close(ours, expected, rtol=0, atol=tolerance)
+
+    return check
+
+
+@asynccontextmanager
+async def prefill_node(engine, kind=PrefillNode, **settings):
+    node = kind(engine, PrefillSettings(model="", **settings))
+    async with node.serving("127.0.0.1", 0) as address:
+        node.target = {"address": address, "expected": node.identity}
+        yield node
+        await until(lambda: not node.unfinished_work())
+
+
+@pytest.fixture
+async def prefill(engine):
+    async with prefill_node(engine(1)) as node:
+        yield node
+
+
+def decoder(engine, **settings):
+    return decode_node(engine, None, max_num_batched_tokens=STEP_TOKENS, **settings)
+
+
+@pytest.fixture
+async def decode(engine):
+    async with decoder(engine(0)) as client:
+        yield client
+
+
+def ask(decode, prompt=PROMPT, prefill=None, sampling=None, **fields):
+    usual = {"max_tokens": 4, "top_logprobs": VOCABULARY, "prefill": prefill and prefill.target}
+    return decode.generate(sampling, prompt_token_ids=prompt, **usual | fields)
+
+
+async def computed(*nodes):
+    """Counts the tokens that the nodes have computed, once they are idle."""
+    nodes = [getattr(each, "node", each) for each in nodes]
+    await until(lambda: not any(node.load().request_ids for node in nodes))
+    return sum(node.load().counters.computed_tokens for node in nodes)
+
+
+def with_room(engine, **budget):
+    return replace(engine, budget=engine.budget._replace(**budget))
+
+
+@pytest.fixture
+def resumes(decode, prefill, check):
+    """Asserts that a prompt is answered rightly, and computed from just the position `cached`."""
+
+    async def resumes(prompt, route, cached, **fields):
+        before = await computed(decode, prefill)
+        answer = await ask(decode, prompt, prefill if route == "remote" else None, **fields)
+        check(answer, prompt)
+        assert answer.messages[0].cached_tokens == cached
+        new = len(prompt) + len(answer.tokens) - 1 - cached
+        assert await computed(decode, prefill) - before == new
+        return answer
+
+    return resumes
+
+
+@both_routes
+async def test_a_prompt_is_exact_cold_extended_and_forked(resumes, route):
+    await resumes(PROMPT, route, cached=0, fork_points=[205])
+    await resumes(PROMPT[:-4] + OTHER, route, cached=PROMPT_END)
+    await resumes(PROMPT[:205] + OTHER, route, cached=192)
+    await resumes(PROMPT[:900] + OTHER, route, cached=512)
+    # Where one prompt has parted, the next finds a snapshot.
+    await resumes(PROMPT[:900] + tokens(90, 2), route, cached=896)
+
+
+async def test_the_next_turn_resumes_from_the_end_of_the_answer_or_of_the_prompt(resumes):
+    first = await resumes(PROMPT, "remote", cached=0, max_tokens=70)
+    await resumes(PROMPT + first.tokens + OTHER, "local", cached=1216)
+    await resumes(PROMPT + OTHER, "local", cached=PROMPT_END)
+
+
+async def test_steps_that_skip_the_scheduler_leave_the_right_snapshot(decode, resumes):
+    first = await ask(decode, OTHER, max_tokens=100, top_logprobs=None)
+    await resumes(OTHER + first.tokens + OTHER, "local", cached=160)
+
+
+async def test_the_choices_of_one_request_share_one_pass(decode, prefill, check):
+    samplings = [WARM | {"choice": choice} for choice in range(3)]
+    answers = await asyncio.gather(*(ask(decode, PROMPT, prefill, each) for each in samplings))
+    for answer in answers:
+        check(answer, PROMPT)
+    assert await computed(prefill) == PROMPT_END
+
+
+@pytest.mark.parametrize("ends", [(320, 800), (45, 1119)], ids=["in blocks", "anywhere"])
+async def test_a_chain_passes_the_state_on(engine, decode, prefill, resumes, check, ends):
+    async with prefill_node(engine(2)) as first, prefill_node(engine(3)) as second:
+        chain = [ChainLink(end=e, **n.target) for e, n in zip(ends, (first, second), strict=True)]
+        target = prefill.target | {"chain": chain}
+        answer = await decode.generate(
+            prompt_token_ids=PROMPT, prefill=target, top_logprobs=VOCABULARY
+        )
+        check(answer, PROMPT)
+        shares = [await computed(node) for node in (first, second, prefill)]
+    assert shares == [ends[0], ends[1] - ends[0], PROMPT_END - ends[1]]
+    await resumes(PROMPT + OTHER, "remote", cached=PROMPT_END)
+    await resumes(PROMPT[:810] + OTHER, "remote", cached=800 if 800 in ends else 0)
+
+
+async def test_a_stream_resumes_on_another_node(engine, decode, prefill, check):
+    whole = await ask(decode, PROMPT, prefill, WARM, max_tokens=70)
+    emitted = whole.tokens[:37]
+    async with decoder(engine(2)) as other:
+        rest = await ask(other, PROMPT, prefill, WARM, max_tokens=70, emitted_token_ids=emitted)
+    assert rest.tokens == whole.tokens[37:]
+    assert rest.messages[0].cached_tokens == PROMPT_END
+    check(rest, PROMPT + emitted)
+
+
+async def test_preempted_streams_go_on_as_they_would_have(engine, check):
+    async def to_the_end(prompt):
+        messages = []
+        while not (messages and messages[-1].tokens.finish_reason):
+            fields = {"max_tokens": 120, "top_logprobs": VOCABULARY}
+            emitted = Answer(messages).tokens
+            call = decode.start(prompt_token_ids=prompt, emitted_token_ids=emitted, **fields)
+            messages += [each async for each in call if not each.HasField("interruption")]
+        return Answer(messages)
+
+    prompts = [tokens(60, seed) for seed in range(4)]
+    small = with_room(engine(0), tokens=416, max_model_len=200, state_slots=8)
+    async with decoder(small) as decode:
+        answers = await asyncio.gather(*map(to_the_end, prompts))
+        assert decode.node.load().counters.preemptions
+    for answer, prompt in zip(answers, prompts, strict=True):
+        check(answer, prompt)
+
+
+async def test_drafts_that_are_partly_right_change_no_bit(engine, decode, check, monkeypatch):
+    plain = await ask(decode, OTHER, max_tokens=100)
+    whole = OTHER + plain.tokens
+
+    def propose(self, limits):
+        """Gets from none to all of a draft's tokens right."""
+        drafts = {}
+        for stream, limit in limits.items():
+            length = len(stream.tokens)
+            right = whole[length : length + length % 11]
+            drafts[stream] = (right + [9] * limit)[:limit]
+        return drafts
+
+    monkeypatch.setattr(NgramDrafter, "propose", propose)
+    config = '{"method": "ngram", "num_speculative_tokens": 10}'
+    async with decoder(engine(1), speculative_config=config) as other:
+        answer = await ask(other, OTHER, max_tokens=100)
+        following = await ask(other, whole + OTHER)
+    assert answer.logprobs == plain.logprobs
+    counts = [message.speculation for message in answer.messages]
+    assert 50 < sum(c.accepted_tokens for c in counts) < sum(c.draft_tokens for c in counts)
+    assert following.messages[0].cached_tokens == 160
+    check(following, whole + OTHER)
+
+
+@pytest.fixture(params=["prefill", "decode"])
+def restarted(request, engine, check, tmp_path):
+    """Answers on new nodes, of which one has the store. Returns the answer's cached tokens."""
+
+    async def restarted(prompt, **fields):
+        store = {"kv_store_dir": str(tmp_path)}
+        remote = request.param == "prefill"
+        async with (
+            prefill_node(engine(1), **store if remote else {}) as prefill,
+            decoder(engine(0), **{} if remote else store) as decode,
+        ):
+            answer = await ask(decode, prompt, prefill if remote else None, **fields)
+            check(answer, prompt)
+            cached = answer.messages[0].cached_tokens
+            assert await computed(decode, prefill) == len(prompt) + len(answer.tokens) - 1 - cached
+            await until(lambda: not decode.node.unfinished_work())
+        return cached
+
+    return restarted
+
+
+def stored_snapshots(store):
+    return {32 * (int(path.stem.split("-")[1]) + 1): path for path in store.glob("v1/*/*/*-1.kv")}
+
+
+async def test_snapshots_are_restored_from_disk_and_a_bad_one_is_passed_over(restarted, tmp_path):
+    assert await restarted(PROMPT, max_tokens=1) == 0
+    assert stored_snapshots(tmp_path).keys() == {512, 1024, PROMPT_END}
+    assert await restarted(PROMPT, max_tokens=1) == PROMPT_END
+    assert await restarted(PROMPT[:700] + OTHER) == 512
+
+    path = stored_snapshots(tmp_path)[PROMPT_END]
+    path.write_bytes(path.read_bytes()[:-4] + b"\1\2\3\4")
+    assert await restarted(PROMPT) == 1024
+
+
+async def test_only_the_last_snapshot_of_an_answer_is_stored(engine, tmp_path):
+    async with decoder(engine(0), kv_store_dir=str(tmp_path)) as decode:
+        await ask(decode, OTHER, max_tokens=150)
+        await until(lambda: not decode.node.unfinished_work())
+    assert stored_snapshots(tmp_path).keys() == {64, 224}
+
+
+@pytest.mark.parametrize("staging_bytes", [None, 128 << 10])
+async def test_a_state_is_staged_for_a_gpu(settings, prefill, check, staging_bytes):
+    """The small staging takes only the first part, and the rest is computed on the card."""
+    staged = settings(device="cuda", kernels="torch", kv_staging_bytes=staging_bytes)
+    with standing_in():
+        engine = load_gpu_model(staged, capacity_for(4, STEP_TOKENS))
+    async with decoder(engine) as decode:
+        check(await ask(decode, PROMPT, prefill), PROMPT)
+        assert (await computed(prefill) == PROMPT_END) == (staging_bytes is None)
+        following = await ask(decode, PROMPT + OTHER)
+    assert following.messages[0].cached_tokens >= PROMPT_END
+    check(following, PROMPT + OTHER)
+
+
+async def test_without_a_prefix_cache_nothing_is_kept(engine, check):
+    off = {"enable_prefix_caching": False}
+    async with prefill_node(engine(1), **off) as prefill, decoder(engine(0), **off) as decode:
+        for node in (prefill, prefill, None):
+            answer = await ask(decode, OTHER, node, max_tokens=40)
+            assert answer.messages[0].cached_tokens == 0
+            check(answer, OTHER)
+
+
+@pytest.mark.parametrize(
+    ("tamper", "complaint"),
+    [
+        (lambda r: setattr(r.state, "position", 32), "not asked for"),
+        (lambda r: setattr(r.state, "layer", 1), "not asked for"),
+        (lambda r: setattr(r.state.floats, "begin", 16), "out of order"),
+        (lambda r: setattr(r.state, "data", r.state.data[4:]), "size"),
+        (lambda r: setattr(r.state, "checksum", 1), "checksum"),
+        (lambda r: r.ClearField("state"), "before all"),
+    ],
+)
+async def test_a_wrong_state_gives_no_token(engine, decode, tamper, complaint):
+    class Tampering(PrefillNode):
+        async def _responses(self, *arguments):
+            async for response in super()._responses(*arguments):
+                if response.HasField("state"):
+                    tamper(response)
+                yield response
+
+    async with prefill_node(engine(1), Tampering) as node:
+        (response,) = [r async for r in decode.start(prompt_token_ids=OTHER, prefill=node.target)]
+    assert complaint in response.interruption.detail
+
+
+def test_a_cache_too_small_for_the_states_says_so(settings):
+    with pytest.raises(SetupError, match="of recurrent states"):
+        load_model(settings(kv_cache_memory_bytes=64 << 10))
