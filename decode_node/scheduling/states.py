@@ -14,6 +14,8 @@ from kvrelay.internal.scheduling.snapshots import INTERVAL_TOKENS
 
 # A sequence may need the snapshot that it is at, and a slot for its next state.
 SLOTS_PER_SEQUENCE = 2
+# So that a draft is one entry of its batch. A second could not start before the first had ended.
+MOST_DRAFTED_WITH_STATE = 7
 
 
 class SequenceState:

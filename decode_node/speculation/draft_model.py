@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from decode_node.scheduling.states import MOST_DRAFTED_WITH_STATE
 from decode_node.speculation.acceptance import Acceptance, HitRate
 from decode_node.speculation.draft_cache import DraftCache, DraftContext
 from decode_node.speculation.draft_runner import DraftRunner, Guess
@@ -69,7 +70,8 @@ class ModelDrafter(Drafter):
         target_vocab_size: int,
         cores: Callable[[], int],
     ) -> None:
-        self.cache = DraftCache(len(draft.kv), draft.layout, draft.max_model_len)
+        state_slots = 0 if draft.states is None else len(draft.states) - 1
+        self.cache = DraftCache(len(draft.kv), draft.layout, draft.max_model_len, state_slots)
         self._model = draft
         self._runner = DraftRunner(draft, target_vocab_size, cores)
         self._target_times = target_times
@@ -80,6 +82,8 @@ class ModelDrafter(Drafter):
     def propose(self, limits: Mapping[LiveStream, int]) -> dict[LiveStream, list[int]]:
         self._drafts = {}
         depth = min(max(limits.values()), self._model.max_model_len // 2)
+        if self._model.states is not None:
+            depth = min(depth, MOST_DRAFTED_WITH_STATE)
         streams = self._candidates(limits, depth)
         prices = Prices(self._target_times.seconds(), self._runner.times.seconds())
         hit_rates = [self._hit_rates[stream].value for stream in streams]

@@ -36,7 +36,7 @@ class DraftRunner:
     def prefill(self, chunks: Sequence[tuple[DraftContext, int]]) -> None:
         """Computes the KV of so many more tokens of each context."""
         spans = [(each.num_computed, each.num_computed + count) for each, count in chunks]
-        batch = Batch([self._entry(context, count, None) for context, count in chunks])
+        batch = self._batch([self._entry(context, count, None) for context, count in chunks])
         started = time.perf_counter()
         run_whole(self._draft.backend, self._workspace, batch, self._draft.kv)
         self._draft.speed.observe(spans, (time.perf_counter() - started) * self._cores())
@@ -52,7 +52,7 @@ class DraftRunner:
         A guess is None if the target could not draw it.
         """
         started = time.perf_counter()
-        batch = Batch([self._entry(c, c.tokens_left, c.stream.sampling) for c in contexts])
+        batch = self._batch([self._entry(c, c.tokens_left, c.stream.sampling) for c in contexts])
         for row, context in enumerate(contexts):
             if context.num_skipped:
                 position = len(context.tokens) + context.num_skipped
@@ -82,8 +82,12 @@ class DraftRunner:
         with sampling_after(draft.backend, self._workspace, batch, draft.kv):
             apply_edits(self._logits, edits)
 
+    def _batch(self, entries: Sequence[Entry]) -> Batch:
+        return Batch(entries, states=self._draft.states)
+
     def _entry(self, context: DraftContext, count: int, sampling: SamplingParams | None) -> Entry:
         begin = context.num_computed
         tokens = context.tokens[begin : begin + count]
         known = [token if token < self._vocab_size else 0 for token in tokens]
-        return Entry(known, begin, context.block_table.pages, sampling)
+        state = None if self._draft.states is None else context.reserve_state(begin + count)
+        return Entry(known, begin, context.block_table.pages, sampling, state=state)

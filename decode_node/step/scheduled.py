@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from decode_node.scheduling.states import MOST_DRAFTED_WITH_STATE
 from decode_node.speculation.drafter import LiveStream
 from decode_node.step.stream import Stream
 from engine.graph.batch import Entry
@@ -104,14 +105,11 @@ def assign_rows(
 def fit_drafts(
     drafts: Mapping[LiveStream, list[int]], num_streams: int, states: StatePool
 ) -> dict[LiveStream, list[int]]:
-    """Cuts the drafts so that each of their tokens, and each stream, can have a state slot.
-
-    A draft also stays one entry, since a second could not start before the first had ended.
-    """
+    """Cuts the drafts so that each of their tokens, and each stream, can have a state slot."""
     spare = max(states.num_free - num_streams, 0)
     fitted = {}
     for stream, draft in drafts.items():
-        fitted[stream] = draft[: min(spare, _DECODE_ROWS - 1)]
+        fitted[stream] = draft[: min(spare, MOST_DRAFTED_WITH_STATE)]
         spare -= len(fitted[stream])
     return fitted
 

@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 # Drafting pays only in small batches, so it needs little room.
 _MOST_STREAMS = 32
 _CACHE_TOKENS = 8192
+_STATE_SLOTS = 27  # with recurrent layers, for the longest drafts of three streams
 _LEAST_ROWS = 2 * _MOST_STREAMS  # a stream may have two new tokens
 
 
@@ -38,12 +39,11 @@ class DraftLoader:
         """`settings` are the node's, with the draft's model, precision and length put in."""
         self._settings = settings
         self._model = OpenedModel.of(settings)
-        if self._model.program.cache.states:
-            raise SetupError("A draft model cannot have recurrent layers. Try the method ngram.")
         self._spec = self._model.cache_spec.without_windows()
         limit = self._model.config.max_positions
         self.max_model_len = min(settings.max_model_len or limit, limit)
         self._num_pages = max(_CACHE_TOKENS, 2 * self.max_model_len) // BLOCK_TOKENS
+        self._state_slots = _STATE_SLOTS if self._spec.state_bytes else 0
         rows = max(step_tokens, _LEAST_ROWS)
         self._capacity = Capacity(rows, rows, sequences=_MOST_STREAMS, samples=_MOST_STREAMS)
         self.memory_bytes = self._estimate_bytes()  # of the host or the card, with its KV cache
@@ -53,14 +53,21 @@ class DraftLoader:
         """Loads it with the target's kernels, since the two share their threads."""
         size = format_size(self.memory_bytes)
         log.info("Loading the draft model as %s: %s with its KV cache", self.format, size)
+        kv: DeviceKv | PagedKv
         if target.gpu:
             backend, speed = self._load_on_gpu(target.backend.name, target.gpu.device)
-            kv = DeviceKv(self._spec, self._num_pages, target.gpu.device).tensor
+            kv = DeviceKv(self._spec, self._num_pages, target.gpu.device, self._state_slots)
         else:
             backend, speed = self._load_on_cpu(target.backend.name, target.host)
-            kv = PagedKv(self._spec, self._num_pages).tensor
+            kv = PagedKv(self._spec, self._num_pages, self._state_slots)
         return LoadedDraft(
-            backend, speed, self._capacity, kv, self._spec.layout, self.max_model_len
+            backend,
+            speed,
+            self._capacity,
+            kv.tensor,
+            self._spec.layout,
+            self.max_model_len,
+            kv.states,
         )
 
     def _estimate_bytes(self) -> int:
@@ -72,6 +79,7 @@ class DraftLoader:
         else:
             taken = weight_bytes(model.program, model.precision, model.source)
             taken += workspace_bytes(model.program, self._capacity)
+        taken += (1 + self._state_slots) * self._spec.state_bytes
         return taken + self._num_pages * self._spec.page_bytes
 
     def _load_on_cpu(self, kernels: str, host: Host) -> tuple[Backend, Speedometer]:

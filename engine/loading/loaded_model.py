@@ -38,6 +38,7 @@ class LoadedDraft:
     kv: Tensor
     layout: CacheLayout
     max_model_len: int
+    states: Tensor | None = None  # if it has recurrent layers
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,18 @@ Every test also counts the tokens that were computed, since a cache that is only
 
 import asyncio
 import functools
+import json
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
 import pytest
+import tokenizers
 import torch
 
+from decode_node.server import load_models
 from decode_node.settings import DecodeSettings
+from decode_node.speculation import draft_model
+from decode_node.speculation.draft_runner import DraftRunner
 from decode_node.speculation.ngram import NgramDrafter
 from decode_node.step.model_runner import capacity_for
 from engine.loading.loader import load_gpu_model, load_model
@@ -30,6 +35,7 @@ from tests.states.harness import (
     tokens,
 )
 from tests.support.checkpoints import load_oracle, oracle_logprobs
+from tests.support.drafts import cheap_prices
 from tests.support.gpu_stand_in.device import standing_in
 from tests.support.scripted import until
 
@@ -45,7 +51,8 @@ both_routes = pytest.mark.parametrize("route", ["remote", "local"])
 )
 def folder(request, tmp_path_factory):
     folder = save_hybrid(tmp_path_factory.mktemp("hybrid"), request.param)
-    (folder / "tokenizer.json").write_text("{}")
+    words = tokenizers.models.WordLevel({str(n): n for n in range(VOCABULARY)}, unk_token="0")
+    tokenizers.Tokenizer(words).save(str(folder / "tokenizer.json"))
     return folder
 
 
@@ -232,6 +239,30 @@ async def test_drafts_that_are_partly_right_change_no_bit(engine, decode, check,
     assert 50 < sum(c.accepted_tokens for c in counts) < sum(c.draft_tokens for c in counts)
     assert following.messages[0].cached_tokens == 160
     check(following, whole + OTHER)
+
+
+async def test_a_recurrent_draft_model_goes_back_to_its_last_right_guess(
+    folder, settings, decode, monkeypatch
+):
+    def guess(self, contexts, edits, guess=DraftRunner.guess):
+        """The draft model is the target, so its guesses are right but for those spoilt here."""
+        (right,) = guess(self, contexts, edits)
+        spoilt.append(len(contexts[0].tokens) % 5 == 0)
+        if contexts[0].tokens == whole[: len(contexts[0].tokens)]:
+            assert right.token == whole[len(contexts[0].tokens)]
+        return [right._replace(token=9) if spoilt[-1] else right]
+
+    whole = OTHER + (await ask(decode, OTHER, max_tokens=60)).tokens
+    spoilt = []
+    monkeypatch.setattr(draft_model, "Prices", cheap_prices)
+    monkeypatch.setattr(DraftRunner, "guess", guess)
+    config = json.dumps({"model": str(folder), "quantization": "none"})
+    loaded = load_models(settings(speculative_config=config))
+    async with decoder(loaded, speculative_config=config) as other:
+        answer = await ask(other, OTHER, max_tokens=60)
+    assert OTHER + answer.tokens == whole
+    assert sum(spoilt) > 3
+    assert sum(message.speculation.accepted_tokens for message in answer.messages) > 10
 
 
 @pytest.fixture(params=["prefill", "decode"])
