@@ -63,6 +63,7 @@ def test_a_second_question_and_a_next_turn_recompute_few_old_tokens(
         asked = f"{DOCUMENT}\n\nWhen does it leave? {text(100, 2)}"
         answer, prompt, _ = chat(mesh, system, asked)
         assert len(prompt) > 6000
+        assert sum(node["snapshots"] for node in mesh.nodes()) > 10
         assert recomputes("second question", prompt, system, f"{DOCUMENT}\n\nWho boards?") < 32
         assert recomputes("next turn", prompt, system, asked, answer, text(400, 3)) < 40
         assert recomputes("same system message", prompt, system, "Hello") < 40

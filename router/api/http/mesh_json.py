@@ -68,6 +68,7 @@ def _entry(
         "kv_tokens_held": status.kv_tokens_held,
         "kv_tokens_cached": status.kv_tokens_cached,
         "kv_tokens_total": status.kv_tokens_total,
+        "snapshots": ledger.num_snapshots,
         "computed_tokens": status.counters.computed_tokens,
         "kv_bytes": status.counters.kv_bytes,
         "exposed_transfer_seconds": status.counters.exposed_transfer_seconds,

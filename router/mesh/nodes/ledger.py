@@ -50,6 +50,11 @@ class Ledger:
         return sum(work.seconds for work in self._queue())
 
     @property
+    def num_snapshots(self) -> int | None:
+        """The snapshots in the node's memory, or None if its model has no recurrent layers."""
+        return len(self._cached_window_keys) if self.status.state_tokens else None
+
+    @property
     def links(self) -> DecodeLoad | PrefillLoad:
         """What the node reports of its links from prefill nodes."""
         return self.status.prefill if self.status.HasField("prefill") else self.status.decode
