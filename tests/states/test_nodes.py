@@ -25,6 +25,7 @@ from kvrelay.v1.prefill_pb2 import ChainLink
 from prefill_node.service import PrefillNode
 from prefill_node.settings import PrefillSettings
 from tests.decode_node.sampling.harness import Answer, decode_node
+from tests.engine.harness import slow_but
 from tests.states.harness import (
     OTHER,
     PROMPT,
@@ -47,7 +48,7 @@ both_routes = pytest.mark.parametrize("route", ["remote", "local"])
 # Granite's first and last layers are recurrent, and Qwen's last is not.
 @pytest.fixture(
     scope="module",
-    params=["qwen3_5_text", pytest.param("granite_hybrid", marks=pytest.mark.slow)],
+    params=slow_but(["qwen3_5_text", "granite_hybrid"], ["qwen3_5_text"]),
 )
 def folder(request, tmp_path_factory):
     folder = save_hybrid(tmp_path_factory.mktemp("hybrid"), request.param)
@@ -164,6 +165,7 @@ async def test_steps_that_skip_the_scheduler_leave_the_right_snapshot(decode, re
     await resumes(OTHER + first.tokens + OTHER, "local", cached=160)
 
 
+@pytest.mark.slow
 async def test_the_choices_of_one_request_share_one_pass(decode, prefill, check):
     samplings = [WARM | {"choice": choice} for choice in range(3)]
     answers = await asyncio.gather(*(ask(decode, PROMPT, prefill, each) for each in samplings))
@@ -172,7 +174,7 @@ async def test_the_choices_of_one_request_share_one_pass(decode, prefill, check)
     assert await computed(prefill) == PROMPT_END
 
 
-@pytest.mark.parametrize("ends", [(320, 800), (45, 1119)], ids=["in blocks", "anywhere"])
+@pytest.mark.parametrize("ends", slow_but([(320, 800), (45, 1119)], [(320, 800)]), ids=str)
 async def test_a_chain_passes_the_state_on(engine, decode, prefill, resumes, check, ends):
     async with prefill_node(engine(2)) as first, prefill_node(engine(3)) as second:
         chain = [ChainLink(end=e, **n.target) for e, n in zip(ends, (first, second), strict=True)]
@@ -202,7 +204,7 @@ async def test_preempted_streams_go_on_as_they_would_have(engine, check):
         messages = []
         while not (messages and messages[-1].tokens.finish_reason):
             fields = {"max_tokens": 120, "top_logprobs": VOCABULARY}
-            emitted = Answer(messages).tokens
+            emitted = [token for each in messages for token in each.tokens.token_ids]
             call = decode.start(prompt_token_ids=prompt, emitted_token_ids=emitted, **fields)
             messages += [each async for each in call if not each.HasField("interruption")]
         return Answer(messages)
@@ -241,6 +243,7 @@ async def test_drafts_that_are_partly_right_change_no_bit(engine, decode, check,
     check(following, whole + OTHER)
 
 
+@pytest.mark.slow
 async def test_a_recurrent_draft_model_goes_back_to_its_last_right_guess(
     folder, settings, decode, monkeypatch
 ):
@@ -265,7 +268,7 @@ async def test_a_recurrent_draft_model_goes_back_to_its_last_right_guess(
     assert sum(message.speculation.accepted_tokens for message in answer.messages) > 10
 
 
-@pytest.fixture(params=["prefill", "decode"])
+@pytest.fixture(params=slow_but(["prefill", "decode"], ["prefill"]))
 def restarted(request, engine, check, tmp_path):
     """Answers on new nodes, of which one has the store. Returns the answer's cached tokens."""
 
@@ -308,7 +311,7 @@ async def test_only_the_last_snapshot_of_an_answer_is_stored(engine, tmp_path):
     assert stored_snapshots(tmp_path).keys() == {64, 224}
 
 
-@pytest.mark.parametrize("staging_bytes", [None, 128 << 10])
+@pytest.mark.parametrize("staging_bytes", slow_but([None, 128 << 10], [None]))
 async def test_a_state_is_staged_for_a_gpu(settings, prefill, check, staging_bytes):
     """The small staging takes only the first part, and the rest is computed on the card."""
     staged = settings(device="cuda", kernels="torch", kv_staging_bytes=staging_bytes)
@@ -322,6 +325,7 @@ async def test_a_state_is_staged_for_a_gpu(settings, prefill, check, staging_byt
     check(following, PROMPT + OTHER)
 
 
+@pytest.mark.slow
 async def test_without_a_prefix_cache_nothing_is_kept(engine, check):
     off = {"enable_prefix_caching": False}
     async with prefill_node(engine(1), **off) as prefill, decoder(engine(0), **off) as decode:
