@@ -115,6 +115,7 @@ def _self_attention_cost(instruction: Instruction) -> OpCost:
     cost = _attention_cost(instruction)
     return cost if instruction.args["causal"] else cost._replace(pair_flops=2 * cost.pair_flops)
 
+
 def _recurrence_cost(products: int, instruction: Instruction) -> OpCost:
     """A row takes some `products` with each element of the state."""
     args = instruction.args

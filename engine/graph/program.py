@@ -76,7 +76,9 @@ class Table:
     rows: tuple[int, ...] = ()  # if set, the table is these rows of the tensor, in this order
 
 
-Argument = Value | Matrix | Experts | Vector | Table | list[float] | tuple[int, ...] | float | str | None
+Argument = (
+    Value | Matrix | Experts | Vector | Table | list[float] | tuple[int, ...] | float | str | None
+)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,16 @@ from engine.graph.cache_layout import (
     Window,
     common_shape,
 )
-from engine.graph.program import Argument, Experts, Instruction, Matrix, Program, Table, Value, Vector
+from engine.graph.program import (
+    Argument,
+    Experts,
+    Instruction,
+    Matrix,
+    Program,
+    Table,
+    Value,
+    Vector,
+)
 
 _LINE_FLOATS = 16  # a cache line
 # Of recurrent layers. A head's state lies in panels of columns, whose width divides its sizes.

@@ -728,6 +728,7 @@ class NodeStatus(_message.Message):
     CORE_POOL_FIELD_NUMBER: _builtins.int
     STORE_FIELD_NUMBER: _builtins.int
     STATE_TOKENS_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     role: Global___NodeRole.ValueType
     state: Global___NodeState.ValueType
     protocol_version: _builtins.int
@@ -768,6 +769,10 @@ class NodeStatus(_message.Message):
     """Set if the model has recurrent layers: the size of their state, in tokens of KV. A prefix is then
     usable only up to a snapshot of that state. `window_prefixes` lists the blocks that end in one,
     on either kind of node, and a store announces each as its block's key with every bit flipped.
+    """
+    model: _builtins.str
+    """MODEL as the node was given it, and "@REVISION" if it has one. The fingerprint decides which
+    model a node serves. This tells apart only those that a router cannot, for lack of their weights.
     """
     @_builtins.property
     def identity(self) -> _common_pb2.NodeIdentity: ...
@@ -842,10 +847,11 @@ class NodeStatus(_message.Message):
         core_pool: _builtins.str = ...,
         store: Global___StoreStatus | None = ...,
         state_tokens: _builtins.float = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cost", b"cost", "counters", b"counters", "decode", b"decode", "identity", b"identity", "prefill", b"prefill", "prefixes", b"prefixes", "store", b"store", "window_prefixes", b"window_prefixes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["advertised_address", b"advertised_address", "caches_prefixes", b"caches_prefixes", "chains", b"chains", "coming", b"coming", "core_pool", b"core_pool", "cost", b"cost", "counters", b"counters", "cpus", b"cpus", "decode", b"decode", "device", b"device", "identity", b"identity", "kernels", b"kernels", "kv_tokens_cached", b"kv_tokens_cached", "kv_tokens_held", b"kv_tokens_held", "kv_tokens_total", b"kv_tokens_total", "max_model_len", b"max_model_len", "passes", b"passes", "prefill", b"prefill", "prefixes", b"prefixes", "prompt_step_seconds", b"prompt_step_seconds", "protocol_version", b"protocol_version", "queue", b"queue", "release", b"release", "request_ids", b"request_ids", "role", b"role", "running", b"running", "state", b"state", "state_tokens", b"state_tokens", "store", b"store", "waiting", b"waiting", "window_prefixes", b"window_prefixes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["advertised_address", b"advertised_address", "caches_prefixes", b"caches_prefixes", "chains", b"chains", "coming", b"coming", "core_pool", b"core_pool", "cost", b"cost", "counters", b"counters", "cpus", b"cpus", "decode", b"decode", "device", b"device", "identity", b"identity", "kernels", b"kernels", "kv_tokens_cached", b"kv_tokens_cached", "kv_tokens_held", b"kv_tokens_held", "kv_tokens_total", b"kv_tokens_total", "max_model_len", b"max_model_len", "model", b"model", "passes", b"passes", "prefill", b"prefill", "prefixes", b"prefixes", "prompt_step_seconds", b"prompt_step_seconds", "protocol_version", b"protocol_version", "queue", b"queue", "release", b"release", "request_ids", b"request_ids", "role", b"role", "running", b"running", "state", b"state", "state_tokens", b"state_tokens", "store", b"store", "waiting", b"waiting", "window_prefixes", b"window_prefixes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -270,6 +270,8 @@ def sigmoid_mul(context: ForwardContext, gate: Tensor, x: Tensor) -> Tensor:
 def gather_columns(context: ForwardContext, x: Tensor, run: int, order: Sequence[int]) -> Tensor:
     """Cuts each row into runs of `run` columns, and returns those that `order` numbers."""
     return torch.unflatten(x, 1, (-1, run))[:, list(order)].flatten(1)
+
+
 def layer_norm(
     context: ForwardContext, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float
 ) -> Tensor:

@@ -88,6 +88,7 @@ def choose_encoder(
     fitting = [node for node in prefills if demand.length <= node.max_model_len]
     return min(pick_by_policy(fitting, rules.policy, turn), key=score, default=None)
 
+
 def _lacks_kv(decode: Leg, demand: Demand) -> bool:
     return decode.cached_tokens < decode.node.windows.transfer_end(demand.tokens)
 
