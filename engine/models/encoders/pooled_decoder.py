@@ -1,13 +1,15 @@
 """A language model that embeds or scores, such as Qwen3-Embedding or Qwen3-Reranker."""
 
 from dataclasses import dataclass
+from typing import NoReturn
 
 from engine.graph.batch import Batch
-from engine.graph.program import Program, Value
+from engine.graph.program import Program, Value, Vector
 from engine.graph.recorder import Ops
 from engine.models.decoder import Decoder
 from engine.models.encoders.encoder import Ids, head_linear
 from kvrelay.internal.checkpoint.task import EncoderSpec
+from kvrelay.internal.errors import SetupError
 
 SCORE = "score"  # a classifier's module, or the output layer's row for "yes" less that for "no"
 
@@ -24,9 +26,13 @@ class PooledDecoder:
         return self.decoder.vocab_size
 
     def record(self) -> Program:
-        attention = self.decoder.layers[0].attention
+        attention = self.decoder.attentions[0]
+        if len(self.decoder.attentions) < len(self.decoder.layers):
+            _refuse("recurrent layers")
+        if len({(each.kv_heads, each.head_dim) for each in self.decoder.attentions}) > 1:
+            _refuse("heads of several shapes")
         ops = _UncachedOps(attention.kv_heads, attention.head_dim)
-        x = self.decoder.record_layers(ops)
+        x = self.decoder.record_trunk(ops)
         if self.spec.pooling == "mean":
             x = ops.mean_rows(self.decoder.record_norm(ops, x))
         else:
@@ -51,5 +57,19 @@ class _UncachedOps(Ops):
     def store_kv(self, keys: Value, values: Value, layer: int) -> None:
         self._kv[layer] = keys, values
 
-    def attention(self, queries: Value, layer: int, scale: float, window: int = 0) -> Value:
+    def attention(
+        self,
+        queries: Value,
+        layer: int,
+        scale: float,
+        window: int = 0,
+        chunked: bool = False,
+        sinks: Vector | None = None,
+    ) -> Value:
+        if chunked or sinks:
+            _refuse("attention in chunks" if chunked else "attention sinks")
         return self.self_attention(queries, *self._kv[layer], scale, window, causal=True)
+
+
+def _refuse(feature: str) -> NoReturn:
+    raise SetupError(f"A model with {feature} can only generate, and not embed or score.")

@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,12 +13,15 @@ from engine.encode_pass import EncodePasses, EncoderInput
 from engine.loading.encoder import load_encoder, open_encoder
 from engine.loading.opened_model import OpenedModel
 from engine.models.config import ENCODE
+from engine.models.encoders import read_encoder_config
 from engine.settings import EngineSettings
 from engine.weights.formats.precision import DTYPES
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.checkpoint.task import encoder_spec
 from kvrelay.internal.errors import SetupError
+from tests.engine import families
 from tests.engine.harness import BUILDS, make_backend, slow_but
+from tests.support.checkpoints import TINY
 from tests.support.encoders import VOCABULARY, oracle_outputs, save_encoder
 
 QWEN = {"num_key_value_heads": 1, "head_dim": 48}
@@ -156,6 +160,22 @@ def test_what_cannot_be_served_is_refused_by_name(bert, flags, complaint):
     spec, settings = spec_and_settings(bert, **flags)
     with pytest.raises(SetupError, match=complaint):
         load_encoder(settings, spec)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "complaint"),
+    [
+        ("qwen3_5_text", "recurrent layers"),
+        ("gemma4_text", "several shapes"),
+        ("gpt_oss", "sinks"),
+        ("llama4_text", "chunks"),
+    ],
+)
+def test_a_decoder_that_needs_its_cache_cannot_be_pooled(bert, model_type, complaint):
+    spec, _ = spec_and_settings(bert)
+    config = TINY | families.CASES[model_type][1] | {"model_type": model_type, "vocab_size": 301}
+    with pytest.raises(SetupError, match=complaint):
+        read_encoder_config(config, replace(spec, causal=True)).record(ENCODE)
 
 
 def test_a_decode_node_refuses_an_encoder(bert):
