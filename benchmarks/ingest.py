@@ -13,7 +13,6 @@ from benchmarks.lib.client import Server, kvrelay_server
 from benchmarks.lib.stall import measure_stall
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-WRITERS = 2  # of the ingest, so that the node never waits for the next request
 BATCH = 256
 QUERY_PAUSE_SECONDS = 0.25
 _WORDS = ["river", "engine", "quiet", "of", "market", "the", "winter", "report", "seven", "and"]
@@ -28,8 +27,8 @@ def query_seconds(server: Server) -> float:
     return server.embed(["How long is the river in winter?"]).seconds
 
 
-def ingest(server: Server, seconds: float, figures: dict[str, float]) -> float:
-    """Ingests for at least so long, with queries beside it. Returns how long it took."""
+def ingest(server: Server, args: argparse.Namespace, figures: dict[str, float]) -> float:
+    """Ingests for at least --seconds, with queries beside it. Returns how long it took."""
     stop = threading.Event()
 
     def write() -> int:
@@ -40,10 +39,10 @@ def ingest(server: Server, seconds: float, figures: dict[str, float]) -> float:
 
     began = time.perf_counter()
     queries = []
-    with ThreadPoolExecutor(WRITERS) as pool:
-        writers = [pool.submit(write) for _ in range(WRITERS)]
+    with ThreadPoolExecutor(args.writers) as pool:
+        writers = [pool.submit(write) for _ in range(args.writers)]
         try:
-            while time.perf_counter() - began < seconds:
+            while time.perf_counter() - began < args.seconds:
                 queries.append(query_seconds(server))
         finally:
             stop.set()
@@ -59,7 +58,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=report.SMOLLM2_LARGE, help="of the chat")
     parser.add_argument("--embedder", default=MINILM)
-    parser.add_argument("--seconds", type=float, default=12, help="of each ingest")
+    parser.add_argument("--seconds", type=float, default=30, help="of each ingest")
+    parser.add_argument(
+        "--writers", type=int, default=2, help="with one, the node idles between requests"
+    )
     parser.add_argument("--runs", type=int, default=2)
     args, flags = parser.parse_known_args()  # the rest is for `kvrelay serve`
 
@@ -70,11 +72,12 @@ def main() -> None:
         for _ in range(args.runs):
             quiet = statistics.median(query_seconds(server) for _ in range(5))
             figures = {"quiet_query_ms": 1e3 * quiet}
-            stall = measure_stall(server, partial(ingest, server, args.seconds, figures), chats=1)
+            stall = measure_stall(server, partial(ingest, server, args, figures), chats=1)
             gaps = stall.figures()
             del gaps["ttft_s"]
             gaps["p99_over_quiet"] = gaps["p99_gap_ms"] / gaps["quiet_gap_ms"]
-            rows.append(report.show({"model": args.model, **gaps, **figures}))
+            setup = {"model": args.model, "flags": " ".join(flags), "writers": args.writers}
+            rows.append(report.show(setup | gaps | figures))
     report.save("ingest", rows)
 
 

@@ -34,7 +34,7 @@ class Service:
         fork_server: ForkServer | None,
     ) -> None:
         self.pool = NodePool(Membership.of(settings))
-        self.workers = Workers(fork_server)
+        self.workers = Workers(fork_server, self.pool.streaming_cpus)
         self.admission = Admission(settings, self.pool.clock)
         self.metrics = RouterMetrics(self.pool, of_nodes=settings.node_metrics)
         self.keys = AcceptedKeys(settings.api_key, "The API key is missing or wrong.")

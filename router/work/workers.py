@@ -1,6 +1,7 @@
 """Where a request's work runs, and when. Its size decides, before anything is parsed."""
 
 import asyncio
+import os
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -59,10 +60,16 @@ class Lane:
 class Workers:
     """A lane for each kind of work, so that quick work never waits behind slow work."""
 
-    def __init__(self, fork_server: ForkServer | None) -> None:
-        """Without a fork server, as when a router shares a process, all work runs in threads."""
+    def __init__(
+        self, fork_server: ForkServer | None, streaming_cpus: Callable[[], set[int]]
+    ) -> None:
+        """Without a fork server, as when a router shares a process, all work runs in threads.
+
+        Helpers keep off the `streaming_cpus`, where they would hold up every live stream.
+        """
         self._models: Models = {}
         self._fork_server = fork_server
+        self._streaming_cpus = streaming_cpus
         self._small = Lane("small", 4)
         self._medium = Lane("medium", 4)
         self._large = Lane("large", 2)
@@ -109,7 +116,15 @@ class Workers:
         lane = self._medium if size < _LARGE_BYTES else self._large
         if self._fork_server is None:
             return await lane.run(key, partial(function, self._models))
-        return await lane.run_in_helper(key, self._fork_server, function)
+        moved = partial(_off_cpus, self._streaming_cpus(), function)
+        return await lane.run_in_helper(key, self._fork_server, moved)
+
+
+def _off_cpus(cpus: set[int], function: Callable[[Models], T], models: Models) -> T:
+    """Moves this helper to its other CPUs, if it has any, and calls the function."""
+    if others := os.sched_getaffinity(0) - cpus:
+        os.sched_setaffinity(0, others)
+    return function(models)
 
 
 def _without_model(function: Callable[[], T], models: Models) -> T:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import socket
 import threading
 
@@ -12,8 +13,10 @@ from kvrelay.v1.inference_pb2 import ChatRequest, DetokenizeRequest
 from router.work.workers import HELPER_BYTES, Lane
 from tests.router.conftest import ANSWER, EOS, refusal
 from tests.support import serve
-from tests.support.scripted import ScriptedNode, until
+from tests.support.scripted import ScriptedNode, hangs, until
 from tests.support.waiting import wait_for
+
+CPUS = os.sched_getaffinity(0)
 
 
 async def test_keys_take_turns_and_cancelled_work_never_runs():
@@ -42,7 +45,7 @@ async def test_keys_take_turns_and_cancelled_work_never_runs():
 
 async def test_large_requests_are_read_by_helpers(served_model, model_folder):
     answer = [*served_model.encode(ANSWER), EOS]
-    node = ScriptedNode("decode", served_model.fingerprint, answer)
+    node = ScriptedNode("decode", served_model.fingerprint, answer, cpus=str(min(CPUS)))
     await node.start()
     try:
         await asyncio.to_thread(check_helpers, model_folder, node)
@@ -60,11 +63,16 @@ def check_helpers(model_folder, node):
         body = json.dumps({"prompt": " " * (15 << 20)}).encode()
         head = b"POST /tokenize HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n" % len(body)
         wait_for(lambda: not fork_server.children())
-        with socket.create_connection(("127.0.0.1", mesh.http.base_url.port)) as connection:
+        node.scripts = [hangs(after=1)]
+        with (
+            mesh.http.stream("POST", "/v1/completions", json={"prompt": "Hi", "stream": True}),
+            socket.create_connection(("127.0.0.1", mesh.http.base_url.port)) as connection,
+        ):
             connection.sendall(head + body)
             wait_for(fork_server.children)
             (helper,) = fork_server.children()
             wait_for(lambda: helper.cpu_times().user > 0.1)
+            assert set(helper.cpu_affinity()) == (CPUS - {min(CPUS)} or CPUS)  # not the stream's
         used = 0
         with pytest.raises(psutil.NoSuchProcess):
             while used < 2:  # the whole takes many times as long

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator, Sequence
 
 from kvrelay.internal.host import awake
+from kvrelay.internal.host.cpus import CpuList
 from kvrelay.internal.net.membership import Membership
 from kvrelay.v1.node_pb2 import NodeStatus
 from router.mesh.nodes import discovery
@@ -49,6 +50,15 @@ class NodePool:
             if name not in self._addresses:
                 self._look_for(name)
         self._relist()
+
+    def streaming_cpus(self) -> set[int]:
+        """Returns the CPUs of this host on which decode nodes serve this router's streams."""
+        cpus: set[int] = set()
+        for node in self:
+            own = node.ledger.status.cpus
+            if own and node.role == "decode" and node.calls and node.is_on_loopback:
+                cpus.update(CpuList.parse(own))
+        return cpus
 
     async def close(self) -> None:
         """Ends the open streams with an error."""
