@@ -125,7 +125,7 @@ class Server:
 
 @contextmanager
 def kvrelay_server(model: str, *flags: str, program: Sequence[str] = _KVRELAY) -> Iterator[Server]:
-    with server([*program, "serve", model, "--grpc-port=0", *flags], ready="Serving ") as running:
+    with server([*program, "serve", model, *flags, "--grpc-port=0"], ready="Serving ") as running:
         yield running
 
 
