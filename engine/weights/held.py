@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from engine.graph.program import Experts, Matrix, Program
+from engine.weights.formats.blocks import BLOCK_TYPES, Blocks, quantize_blocks
 from engine.weights.formats.format import WeightFormat
-from engine.weights.formats.precision import Held, Precision, Quantized, as_floats, hold
+from engine.weights.formats.precision import Held, Precision, Quantized, as_floats
 from engine.weights.formats.rotated import Rotated, input_scales, quantize_rotated
-from engine.weights.formats.stored import Stored
+from engine.weights.formats.stored import Floats, Stored, StoredBlocks
 from engine.weights.sources.source import Source
 
 _PIECE_WEIGHTS = 1 << 19  # converted at once, which keeps the temporaries in a core's cache
@@ -61,6 +62,8 @@ def read_rounded(source: Source, matrix: Matrix, format: WeightFormat) -> Tensor
         numbers = torch.arange(rows.start, rows.stop)
         if format.is_rotated:
             floats = reader.read_rotated(numbers).floats()[:, : matrix.inputs]
+        elif format.is_blocks:
+            floats = reader.read_blocks(numbers).floats(BLOCK_TYPES[format])[:, : matrix.inputs]
         else:
             floats = as_floats(reader.read(numbers), matrix.inputs)
         whole[rows.start : rows.stop] = floats
@@ -92,6 +95,17 @@ class MatrixReader:
         """Does the same for a rotated format."""
         return quantize_rotated(self._floats(rows), self.format.bits, self._input_scales)
 
+    def read_blocks(self, rows: Tensor) -> Blocks:
+        """Does the same for a format of blocks. Parts that are stored in it keep their codes."""
+        pieces = []
+        for part, own in self._by_part(rows):
+            if isinstance(part, StoredBlocks) and part.format == self.format:
+                pieces.append(part.blocks(own))
+            else:
+                floats = as_floats(part.read(own, WeightFormat.FLOAT32), self.matrix.inputs)
+                pieces.append(quantize_blocks(floats, BLOCK_TYPES[self.format]))
+        return Blocks(*_joined([list(piece) for piece in pieces]))
+
     @cached_property
     def _input_scales(self) -> Tensor:
         if self.matrix.sensitive:  # the columns of embeddings say nothing of the inputs' sizes
@@ -107,20 +121,20 @@ class MatrixReader:
         return as_floats(self._read(rows, WeightFormat.FLOAT32), self.matrix.inputs)
 
     def _read(self, rows: Tensor, format: WeightFormat) -> Held:
-        blocks = []
+        return _held(
+            _joined([_fields(part.read(own, format)) for part, own in self._by_part(rows)])
+        )
+
+    def _by_part(self, rows: Tensor) -> Iterator[tuple[Stored, Tensor]]:
+        """Yields each part that has some of the rows, and their numbers in it. Padding is last."""
         start = 0
         for part, (_, size) in zip(self._parts, self.matrix.parts, strict=True):
             own = rows[(rows >= start) & (rows < start + size)]
             if len(own):
-                blocks.append(_fields(part.read(own - start, format)))
+                yield part, own - start
             start += size
-        padding = int((rows >= start).sum())
-        if padding:
-            blocks.append(_fields(hold(torch.zeros(padding, self.matrix.inputs), format)))
-        fields = (
-            blocks[0] if len(blocks) == 1 else [torch.cat(f) for f in zip(*blocks, strict=True)]
-        )
-        return _held(fields)
+        if len(padding := rows[rows >= start]):
+            yield Floats(lambda rows: torch.zeros(len(rows), self.matrix.inputs)), padding
 
 
 def _open_parts(source: Source, matrix: Matrix) -> list[Stored]:
@@ -131,6 +145,11 @@ def _fields(held: Held) -> list[Tensor]:
     return [held] if isinstance(held, Tensor) else list(held)
 
 
+def _joined(pieces: list[list[Tensor]]) -> list[Tensor]:
+    """Stacks the rows of some pieces, field by field."""
+    return pieces[0] if len(pieces) == 1 else [torch.cat(f) for f in zip(*pieces, strict=True)]
+
+
 def _held(fields: list[Tensor]) -> Held:
     return fields[0] if len(fields) == 1 else Quantized(*fields)
 
@@ -138,6 +157,8 @@ def _held(fields: list[Tensor]) -> Held:
 def _widest(formats: Iterable[WeightFormat]) -> WeightFormat:
     """Returns the format that can serve for all. If any must keep its codes, it is not rotated."""
     distinct = set(formats)
+    if len(distinct) > 1:
+        distinct = {format.without_blocks() for format in distinct}
     widest = max(distinct, key=lambda format: (format.bits, not format.is_rotated))
     if widest.is_rotated and not all(format.is_rotated for format in distinct):
         return WeightFormat(f"int{widest.bits}")

@@ -23,12 +23,11 @@ from engine.weights.sources.source import RandomWeights
 BUILDS = _native.builds()
 FLOAT32 = Precision("float32")
 PRECISIONS = {
-    format: Precision("bfloat16", f"int{format.bits}", format.is_rotated)
+    format: Precision("bfloat16").holding(format)
     if format.is_quantized
     else Precision(format.value)
     for format in WeightFormat
 }
-every_format = pytest.mark.parametrize("format", PRECISIONS, ids=str)
 # Crossovers that send any number of rows to one method.
 both_methods = pytest.mark.parametrize("crossover", [NEVER, 0], ids=["few", "many"])
 every_build = pytest.mark.parametrize("build", BUILDS)
@@ -40,6 +39,9 @@ def slow_but(values, quick):
     return [pytest.param(each, marks=() if each in quick else pytest.mark.slow) for each in values]
 
 
+# In the quick tier, weights/test_gguf.py puts each of GGUF's types through every build.
+_QUICK_FORMATS = [each for each in PRECISIONS if not each.is_blocks]
+every_format = pytest.mark.parametrize("format", slow_but(PRECISIONS, _QUICK_FORMATS), ids=str)
 # For costly tests. The self-check's tests put every op through every build in the quick tier.
 fastest_build_first = pytest.mark.parametrize("build", slow_but(BUILDS, BUILDS[:1]))
 

@@ -24,6 +24,16 @@ class Format(Enum):
     int4 = 4
     rotated_int8 = 5
     rotated_int4 = 6
+    q8_0 = 7
+    q5_0 = 8
+    q4_0 = 9
+    iq4_nl = 10
+    mxfp4 = 11
+    iq4_xs = 12
+    q3_k = 13
+    q4_k = 14
+    q5_k = 15
+    q6_k = 16
 
 class KvType(Enum):
     float32 = 0

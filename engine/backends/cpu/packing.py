@@ -16,6 +16,11 @@ of float32 scales. The float32 scales of the inputs follow the last panel. A blo
 
     rotated_int8   16 lines of [output, 4 inputs]
     rotated_int4   a line of levels, [output, half, run of 32], then 8 lines with nibbles as in int4
+
+GGUF's types pad their inputs to blocks of 64 or 256. A block is a line of float16 scales as
+[2, output], its multipliers as [multiplier, output], and the codes of each 32 inputs. Those are
+as in int8 or int4. Wider ones then have a line for their fifth bits, or two for their top two:
+a byte holds those of the same input of several quads, the first quad's lowest.
 """
 
 import itertools
@@ -26,6 +31,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.graph.program import Matrix
+from engine.weights.formats.blocks import BLOCK_TYPES, Blocks
 from engine.weights.formats.format import WeightFormat
 from engine.weights.formats.precision import GROUP, Held, Quantized
 from engine.weights.formats.rotated import BLOCK, WIDE_GROUP, Rotated
@@ -38,6 +44,9 @@ _LINE_BYTES = 64
 
 def packed_bytes(matrix: Matrix, format: WeightFormat) -> int:
     panels = -(-matrix.outputs // _STRIP) * (_STRIP // _PANEL)
+    if format.is_blocks:
+        kind = BLOCK_TYPES[format]
+        return panels * _PANEL * -(-matrix.inputs // kind.inputs) * kind.bytes
     if not format.is_rotated:
         group_lines = format.bits + format.is_quantized
         return panels * -(-matrix.inputs // GROUP) * group_lines * _LINE_BYTES
@@ -48,6 +57,12 @@ def packed_bytes(matrix: Matrix, format: WeightFormat) -> int:
 
 def pack(reader: MatrixReader) -> Iterator[memoryview]:
     """Yields the bytes a cache-sized piece at a time, so that no large temporary is made."""
+    if reader.format.is_blocks:
+        for rows in _panels(reader):
+            yield _bytes(
+                _pack_blocks(reader.read_blocks(rows), BLOCK_TYPES[reader.format].code_bits)
+            )
+        return
     if not reader.format.is_rotated:
         for rows in _panels(reader):
             yield _bytes(_pack_unrotated(reader.read(rows), reader.format))
@@ -89,6 +104,30 @@ def _pack_codes(weight: Quantized, format: WeightFormat) -> Tensor:
     if format.bits == 4:
         quads = quads[:, :, 0::2] | quads[:, :, 1::2] << 4
     return torch.cat([header.flatten(2).contiguous().view(torch.uint8), quads.flatten(2)], -1)
+
+
+def _pack_blocks(weight: Blocks, bits: int) -> Tensor:
+    def by_panel(field: Tensor) -> Tensor:
+        """Turns [output, block, n] into the bytes of [panel, block, n, output]."""
+        lines = field.unflatten(0, (-1, _PANEL)).permute(0, 2, 3, 1)
+        return lines.contiguous().flatten(2).view(torch.uint8)
+
+    # A word holds the codes of four inputs, so shifting it shifts all four.
+    quads = weight.codes.contiguous().view(torch.int32).unflatten(2, (-1, GROUP // 4))
+    if bits < 8:
+        words = [_interleaved(quads & 0x0F0F0F0F, 4)]
+        if bits > 4:
+            words.append(_interleaved(quads >> 4 & 0x0F0F0F0F, bits - 4))
+        quads = torch.cat(words, -1)
+    fields = (weight.scales, weight.multipliers, quads.flatten(2))
+    return torch.cat([by_panel(field) for field in fields if field.numel()], -1)
+
+
+def _interleaved(words: Tensor, bits: int) -> Tensor:
+    """Merges neighbouring words whose bytes have only `bits` bits, until the bytes are full."""
+    return (
+        words if bits == 8 else _interleaved(words[..., ::2] | words[..., 1::2] << bits, 2 * bits)
+    )
 
 
 def _pack_rotated(weight: Rotated) -> Tensor:

@@ -57,7 +57,8 @@ class _CutWeight:
 
     @property
     def format(self) -> WeightFormat | None:
-        return self.whole.format
+        """Blocks cannot be cut wherever a rank's inputs end, and groups can."""
+        return self.whole.format.without_blocks() if self.whole.format else None
 
     def read(self, rows: Tensor, format: WeightFormat) -> Held:
         """Cuts after rounding, and between groups, so the values are those of the whole weight.

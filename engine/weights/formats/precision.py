@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.graph.program import Matrix
+from engine.weights.formats.blocks import BLOCK_TYPES
 from engine.weights.formats.format import WeightFormat
 
 GROUP = 32  # inputs that share a scale and an offset
@@ -20,7 +21,7 @@ _SMALLEST_SCALE = 2**-24  # that float16 holds
 class Precision:
     dtype: str  # of the KV, and of weights that are not quantised
     quantization: str | None = None
-    rotated: bool = False  # whether floats are quantised as rotated.py does, which CPUs take
+    rotated: bool = False  # whether the formats that only CPUs take are used: rotated, and blocks
 
     def on_cpu(self) -> Self:
         return replace(self, rotated=True)
@@ -31,11 +32,15 @@ class Precision:
         `stored` is the format that suits a quantised checkpoint's weight. Quantisation at load
         never widens that, and does not rotate it, since its codes are to be kept.
         """
+        if stored and not self.rotated:
+            stored = stored.without_blocks()
         if matrix.exact or not self.quantization:
             return WeightFormat(self.dtype) if matrix.exact or not stored else stored
-        asked = WeightFormat.INT8 if matrix.sensitive else WeightFormat(self.quantization)
+        asked = WeightFormat(self.quantization)
+        if matrix.sensitive and not asked.is_blocks:
+            asked = WeightFormat.INT8
         if stored:
-            return min(asked, stored, key=lambda format: format.bits)
+            return min(stored, asked, key=lambda format: format.bits)
         return asked.rotated() if self.rotated else asked
 
     def variants(self, formats: Iterable[WeightFormat]) -> list[Self]:
@@ -43,12 +48,12 @@ class Precision:
 
         A quantised checkpoint can need more kinds than the flags ask for.
         """
-        return [
-            replace(self, quantization=f"int{each.bits}", rotated=each.is_rotated)
-            if each.is_quantized
-            else replace(self, quantization=None, rotated=False)
-            for each in dict.fromkeys(formats)
-        ]
+        return [self.holding(each) for each in dict.fromkeys(formats)]
+
+    def holding(self, format: WeightFormat) -> Self:
+        """Returns the precision that quantises floats to `format`, if that is a quantised one."""
+        quantization = format.removeprefix("rotated_") if format.is_quantized else None
+        return replace(self, quantization=quantization, rotated=format.is_rotated)
 
 
 class Quantized(NamedTuple):
@@ -60,6 +65,13 @@ class Quantized(NamedTuple):
 
 
 Held = Tensor | Quantized
+
+
+def bits_per_weight(format: WeightFormat) -> float:
+    """Returns the size of a format that is not rotated, with its scales."""
+    if format.is_blocks:
+        return 8 * BLOCK_TYPES[format].bytes / BLOCK_TYPES[format].inputs
+    return format.bits + format.is_quantized
 
 
 def quantize(weight: Tensor, bits: int) -> Quantized:
@@ -87,7 +99,7 @@ def quantize(weight: Tensor, bits: int) -> Quantized:
 
 
 def hold(weight: Tensor, format: WeightFormat) -> Held:
-    """Converts floats of [outputs, inputs] to a format that is not rotated."""
+    """Converts floats of [outputs, inputs] to other floats, or to codes in small groups."""
     return quantize(weight, format.bits) if format.is_quantized else weight.to(DTYPES[format])
 
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from engine.weights.formats.blocks import BLOCK_TYPES, Blocks
 from engine.weights.formats.format import WeightFormat
-from engine.weights.formats.precision import GROUP, Held, Quantized, hold
+from engine.weights.formats.precision import GROUP, Held, Quantized, as_floats, hold
 
 Rows = Callable[[Tensor], Tensor]  # from ascending output numbers to a row for each
 
@@ -66,3 +67,38 @@ class Codes:
         codes = functional.pad(codes.byte(), (0, -codes.shape[1] % GROUP))
         offsets = (-zeros[:, ours, None] * scales).half()
         return Quantized(codes.reshape(len(rows), -1, GROUP), scales, offsets)
+
+
+@dataclass
+class StoredGroups:
+    """Codes that have a scale and an offset for each GROUP inputs already."""
+
+    format: WeightFormat
+    groups: Callable[[Tensor], Quantized]
+
+    def read(self, rows: Tensor, format: WeightFormat) -> Held:
+        groups = self.groups(rows)
+        if format.is_quantized and format.bits >= self.format.bits:
+            return groups
+        return hold(as_floats(groups, groups.codes.shape[1] * GROUP), format)
+
+
+@dataclass
+class StoredBlocks:
+    """Codes in one of the formats of blocks.py. To hold them in that, `blocks` is called."""
+
+    format: WeightFormat
+    blocks: Callable[[Tensor], Blocks]
+    inputs: int
+
+    def read(self, rows: Tensor, format: WeightFormat) -> Held:
+        """Keeps the levels if `format` can hold them, and else rounds them again."""
+        kind = BLOCK_TYPES[self.format]
+        blocks = self.blocks(rows)
+        fits = kind.run == GROUP and format.bits >= self.format.without_blocks().bits
+        if not format.is_quantized or not fits:
+            return hold(blocks.floats(kind)[:, : self.inputs], format)
+        levels, scales, offsets = (each[:, : self.inputs // GROUP] for each in blocks.runs(kind))
+        zero = 0 if kind.has_minimums else 2 ** (format.bits - 1)
+        scales = scales.half()
+        return Quantized((levels + zero).byte(), scales, (offsets - zero * scales).half())

@@ -108,7 +108,7 @@ def test_a_disk_that_fills_up_leaves_nothing_behind(tmp_path, caplog):
 
 def test_a_change_to_packing_comes_with_a_new_format_version():
     weight = (torch.arange(70 * 45) * 37 % 101 - 50).view(70, 45) / 64
-    formats = [format for format in WeightFormat if not format.is_rotated]
+    formats = [format for format in WeightFormat if not format.is_rotated and not format.is_blocks]
     source = SimpleNamespace(open=lambda *_: Floats(weight.__getitem__))
     readers = [MatrixReader(source, Matrix((("w", 70),), 45), format) for format in formats]
     packed = b"".join(piece for reader in readers for piece in pack(reader))

@@ -89,7 +89,17 @@ void bind_operands(nb::module_& m) {
       .value("int8", Format::kInt8)
       .value("int4", Format::kInt4)
       .value("rotated_int8", Format::kRotatedInt8)
-      .value("rotated_int4", Format::kRotatedInt4);
+      .value("rotated_int4", Format::kRotatedInt4)
+      .value("q8_0", Format::kQ8_0)
+      .value("q5_0", Format::kQ5_0)
+      .value("q4_0", Format::kQ4_0)
+      .value("iq4_nl", Format::kIq4Nl)
+      .value("mxfp4", Format::kMxfp4)
+      .value("iq4_xs", Format::kIq4Xs)
+      .value("q3_k", Format::kQ3K)
+      .value("q4_k", Format::kQ4K)
+      .value("q5_k", Format::kQ5K)
+      .value("q6_k", Format::kQ6K);
   nb::enum_<KvType>(m, "KvType")
       .value("float32", KvType::kFloat32)
       .value("bfloat16", KvType::kBfloat16)

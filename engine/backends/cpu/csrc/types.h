@@ -25,7 +25,26 @@ struct Range {
   bool contains(long i) const { return begin <= i && i < end; }
 };
 
-enum class Format { kFloat32, kBfloat16, kFloat16, kInt8, kInt4, kRotatedInt8, kRotatedInt4 };
+enum class Format {
+  kFloat32,
+  kBfloat16,
+  kFloat16,
+  kInt8,
+  kInt4,
+  kRotatedInt8,
+  kRotatedInt4,
+  // GGUF's types, which blocks.py describes: those with blocks of 64 inputs, and then of 256.
+  kQ8_0,
+  kQ5_0,
+  kQ4_0,
+  kIq4Nl,
+  kMxfp4,
+  kIq4Xs,
+  kQ3K,
+  kQ4K,
+  kQ5K,
+  kQ6K,
+};
 
 constexpr int kWideGroup = 256;  // inputs that share a scale in a wide product
 // Of rotated weights, which rotated.py describes.
@@ -40,6 +59,11 @@ struct alignas(64) Line {
   float words[kPanelColumns];
 };
 
+// The inputs that a format stores together. Those of a matrix are padded to it.
+constexpr int inputs_per_group(Format format) {
+  return format >= Format::kIq4Xs ? 256 : format >= Format::kQ8_0 ? 64 : kGroup;
+}
+
 // The lines that one group of inputs takes in a panel. packing.py describes them.
 constexpr int lines_per_group(Format format) {
   switch (format) {
@@ -49,6 +73,24 @@ constexpr int lines_per_group(Format format) {
       return 1 + kGroup / 4;
     case Format::kInt4:
       return 1 + kGroup / 8;
+    case Format::kQ8_0:  // a line of scales, lines of multipliers, and a line for each bit of 32
+                         // codes
+      return 1 + 2 * 8;
+    case Format::kQ5_0:
+      return 1 + 2 * 5;
+    case Format::kQ4_0:
+    case Format::kIq4Nl:
+    case Format::kMxfp4:
+      return 1 + 2 * 4;
+    case Format::kIq4Xs:
+      return 1 + 2 + 8 * 4;
+    case Format::kQ3K:  // whose codes take 4 bits
+    case Format::kQ4K:
+      return 1 + 4 + 8 * 4;
+    case Format::kQ5K:
+      return 1 + 4 + 8 * 5;
+    case Format::kQ6K:
+      return 1 + 4 + 8 * 6;
     default:
       return kGroup / 2;
   }
@@ -68,7 +110,7 @@ struct Weight {
 
   bool rotated() const { return format == Format::kRotatedInt8 || format == Format::kRotatedInt4; }
   long panel_lines() const {
-    if (!rotated()) return ceil_div(inputs, kGroup) * lines_per_group(format);
+    if (!rotated()) return ceil_div(inputs, inputs_per_group(format)) * lines_per_group(format);
     return ceil_div(inputs, kWideGroup) + ceil_div(inputs, kRotatedBlock) * lines_per_block(format);
   }
   // From a strip's first panel to its second.

@@ -122,7 +122,7 @@ def test_no_sum_of_bytes_overflows(build, crossover, format, monkeypatch):
 
 @every_build
 @both_methods
-@pytest.mark.parametrize("format", ["float16", "rotated_int8", "rotated_int4"])
+@pytest.mark.parametrize("format", ["float16", "rotated_int8", "rotated_int4", "q8_0", "q4_k"])
 def test_a_nan_among_the_inputs_reaches_the_outputs(build, crossover, format):
     program = one_op(lambda ops, x: ops.linear(x, Matrix((("w", 5),), 448)), 448)
     x = randn(7, 448)

@@ -24,6 +24,21 @@ INLINE T in_register(T value) {
   return value;
 }
 
+// Replaces each byte, which is below 16, by that entry of the table.
+INLINE U32 look_up(const uint8_t (&table)[16], U32 bytes) {
+#if defined(__AVX512F__)
+  return (U32)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(table)), (__m512i)bytes);
+#elif defined(__AVX2__)
+  return (U32)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(table)),
+                                  (__m256i)bytes);
+#else
+  using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
+  Bytes entries = (Bytes)bytes;
+  for (int i = 0; i < 4 * kLanes; i++) entries[i] = table[entries[i]];
+  return (U32)entries;
+#endif
+}
+
 // sum + a[0] * b[0] + a[1] * b[1], for the two signed 16-bit words of each lane.
 INLINE I32 dot_words(I32 sum, I16 a, I16 b) {
 #if defined(__AVX512VNNI__)

@@ -4,6 +4,7 @@
 // kLanes columns from `column` on. Those inputs take kLines lines.
 #pragma once
 
+#include "code_formats.h"
 #include "convert.h"
 
 namespace kvrelay::KVRELAY_BUILD {
@@ -28,27 +29,6 @@ struct Float16Weights {
   }
 };
 
-// A weight is scale * code + offset.
-template <int bits>
-struct QuantizedWeights {
-  static constexpr int kBits = bits, kParts = kGroup, kLines = 1 + bits;
-  INLINE static F32 scales(const Line* line, int column) {
-    return Float16Weights::values(line, column, 0);
-  }
-  INLINE static F32 offsets(const Line* line, int column) {
-    return Float16Weights::values(line, column, 1);
-  }
-  // The codes of inputs 4 * quad to 4 * quad + 3, a byte each.
-  INLINE static U32 codes(const Line* line, int column, int quad) {
-    if constexpr (bits == 8) return read<U32>(line[1 + quad].words + column);
-    return read<U32>(line[1 + quad / 2].words + column) >> (quad % 2 * 4) & 0x0f0f0f0f;
-  }
-  INLINE static F32 values(const Line* line, int column, int part) {
-    const U32 code = codes(line, column, part / 4) >> (part % 4 * 8) & 0xff;
-    return scales(line, column) * to_float((I32)code) + offsets(line, column);
-  }
-};
-
 // Input `input` of a whole panel.
 template <class Weights>
 INLINE F32 weights_at(const Line* panel, int column, unsigned long input) {
@@ -70,6 +50,26 @@ INLINE void with_weights(Format format, const Body& body) {
       return body(QuantizedWeights<8>{});
     case Format::kInt4:
       return body(QuantizedWeights<4>{});
+    case Format::kQ8_0:
+      return body(Q8_0Weights{});
+    case Format::kQ5_0:
+      return body(Q5_0Weights{});
+    case Format::kQ4_0:
+      return body(Q4_0Weights{});
+    case Format::kIq4Nl:
+      return body(Iq4NlWeights{});
+    case Format::kMxfp4:
+      return body(Mxfp4Weights{});
+    case Format::kIq4Xs:
+      return body(Iq4XsWeights{});
+    case Format::kQ3K:
+      return body(Q3KWeights{});
+    case Format::kQ4K:
+      return body(Q4KWeights{});
+    case Format::kQ5K:
+      return body(Q5KWeights{});
+    case Format::kQ6K:
+      return body(Q6KWeights{});
     case Format::kRotatedInt8:  // these are read a whole group at a time, by linear/wide/
     case Format::kRotatedInt4:
       return;

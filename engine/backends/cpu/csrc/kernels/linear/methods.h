@@ -11,6 +11,7 @@
 #include "grouped.h"
 #include "tile_methods.h"
 #include "wide/product.h"
+#include "widened_codes.h"
 
 namespace kvrelay::KVRELAY_BUILD {
 
@@ -93,20 +94,20 @@ struct Bf16Method : Bf16Inputs {
   }
 };
 
-template <int bits>
+template <class Weights>
 struct GroupedMethod {
   static constexpr bool kTakesFloats = false;
   static long stride(long inputs) {
     return ceil_div(inputs, kGroup) * sizeof(InputGroup) / sizeof(float);
   }
   static void prepare(const Weight& weight, const float* x, float* to) {
-    quantize_row(x, weight.inputs, reinterpret_cast<InputGroup*>(to));
+    quantize_row<Weights>(x, weight.inputs, reinterpret_cast<InputGroup*>(to));
   }
   static void multiply(Block& block) {
     const Rows x = block.x;
     for (long s = block.strips.begin; s < block.strips.end; s++) {
-      multiply_integers<bits>(reinterpret_cast<const InputGroup*>(x.data), x.count,
-                              ceil_div(x.width, kGroup), block.weights(s), block.sums(s));
+      multiply_integers<Weights>(reinterpret_cast<const InputGroup*>(x.data), x.count,
+                                 ceil_div(x.width, kGroup), block.weights(s), block.sums(s));
     }
   }
 };
@@ -132,9 +133,26 @@ constexpr auto methods_for(Weights) {
 // Integer tiles would have to be stored and scaled after every group, half a tile deep.
 template <int bits>
 constexpr auto methods_for(QuantizedWeights<bits>) {
-  using Grouped = ByBlocks<GroupedMethod<bits>>;
+  using Grouped = ByBlocks<GroupedMethod<QuantizedWeights<bits>>>;
   using Widened = ByBlocks<Bf16Method<QuantizedWeights<bits>>>;
   return Methods<Grouped, std::conditional_t<kHasTiles, Widened, Grouped>>{};
+}
+
+// Q8_0 would lose much of its precision in wide groups. Without VNNI, those take only weights whose
+// norms were limited as they were rounded.
+template <Format format, class Codes, int run, bool has_minimums>
+constexpr auto methods_for(BlockWeights<format, Codes, run, has_minimums> weights) {
+  using Weights = decltype(weights);
+  using Grouped = ByBlocks<GroupedMethod<Weights>>;
+  if constexpr (format == Format::kQ8_0) {
+    return Methods<Grouped,
+                   std::conditional_t<kHasTiles, ByBlocks<Bf16Method<Weights>>, Grouped>>{};
+  } else if constexpr (kHasTiles) {
+    return Methods<Grouped, TileMethod<WidenedDot<Weights>>>{};
+  } else {
+    return Methods<Grouped, std::conditional_t<kBytePairsSaturate, Grouped,
+                                               ByBlocks<WidenedMethod<Weights>>>>{};
+  }
 }
 
 template <class Weights, class Streamed = Weights>
