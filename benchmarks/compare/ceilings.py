@@ -15,6 +15,7 @@ from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 # Bits for a weight of the layers and of the output layer, with their scales. They are those of
 # GGUF's Q8_0 and Q4_0, so that a change to one of kvrelay's formats cannot move its ceiling.
 _BITS = {"16-bit": (16, 16), "int8": (8.5, 8.5), "int4": (4.5, 8.5)}
+_BITS |= {"Q8_0": (8.5, 8.5), "Q4_0": (4.5, 6.56), "Q4_K_M": (4.82, 6.56), "IQ4_XS": (4.25, 6.56)}
 
 
 class Ceilings(NamedTuple):

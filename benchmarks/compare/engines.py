@@ -7,14 +7,14 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.compare.suites import INT8_KV
+from benchmarks.compare.suites import GGUF_TYPES, INT8_KV
 from benchmarks.lib.client import kvrelay_server, server
 from benchmarks.lib.contenders import Measure, over_http, worker
 from benchmarks.lib.llama_bench import LlamaBench
 from benchmarks.lib.turns import Contender
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 
-_GGUF_TYPES = {"16-bit": "f16", "int8": "Q8_0", "int4": "Q4_0"}
+_GGUF_TYPES = {"16-bit": "f16", "int8": "Q8_0", "int4": "Q4_0"} | {t: t for t in GGUF_TYPES}
 # What `{}` in a peer's path stands for, unless --variant says otherwise.
 DEFAULT_VARIANTS = {
     "llama.cpp": _GGUF_TYPES,
@@ -47,6 +47,7 @@ def add_peer_flags(parser: argparse.ArgumentParser) -> None:
     peers.add_argument("--ik-llama-bench", nargs=2, metavar=("PROGRAM", "MODEL-{}.gguf"))
     peers.add_argument("--openvino", nargs=2, metavar=("PYTHON", "FOLDER-{}"))
     peers.add_argument("--vllm", nargs=2, metavar=("PYTHON", "DTYPE"))
+    peers.add_argument("--gguf", metavar="MODEL-{}.gguf", help="what kvrelay serves in `gguf`")
     peers.add_argument("--other-kvrelay", metavar="PROGRAM", help="another checkout's command")
 
 
@@ -67,12 +68,17 @@ class Engines:
         return bool(self._peer_flags.get(engine, True))
 
     def weights_path(self, instance: Instance) -> str | None:
-        """Returns a peer's own file or folder, or None if it reads the checkpoint."""
+        """Returns an engine's own file or folder, or None if it reads the checkpoint."""
         engine, variant = instance.contender
-        if engine not in DEFAULT_VARIANTS:
+        model = Path(instance.model).name
+        if engine in DEFAULT_VARIANTS:
+            _, pattern = self._peer_flags[engine]
+            return str(pattern.format(variant.split()[0], model=model))
+        if instance.weights not in GGUF_TYPES:
             return None
-        _, pattern = self._peer_flags[engine]
-        return str(pattern.format(variant.split()[0], model=Path(instance.model).name))
+        if not self._args.gguf:
+            raise ValueError("these rows need --gguf")
+        return str(self._args.gguf.format(instance.weights, model=model))
 
     def get(self, instance: Instance) -> Measure:
         """Starts the instance, unless it is running."""
@@ -90,6 +96,8 @@ class Engines:
     def _start(self, instance: Instance) -> AbstractContextManager[Measure]:
         engine, variant = instance.contender
         if path := self.weights_path(instance):
+            if engine in _KVRELAY_FLAGS:
+                return over_http(kvrelay_server(path, *_KVRELAY_FLAGS[engine]))
             program, _ = self._peer_flags[engine]
             if engine == "openvino":
                 return worker(program, "on_openvino.py", path)

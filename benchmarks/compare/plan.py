@@ -21,7 +21,7 @@ class PlannedRow(NamedTuple):
 
 def add_row_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("suite", choices=SUITES)
-    parser.add_argument("--model", help="default: SmolLM2's 1.7B for `table`, and else its 135M")
+    parser.add_argument("--model", help="default: SmolLM2's 1.7B for `table` and `gguf`, else 135M")
     parser.add_argument("--small-model", default=report.SMOLLM2, help="for some rows of `table`")
     parser.add_argument("--runs", type=int, default=3, help="turns of each engine in a row")
     rows = parser.add_argument_group(

@@ -6,6 +6,7 @@ from benchmarks.lib import report
 from benchmarks.lib.contenders import Work
 
 INT8_KV = "int8 KV"
+GGUF_TYPES = ("Q8_0", "Q4_0", "Q4_K_M", "IQ4_XS")  # as weights, all engines read the same file
 _NATIVE_PEERS = ("openvino", "llama.cpp", "ik_llama.cpp")
 _ALL_PEERS = ("transformers", *_NATIVE_PEERS, "vllm")
 
@@ -46,8 +47,14 @@ _AGAINST_ANOTHER_CHECKOUT = [
     for weights in ("int4", "int8", "16-bit")
     for context, streams, steps in ((1024, 0, 0), (128, 1, 0), (32, 16, 40))
 ]
+_ON_ONE_GGUF = [
+    Row(Work(context, streams, weights, steps), ("llama.cpp", "ik_llama.cpp"), target)
+    for weights in GGUF_TYPES
+    for context, streams, steps, target in ((1024, 0, 0, 1.3), (32, 1, 48, 1), (16, 16, 24, 1.5))
+]
 
 SUITES = {
+    "gguf": Suite(_ON_ONE_GGUF, report.SMOLLM2_LARGE),
     "table": Suite(_TABLE, report.SMOLLM2_LARGE),
     "checkouts": Suite(_AGAINST_ANOTHER_CHECKOUT),
     "transformers": Suite(

@@ -21,6 +21,9 @@ from benchmarks.lib import report
 from benchmarks.lib.contenders import compute_threads
 from benchmarks.perplexity.baseline import LOGPROB_RANGE, Baseline, write_baseline
 from benchmarks.perplexity.scoring import PIECE, Storage, in_float32, through_prefill_node
+from engine.backends.cpu.packed_model import PackedModel
+from engine.loading.opened_model import OpenedModel
+from engine.settings import EngineSettings
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 
 STORAGES = {
@@ -68,6 +71,13 @@ def gguf_figures(program: str, gguf: str, baseline: Path) -> dict[str, float]:
     }
 
 
+def memory_to_file(gguf: str) -> float:
+    """Returns the size of a CPU node's packed weights, divided by that of their files."""
+    model = OpenedModel.of(EngineSettings(model=gguf))
+    packed = PackedModel(model.program, model.source, model.precision.on_cpu())
+    return packed.bytes / sum(path.stat().st_size for path in model.checkpoint.weight_paths())
+
+
 def cut_text(text: Path, folder: Path, most: int) -> list[list[int]]:
     tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text.read_text()).ids
     starts = range(0, len(tokens) - PIECE + 1, PIECE)[:most]
@@ -84,7 +94,11 @@ def parse_arguments() -> argparse.Namespace:
         "--baseline", type=Path, help="keeps the model's float32 logprobs for later runs"
     )
     parser.add_argument(
-        "--llama-perplexity", nargs="+", default=[None], metavar=("PROGRAM", "MODEL.gguf")
+        "--llama-perplexity",
+        nargs="+",
+        default=[None],
+        metavar=("PROGRAM", "MODEL.gguf"),
+        help="scores each file with llama.cpp, and with kvrelay",
     )
     return parser.parse_args()
 
@@ -112,7 +126,10 @@ def main() -> None:
         program, *ggufs = args.llama_perplexity
         for gguf in ggufs:
             row = {"weights": Path(gguf).name} | gguf_figures(program, gguf, path)
-            results.append(report.show(row))
+            results.append(report.show(row | {"engine": "llama.cpp"}))
+            ours = figures(baseline, through_prefill_node(gguf, Storage(), pieces))
+            ours["memory_to_file"] = memory_to_file(gguf)
+            results.append(report.show(row | ours | {"engine": "kvrelay"}))
     report.save("perplexity", results)
 
 
