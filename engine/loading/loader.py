@@ -21,6 +21,7 @@ def load_gpu_model(settings: DeviceSettings, capacity: Capacity) -> LoadedModel:
 
 
 def _load(target: Target) -> LoadedModel:
+    target.model.log_widened(keeps_blocks=isinstance(target, CpuTarget))
     target.check_fit()
     backend = target.load_weights()
     speed = target.calibrate(backend)

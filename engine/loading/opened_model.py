@@ -15,8 +15,11 @@ from engine.models.decoder import LM_HEAD, Decoder
 from engine.settings import EngineSettings
 from engine.weights.disk_cache import DiskCache, default_folder
 from engine.weights.formats.precision import DTYPES, Precision
+from engine.weights.held import held_formats
+from engine.weights.sources.gguf_source import GgufSource
 from engine.weights.sources.scheme import parse_scheme, quantization_at_load
 from engine.weights.sources.source import RandomWeights, Safetensors, Source
+from engine.weights.unfusing import unfuse_mixed
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.checkpoint.task import task_of
 from kvrelay.internal.checkpoint.weight_files import sample_digest
@@ -49,14 +52,23 @@ class OpenedModel:
                 "This model's keys have a bias, which can make --kv-cache-dtype int8 much less "
                 "exact. Compare its answers with and without the flag."
             )
-        source = RandomWeights() if dummy else Safetensors(checkpoint)
+        source = RandomWeights() if dummy else open_source(checkpoint)
         if isinstance(source, Safetensors):
             config = config.with_decoder(_tied_as_stored(config.decoder, source))
         precision = choose_precision(settings, checkpoint, config)
         cache = open_weight_cache(settings)
-        return cls(
-            checkpoint, config, config.record(), source, precision, cache, settings.has_int8_kv
-        )
+        program = config.record()
+        if isinstance(source, GgufSource):
+            source.refuse_unused(program)
+            if settings.tensor_parallel_size == 1:  # ranks divide Q, K and V as one linear
+                program = unfuse_mixed(program, source)
+        return cls(checkpoint, config, program, source, precision, cache, settings.has_int8_kv)
+
+    def log_widened(self, *, keeps_blocks: bool) -> None:
+        """Says what it costs if a GGUF file's types are held in wider formats."""
+        if isinstance(self.source, GgufSource):
+            precision = self.precision.on_cpu() if keeps_blocks else self.precision
+            self.source.log_widened(held_formats(self.program, self.source, precision))
 
     @property
     def cache_spec(self) -> CacheSpec:
@@ -84,6 +96,11 @@ class OpenedModel:
             f"digest {source.stamp()}", 32, lambda: [memoryview(source.digest().encode())]
         )
         return source.digest() if cached is None else bytes(cached).decode()
+
+
+def open_source(checkpoint: Checkpoint) -> Source:
+    gguf = checkpoint.gguf
+    return GgufSource(gguf, checkpoint.config) if gguf else Safetensors(checkpoint)
 
 
 def supported_config(raw: dict[str, Any]) -> ModelConfig:

@@ -89,7 +89,7 @@ def parse_url(text: str) -> str:
 class CommonSettings:
     """What every role takes."""
 
-    model: str = argument("A Hugging Face id or a folder.")
+    model: str = argument("A Hugging Face id, a folder, a GGUF file, or REPO:QUANT.")
     host: str = flag("127.0.0.1", "Address to listen on.")
     revision: str | None = flag(None, "Branch, tag or commit of a Hugging Face model.")
     hf_overrides: str | None = flag(

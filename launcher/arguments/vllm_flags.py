@@ -196,7 +196,7 @@ _AS_STORED = Verdict(False, "a checkpoint's config.json says how it is quantised
 _AT_LOAD = Verdict(
     True, "only int8 and int4 are applied at load. A quantised checkpoint needs no flag"
 )
-_NOT_SAFETENSORS = Verdict(True, "weights are read from Hugging Face's safetensors only")
+_NOT_SAFETENSORS = Verdict(True, "weights are read from safetensors and GGUF only")
 
 # vLLM's values of flags that kvrelay has too, by pattern. None stands for the flag's default.
 VALUES: dict[str, dict[str, str | Verdict | None]] = {
@@ -204,12 +204,12 @@ VALUES: dict[str, dict[str, str | Verdict | None]] = {
     "kv-cache-dtype": {"fp8_e4m3": "fp8"},
     "max-model-len": {"auto|-1": None},
     "load-format": {
-        "(fast)?safetensors|hf|runai_streamer|instanttensor": "auto",
-        "pt|npcache|tensorizer|.*sharded.*|gguf|bitsandbytes|mistral": _NOT_SAFETENSORS,
+        "(fast)?safetensors|gguf|hf|runai_streamer|instanttensor": "auto",
+        "pt|npcache|tensorizer|.*sharded.*|bitsandbytes|mistral": _NOT_SAFETENSORS,
     },
     "quantization": {
         "none": None,
-        "marlin|moe_wna16": _AS_STORED,
+        "marlin|moe_wna16|gguf": _AS_STORED,
         ".+": _AT_LOAD,
     },
     "log-level": {"debug": "debug", "info": "info", "warning|error|critical": "warning"},

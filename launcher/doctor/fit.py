@@ -8,12 +8,15 @@ from collections.abc import Callable, Iterator
 from decode_node.step.model_runner import capacity_for
 from engine.backends.cpu.packing import packed_bytes
 from engine.backends.gpu.backend import workspace_bytes
+from engine.graph.program import Matrix
 from engine.loading.gpu_budget import GpuMemory, plan_gpu_budget
 from engine.loading.kv_budget import KvBudget, plan_budget
-from engine.loading.opened_model import OpenedModel
+from engine.loading.opened_model import OpenedModel, open_source
 from engine.loading.targets.gpu import pool_spec
 from engine.weights.formats.format import WeightFormat
 from engine.weights.formats.precision import Precision
+from engine.weights.held import held_formats
+from engine.weights.unfusing import unfuse_mixed
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 from kvrelay.internal.units import format_size
@@ -58,17 +61,24 @@ def saved_format(model: OpenedModel) -> WeightFormat | None:
     return WeightFormat.INT4 if has_4_bits else WeightFormat.INT8
 
 
+def _formats(model: OpenedModel, precision: Precision) -> dict[Matrix, WeightFormat]:
+    if model.checkpoint.gguf:  # whose header has every tensor's type
+        source = open_source(model.checkpoint)
+        return held_formats(unfuse_mixed(model.program, source), source, precision)
+    saved = saved_format(model)
+    return {
+        m: precision.format_of(m, None if m.sensitive else saved) for m in model.program.matrices
+    }
+
+
 def _rows(
     model: OpenedModel, context: int, plan: Callable[[int], KvBudget], *, on_gpu: bool = False
 ) -> Iterator[Row]:
     dtype = model.precision.dtype
-    saved = saved_format(model)
+    saved = "GGUF" if model.checkpoint.gguf else saved_format(model)
     for quantization in (None, "int8", "int4"):
         precision = Precision(dtype, quantization, rotated=not on_gpu)
-        weights = 0
-        for matrix in model.program.matrices:
-            stored = None if matrix.sensitive else saved
-            weights += packed_bytes(matrix, precision.format_of(matrix, stored))
+        weights = sum(packed_bytes(*each) for each in _formats(model, precision).items())
         try:
             tokens = plan(weights).tokens
         except SetupError:

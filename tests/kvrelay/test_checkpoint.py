@@ -41,6 +41,7 @@ def hub(monkeypatch, tmp_path):
         "ENDPOINT": hub.url,
         "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
         "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_ASSETS_CACHE": str(tmp_path / "assets"),
         "HF_TOKEN_PATH": str(tmp_path / "token"),
         "HF_HUB_OFFLINE": False,
     }
@@ -87,8 +88,8 @@ def test_the_library_reaches_no_server_but_the_mock(hub, monkeypatch):
 @pytest.mark.parametrize(
     ("files", "complaint"),
     [
-        ({"m-Q4_K_M.gguf": b"GGUF"}, "GGUF format.*--quantization int4"),
-        ({"config.json": b"{}", "m.gguf": b"GGUF"}, "GGUF format.*--quantization int4"),
+        ({"m-Q4_K_M.gguf": b"GGUF"}, "holds GGUF files. Name one"),
+        ({"config.json": b"{}", "m.gguf": b"GGUF"}, "holds GGUF files. Name one"),
         (SMALL | {"pytorch_model.bin": b"PK"}, "only pickled weights.*save_pretrained"),
         ({"params.json": b"{}", "consolidated.safetensors": WEIGHTS}, "Hugging Face version"),
         ({"adapter_config.json": b"{}", "adapter_model.safetensors": WEIGHTS}, "adapter.*Merge"),
@@ -113,13 +114,6 @@ def test_the_library_reaches_no_server_but_the_mock(hub, monkeypatch):
 def test_wrong_files_get_their_cause_and_remedy(publish, files, complaint):
     with pytest.raises(SetupError, match=complaint):
         start(publish(files))
-
-
-def test_a_gguf_file_is_known_by_its_name(tmp_path, hub):
-    (tmp_path / "m.gguf").write_bytes(b"GGUF")
-    for model in (str(tmp_path / "m.gguf"), "org/m-GGUF:Q4_K_M", "org/m/m.gguf"):
-        with pytest.raises(SetupError, match="GGUF format"):
-            start(model)
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ class MockHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.repos, self.url = {}, f"http://127.0.0.1:{self.server_port}"
         self.fault = None  # a status for every reply, or "silent"
+        self.sent_bytes = 0  # of files
         self._stopped = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -55,13 +56,22 @@ class _Handler(BaseHTTPRequestHandler):
         authorization = self.headers["Authorization"]
         if repo.startswith("gated/") and authorization != f"Bearer {TOKEN}":
             return self._reply(403 if authorization else 401, error="GatedRepo")
-        return self._reply(200, files[name[0]])
+        content = files[name[0]]
+        if not (wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")):
+            self.server.sent_bytes += len(content) * (self.command == "GET")
+            return self._reply(200, content)
+        first = int(wanted[1])
+        part = content[first : int(wanted[2]) + 1]
+        self.server.sent_bytes += len(part)
+        place = f"bytes {first}-{first + len(part) - 1}/{len(content)}"
+        return self._reply(206, part, more={"Content-Range": place})
 
     do_HEAD = do_CONNECT = do_GET  # with a fault, it can play a proxy
 
-    def _reply(self, status, content=b"", error=None):
+    def _reply(self, status, content=b"", error=None, more=()):
         self.send_response(status)
         headers = {"Content-Length": len(content), "ETag": _etag(content), "X-Repo-Commit": COMMIT}
+        headers.update(more)
         for name, value in (headers | ({"X-Error-Code": error} if error else {})).items():
             self.send_header(name, str(value))
         self.end_headers()

@@ -12,7 +12,7 @@ from engine.graph.program import Table, Vector
 from engine.weights.formats.stored import Floats, Stored
 from engine.weights.sources.layouts import open_weight
 from engine.weights.sources.scheme import Scheme, parse_scheme
-from engine.weights.sources.tensor_files import FLOATS, TensorFiles, mismatch
+from engine.weights.sources.tensor_files import FLOATS, TensorFiles, digest_of, mismatch, stamp_of
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.checkpoint.weight_files import checked_weight_paths
 
@@ -68,16 +68,10 @@ class Safetensors:
         return all(a and b and bytes(a) == bytes(b) for a, b in pairs)
 
     def digest(self) -> str:
-        digest = xxhash.xxh3_128()
-        for tensor in sorted(self._files.values(), key=lambda tensor: tensor.name):
-            digest.update(f"{tensor.name} {tensor.dtype} {list(tensor.shape)}".encode())
-            for chunk in tensor.chunks():
-                digest.update(chunk)
-        return digest.hexdigest()
+        return digest_of(self._files.values())
 
     def stamp(self) -> str:
-        stats = [path.stat() for path in self._paths]
-        return repr([(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats])
+        return stamp_of(self._paths)
 
 
 class RandomWeights:

@@ -5,11 +5,12 @@ was closed, and opening it anew for each tensor would parse a header of megabyte
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -108,6 +109,22 @@ class TensorFiles(dict[str, FileTensor]):
             kind = "floats" if dtypes == FLOATS else " or ".join(map(str, dtypes))
             raise mismatch(tensor, f"{kind} of {list(shape)}")
         return tensor
+
+
+def digest_of(tensors: Iterable[FileTensor]) -> str:
+    """Hashes the tensors' names, types and content, in whichever files they are."""
+    digest = xxhash.xxh3_128()
+    for tensor in sorted(tensors, key=lambda tensor: tensor.name):
+        digest.update(f"{tensor.name} {tensor.dtype} {list(tensor.shape)}".encode())
+        for chunk in tensor.chunks():
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def stamp_of(paths: Iterable[Path]) -> str:
+    """Returns text that changes whenever one of the files may have."""
+    stats = [path.stat() for path in paths]
+    return repr([(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats])
 
 
 def mismatch(tensor: FileTensor, implied: str) -> SetupError:

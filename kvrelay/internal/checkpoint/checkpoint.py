@@ -3,11 +3,12 @@
 import glob
 import hashlib
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kvrelay.internal.checkpoint import model_files
 from kvrelay.internal.checkpoint.model_files import (
@@ -20,6 +21,13 @@ from kvrelay.internal.errors import SetupError
 from kvrelay.internal.paths import user_path
 from kvrelay.internal.settings import CommonSettings
 
+if TYPE_CHECKING:
+    from kvrelay.internal.checkpoint.gguf.file import GgufFile
+
+# OWNER/REPO:QUANT or OWNER/REPO/FILE.gguf, perhaps after the host's name, as Ollama has it.
+_REMOTE_GGUF = re.compile(
+    r"(?:hf\.co/|huggingface\.co/)?(\w[\w.-]*/[\w.-]+)(?::|/(?=.+\.gguf$))(.+)", re.IGNORECASE
+)
 # Keys of config.json that record how it was saved, not what the model computes.
 _INCIDENTAL_KEYS = {"_name_or_path", "transformers_version", "torch_dtype", "dtype", "use_cache"}
 # Is given config.json before any weights are downloaded, and raises if they would be of no use.
@@ -28,7 +36,7 @@ Check = Callable[[dict[str, Any]], object]
 
 @dataclass(frozen=True)
 class Checkpoint:
-    folder: Path
+    folder: Path  # or a GGUF file, which stands for the folder that it was converted from
     overrides: str | None = None  # of config.json, as JSON
 
     @classmethod
@@ -54,19 +62,34 @@ class Checkpoint:
         overrides: str | None = None,
         check: Check | None = None,
     ) -> "Checkpoint":
-        """Opens a folder, or downloads a Hugging Face id. A router passes `weights=False`."""
+        """Opens a folder or a GGUF file, or downloads one. A router passes `weights=False`."""
         path = user_path(model)
         if path.is_dir():
             return cls(path.resolve(), overrides)
-        if model.lower().endswith(".gguf") or "gguf:" in model.lower():  # as in repo-GGUF:Q4_K_M
-            raise model_files.gguf_error(model)
-        if path.exists():
-            raise SetupError(f"{model} is a file. Give the folder that holds config.json.")
+        if path.is_file():
+            # Links are not followed, since a split model's other files are found by their names.
+            return _opened_gguf(cls(path.absolute(), overrides), weights)
+        if remote := _REMOTE_GGUF.fullmatch(model):
+            return _download_gguf(remote[1], remote[2], revision, weights, overrides, check)
+        if model.lower().endswith(".gguf"):
+            raise SetupError(f"The file {model} does not exist.")
         if model.startswith((".", "/", "~")):
             raise SetupError(f"The model folder {model} does not exist.")
         return _download(model, revision, weights, overrides, check)
 
+    @cached_property
+    def gguf(self) -> "GgufFile | None":
+        """The GGUF file's header, if the checkpoint is one."""
+        if not self.folder.is_file():
+            return None
+        # Imported late: other models need neither the `gguf` package nor NumPy here.
+        from kvrelay.internal.checkpoint.gguf.file import GgufFile
+
+        return GgufFile(self.folder)
+
     def read_json(self, name: str, *, required: bool = True) -> dict[str, Any]:
+        if self.gguf and (made := self.gguf.read_json(name)) is not None:
+            return made
         path = self.folder / name
         if not path.exists():
             if required:
@@ -97,6 +120,8 @@ class Checkpoint:
 
         A quantised model often has its original's index by mistake, so a lone file may win.
         """
+        if self.gguf:
+            return self.gguf.paths
         shards = [self.folder / name for name in self.shard_names()]
         lone = self.folder / model_files.lone_weight_file(self.file_names())
         stale = lone.exists() and not any(path.exists() for path in shards)
@@ -122,6 +147,32 @@ class Checkpoint:
 
 def _digest(content: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _opened_gguf(checkpoint: Checkpoint, weights: bool) -> Checkpoint:
+    """Reads the header, and with `weights` checks that the file has all that it lists."""
+    if checkpoint.gguf and weights:
+        checkpoint.gguf.check_whole()
+    return checkpoint
+
+
+def _download_gguf(
+    repo: str,
+    quant: str,
+    revision: str | None,
+    weights: bool,
+    overrides: str | None,
+    check: Check | None,
+) -> Checkpoint:
+    from kvrelay.internal.checkpoint.gguf import remote
+
+    def check_header(path: Path) -> None:
+        config = Checkpoint(path, overrides).config
+        if check:
+            check(config)
+
+    path = remote.find(repo, quant, revision, weights=weights, check=check_header)
+    return _opened_gguf(Checkpoint(path, overrides), weights)
 
 
 def _download(

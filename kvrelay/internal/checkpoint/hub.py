@@ -19,43 +19,52 @@ def download(model: str, revision: str | None, patterns: list[str]) -> Path:
     """
     cached = _cached(model, revision, patterns)
     try:
-        info = _look_up(model, revision)
+        info = look_up(model, revision)
         if cached and _is_up_to_date(cached, info, patterns):
             return cached
         return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
     except Exception as error:  # its HTTP library, and so its errors, differ by release
         if not cached or isinstance(error, errors.RevisionNotFoundError):
-            raise SetupError(_explain(model, revision, error)) from error
-        if not constants.HF_HUB_OFFLINE:
-            log.warning("Using the cached %s, since the Hub failed: %s", model, _reason(error))
+            raise SetupError(explain(model, revision, error)) from error
+        warn_of_cached_copy(model, error)
         return cached
+
+
+def warn_of_cached_copy(model: str, error: Exception) -> None:
+    if not constants.HF_HUB_OFFLINE:
+        log.warning("Using the cached %s, since the Hub failed: %s", model, _reason(error))
 
 
 def list_files(model: str, revision: str | None) -> list[str]:
     """Lists a repository's files, to explain a failure. It is empty if the Hub does not say."""
     try:
-        files = _look_up(model, revision).siblings
+        files = look_up(model, revision).siblings
     except Exception:
         return []
     return [file.rfilename for file in files or ()]
 
 
-def _look_up(model: str, revision: str | None) -> ModelInfo:
+def look_up(model: str, revision: str | None) -> ModelInfo:
     return HfApi().model_info(model, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
 
 
-def _cached(model: str, revision: str | None, patterns: list[str]) -> Path | None:
-    """Returns the cached snapshot, or None if it lacks what is asked for."""
+def snapshot(model: str, revision: str | None, patterns: list[str]) -> Path | None:
+    """Returns the cached snapshot, if there is one. It may lack what is asked for."""
     try:
-        folder = Path(
+        return Path(
             snapshot_download(
                 model, revision=revision, allow_patterns=patterns, local_files_only=True
             )
         )
     except (OSError, ValueError):
         return None
+
+
+def _cached(model: str, revision: str | None, patterns: list[str]) -> Path | None:
+    """Returns the cached snapshot, or None if it lacks what is asked for."""
+    folder = snapshot(model, revision, patterns)
     # Not every release of the library checks that it has the files.
-    return folder if any(any(folder.glob(pattern)) for pattern in patterns) else None
+    return folder if folder and any(any(folder.glob(pattern)) for pattern in patterns) else None
 
 
 def _is_up_to_date(cached: Path, info: ModelInfo, patterns: list[str]) -> bool:
@@ -69,7 +78,7 @@ def _reason(error: Exception) -> str:
     return str(cause).strip().partition("\n")[0].rstrip(".") or type(cause).__name__
 
 
-def _explain(model: str, revision: str | None, error: Exception) -> str:
+def explain(model: str, revision: str | None, error: Exception) -> str:
     cause = error.__cause__ or error
     if any(isinstance(each, errors.GatedRepoError) for each in (error, cause)):
         terms = f"Accept its terms at https://huggingface.co/{model}"

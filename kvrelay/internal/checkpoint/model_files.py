@@ -43,13 +43,6 @@ def missing_file_error(model: str, name: str) -> SetupError:
     return SetupError(f"{model} has no {name}. Is it a Hugging Face model?")
 
 
-def gguf_error(model: str) -> SetupError:
-    return SetupError(
-        f"{model} is in the GGUF format, which is not supported. Give the original model, in "
-        "safetensors, with --quantization int4 or int8, or its AWQ or GPTQ version."
-    )
-
-
 def refuse_other_formats(model: str, names: Collection[str]) -> None:
     """Raises if these file names show why a model lacks the files that are needed."""
     if "adapter_config.json" in names and "config.json" not in names:
@@ -59,8 +52,11 @@ def refuse_other_formats(model: str, names: Collection[str]) -> None:
         )
     if any(fnmatch(name, "*model*.safetensors") for name in names):
         return
-    if any(name.lower().endswith(".gguf") for name in names):
-        raise gguf_error(model)
+    if ggufs := sorted(name for name in names if name.lower().endswith(".gguf")):
+        raise SetupError(
+            f"{model} holds GGUF files. Name one, as {model}/FILE, or on Hugging Face by its "
+            f"quantisation, as OWNER/REPO:Q4_K_M. They are: {', '.join(ggufs)}."
+        )
     if any(fnmatch(name, "consolidated*") for name in names):
         raise SetupError(
             f"{model} has only consolidated weights, in their publisher's own layout. "

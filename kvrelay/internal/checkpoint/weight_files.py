@@ -1,4 +1,4 @@
-"""A checkpoint's safetensors files, as far as they can be known without torch."""
+"""A checkpoint's weight files, as far as they can be known without torch."""
 
 import hashlib
 import json
@@ -41,6 +41,9 @@ def checked_weight_paths(checkpoint: Checkpoint) -> list[Path]:
     """Returns the weight files, or explains what an interrupted or a wrong download has left."""
     folder = checkpoint.folder
     paths = checkpoint.weight_paths()
+    if checkpoint.gguf:
+        checkpoint.gguf.check_whole()
+        return paths
     if missing := [path for path in paths if not path.is_file()]:
         if (folder / WEIGHT_INDEX).exists():
             share = f"{len(missing)} of the {len(paths)} files that {WEIGHT_INDEX} lists"
@@ -71,8 +74,11 @@ def sample_digest(checkpoint: Checkpoint) -> str:
     """Hashes the start of every tensor, however they are split. "" unless all can be read."""
     samples: dict[str, bytes] = {}
     try:
-        for path in checkpoint.weight_paths():
-            samples |= _samples(path)
+        if checkpoint.gguf:
+            checkpoint.gguf.check_whole()
+        for part, path in enumerate(checkpoint.weight_paths()):
+            with path.open("rb") as file:
+                samples |= _samples(file, _entries(checkpoint, part, file))
     except (*_DAMAGE, OSError, SetupError):
         return ""  # a node says what is wrong when it loads them
     digest = hashlib.sha256()
@@ -81,10 +87,16 @@ def sample_digest(checkpoint: Checkpoint) -> str:
     return digest.hexdigest()[:32]
 
 
-def _samples(path: Path) -> dict[str, bytes]:
-    with path.open("rb") as file:
-        samples = {}
-        for name, entry in read_header(file).items():
-            file.seek(entry.start)
-            samples[name] = file.read(min(max(entry.size, 0), _SAMPLE_BYTES))
-        return samples
+def _entries(checkpoint: Checkpoint, part: int, file: BinaryIO) -> dict[str, Entry]:
+    if not checkpoint.gguf:
+        return read_header(file)
+    tensors = checkpoint.gguf.header.tensors.items()
+    return {name: Entry(t.type, t.shape, t.start, t.size) for name, t in tensors if t.part == part}
+
+
+def _samples(file: BinaryIO, entries: dict[str, Entry]) -> dict[str, bytes]:
+    samples = {}
+    for name, entry in entries.items():
+        file.seek(entry.start)
+        samples[name] = file.read(min(max(entry.size, 0), _SAMPLE_BYTES))
+    return samples

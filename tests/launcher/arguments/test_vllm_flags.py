@@ -80,7 +80,7 @@ def test_a_warning_follows_the_log_format():
         ("m --ssl-cert-reqs 2", "--ssl-cert-reqs is refused"),
         ("m --seed 42", "`seed` with each request"),
         ("m -q bitsandbytes", "only int8 and int4"),
-        ("m --load-format gguf", "safetensors only"),
+        ("m --load-format pt", "safetensors and GGUF only"),
         ("m --structured-outputs-config.disable_any_whitespace true", "change the answers"),
         ("m --max-modle-len 1", "--max-modle-len is not a flag of kvrelay or of vLLM. Did you"),
         ("m --max-modle-len 1", "mean --max-model-len?"),

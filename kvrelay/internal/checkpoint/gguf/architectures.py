@@ -1,0 +1,154 @@
+"""The table of llama.cpp's architectures: for each, the family's config.json and tensor names."""
+
+from collections.abc import Callable
+
+from kvrelay.internal.checkpoint.gguf.architecture import (
+    Architecture,
+    Config,
+    Origin,
+    Settings,
+    in_layers,
+)
+from kvrelay.internal.checkpoint.gguf.names import DECODER, PERMUTED, biases, less_one
+
+
+# Mistral and Mixtral are saved as Llama, and without their windows.
+def _llama(file: Settings, common: Config) -> Config:
+    return {"model_type": "mixtral" if "num_local_experts" in common else "llama"} | biases(file)
+
+
+_LLAMA = PERMUTED | in_layers(
+    {
+        "block_sparse_moe.gate": "ffn_gate_inp",
+        "block_sparse_moe.experts.{}.w1": "ffn_gate_exps",
+        "block_sparse_moe.experts.{}.w3": "ffn_up_exps",
+        "block_sparse_moe.experts.{}.w2": "ffn_down_exps",
+    }
+)
+
+
+def _qwen2(file: Settings, common: Config) -> Config:
+    return {"model_type": "qwen2"}
+
+
+def _qwen3(file: Settings, common: Config) -> Config:
+    return {"model_type": "qwen3"} | biases(file)
+
+
+def _qwen3_moe(file: Settings, common: Config) -> Config:
+    return biases(file) | {
+        "model_type": "qwen3_moe",
+        "moe_intermediate_size": file.size("expert_feed_forward_length"),
+        "norm_topk_prob": True,  # the file does not say, and llama.cpp assumes it
+    }
+
+
+def _granite(file: Settings, common: Config) -> Config:
+    return biases(file) | {
+        "model_type": "granitemoe" if "num_local_experts" in common else "granite",
+        "attention_multiplier": file.get("attention.scale") or common["head_dim"] ** -0.5,
+        "embedding_multiplier": file.get("embedding_scale"),
+        "residual_multiplier": file.get("residual_scale"),
+        "logits_scaling": file.get("logit_scale"),
+        # For Granite, llama.cpp takes this key as the switch of RoPE itself.
+        "position_embedding_type": "rope" if file.get("rope.scaling.finetuned", True) else "nope",
+    }
+
+
+_GRANITE = PERMUTED | in_layers(
+    {
+        "block_sparse_moe.router.layer": "ffn_gate_inp",
+        "block_sparse_moe.input_linear": Origin(("ffn_gate_exps", "ffn_up_exps")),
+        "block_sparse_moe.output_linear": "ffn_down_exps",
+    }
+)
+
+
+def _phi3(file: Settings, common: Config) -> Config:
+    positions = common["max_position_embeddings"]
+    trained = file.count("rope.scaling.original_context_length", positions)
+    return {
+        "model_type": "phi3",
+        "original_max_position_embeddings": trained,
+        "sliding_window": file.count("attention.sliding_window", 0) or None,
+    }
+
+
+_PHI3 = DECODER | in_layers({"self_attn.qkv_proj": "attn_qkv"})
+
+
+def _glm4(file: Settings, common: Config) -> Config:
+    return {"model_type": "glm4"} | biases(file)
+
+
+_GLM4 = DECODER | in_layers(
+    {"post_self_attn_layernorm": "post_attention_norm", "post_mlp_layernorm": "post_ffw_norm"}
+)
+
+
+def _chatglm(file: Settings, common: Config) -> Config:
+    bias = any(file.has_tensor(f"blk.0.{name}.bias") for name in ("attn_q", "attn_qkv"))
+    return {"model_type": "glm", "attention_bias": bias}
+
+
+def _part_of_qkv(part: int) -> Callable[[Config], range]:
+    def rows(config: Config) -> range:
+        queries = config["num_attention_heads"] * config["head_dim"]
+        keys = config["num_key_value_heads"] * config["head_dim"]
+        starts = (0, queries, queries + keys, queries + 2 * keys)
+        return range(starts[part], starts[part + 1])
+
+    return rows
+
+
+_FUSED_CHATGLM = DECODER | in_layers(
+    {f"self_attn.{x}_proj": Origin(("attn_qkv",), _part_of_qkv(i)) for i, x in enumerate("qkv")}
+)
+
+
+def _gemma3(file: Settings, common: Config) -> Config:
+    window = file.count("attention.sliding_window", 0)
+    # The file does not give attention's scale. Only the 27B's is not that of its heads' size.
+    is_27b = common["num_hidden_layers"] == 62
+    scalar = (
+        common["hidden_size"] // common["num_attention_heads"] if is_27b else common["head_dim"]
+    )
+    config = {
+        "model_type": "gemma3_text",
+        "query_pre_attn_scalar": scalar,
+        "sliding_window": window or common["max_position_embeddings"],
+        "rope_local_base_freq": file.get("rope.freq_base_swa"),
+    }
+    pattern = file.get("attention.sliding_window_pattern", 6) if window else 1
+    if not isinstance(pattern, list):
+        return config | {"sliding_window_pattern": pattern}
+    kinds = ["sliding_attention" if slides else "full_attention" for slides in pattern]
+    return config | {"layer_types": kinds}
+
+
+_GEMMA3 = DECODER | {"model.norm": less_one("output_norm")}
+_GEMMA3 |= in_layers(
+    {
+        "input_layernorm": less_one("attn_norm"),
+        "self_attn.q_norm": less_one("attn_q_norm"),
+        "self_attn.k_norm": less_one("attn_k_norm"),
+        "post_attention_layernorm": less_one("post_attention_norm"),
+        "pre_feedforward_layernorm": less_one("ffn_norm"),
+        "post_feedforward_layernorm": less_one("post_ffw_norm"),
+    }
+)
+
+ARCHITECTURES = {
+    "llama": Architecture(_llama, _LLAMA),
+    "qwen2": Architecture(_qwen2, DECODER),
+    "qwen3": Architecture(_qwen3, DECODER),
+    "qwen3moe": Architecture(_qwen3_moe, DECODER),
+    "granite": Architecture(_granite, _GRANITE),
+    "granitemoe": Architecture(_granite, _GRANITE),
+    "phi3": Architecture(_phi3, _PHI3),
+    "chatglm": Architecture(_chatglm, DECODER, alternative=_FUSED_CHATGLM),
+    "glm4": Architecture(_glm4, _GLM4),
+    "gemma3": Architecture(
+        _gemma3, _GEMMA3, unused=("v.", "mm.")
+    ),  # Ollama's have the vision tower
+}
