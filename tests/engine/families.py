@@ -122,10 +122,7 @@ CASES = {
     "smollm3": ("smollm3", QWEN_WINDOW | {"no_rope_layers": [1, 0, 1]}),
     "ministral3": ("ministral3", {"head_dim": 32} | rope(YARN, llama_4_scaling_beta=0.5)),
     "mistral3": ("mistral3", {"text_model_type": "mistral", "sliding_window": None}),
-    "gpt_oss": (
-        "gpt_oss",  # large enough weights that some gates are clamped
-        {"num_local_experts": 6, "intermediate_size": 64, "initializer_range": 0.3},
-    ),
+    "gpt_oss": ("gpt_oss", {"num_local_experts": 6, "intermediate_size": 64}),
     "llama4_text": (
         "llama4_text",
         LLAMA4 | {"interleave_moe_layer_step": 2, "use_qk_norm": False, "num_experts_per_tok": 2},

@@ -54,6 +54,8 @@ def save_tiny(folder, model_type, *, seed=0, shard_size="1GB", **config):
         # Norms start as ones and biases as zeros, which would hide a mix-up.
         if tensor.ndim == 1 or name.endswith("_bias"):
             tensor += torch.randn_like(tensor) * 0.2
+        if name.endswith("gate_up_proj_bias"):  # so that gpt-oss clamps some of its gates
+            tensor *= 20
         if name.endswith("A_log"):  # a state would otherwise be forgotten within a few tokens
             tensor.copy_(torch.linspace(-7, 1, len(tensor)))
     model.save_pretrained(folder, max_shard_size=shard_size)

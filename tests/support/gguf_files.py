@@ -7,10 +7,13 @@ import gguf
 import numpy as np
 from safetensors.numpy import load_file
 
+from tests.support.gguf_rules import RULES
+
 Type = gguf.GGMLQuantizationType
 _ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe"}
 _ARCHITECTURES |= {"glm": "chatglm", "gemma3_text": "gemma3"}
-_PERMUTED = ("llama", "granite", "granitemoe")
+_ARCHITECTURES |= {model_type: name for model_type, (name, _) in RULES.items()}
+_PERMUTED = ("llama", "granite", "granitemoe", "smollm3", "mistral3")
 _KEYS = {
     "hidden_size": "embedding_length",
     "num_hidden_layers": "block_count",
@@ -85,9 +88,13 @@ def converted(folder):
         settings |= {"rope.scaling.factor": config["factor"]}
     if "sliding_attention" in ropes:
         settings["rope.freq_base_swa"] = ropes["sliding_attention"]["rope_theta"]
+    saved = {n: t for path in folder.glob("*.safetensors") for n, t in load_file(path).items()}
+    if config["model_type"] in RULES:
+        _, rule = RULES[config["model_type"]]
+        settings |= rule(config, saved)
     metadata = {f"{name}.{key}": value for key, value in settings.items()}
     metadata |= {"general.architecture": name} | _vocabulary(folder)
-    return metadata, _tensors(folder, name, config) | _rope_tensors(config)
+    return metadata, _tensors(saved, name, config) | _rope_tensors(config)
 
 
 def _vocabulary(folder):
@@ -106,8 +113,7 @@ def _vocabulary(folder):
     return metadata | {"tokenizer.chat_template": config["chat_template"]}
 
 
-def _tensors(folder, architecture, config):
-    saved = {n: t for path in folder.glob("*.safetensors") for n, t in load_file(path).items()}
+def _tensors(saved, architecture, config):
     [number] = [key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture]
     names = gguf.get_tensor_name_map(number, config["num_hidden_layers"])
     tensors = {}
@@ -117,7 +123,7 @@ def _tensors(folder, architecture, config):
             tensor = halves.swapaxes(1, 2).reshape(tensor.shape)
         if architecture == "gemma3" and name.endswith("norm.weight"):
             tensor = tensor + 1
-        tensors[names.get_name(name, (".weight", ".bias"))] = tensor
+        tensors[names.get_name(name, (".weight", ".bias", ".scale"))] = tensor
     return tensors
 
 

@@ -77,8 +77,9 @@ class GgufSource:
     def refuse_unused(self, program: Program) -> None:
         """Refuses a file with a tensor that the program leaves out, such as a shared expert."""
         used = {each for name in _names(program) for each in self._locate(name).origin.names}
+        may_be_unused = self._file.unused_prefixes()
         for name in sorted(self._tensors.keys() - used):
-            if not name.startswith(self._file.architecture.unused):
+            if not name.startswith(may_be_unused):
                 raise SetupError(
                     f"{self._name} has the tensor {name}, which is not implemented for its "
                     f"architecture, {self._file.architecture_name}."

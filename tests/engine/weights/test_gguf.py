@@ -20,6 +20,7 @@ from tests.engine.harness import BUILDS, both_methods, make_backend, one_op, ran
 from tests.engine.models.test_models import assert_same, decoded_logits, oracle_logits
 from tests.support.checkpoints import save_tiny
 from tests.support.gguf_files import Type, bare_llama, converted, write_gguf
+from tests.support.gguf_rules import RULES
 
 CPU = Precision("float32").on_cpu()
 GPU = Precision("float32")
@@ -139,7 +140,8 @@ def test_logits_equal_those_of_transformers_on_the_original(tmp_path, name):
 
 def test_every_architecture_has_a_case():
     names = {"llama": "llama", "glm": "chatglm", "gemma3_text": "gemma3", "qwen3_moe": "qwen3moe"}
-    assert {names.get(kind, kind) for kind, _ in FAMILIES.values()} >= ARCHITECTURES.keys()
+    own = {names.get(kind, kind) for kind, _ in FAMILIES.values()}
+    assert own | {name for name, _ in RULES.values()} >= ARCHITECTURES.keys()
 
 
 @pytest.mark.slow

@@ -1,7 +1,7 @@
 """What the table of architectures is written with, and the rules that most of them share."""
 
 import re
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -44,8 +44,9 @@ class Location(NamedTuple):
 class Settings:
     """The metadata of a file's own architecture. `size("block_count")` reads llama.block_count."""
 
-    def __init__(self, header: Header, architecture: str) -> None:
+    def __init__(self, header: Header, architecture: str, varying: Container[str] = ()) -> None:
         self.header = header
+        self._varying = varying
         self._prefix = f"{architecture}."
         shapes = (tensor.shape for tensor in header.tensors.values())
         self._largest = max(len(header.tensors), *map(max, shapes))
@@ -56,13 +57,13 @@ class Settings:
         return float(str(np.float32(value))) if isinstance(value, float) else value
 
     def count(self, key: str, default: int | None = None) -> int:
-        """Returns a whole number, which some files repeat for each layer."""
+        """Returns a whole number, which some files give for each layer: then the largest."""
         value = self.get(key, default)
-        if isinstance(value, list) and len(set(value)) > 1:
+        if isinstance(value, list) and len(set(value)) > 1 and key not in self._varying:
             raise SetupError(
                 f"{self.header.name} has a different {key} in each layer, which is not supported."
             )
-        value = value[0] if value and isinstance(value, list) else value
+        value = max(value) if value and isinstance(value, list) else value
         if type(value) is not int or value < 0:
             self.header.refuse(f"it needs {self._prefix}{key}, as a whole number")
         return value
@@ -73,6 +74,22 @@ class Settings:
         if not 0 < value <= self._largest:
             self.header.refuse(f"its {self._prefix}{key} of {value} does not fit its tensors")
         return value
+
+    @property
+    def layers(self) -> int:
+        """The model's own layers. Any after them predict further tokens (MTP)."""
+        layers = self.size("block_count") - self.count("nextn_predict_layers", 0)
+        if layers < 1:
+            self.header.refuse("all of its layers are for multi-token prediction")
+        return layers
+
+    def by_layer(self, key: str) -> list[int]:
+        """Returns a whole number or a flag for each layer. The file may give one for all."""
+        value = self.get(key)
+        values = value if isinstance(value, list) else [value] * self.layers
+        if len(values) < self.layers or not isinstance(values[0], int):
+            self.header.refuse(f"it needs {self._prefix}{key}, for each of its layers")
+        return values[: self.layers]
 
     def has_tensor(self, name: str) -> bool:
         return name in self.header.tensors
@@ -89,6 +106,9 @@ class Architecture:
     modules: Mapping[str, str | Origin]
     alternative: Mapping[str, str | Origin] | None = None  # for files that lack those
     unused: tuple[str, ...] = ()  # prefixes of tensors that are no part of the language model
+    # Gives more such prefixes, which depend on the config.
+    unused_for: Callable[[Config], Iterable[str]] = lambda config: ()
+    varying: tuple[str, ...] = ()  # keys whose values may differ from layer to layer
 
     def locate(self, name: str, tensors: Container[str]) -> Location | None:
         """Finds a tensor such as model.layers.3.mlp.up_proj.weight among those of a file."""
@@ -131,7 +151,7 @@ def common_config(file: Settings) -> Config:
     head_dim = file.size("attention.key_length", hidden_size // heads)
     config = {
         "hidden_size": hidden_size,
-        "num_hidden_layers": file.size("block_count"),
+        "num_hidden_layers": file.layers,
         "num_attention_heads": heads,
         "num_key_value_heads": file.size("attention.head_count_kv", heads),
         "head_dim": head_dim,

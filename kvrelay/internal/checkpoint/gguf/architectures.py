@@ -9,7 +9,14 @@ from kvrelay.internal.checkpoint.gguf.architecture import (
     Settings,
     in_layers,
 )
-from kvrelay.internal.checkpoint.gguf.names import DECODER, PERMUTED, biases, less_one
+from kvrelay.internal.checkpoint.gguf.families import gemma4, glm4_moe, gpt_oss, llama4, mistral3
+from kvrelay.internal.checkpoint.gguf.names import (
+    DECODER,
+    PERMUTED,
+    biases,
+    less_one,
+    rope_pattern,
+)
 
 
 # Mistral and Mixtral are saved as Llama, and without their windows.
@@ -25,6 +32,10 @@ _LLAMA = PERMUTED | in_layers(
         "block_sparse_moe.experts.{}.w2": "ffn_down_exps",
     }
 )
+
+
+def _smollm3(file: Settings, common: Config) -> Config:
+    return {"model_type": "smollm3", "no_rope_layers": rope_pattern(file)} | biases(file)
 
 
 def _qwen2(file: Settings, common: Config) -> Config:
@@ -140,6 +151,12 @@ _GEMMA3 |= in_layers(
 
 ARCHITECTURES = {
     "llama": Architecture(_llama, _LLAMA),
+    "llama4": llama4.LLAMA4,
+    "smollm3": Architecture(_smollm3, PERMUTED),
+    "mistral3": mistral3.MISTRAL3,
+    "gpt-oss": gpt_oss.GPT_OSS,
+    "gemma4": gemma4.GEMMA4,
+    "glm4moe": glm4_moe.GLM4_MOE,
     "qwen2": Architecture(_qwen2, DECODER),
     "qwen3": Architecture(_qwen3, DECODER),
     "qwen3moe": Architecture(_qwen3_moe, DECODER),

@@ -53,6 +53,19 @@ class GgufFile:
                     f"{path} is cut off, at {size:,} of {whole:,} bytes. Download it again."
                 )
 
+    def unused_prefixes(self) -> tuple[str, ...]:
+        """Returns how the names begin of the tensors that a language model may leave out."""
+        mtp_layers = range(self._settings.layers, self._settings.size("block_count"))
+        return (
+            *self.architecture.unused,
+            *self.architecture.unused_for(self._config()),
+            *(f"blk.{layer}." for layer in mtp_layers),
+        )
+
+    @cached_property
+    def _settings(self) -> Settings:
+        return Settings(self.header, self.architecture_name, self.architecture.varying)
+
     @cached_property
     def _vocabulary(self) -> Vocabulary:
         return Vocabulary(self.header)
@@ -62,9 +75,8 @@ class GgufFile:
         return json.dumps(self._vocabulary.tokenizer())
 
     def _config(self) -> dict[str, Any]:
-        settings = Settings(self.header, self.architecture_name)
-        config = common_config(settings)
-        config |= self.architecture.config(settings, config)
+        config = common_config(self._settings)
+        config |= self.architecture.config(self._settings, config)
         tensors = self.header.tensors
         types = Counter(tensor.type for tensor in tensors.values() if len(tensor.shape) > 1)
         config["vocab_size"] = tensors["token_embd.weight"].shape[0]
@@ -76,6 +88,7 @@ class GgufFile:
         general = Settings(self.header, "general.sampling")
         sampling = {ours: general.get(theirs) for ours, theirs in _SAMPLING_KEYS.items()}
         config = {key: value for key, value in sampling.items() if value is not None}
+        config["suppress_tokens"] = self.header.items("tokenizer.ggml.suppress_tokens", int)
         return config | {"eos_token_id": self._vocabulary.end_token_ids()}
 
 

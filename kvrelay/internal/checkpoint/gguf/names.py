@@ -53,6 +53,40 @@ PERMUTED = DECODER | in_layers(
 )
 
 
+def shared_expert(module: str) -> dict[str, str | Origin]:
+    """Names the MLP that every token passes through, beside a layer's experts."""
+    return in_layers({f"{module}.{n}_proj": f"ffn_{n}_shexp" for n in ("gate", "up", "down")})
+
+
+def fused_experts(module: str, size: str = "moe_intermediate_size") -> dict[str, str | Origin]:
+    """Names experts whose gates and ups are one tensor. `size` is the key of either's rows."""
+
+    def half(index: int) -> Origin:
+        def rows(config: Config) -> range:
+            return range(index * config[size], (index + 1) * config[size])
+
+        return Origin(("ffn_gate_up_exps",), rows)
+
+    return in_layers({f"{module}.{{}}.gate_proj": half(0), f"{module}.{{}}.up_proj": half(1)})
+
+
+def layer_types(file: Settings, period: int) -> list[str]:
+    """Says which layers have a window. Unless the file says, all but each `period`th do."""
+    key = "attention.sliding_window_pattern"
+    if isinstance(file.get(key), list):
+        slides = file.by_layer(key)
+    else:
+        period = file.count(key, period)
+        slides = [not period or (layer + 1) % period > 0 for layer in range(file.layers)]
+    return ["sliding_attention" if each else "full_attention" for each in slides]
+
+
+def rope_pattern(file: Settings) -> list[int] | None:
+    """Returns a 1 for each layer that has RoPE, or None if the file leaves that to the family."""
+    key = "attention.rope_pattern"
+    return None if file.get(key) is None else list(map(int, file.by_layer(key)))
+
+
 def biases(file: Settings) -> Config:
     """Returns the settings that only the presence of tensors shows."""
     return {

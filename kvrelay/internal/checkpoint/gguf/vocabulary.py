@@ -20,7 +20,7 @@ _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 _END_TOKENS = {
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>"),
     *("<|end|>", "<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>", "<|observation|>"),
-    *("<|return|>", "<|call|>"),
+    *("<|return|>", "<|call|>", "<|eom|>"),
 }
 
 
@@ -53,7 +53,7 @@ def _by_case(digits: str, ending: str = "") -> tuple[str]:
 _ONE_DIGIT = r"\p{N}"
 _THREE_DIGITS = r"\p{N}{1,3}"
 _SPLITTINGS = {
-    "gpt-2 olmo exaone4": _Splitting((_GPT2,)),
+    "gpt-2 olmo exaone4 granite-docling": _Splitting((_GPT2,)),
     "smollm starcoder refact command-r exaone minerva-7b": _Splitting((_ONE_DIGIT, _GPT2)),
     "llama-bpe llama3 llama-v3 falcon3 lfm2": _Splitting(_by_letters(_THREE_DIGITS), True, True),
     "dbrx smaug-bpe chatglm-bpe": _Splitting(_by_letters(_THREE_DIGITS)),

@@ -1,0 +1,1 @@
+"""The architectures that take a file each, since llama.cpp spells much of them in its own way."""
