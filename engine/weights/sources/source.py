@@ -12,7 +12,7 @@ from engine.graph.program import Table, Vector
 from engine.weights.formats.stored import Floats, Stored
 from engine.weights.sources.layouts import open_weight
 from engine.weights.sources.scheme import Scheme, parse_scheme
-from engine.weights.sources.stacks import StackedExpert, stack_slice
+from engine.weights.sources.stacks import StackedExpert, open_slice
 from engine.weights.sources.tensor_files import TensorFiles, digest_of, stamp_of
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.checkpoint.weight_files import checked_weight_paths
@@ -60,10 +60,10 @@ class Safetensors:
 
     def open(self, name: str, shape: tuple[int, int], index: int | None = None) -> Stored:
         if stacked := StackedExpert.find(self._files, name):
-            return stacked.weight(*shape)
+            return stacked.weight(*shape, self.scheme)
         if index is None:
             return open_weight(self._files, self.scheme, name, shape)
-        return Floats(stack_slice(self._files[name], index, shape).rows)
+        return open_slice(self._files, self.scheme, name, index, shape)
 
     def has(self, name: str) -> bool:
         return name in self._files

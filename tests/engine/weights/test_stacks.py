@@ -1,17 +1,24 @@
 """Checkpoints that stack a layer's experts. The families' tests cover the published floats."""
 
+import shutil
+
 import pytest
 import torch
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from engine.graph.program import Matrix
+from engine.weights.formats.format import WeightFormat
 from engine.weights.formats.precision import Precision
 from engine.weights.held import read_rounded
 from kvrelay.internal.errors import SetupError
-from tests.engine.harness import randn
+from tests.engine.families import CASES
+from tests.engine.harness import randn, slow_but
+from tests.engine.weights.quantized import edit_config, edit_tensors
+from tests.engine.weights.test_quantized import opened
 from tests.engine.weights.test_weights import source_of
+from tests.support.checkpoints import save_tiny
 
-FLOAT32 = Precision("float32")
+FLOAT32 = Precision("float32").on_cpu()
 
 
 def read(source, name, outputs, inputs):
@@ -55,3 +62,32 @@ def test_mxfp4_keeps_the_values_that_transformers_reads(tmp_path):
         ours, format = read(source, f"1.{name}", *values.shape)
         assert format.bits == 4
         assert torch.equal(ours, values)
+
+
+IN_FP8 = ["gemma4", "granite_hybrid", "qwen3_5_moe", "qwen3_next", "mistral3", "glm4_moe"]
+
+
+@pytest.mark.parametrize("name", slow_but(IN_FP8, IN_FP8[:2]))
+def test_a_family_in_fp8_has_the_values_of_its_floats(tmp_path, name):
+    """Stacks have a scale for each output, and modules one in all, as Ministral 3's have."""
+    model_type, config = CASES[name]
+    floats = save_tiny(tmp_path / "floats", model_type, vocab_size=301, **config)
+    packed = shutil.copytree(floats, tmp_path / "packed")
+    rounded = {}
+
+    def quantize(tensors):
+        for key, tensor in list(tensors.items()):
+            if "layers" in key and tensor.ndim > 1 and "conv" not in key and "bias" not in key:
+                largest = tensor.abs().amax(-1, True) if tensor.ndim == 3 else tensor.abs().max()
+                tensors[key] = (tensor / largest * 448).to(torch.float8_e4m3fn)
+                tensors[f"{key}_scale_inv"] = scale = largest / 448
+                rounded[key] = tensors[key].float() * scale
+
+    edit_tensors(packed, quantize)
+    edit_config(packed, quantization_config={"quant_method": "fp8", "weight_block_size": None})
+    edit_tensors(floats, lambda tensors: tensors.update(rounded))
+    program, source = opened(packed)
+    _, expected = opened(floats)
+    for matrix in program.matrices:
+        ours, theirs = (read_rounded(s, matrix, WeightFormat.FLOAT32) for s in (source, expected))
+        assert torch.equal(ours, theirs)
