@@ -136,7 +136,9 @@ def _yarn(rope: ConfigFile, base: _Unscaled) -> tuple[Tensor, float]:
         magnitude = (1 + growth * above) / (1 + growth * below)
     # transformers ignores this one. DeepSeek-R1-0528-Qwen3 cancels the sharpening with it.
     magnitude *= rope.number("attn_factor", 1)
-    scaled = torch.lerp(base.frequencies, base.frequencies / factor, slowed)
+    # Rounded as in transformers, since positions multiply even the last bit of a frequency.
+    kept = 1 - slowed
+    scaled = base.frequencies / factor * (1 - kept) + base.frequencies * kept
     return scaled, rope.number("attention_factor", magnitude)
 
 

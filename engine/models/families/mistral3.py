@@ -21,7 +21,6 @@ _ORIGINAL = "original_max_position_embeddings"
 _GROWTH = "llama_4_scaling_beta"
 _DEFAULT_ROPE = {
     "rope_type": "yarn",
-    "rope_theta": 1e6,
     "factor": 16,
     "mscale": 1,
     "mscale_all_dim": 1,
@@ -43,7 +42,7 @@ class Ministral3Attention(Attention):
 
 def ministral3(file: ConfigFile) -> ModelConfig:
     file.defaults(num_key_value_heads=8, head_dim=128, rms_norm_eps=1e-5)
-    file.defaults(rope_parameters=_DEFAULT_ROPE)
+    file.defaults(rope_theta=1e6, rope_parameters=_DEFAULT_ROPE)
     rope = rope_parameters(file)
     own = ConfigFile(dict(rope), "The RoPE section of config.json")
     rope.pop(_GROWTH, None)

@@ -22,6 +22,7 @@ SIZES = {
     "num_attention_heads": 32,
 }
 MULTIMODAL = ("gemma3", "gemma4", "gemma4_unified", "llama4", "mistral3")
+NO_DEFAULTS = (*MULTIMODAL, "granitemoehybrid")  # whose default has no attention at all
 FACTORS = {"short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
 
 
@@ -37,7 +38,8 @@ def as_transformers_saves(raw):
 @pytest.mark.parametrize(
     ("model_type", "config"),
     [
-        *((model_type, {}) for model_type in ARCHITECTURES if model_type not in MULTIMODAL),
+        *((model_type, {}) for model_type in ARCHITECTURES if model_type not in NO_DEFAULTS),
+        ("granitemoehybrid", {"layer_types": ["mamba", "attention"] * 15}),
         ("llama", {"rope_theta": 5e5, "rope_scaling": LLAMA3 | {ORIGINAL: 64}}),
         ("llama", {"rope_scaling": {"type": "linear", "factor": 2.0}, "torch_dtype": "float16"}),
         ("mistral", {"sliding_window": None}),
@@ -52,6 +54,7 @@ def as_transformers_saves(raw):
         ("gemma4_text", {"attention_k_eq_v": True, "num_global_key_value_heads": 2}),
         ("gemma4_text", {"global_head_dim": 128, "num_global_key_value_heads": 2}),
         ("gpt_oss", {"rope_theta": 150_000, "rope_scaling": YARN, "experts_per_token": 4}),
+        ("ministral3", {"rope_theta": 1e8, "rope_scaling": YARN}),
         ("llama4_text", {"no_rope_layers": [], "attention_chunk_size": None}),
         ("smollm3", {"use_sliding_window": True, "sliding_window": 64}),
     ],
