@@ -45,7 +45,7 @@ def validate(
         fork_points=fork_points(token_ids, model.eos_token_ids, model.tokenizer.token_bytes),
         prompt_text=prompt if isinstance(prompt, str) and len(token_ids) == len(whole) else None,
         continues_prompt=not isinstance(prompt, Chat) or prompt.continue_final_message,
-        sampling=_sampling(options, model.sampling),
+        sampling=_sampling(options, model),
         max_tokens=max_tokens,
         stop_token_ids=eos.union(options.stop_token_ids),
         salt=arrival.salt(options.cache_salt),
@@ -93,10 +93,11 @@ def as_choice(request: ValidRequest, choice: int, index: int) -> ValidRequest:
     return replace(request, arrival=arrival, sampling=sampling)
 
 
-def _sampling(options: Options, defaults: SamplingOptions) -> Sampling:
+def _sampling(options: Options, model: Model) -> Sampling:
     """Fills in the model's defaults, clamps the values for the nodes, and fixes the seed."""
     named = options.model_fields_set & SamplingOptions.model_fields.keys()
-    chosen = defaults.model_copy(update={name: getattr(options, name) for name in named})
+    chosen = model.sampling.model_copy(update={name: getattr(options, name) for name in named})
+    biases = dict.fromkeys(model.suppressed_token_ids, -_LARGEST_BIAS) | options.logit_bias
     seed = options.seed
     return Sampling(
         temperature=chosen.temperature if chosen.temperature >= _SAMPLING_EPS else 0,
@@ -108,7 +109,7 @@ def _sampling(options: Options, defaults: SamplingOptions) -> Sampling:
         repetition_penalty=chosen.repetition_penalty,
         logit_bias={
             token_id: min(max(bias, -_LARGEST_BIAS), _LARGEST_BIAS)
-            for token_id, bias in options.logit_bias.items()
+            for token_id, bias in biases.items()
         },
         seed=secrets.randbits(64) if seed is None or seed == _ANY_SEED else seed % 2**64,
     )

@@ -26,6 +26,14 @@ def sampling_overrides(settings: RouterSettings) -> Json:
     return dict(overrides)
 
 
+def suppressed_token_ids(checkpoint: Checkpoint, vocab_size: int) -> frozenset[int]:
+    """Returns the tokens that the model must not write, such as Gemma 4 12B's `<audio|>`."""
+    listed = checkpoint.read_json(_FILE, required=False).get("suppress_tokens") or []
+    if type(listed) is not list or any(type(each) is not int for each in listed):
+        raise SetupError(f"{_FILE} needs suppress_tokens, as a list of token ids.")
+    return frozenset(each for each in listed if 0 <= each < vocab_size)
+
+
 def sampling_defaults(checkpoint: Checkpoint, settings: RouterSettings) -> SamplingOptions:
     overrides = sampling_overrides(settings)
     match settings.generation_config:

@@ -15,7 +15,7 @@ from router.model.control_tokens import SEAM, ControlTokens
 from router.model.dialect import Dialect, read_back
 from router.model.encoder import Encoder
 from router.model.long_text import decode_in_slices
-from router.model.sampling_defaults import sampling_defaults
+from router.model.sampling_defaults import sampling_defaults, suppressed_token_ids
 from router.model.template import ChatTemplate
 from router.model.tokenizer import Tokenizer
 from router.requests.chat import Chat
@@ -46,6 +46,7 @@ class Model:
     sampling: SamplingOptions
     vocab_size: int
     eos_token_ids: frozenset[int]
+    suppressed_token_ids: frozenset[int]
     max_positions: int | None
     encoder: Encoder | None  # None if it generates
 
@@ -80,6 +81,7 @@ class Model:
             sampling=sampling_defaults(checkpoint, settings),
             vocab_size=grammars.vocab_size,
             eos_token_ids=grammars.eos_token_ids,
+            suppressed_token_ids=suppressed_token_ids(checkpoint, grammars.vocab_size),
             max_positions=spec.max_tokens if spec else text_model(checkpoint.config).context_limit,
             encoder=Encoder(spec, checkpoint, tokenizer, settings) if spec else None,
         )

@@ -27,6 +27,14 @@ async def test_every_sampling_option_reaches_the_node(rig, node):
     assert (request.min_tokens, request.stop_token_ids) == (3, [EOS, 9])
 
 
+async def test_suppressed_tokens_are_ruled_out_unless_a_request_biases_them(rig):
+    rig.change_model(suppressed_token_ids=frozenset({7, 8}))
+    node = await rig.add("decode")
+    await rig.start()
+    await rig.complete(logit_bias={"8": 1, "9": 2})
+    assert dict(node.calls[0].request.sampling.logit_bias) == {7: -100, 8: 1, 9: 2}
+
+
 async def test_an_explicit_value_beats_the_models_default_and_null_does_not(rig):
     rig.change_model(sampling=SamplingOptions(temperature=0.5, top_k=20, repetition_penalty=1.25))
     node = await rig.add("decode")

@@ -255,6 +255,13 @@ def test_eos_ids_come_from_every_file(load_variant):
     assert model.eos_token_ids == {2, 7, 8, 9}
 
 
+def test_suppressed_tokens_come_from_the_generation_config(load_variant):
+    model = load_variant(generation_config={"suppress_tokens": [7, 8, 10**9]})
+    assert model.suppressed_token_ids == {7, 8}
+    with pytest.raises(SetupError, match="suppress_tokens, as a list"):
+        load_variant(generation_config={"suppress_tokens": "<audio|>"})
+
+
 def test_sampling_defaults_come_from_the_model_and_then_the_flags(load_variant):
     def defaults(saved, **flags):
         model = load_variant(flags=flags, generation_config=saved)
