@@ -17,7 +17,7 @@ from engine.speed import flops
 from engine.weights.formats.precision import DTYPES, Precision
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 from kvrelay.internal.units import format_seconds
-from launcher.doctor.fit import saved_format
+from launcher.doctor.formats import busiest_format
 from launcher.doctor.report import Row
 from router.mesh.routing.estimate import HANDOVER_SECONDS
 
@@ -32,10 +32,9 @@ _TIMED_SECONDS = 0.5
 def prefill_seconds(kernels: KernelSet, model: OpenedModel, context: int) -> float:
     decoder = model.config.decoder
     heads = decoder.attentions[0]
-    saved = saved_format(model)
     on_cpu = kernels.memory.type == "cpu"
-    quantization = model.precision.quantization or saved
-    precision = Precision(model.precision.dtype, quantization, rotated=on_cpu and not saved)
+    precision = model.precision.on_cpu() if on_cpu else model.precision
+    precision = precision.holding(busiest_format(model, precision))
     rows, width, past = _CPU_SAMPLE if on_cpu else _GPU_SAMPLE
     rows = min(rows, context)
     width = min(width, decoder.hidden_size)

@@ -1,25 +1,20 @@
 """What of a model fits in memory, by the nodes' own rules. It needs no weights."""
 
 import dataclasses
-import json
-import re
 from collections.abc import Callable, Iterator
 
 from decode_node.step.model_runner import capacity_for
 from engine.backends.cpu.packing import packed_bytes
 from engine.backends.gpu.backend import workspace_bytes
-from engine.graph.program import Matrix
 from engine.loading.gpu_budget import GpuMemory, plan_gpu_budget
 from engine.loading.kv_budget import KvBudget, plan_budget
-from engine.loading.opened_model import OpenedModel, open_source
+from engine.loading.opened_model import OpenedModel
 from engine.loading.targets.gpu import pool_spec
-from engine.weights.formats.format import WeightFormat
 from engine.weights.formats.precision import Precision
-from engine.weights.held import held_formats
-from engine.weights.unfusing import unfuse_mixed
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 from kvrelay.internal.units import format_size
+from launcher.doctor.formats import estimated_formats, saved_format
 from launcher.doctor.report import Row
 from launcher.doctor.settings import DoctorSettings
 from launcher.placement.nodes import MeshPlacement
@@ -53,24 +48,6 @@ def fit_on_gpu(
     )
 
 
-def saved_format(model: OpenedModel) -> WeightFormat | None:
-    """What a quantised checkpoint's layers are held in, as far as its config.json tells."""
-    if not (options := model.checkpoint.config.get("quantization_config")):
-        return None
-    has_4_bits = re.search(r'"awq"|bits?": 4\b', json.dumps(options).lower())
-    return WeightFormat.INT4 if has_4_bits else WeightFormat.INT8
-
-
-def _formats(model: OpenedModel, precision: Precision) -> dict[Matrix, WeightFormat]:
-    if model.checkpoint.gguf:  # whose header has every tensor's type
-        source = open_source(model.checkpoint)
-        return held_formats(unfuse_mixed(model.program, source), source, precision)
-    saved = saved_format(model)
-    return {
-        m: precision.format_of(m, None if m.sensitive else saved) for m in model.program.matrices
-    }
-
-
 def _rows(
     model: OpenedModel, context: int, plan: Callable[[int], KvBudget], *, on_gpu: bool = False
 ) -> Iterator[Row]:
@@ -78,7 +55,7 @@ def _rows(
     saved = "GGUF" if model.checkpoint.gguf else saved_format(model)
     for quantization in (None, "int8", "int4"):
         precision = Precision(dtype, quantization, rotated=not on_gpu)
-        weights = sum(packed_bytes(*each) for each in _formats(model, precision).items())
+        weights = sum(packed_bytes(*each) for each in estimated_formats(model, precision).items())
         try:
             tokens = plan(weights).tokens
         except SetupError:

@@ -22,6 +22,7 @@ from engine.loading.gpu_budget import GpuMemory
 from engine.loading.opened_model import OpenedModel
 from launcher.doctor import first_token, gpus
 from launcher.doctor.fit import fit_on_cpu, fit_on_gpu
+from launcher.doctor.formats import busiest_format, estimated_formats
 from launcher.doctor.gpus import describe_gpus
 from launcher.doctor.host import describe_cpu
 from launcher.doctor.kernels import report_kernels
@@ -194,6 +195,32 @@ def test_int8_kv_is_counted_on_decode_nodes_alone(tmp_path):
     folder = config_only(tmp_path)
     assert room().endswith("12 such prompts")
     assert room(kv_cache_dtype="int8") == f"{room()}, or 24 on a decode node"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"quant_method": "awq", "modules_to_not_convert": ["self_attn", "mlp.gate"]},
+        {"quant_method": "awq", "modules_to_not_convert": ["model.layers.*.self_attn."]},
+        {"quant_method": "gptq", "bits": 4, "dynamic": {"-:.*attn.*": {}}},
+        {"quant_method": "gptq", "bits": 4, "ignore": ["re:.*[qkvo]_proj", "re:("]},
+    ],
+)
+def test_modules_that_a_checkpoint_left_as_floats_are_counted_so(tmp_path, options):
+    _, model = opened(config_only(tmp_path, quantization_config=options))
+    for matrix, format in estimated_formats(model, model.precision).items():
+        assert format == ("int4" if ".mlp." in matrix.parts[0][0] else "bfloat16")
+
+
+def test_only_the_experts_of_gpt_oss_are_counted_as_mxfp4(tmp_path):
+    config = {"model_type": "gpt_oss", "num_local_experts": 4, "num_hidden_layers": 2}
+    _, model = opened(
+        config_only(tmp_path, **config, quantization_config={"quant_method": "mxfp4"})
+    )
+    precision = model.precision.on_cpu()
+    for matrix, format in estimated_formats(model, precision).items():
+        assert format == ("mxfp4" if ".experts." in matrix.parts[0][0] else "bfloat16")
+    assert busiest_format(model, precision) == "mxfp4"
 
 
 def test_a_prompts_time_is_its_arithmetic_at_the_timed_rates(tmp_path, monkeypatch):
