@@ -19,7 +19,8 @@ def measure(planned: PlannedRow, engines: Engines) -> Result:
     ceilings = Ceilings.measure()  # for each row, since a shared machine drifts
     result: Result = {"row": planned.name}
     result |= compare(row.work, row.ours, contenders, planned.turns)
-    checkpoint = Checkpoint.find(planned.model, weights=False)
+    own_file = engines.weights_path(planned.instances[0])
+    checkpoint = Checkpoint.find(own_file or planned.model, weights=False)
     ceiling = ceilings.tokens_per_second(checkpoint, row.work, int8_kv=row.ours == INT8_KV)
     result["target"] = row.target
     result["target_share"] = row.target_share

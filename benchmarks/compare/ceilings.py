@@ -3,12 +3,16 @@
 import functools
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from benchmarks.lib.contenders import Work
 from engine.graph.ops import cost_of
-from engine.graph.program import Matrix, Program
+from engine.graph.program import Instruction, Matrix, Program
+from engine.kv.spec import CacheSpec
 from engine.models import record_model
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 
@@ -35,27 +39,26 @@ class Ceilings(NamedTuple):
     ) -> float:
         """Counts linears at the rate of the weights' type, and attention at that of floats."""
         _, program = record_model(checkpoint.config)
-        shares = _shares(program)
-        head = next(matrix for matrix in shares if matrix.sensitive)
+        ops = program.instructions if work.streams else _prefill_ops(program)
+        shares = _shares(ops)
+        head = next(matrix for matrix in program.matrices if matrix.sensitive)
         layers = [matrix for matrix in shares if not matrix.sensitive]
         rate = self.flops if work.weights == "16-bit" else max(self.int8_ops, self.flops)
         layer_seconds = sum(2 * m.outputs * m.inputs * shares[m] for m in layers) / rate
-        pair_seconds = sum(cost_of(each).pair_flops for each in program.instructions) / self.flops
         if not work.streams:
-            return 1 / (layer_seconds + pair_seconds * work.context / 2)
+            return 1 / (layer_seconds + _mixing_flops(ops, work.context / 2) / self.flops)
 
         context = work.context + work.new_tokens / 2
         head_weights = head.outputs * head.inputs
-        token_seconds = layer_seconds + 2 * head_weights / rate + pair_seconds * context
+        token_seconds = layer_seconds + 2 * head_weights / rate
+        token_seconds += _mixing_flops(ops, context) / self.flops
         # A matrix is read if any stream uses it, and streams choose their experts at random.
         layer_weights = sum(
             m.outputs * m.inputs * (1 - (1 - shares[m]) ** work.streams) for m in layers
         )
         layer_bits, head_bits = _BITS[work.weights]
         weight_bytes = (layer_weights * layer_bits + head_weights * head_bits) / 8
-        kv_values = (
-            work.streams * context * 2 * program.layers * program.kv_heads * program.head_dim
-        )
+        kv_values = work.streams * _kv_values(program, context)
         read_seconds = (weight_bytes + kv_values * (1 if int8_kv else 2)) / self.read_bytes
         return work.streams / max(read_seconds, work.streams * token_seconds)
 
@@ -70,9 +73,34 @@ def _build_folder() -> tempfile.TemporaryDirectory[str]:
     return folder
 
 
-def _shares(program: Program) -> dict[Matrix, float]:
+def _prefill_ops(program: Program) -> Sequence[Instruction]:
+    """Leaves out the last layers, if they only read the KV of earlier ones."""
+    stored = program.calls("store_kv")
+    attentions = program.calls("attention")
+    if len(attentions) == len(stored):
+        return program.instructions
+    return program.instructions[: program.instructions.index(attentions[len(stored)])]
+
+
+def _mixing_flops(ops: Sequence[Instruction], context: float) -> float:
+    """Counts one token's arithmetic in attention and in recurrences."""
+    costs = map(cost_of, ops)
+    return sum(c.pair_flops * min(c.window or context, context) + c.state_flops for c in costs)
+
+
+def _kv_values(program: Program, context: float) -> float:
+    """Counts the numbers that one token's attention reads."""
+    spec = CacheSpec.of(program, torch.float32)
+    values = 0.0
+    for attention in program.calls("attention"):
+        shape = spec.shape_of(attention.args["layer"])
+        values += 2 * shape.heads * shape.dim * min(attention.args["window"] or context, context)
+    return values
+
+
+def _shares(ops: Sequence[Instruction]) -> dict[Matrix, float]:
     """For each matrix, the share of tokens that use it."""
     shares: dict[Matrix, float] = {}
-    for instruction in program.instructions:
+    for instruction in ops:
         shares |= dict.fromkeys(instruction.matrices, cost_of(instruction).used_share)
     return shares

@@ -52,8 +52,13 @@ _ON_ONE_GGUF = [
     for weights in GGUF_TYPES
     for context, streams, steps, target in ((1024, 0, 0, 1.3), (32, 1, 48, 1), (16, 16, 24, 1.5))
 ]
+_ON_A_RANDOM_GGUF = [
+    Row(Work(4096, 0, "Q4_K_M"), ("llama.cpp", "ik_llama.cpp"), 1.3),
+    Row(Work(32, 1, "Q4_K_M", steps=48), ("llama.cpp", "ik_llama.cpp"), 1),
+]
 
 SUITES = {
+    "families": Suite(_ON_A_RANDOM_GGUF, "qwen3.5-0.8b"),  # a shape of random_gguf.py
     "gguf": Suite(_ON_ONE_GGUF, report.SMOLLM2_LARGE),
     "table": Suite(_TABLE, report.SMOLLM2_LARGE),
     "checkouts": Suite(_AGAINST_ANOTHER_CHECKOUT),
