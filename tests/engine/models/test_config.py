@@ -39,7 +39,7 @@ def as_transformers_saves(raw):
     ("model_type", "config"),
     [
         *((model_type, {}) for model_type in ARCHITECTURES if model_type not in NO_DEFAULTS),
-        ("granitemoehybrid", {"layer_types": ["mamba", "attention"] * 15}),
+        ("granitemoehybrid", {"layer_types": ["mamba", "attention"] * 15, "mamba_n_heads": 16}),
         ("llama", {"rope_theta": 5e5, "rope_scaling": LLAMA3 | {ORIGINAL: 64}}),
         ("llama", {"rope_scaling": {"type": "linear", "factor": 2.0}, "torch_dtype": "float16"}),
         ("mistral", {"sliding_window": None}),
