@@ -13,7 +13,7 @@ Type = gguf.GGMLQuantizationType
 _ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe"}
 _ARCHITECTURES |= {"glm": "chatglm", "gemma3_text": "gemma3"}
 _ARCHITECTURES |= {model_type: name for model_type, (name, _) in RULES.items()}
-_PERMUTED = ("llama", "granite", "granitemoe", "smollm3", "mistral3")
+_PERMUTED = ("llama", "granite", "granitemoe", "granitehybrid", "smollm3", "mistral3")
 _KEYS = {
     "hidden_size": "embedding_length",
     "num_hidden_layers": "block_count",

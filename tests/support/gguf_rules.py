@@ -100,6 +100,78 @@ def _glm4_moe(config, tensors):
     return {key: config[ours] for key, ours in keys.items()}
 
 
+def _as_recurrent(tensors):
+    _rename(tensors, "dt_bias", "dt_proj.bias")
+    for name, tensor in tensors.items():
+        if name.endswith("A_log"):
+            tensors[name] = -np.exp(tensor)
+        if name.endswith("conv1d.weight"):
+            tensors[name] = tensor[:, 0]
+
+
+def _qwen3_next(config, tensors):
+    """It keeps in_proj_qkvz whole, as the first files did."""
+    _as_recurrent(tensors)
+    for name, tensor in tensors.items():
+        if name.endswith("norm.weight") and "linear_attn" not in name:
+            tensors[name] = tensor + 1
+        if "shared_expert_gate" in name:
+            tensors[name] = tensor[0]  # as llama-quantize leaves it
+    heads = config["linear_num_value_heads"]
+    return {
+        "ssm.conv_kernel": config["linear_conv_kernel_dim"],
+        "ssm.state_size": config["linear_key_head_dim"],
+        "ssm.group_count": config["linear_num_key_heads"],
+        "ssm.time_step_rank": heads,
+        "ssm.inner_size": heads * config["linear_value_head_dim"],
+        "full_attention_interval": config["layer_types"].index("full_attention") + 1,
+        "expert_shared_feed_forward_length": config.get("shared_expert_intermediate_size", 0),
+    }
+
+
+def _qwen3_5(config, tensors):
+    """Makes the heads take the key heads in turn."""
+    heads, key_heads = config["linear_num_value_heads"], config["linear_num_key_heads"]
+    values = heads * config["linear_value_head_dim"]
+
+    def tiled(tensor, count):
+        """Reorders the last `count` rows."""
+        first, last = np.split(tensor, [len(tensor) - count])
+        grouped = last.reshape(key_heads, heads // key_heads, -1)
+        return np.concatenate([first, grouped.swapaxes(0, 1).reshape(last.shape)])
+
+    for name, tensor in tensors.items():
+        module = name.partition("linear_attn.")[2].removesuffix(".weight")
+        if module in ("in_proj_qkv", "in_proj_z", "conv1d"):
+            tensors[name] = tiled(tensor, values)
+        elif module in ("in_proj_a", "in_proj_b", "A_log", "dt_bias"):
+            tensors[name] = tiled(tensor, heads)
+        elif module == "out_proj":
+            tensors[name] = tiled(tensor.T, values).T
+    return _qwen3_next(config, tensors) | {"rope.dimension_sections": [11, 11, 10, 0]}
+
+
+def _granite_hybrid(config, tensors):
+    _as_recurrent(tensors)
+    kind = "_shexp" * bool(config["num_local_experts"])
+    for layer, both in _in_gguf(tensors, "shared_mlp.input_linear.weight"):
+        for part, half in zip(("gate", "up"), np.split(both, 2), strict=True):
+            tensors[f"{layer}.ffn_{part}{kind}.weight"] = half
+    for layer, down in _in_gguf(tensors, "shared_mlp.output_linear.weight"):
+        tensors[f"{layer}.ffn_down{kind}.weight"] = down
+    attends = [kind == "attention" for kind in config["layer_types"]]
+    return {
+        "attention.head_count_kv": [config["num_key_value_heads"] * each for each in attends],
+        "expert_shared_feed_forward_length": config["shared_intermediate_size"],
+        "rope.scaling.finetuned": config["position_embedding_type"] == "rope",
+        "ssm.conv_kernel": config["mamba_d_conv"],
+        "ssm.state_size": config["mamba_d_state"],
+        "ssm.group_count": config["mamba_n_groups"],
+        "ssm.time_step_rank": config["mamba_n_heads"],
+        "ssm.inner_size": config["mamba_expand"] * config["hidden_size"],
+    }
+
+
 # By model_type: the architecture, and its function.
 RULES = {
     "gemma4_text": ("gemma4", _gemma4),
@@ -108,4 +180,8 @@ RULES = {
     "smollm3": ("smollm3", _rope_pattern),
     "ministral3": ("mistral3", _ministral3),
     "glm4_moe": ("glm4moe", _glm4_moe),
+    "qwen3_5_text": ("qwen35", _qwen3_5),
+    "qwen3_5_moe_text": ("qwen35moe", _qwen3_5),
+    "qwen3_next": ("qwen3next", _qwen3_next),
+    "granitemoehybrid": ("granitehybrid", _granite_hybrid),
 }

@@ -147,7 +147,8 @@ def qwen3_next(file: ConfigFile) -> ModelConfig:
     moe = _moe(file, *expert_counts(file, 512, 10))
     dense = read_mlp(file)
     mlps = [moe if is_sparse else dense for is_sparse in sparse_layers(file)]
-    return _model(file, replace(_delta_net(file), fused_qkvz=True, fused_ba=True), mlps)
+    fused = file.flag("linear_qkvz_fused", True)  # only a GGUF file's config has this key
+    return _model(file, replace(_delta_net(file), fused_qkvz=fused, fused_ba=True), mlps)
 
 
 def _model(file: ConfigFile, delta_net: GatedDeltaNet, mlps: Sequence[FeedForward]) -> ModelConfig:
@@ -188,6 +189,8 @@ def _delta_net(file: ConfigFile) -> GatedDeltaNet:
         value_dim=value_dim,
         taps=read_taps(file, "linear_conv_kernel_dim"),
         norm=read_norm(file),
+        # Only a GGUF file's config has this key.
+        tiled=file.flag("linear_heads_tiled") and heads > key_heads,
     )
 
 

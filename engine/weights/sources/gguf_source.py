@@ -53,7 +53,7 @@ class GgufSource:
     def open(self, name: str, shape: tuple[int, int], index: int | None = None) -> Stored:
         origin, expert = self._locate(name)
         expert = index if expert is None else expert
-        tensors = [self._tensors[each] for each in origin.names]
+        tensors = [_at_least_2d(self._tensors[each]) for each in origin.names]
         if any(not _is_matrix(tensor, shape[1], expert) for tensor in tensors):
             raise self._mismatch(name, shape)
         heights = [tensor.shape[-2] for tensor in tensors]
@@ -134,6 +134,11 @@ def _names(program: Program) -> Iterator[str]:
     vectors = [arg for arg in args if isinstance(arg, Vector)]
     for weight in (*program.matrices, *vectors):
         yield from (name for name, _ in weight.parts)
+
+
+def _at_least_2d(tensor: FileTensor) -> FileTensor:
+    """Restores a matrix of one row, which llama-quantize saves as a vector."""
+    return tensor._replace(shape=(1, *tensor.shape)) if len(tensor.shape) == 1 else tensor
 
 
 def _is_matrix(tensor: FileTensor, inputs: int, expert: int | None) -> bool:

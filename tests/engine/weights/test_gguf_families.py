@@ -6,7 +6,7 @@ import pytest
 from engine.loading.opened_model import OpenedModel
 from engine.settings import EngineSettings
 from kvrelay.internal.errors import SetupError
-from tests.engine.families import CASES, LLAMA3, ORIGINAL, YARN, rope
+from tests.engine.families import CASES, LLAMA3, ORIGINAL, QWEN3_5, QWEN3_5_EXPERTS, YARN, rope
 from tests.engine.harness import BUILDS, make_backend, slow_but
 from tests.engine.models.test_models import assert_same, decoded_logits, oracle_logits
 from tests.support import llama_cpp_converter
@@ -28,14 +28,29 @@ FAMILIES = {
     "smollm3": ("smollm3", {"no_rope_layers": [1, 0, 1]}),
     "ministral3": ("ministral3", {"head_dim": 32} | MISTRAL_ROPE),
     "glm4_moe": CASES["glm4_moe"],
+    "qwen3_5_text": CASES["qwen3_5_text"],
+    "qwen3_5_moe_text": ("qwen3_5_moe_text", QWEN3_5 | QWEN3_5_EXPERTS),
+    "qwen3_next": ("qwen3_next", QWEN3_5 | QWEN3_5_EXPERTS),
+    "granite_hybrid": CASES["granite_hybrid"],
+    "granite_hybrid_dense": (
+        "granitemoehybrid",
+        CASES["granite_hybrid_dense"][1] | {"position_embedding_type": "nope"},
+    ),
 }
 # Multimodal checkpoints, as they are published. Only llama.cpp's converter takes them.
-WRAPPED = {name: CASES[name] for name in ("gemma4", "gemma4_unified", "mistral3")}
+WRAPPED = {
+    name: CASES[name] for name in ("gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe")
+}
 
 
 def saved(folder, name):
     model_type, config = (FAMILIES | WRAPPED)[name]
-    return save_tiny(folder, model_type, vocab_size=301, **config)
+    save_tiny(folder, model_type, vocab_size=301, **config)
+    if model_type == "granitemoehybrid":  # llama.cpp knows only the published names of its layers
+        path = folder / "config.json"
+        text = path.read_text().replace("full_attention", "attention")
+        path.write_text(text.replace("linear_attention", "mamba"))
+    return folder
 
 
 def logits(path):
@@ -43,7 +58,9 @@ def logits(path):
     return decoded_logits(make_backend(BUILDS[0], model.program, source=model.source))
 
 
-@pytest.mark.parametrize("name", slow_but(list(FAMILIES), ["gemma4_experts", "gpt_oss"]))
+@pytest.mark.parametrize(
+    "name", slow_but(list(FAMILIES), ["gemma4_experts", "gpt_oss", "qwen3_5_moe_text"])
+)
 def test_logits_equal_those_of_transformers_on_the_original(tmp_path, name):
     path = write_gguf(tmp_path / "m.gguf", *converted(saved(tmp_path, name)))
     assert_same(logits(path), oracle_logits(tmp_path))

@@ -9,7 +9,15 @@ from kvrelay.internal.checkpoint.gguf.architecture import (
     Settings,
     in_layers,
 )
-from kvrelay.internal.checkpoint.gguf.families import gemma4, glm4_moe, gpt_oss, llama4, mistral3
+from kvrelay.internal.checkpoint.gguf.families import (
+    gemma4,
+    glm4_moe,
+    gpt_oss,
+    granite,
+    llama4,
+    mistral3,
+    qwen3_5,
+)
 from kvrelay.internal.checkpoint.gguf.names import (
     DECODER,
     PERMUTED,
@@ -52,27 +60,6 @@ def _qwen3_moe(file: Settings, common: Config) -> Config:
         "moe_intermediate_size": file.size("expert_feed_forward_length"),
         "norm_topk_prob": True,  # the file does not say, and llama.cpp assumes it
     }
-
-
-def _granite(file: Settings, common: Config) -> Config:
-    return biases(file) | {
-        "model_type": "granitemoe" if "num_local_experts" in common else "granite",
-        "attention_multiplier": file.get("attention.scale") or common["head_dim"] ** -0.5,
-        "embedding_multiplier": file.get("embedding_scale"),
-        "residual_multiplier": file.get("residual_scale"),
-        "logits_scaling": file.get("logit_scale"),
-        # For Granite, llama.cpp takes this key as the switch of RoPE itself.
-        "position_embedding_type": "rope" if file.get("rope.scaling.finetuned", True) else "nope",
-    }
-
-
-_GRANITE = PERMUTED | in_layers(
-    {
-        "block_sparse_moe.router.layer": "ffn_gate_inp",
-        "block_sparse_moe.input_linear": Origin(("ffn_gate_exps", "ffn_up_exps")),
-        "block_sparse_moe.output_linear": "ffn_down_exps",
-    }
-)
 
 
 def _phi3(file: Settings, common: Config) -> Config:
@@ -160,8 +147,12 @@ ARCHITECTURES = {
     "qwen2": Architecture(_qwen2, DECODER),
     "qwen3": Architecture(_qwen3, DECODER),
     "qwen3moe": Architecture(_qwen3_moe, DECODER),
-    "granite": Architecture(_granite, _GRANITE),
-    "granitemoe": Architecture(_granite, _GRANITE),
+    "qwen35": qwen3_5.QWEN3_5,
+    "qwen35moe": qwen3_5.QWEN3_5,
+    "qwen3next": qwen3_5.QWEN3_NEXT,
+    "granite": granite.GRANITE,
+    "granitemoe": granite.GRANITE,
+    "granitehybrid": granite.HYBRID,
     "phi3": Architecture(_phi3, _PHI3),
     "chatglm": Architecture(_chatglm, DECODER, alternative=_FUSED_CHATGLM),
     "glm4": Architecture(_glm4, _GLM4),

@@ -51,6 +51,8 @@ PERMUTED = DECODER | in_layers(
         "self_attn.k_proj": Origin(("attn_k",), unpermuted("num_key_value_heads")),
     }
 )
+# A recurrent head's rate of decay, which the converter saves as -exp(A_log).
+A_LOG = Origin(("ssm_a",), undo=lambda rates: np.log(-rates))
 
 
 def shared_expert(module: str) -> dict[str, str | Origin]:
