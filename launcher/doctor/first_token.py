@@ -75,7 +75,7 @@ def routes(
     )
     remote = on_cpu * kv_share
     for link, speed in _LINKS.items():
-        transfer = spec.bytes_for(context) / speed
+        transfer = (spec.bytes_for(context) + spec.state_bytes) / speed
         # As the router reckons: layers leave while later ones are computed.
         seconds = remote + max(transfer / spec.layers, transfer - remote) + HANDOVER_SECONDS
         bound = ", which the link decides" if transfer > remote else ""

@@ -6,6 +6,7 @@ Every test also counts the tokens that were computed, since a cache that is only
 import asyncio
 import functools
 import json
+import random
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
@@ -216,6 +217,61 @@ async def test_preempted_streams_go_on_as_they_would_have(engine, check):
         assert decode.node.load().counters.preemptions
     for answer, prompt in zip(answers, prompts, strict=True):
         check(answer, prompt)
+
+
+@pytest.mark.slow
+async def test_related_prompts_are_exact_among_cancels_and_evictions(engine, check, tmp_path):
+    async def client(seed):
+        rng = random.Random(seed)
+        history = []
+        for turn in range(8):
+            shared = rng.choice([history, PROMPT[: rng.choice([100, 520, rng.randrange(700)])]])
+            prompt = shared[:800] + tokens(rng.randrange(1, 70), rng.randrange(3))
+            target = rng.choice([None, last.target])
+            if target and len(prompt) > 100 and rng.random() < 0.5:
+                end = rng.randrange(1, len(prompt) - 40)
+                target = target | {"chain": [ChainLink(end=end, **first.target)]}
+            call = decode.start(
+                request_id=f"{seed}-{turn}",
+                prompt_token_ids=prompt,
+                prefill=target,
+                fork_points=[100],
+                max_tokens=rng.randrange(1, 40),
+                top_logprobs=VOCABULARY,
+            )
+            if rng.random() < 0.2:
+                await asyncio.sleep(rng.random() / 50)
+                call.cancel()
+                continue
+            responses = [each async for each in call]
+            if not responses[-1].HasField("interruption"):
+                answers.append((Answer(responses), prompt))
+                history = prompt + answers[-1][0].tokens
+
+    answers = []
+    small = [with_room(engine(copy), tokens=2560, state_slots=10) for copy in range(3)]
+    async with (
+        prefill_node(small[1]) as first,
+        prefill_node(small[2], kv_store_dir=str(tmp_path)) as last,
+        decoder(small[0], kv_store_dir=str(tmp_path)) as decode,
+    ):
+        await asyncio.gather(*map(client, range(6)))
+    assert len(answers) > 25
+    assert sum(answer.messages[0].cached_tokens > 0 for answer, _ in answers) > 5
+    for answer, prompt in answers:
+        check(answer, prompt)
+
+
+@pytest.mark.slow
+async def test_the_state_goes_along_with_int8_kv(settings, engine, check):
+    async with (
+        prefill_node(engine(1), kv_wire_dtype="int8") as prefill,
+        decoder(load_model(settings(kv_cache_dtype="int8"))) as decode,
+    ):
+        check(await ask(decode, PROMPT, prefill), PROMPT, tolerance=0.1)
+        following = await ask(decode, PROMPT + OTHER)
+    assert following.messages[0].cached_tokens >= PROMPT_END
+    check(following, PROMPT + OTHER, tolerance=0.1)
 
 
 async def test_drafts_that_are_partly_right_change_no_bit(engine, decode, check, monkeypatch):

@@ -90,6 +90,8 @@ class GgufSource:
         weights: Counter[tuple[str, WeightFormat]] = Counter()
         bits = {}  # for each weight, in the file
         for matrix, format in formats.items():
+            if matrix.exact:  # tiny, and held as floats on purpose
+                continue
             for name, outputs in matrix.parts:
                 tensor = self._tensors[self._locate(name).origin.names[0]]
                 weights[str(tensor.dtype), format] += outputs * matrix.inputs

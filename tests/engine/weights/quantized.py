@@ -79,8 +79,9 @@ def compress(model, folder, groups, ignore=("lm_head",)):
     return {name: module.weight.data for name, module in _weighted(model)}
 
 
-def by_compressed_tensors(folder, *groups, **options):
-    save_tiny(folder, "llama", **_WIDE)
+def by_compressed_tensors(folder, *groups, family=("llama", {}), **options):
+    model_type, config = family
+    save_tiny(folder, model_type, **_WIDE | config)
     oracle = load_oracle(folder)
     weights = compress(load_oracle(folder), folder, groups, **options)
     for name, module in _weighted(oracle):

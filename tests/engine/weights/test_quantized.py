@@ -20,9 +20,10 @@ from engine.weights.held import held_formats, read_held, read_rounded
 from engine.weights.sources.source import Safetensors
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.errors import SetupError
+from tests.engine import families
 from tests.engine.harness import BUILDS, FLOAT32, make_backend, slow_but
 from tests.engine.models.test_models import STEPS, TOKENS, decoded_logits
-from tests.engine.weights.quantized import CASES, edit_config, edit_tensors
+from tests.engine.weights.quantized import CASES, by_compressed_tensors, edit_config, edit_tensors
 from tests.support.checkpoints import save_tiny_llama
 
 GATE = "model.layers.0.mlp.gate_proj"
@@ -108,6 +109,22 @@ def test_logits_follow_transformers_on_the_librarys_weights(made, name):
     native = decoded_logits(make_backend(BUILDS[0], program, source=source))
     assert error(reference, expected) < (0.003 if CASES[name][2] else 0.03)
     assert error(native, expected) < 0.04  # the kernels also round their inputs to int8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", ["W4A16", "FP8_DYNAMIC"])
+@pytest.mark.parametrize("name", ["qwen3_5_text", "granite_hybrid_dense"])
+def test_recurrent_layers_may_be_quantised(tmp_path, name, preset):
+    (tmp_path / "tokenizer.json").write_text("{}")
+    model_type, config = families.CASES[name]
+    config = config | {"num_hidden_layers": len(config["layer_types"])}
+    group = (["Linear"], preset, {"group_size": 32} if preset == "W4A16" else {})
+    ignore = ["lm_head", "re:.*shared_mlp.*"]  # whose width is no multiple of a group
+    oracle = by_compressed_tensors(tmp_path, group, family=(model_type, config), ignore=ignore)
+    assert sum("int" in format for format in formats_by_name(tmp_path).values()) >= 8
+    expected = oracle(torch.tensor([TOKENS])).logits[0, -sum(STEPS) :]
+    program, source = opened(tmp_path)
+    assert error(decoded_logits(make_backend(BUILDS[0], program, source=source)), expected) < 0.06
 
 
 def test_fused_parts_share_the_widest_format(made):
