@@ -61,6 +61,8 @@ class EmbedOptions(TypedDict, total=False):
     dimensions: int
     truncate_prompt_tokens: int
     prompt_name: str
+    add_special_tokens: bool
+    normalize: bool
     priority: int
 
 
@@ -69,6 +71,8 @@ class RerankOptions(TypedDict, total=False):
     top_n: int
     return_documents: bool
     truncate_prompt_tokens: int
+    max_tokens_per_doc: int
+    use_activation: bool
     instruction: str
     priority: int
 
@@ -111,6 +115,8 @@ def embed_request(inputs: str | Sequence[Prompt], options: EmbedOptions) -> pb.E
     for each in [inputs] if isinstance(inputs, str) else inputs:
         if isinstance(each, str):
             request.inputs.add(text=each)
+        elif isinstance(each, int):
+            raise TypeError("Put an input's token ids in a list of their own, as in [[101, 102]].")
         else:
             request.inputs.add(tokens=pb.TokenIds(ids=each))
     return request
