@@ -132,7 +132,8 @@ class _PartJob:
         self._part = part
 
     def plan(self, failures: Failures) -> Attempt[EncodeResponse] | None:
-        if self._dispatch.addresses:  # a full queue must not waste the parts that are done
+        # Only the first part may be refused, or a request would fill a short queue for itself.
+        if self._part.inputs.start or self._dispatch.addresses:
             failures.count_as_accepted()
         node = self._dispatch.routes.find_encoder(self.demand, failures)
         return Attempt(node, [], partial(self._call, node)) if node else None

@@ -98,7 +98,7 @@ async def test_a_full_queue_refuses_only_a_request_that_has_not_begun(rig, start
     full = fails(grpc.StatusCode.RESOURCE_EXHAUSTED)
     node.scripts = [full]
     assert "queues are full" in refusal(await rig.post("/v1/embeddings", input="a"), 429)
-    node.scripts = [lambda _: asyncio.sleep(0)] * 3 + [full] * 2
+    node.scripts = [lambda _: until(lambda: not node.scripts)] + [full] * 4  # it has room for one
     await ingest(rig)
 
 
