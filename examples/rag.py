@@ -2,7 +2,7 @@
 
     kvrelay serve HuggingFaceTB/SmolLM2-1.7B-Instruct \
         sentence-transformers/all-MiniLM-L6-v2 cross-encoder/ms-marco-MiniLM-L6-v2
-    pip install openai
+    pip install openai numpy
     python examples/rag.py "What does a router do when a node fails?" docs/*.md
 """
 
