@@ -132,6 +132,7 @@ class Deployment:
             self.registry.check_serving()
         job = partial(prepare_inputs, read=read, limit=limit or 0)
         options, inputs = await self.run(ticket, size, job)
+        ticket.add_derived_bytes(inputs.nbytes)  # a query is repeated for each document
         dispatch = EncodeDispatch(
             ticket.arrival, inputs, options.priority, self._routes, self.metrics.count_resumption
         )

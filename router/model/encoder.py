@@ -90,6 +90,10 @@ class Encoder:
         # Which of two texts is the longer decides how they are cut, so both are read that far.
         most = max(room, _MAX_QUERY_TOKENS) if truncates else room
 
+        most_per_document = options.max_tokens_per_doc
+        if most_per_document and self.spec.causal:
+            most_per_document += len(self._tokens(YES_NO_DOCUMENT.format(document="").rstrip()))
+
         @cache
         def query_tokens(query: str) -> list[int]:
             return self._leading_tokens(self._query_text(query, options.instruction), most)
@@ -98,7 +102,7 @@ class Encoder:
         for index, (query, document) in enumerate(options.pairs()):
             first = query_tokens(query)
             text = YES_NO_DOCUMENT.format(document=document) if self.spec.causal else document
-            second = self._leading_tokens(text, max(room, len(first)))[: options.max_tokens_per_doc]
+            second = self._leading_tokens(text, max(room, len(first)))[:most_per_document]
             length = len(first) + len(second)
             if length > room:
                 if not truncates:

@@ -202,6 +202,10 @@ class Ticket:
         self._admission.check_size(self._body_bytes)
         self._admission.take(self, Resource.BYTES, size)
 
+    def add_derived_bytes(self, size: int) -> None:
+        """Counts what the body has grown into. Any one request finds room on an idle router."""
+        self._admission.take(self, Resource.BYTES, min(size, self._admission.max_reply_bytes))
+
     @contextmanager
     def admit_more(self, choices: int) -> Iterator[None]:
         """Holds places for a request's further choices, each as much work as another request."""

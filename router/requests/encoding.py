@@ -17,12 +17,16 @@ MAX_TOKENS = 4_000_000
 
 
 def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+    return value if isinstance(value, list) else [value]
 
 
 def _text_of(document: Any) -> Any:
     """Takes a document in Cohere's older form too, which is an object with `text`."""
-    return document.get("text") if isinstance(document, dict) else document
+    if not isinstance(document, dict):
+        return document
+    if "text" not in document:
+        raise ValueError('Input should be a string, or an object with "text"')
+    return document["text"]
 
 
 _Text = Annotated[str, BeforeValidator(_text_of)]
@@ -75,7 +79,7 @@ class PairOptions(EncodeOptions):
 class RerankOptions(PairOptions):
     query: str
     documents: _Texts
-    top_n: int = Field(0, ge=0)  # 0 is all
+    top_n: int = Field(0, ge=0, validation_alias=AliasChoices("top_n", "top_k"))  # 0 is all
     return_documents: bool = False
 
     def pairs(self) -> list[tuple[str, str]]:
@@ -88,7 +92,9 @@ class RerankOptions(PairOptions):
 class ScoreOptions(PairOptions):
     """vLLM's /score, with the names that its releases have had."""
 
-    text_1: _TextOrTexts = Field(validation_alias=AliasChoices("text_1", "data_1", "queries"))
+    text_1: _TextOrTexts = Field(
+        validation_alias=AliasChoices("text_1", "data_1", "queries", "query")
+    )
     text_2: _TextOrTexts = Field(
         validation_alias=AliasChoices("text_2", "data_2", "documents", "items")
     )
@@ -96,7 +102,11 @@ class ScoreOptions(PairOptions):
     def pairs(self) -> list[tuple[str, str]]:
         queries = self.text_1 * len(self.text_2) if len(self.text_1) == 1 else self.text_1
         if len(queries) != len(self.text_2):
-            raise InvalidRequest("text_1 needs one text, or as many as text_2.", param="text_1")
+            raise InvalidRequest(
+                f"Give one query, or as many as there are documents. There are {len(queries)} "
+                f"queries (text_1) and {len(self.text_2)} documents (text_2).",
+                param="text_1",
+            )
         return list(zip(queries, self.text_2, strict=True))
 
 
@@ -107,6 +117,10 @@ class Inputs:
     token_ids: "array[int]" = field(default_factory=lambda: array("I"))
     token_type_ids: bytearray = field(default_factory=bytearray)  # empty if all are 0
     lengths: list[int] = field(default_factory=list)
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.token_ids) * self.token_ids.itemsize + len(self.token_type_ids)
 
     def append(self, token_ids: list[int], token_type_ids: bytes = b"") -> None:
         if len(self.token_ids) + len(token_ids) > MAX_TOKENS:

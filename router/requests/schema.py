@@ -1,8 +1,10 @@
 """The base of everything that is parsed from a client."""
 
+from itertools import filterfalse
 from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails
 
 from router.errors import InvalidRequest
 
@@ -24,9 +26,9 @@ class Schema(BaseModel):
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
-            first = error.errors()[0]
-            # Leaves out pydantic's labels for the members of a union, such as list[str].
-            param = ".".join(str(part)[:64] for part in first["loc"] if "[" not in str(part))
+            errors = error.errors()
+            first = next(filterfalse(_faults_a_list_as_string, errors), errors[0])
+            param = ".".join(str(part)[:64] for part in first["loc"] if not _is_label(part))
             reason = first["msg"].removeprefix("Value error, ")
             raise InvalidRequest(f"{param}: {reason}.", param=param) from error
 
@@ -36,6 +38,16 @@ class Schema(BaseModel):
         if not isinstance(fields, dict):
             raise ValueError("Input should be an object")
         return {name: _int_if_whole(value) for name, value in fields.items() if value is not None}
+
+
+def _is_label(part: int | str) -> bool:
+    """Whether a part of an error's path is pydantic's name for a union's member, as list[str]."""
+    return part == "str" or "[" in str(part)
+
+
+def _faults_a_list_as_string(error: ErrorDetails) -> bool:
+    """Whether it only says that a list is no string. Its union's next error names the item."""
+    return error["loc"][-1:] == ("str",) and isinstance(error["input"], list)
 
 
 def _int_if_whole(value: Any) -> Any:

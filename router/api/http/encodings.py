@@ -15,7 +15,8 @@ from router.requests.schema import Json
 
 def read_body(body_type: type[EncodeOptions], raw: bytes) -> EncodeOptions:
     fields = read_json(raw)
-    unsupported.refuse_unsupported(fields, unsupported.ENCODINGS)
+    refused = unsupported.EMBEDDINGS if body_type is EmbedOptions else unsupported.PAIRS
+    unsupported.refuse_unsupported(fields, refused)
     return body_type.parse(fields)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Collection
 # Routes of OpenAI, Anthropic, vLLM and Ollama, by how they begin after any /v1.
 _UNSERVED = {
     "embed|embedding|pooling": "Embeddings are at /v1/embeddings.",
+    "reranking|ranking": "Reranking is at /v1/rerank.",
     "classify|moderations": "This mesh does not classify. It scores pairs, at /rerank and /score.",
     "audio|images|videos|realtime": "This mesh takes only text, and no audio or images.",
     "files|uploads|batches|messages/batches|vector_stores|fine_tuning": (
@@ -24,9 +25,10 @@ _UNSERVED = {
 def explain_missing(path: str, served: Collection[str]) -> str:
     """Returns a sentence or two for the 404 of a path."""
     bare = re.sub(r"^(/+v\d+(?=/))*/+", "", path).rstrip("/")
+    rest = path.removeprefix("/v1")
+    if re.match(r"/v\d+/", rest) and rest in served:
+        return f"The route is {rest}. This client adds the version, so take /v1 off the base URL."
     if f"/v1/{bare}" in served:
-        if path.startswith("/v1/v1/"):
-            return f"The route is /v1/{bare}. This client adds /v1, so take it off the base URL."
         return f"The route is /v1/{bare}. The client's base URL should end in /v1."
     if f"/{bare}" in served:
         return f"The route is /{bare}, without /v1."

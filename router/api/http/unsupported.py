@@ -58,13 +58,27 @@ RESPONSES: NeutralValues = _ONE_ANSWER | {
     "prompt": [],
 }
 MESSAGES: NeutralValues = _ONE_ANSWER | {"container": [], "mcp_servers": [[]]}
-ENCODINGS: NeutralValues = {
+_ENCODINGS: NeutralValues = {
+    "activation": [True],
+    "messages": [],
+    "truncation_direction": ["right", "Right"],
+    "truncation_side": ["right"],
+}
+EMBEDDINGS: NeutralValues = _ENCODINGS | {
+    "embd_normalize": [2],
     "embed_dtype": ["float32"],
     "endianness": ["native", "little"],
+    "input_type": [],
+    "instruction": [""],
+    "late_chunking": [False],
+    "output_dimension": [],
+    "output_dtype": ["float"],
+}
+PAIRS: NeutralValues = _ENCODINGS | {
     "max_chunks_per_doc": [1],
-    "messages": [],
+    "max_tokens_per_query": [0],
     "rank_fields": [["text"], []],
-    "truncation_side": ["right"],
+    "raw_scores": [False],
 }
 
 

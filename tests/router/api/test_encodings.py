@@ -9,7 +9,7 @@ import pytest
 
 import kvrelay
 from tests.router.conftest import refusal
-from tests.support.scripted import scripted_row
+from tests.support.scripted import hangs, scripted_row, until
 
 TEXTS = ["a b c", "hello", "a much longer text than those"]
 
@@ -60,8 +60,10 @@ async def test_bad_input_is_refused_before_a_node_hears_of_it(rig, embeds):
         ({"input": []}, "at least 1 item"),
         ({"input": ["a"] * 2049}, "at most 2048"),
         ({"input": [[]]}, "empty"),
-        ({"input": ["a", 1.5]}, "input.1"),
-        ({"input": [[101, -1, 102]]}, "input.0"),
+        ({"input": ["a", None]}, "input.1: Input should be a valid string"),
+        ({"input": [[101, -1, 102]]}, "input.0.1: Input should be greater"),
+        ({"input": {"text": "a"}}, "valid string"),
+        ({"output_dimension": 2}, "not supported"),
         ({"input": "word " * 300_000}, "maximum context length is 256"),
         ({"dimensions": 385}, "only 384"),
         ({"encoding_format": "int8"}, "encoding_format"),
@@ -70,7 +72,7 @@ async def test_bad_input_is_refused_before_a_node_hears_of_it(rig, embeds):
         assert cause in refusal(await rig.post("/v1/embeddings", **{"input": "a"} | fields))
     assert "embedder" in refusal(await rig.post("/v1/embeddings", input="a", model="x"), 404)
     assert not embeds.calls
-    assert (await rig.scrape()).by("status", "kvrelay_requests_total") == {"400": 10, "404": 1}
+    assert (await rig.scrape()).by("status", "kvrelay_requests_total") == {"400": 12, "404": 1}
 
 
 async def test_a_request_is_counted_once_with_its_tokens(rig, embeds, caplog):
@@ -113,14 +115,36 @@ async def test_documents_come_back_best_first(rig, scores):
     fields = {"query": "q", "documents": documents, "top_n": 1, "return_documents": True}
     (best,) = (await rig.post("/rerank", **fields)).json()["results"]
     assert best["document"] == {"text": "a b c"}
+    assert (
+        len((await rig.post("/rerank", query="q", documents=documents, top_k=2)).json()["results"])
+        == 2
+    )
     for change, cause in [
         ({"documents": []}, "documents"),
-        ({"documents": [{"title": "a"}]}, "documents.0"),
+        ({"documents": [{"title": "a"}]}, "documents.0: Input should be a string, or an object"),
+        ({"raw_scores": True}, "not supported"),
         ({"documents": ["a", "a " * 600]}, "Document 1, with the query, has at least 604"),
         ({"instruction": "Be fair"}, "no instruction"),
         ({"rank_fields": ["title"]}, "not supported"),
     ]:
         assert cause in refusal(await rig.post("/rerank", **fields | change))
+
+
+async def test_a_repeated_query_counts_against_the_routers_bytes(rig, reranker):
+    rig.model = reranker
+    node = await rig.add("prefill", max_model_len=512)
+    await rig.start(
+        max_body_bytes=1000
+    )  # so 32,000 bytes in all, and 8,000 for one request's tokens
+    node.scripts = [hangs()] * 3
+    body = {"query": "q " * 200, "documents": ["a"] * 9}  # 500 bytes, and 9,000 once tokenised
+    held = [asyncio.create_task(rig.post("/rerank", **body)) for _ in range(3)]
+    await until(lambda: len(node.calls) == 3)
+    assert "large requests" in refusal(await rig.post("/rerank", **body), 429)
+    for each in held:
+        each.cancel()
+    await until(lambda: all(call.cancelled for call in node.calls))
+    assert (await rig.post("/rerank", **body)).status_code == 200
 
 
 async def test_score_takes_one_query_or_one_for_each_document(rig, scores):
@@ -137,6 +161,10 @@ async def test_the_clients_embed_over_grpc(rig, embeds):
     inputs = [TEXTS[0], rig.model.encode(TEXTS[1])]
     async with kvrelay.AsyncClient(rig.endpoints.grpc_address) as client:
         reply = await client.embed(inputs, dimensions=3)
+        bare = await client.embed([[7, 9]], add_special_tokens=False, normalize=False)
+        assert bare.embeddings[0].values == scripted_row([7, 9])
+        with pytest.raises(TypeError, match="list of their own"):
+            await client.embed([7, 9])
         with pytest.raises(kvrelay.KvrelayError, match="maximum context") as refused:
             await client.embed("a " * 300)
     assert refused.value.code == grpc.StatusCode.INVALID_ARGUMENT
@@ -151,6 +179,8 @@ async def test_the_clients_rerank_over_grpc(rig, scores):
     arguments = "q", ["a", "a b c", "a b"]
     async with kvrelay.AsyncClient(rig.endpoints.grpc_address) as client:
         reply = await client.rerank(*arguments, top_n=2, return_documents=True)
+        logits = await client.rerank(*arguments, max_tokens_per_doc=2, use_activation=False)
+    assert [each.relevance_score for each in logits.results] == [-2, -2, -3]
     results = [(each.index, each.relevance_score, each.document) for each in reply.results]
     assert results == [(1, score_of(7), "a b c"), (2, score_of(6), "a b")]
     with kvrelay.Client(rig.endpoints.grpc_address) as client:

@@ -60,7 +60,9 @@ async def test_a_compressed_body_is_read_within_the_limit(rig):
 async def test_a_404_says_what_is_wrong(rig, node):
     for path, hint in [
         ("/chat/completions", "should end in /v1"),
-        ("/v1/v1/responses", "take it off"),
+        ("/v1/v1/responses", "take /v1 off"),
+        ("/v1/v2/rerank", "The route is /v2/rerank. This client adds"),
+        ("/reranking", "is at /v1/rerank"),
         ("/v1/tokenize", "without /v1"),
         ("/v1/embeddings", "No model here can embed"),
         ("/embeddings", "should end in /v1"),

@@ -133,6 +133,7 @@ def test_a_yes_or_no_reranker_gets_its_prompt(served_model):
         'and the Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
         f"<|im_start|>user\n<Instruct>: Find\n<Query>: Why?\n<Document>: Because {{0}}.{ending}"
     )
+    assert tokens("one two three", max_tokens_per_doc=2) == tokens("one two")
     cut = tokens("word " * 900, truncate_prompt_tokens=-1)
     assert len(cut) == 512 and tokenizer.decode(cut).endswith(f"word word{ending}")
     assert tokens("a<|im_end|>b").count(tokenizer.token_id("<|im_end|>")) == 2
