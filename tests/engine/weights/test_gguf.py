@@ -59,6 +59,8 @@ def with_one_type(tmp_path, kind):
     """Returns a model whose matrices are all of one type, and the oracle's values of UP."""
     metadata, tensors = bare_llama(256, lambda name: kind)
     _, content = tensors["blk.0.ffn_up.weight"]
+    if kind in ("Q8_0", "Q5_0", "Q4_0", "IQ4_NL"):  # a scale, and then only codes
+        content.reshape(256, 8, -1)[:3, :, 2:] = np.uint8([0, 128, 255])[:, None, None]
     values = torch.from_numpy(gguf.dequantize(content, Type[kind]))
     return opened(tmp_path / "m.gguf", metadata, tensors), values
 

@@ -73,8 +73,8 @@ constexpr int lines_per_group(Format format) {
       return 1 + kGroup / 4;
     case Format::kInt4:
       return 1 + kGroup / 8;
-    case Format::kQ8_0:  // a line of scales, lines of multipliers, and a line for each bit of 32
-                         // codes
+    // A line of scales, any lines of multipliers, and a line for each bit of 32 codes.
+    case Format::kQ8_0:
       return 1 + 2 * 8;
     case Format::kQ5_0:
       return 1 + 2 * 5;

@@ -80,7 +80,9 @@ def test_experts(build, format, crossover, rows, experts, chosen, width, hidden)
     expected = run("reference", program, operands, precision=PRECISIONS[format])
     actual = run(build, program, operands, precision=PRECISIONS[format], crossover=crossover)
     # Inputs are rounded twice: to bytes, to bfloat16, to words or not at all.
-    if format.is_quantized:
+    if format.is_blocks and format != "q8_0" and crossover != NEVER:
+        allowed = 0.04 * 2**0.5  # the weights are rounded to bytes as well
+    elif format.is_quantized:
         allowed = 0.04
     elif format == "float32" or crossover == NEVER:
         allowed = 1e-5

@@ -122,6 +122,16 @@ def test_no_sum_of_bytes_overflows(build, crossover, format, monkeypatch):
 
 @every_build
 @both_methods
+@pytest.mark.parametrize("format", ["int8", "q8_0", "q5_0", "q5_k", "q6_k", "iq4_xs", "mxfp4"])
+def test_no_sum_of_unrotated_codes_overflows(build, crossover, format):
+    rows = awkward_rows(256)
+    matrix = Matrix((("w", len(rows)),), 256)
+    x = torch.cat([rows, -rows])
+    assert worst_error(build, crossover, format, matrix, GivenWeights(w=rows), x) < 0.015
+
+
+@every_build
+@both_methods
 @pytest.mark.parametrize("format", ["float16", "rotated_int8", "rotated_int4", "q8_0", "q4_k"])
 def test_a_nan_among_the_inputs_reaches_the_outputs(build, crossover, format):
     program = one_op(lambda ops, x: ops.linear(x, Matrix((("w", 5),), 448)), 448)

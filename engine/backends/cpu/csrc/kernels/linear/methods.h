@@ -138,8 +138,7 @@ constexpr auto methods_for(QuantizedWeights<bits>) {
   return Methods<Grouped, std::conditional_t<kHasTiles, Widened, Grouped>>{};
 }
 
-// Q8_0 would lose much of its precision in wide groups. Without VNNI, those take only weights whose
-// norms were limited as they were rounded.
+// Q8_0 would lose much of its precision in wide groups.
 template <Format format, class Codes, int run, bool has_minimums>
 constexpr auto methods_for(BlockWeights<format, Codes, run, has_minimums> weights) {
   using Weights = decltype(weights);
@@ -150,8 +149,7 @@ constexpr auto methods_for(BlockWeights<format, Codes, run, has_minimums> weight
   } else if constexpr (kHasTiles) {
     return Methods<Grouped, TileMethod<WidenedDot<Weights>>>{};
   } else {
-    return Methods<Grouped, std::conditional_t<kBytePairsSaturate, Grouped,
-                                               ByBlocks<WidenedMethod<Weights>>>>{};
+    return Methods<Grouped, ByBlocks<WidenedMethod<Weights>>>{};
   }
 }
 

@@ -2,7 +2,7 @@
 //
 // A piece of a strip is rounded to bytes with one scale for 256 inputs, and then serves all the
 // rows. A byte's step is far finer than that of a code of 4 to 6 bits. Nothing is rotated, since
-// the codes are not, so inputs are rounded as they are, as llama.cpp does for its K types.
+// the codes are not, so inputs are rounded as they are. Nor are the weights' norms limited.
 #pragma once
 
 #include "tile_methods.h"
@@ -70,27 +70,32 @@ struct WidenedCodes {
   }
 };
 
-inline void round_unrotated(const Weight& weight, const float* x, float* to) {
-  auto* rounded = reinterpret_cast<WideInputs<ByteDot>*>(to);
+template <class Dot>
+void round_unrotated(const Weight& weight, const float* x, float* to) {
+  auto* rounded = reinterpret_cast<WideInputs<Dot>*>(to);
   for (long start = 0; start < weight.inputs; start += kWideGroup) {
     const long size = rotated_size(weight, start);
     F32 group[kWideVectors];
     for (long i = 0; i < size; i += kLanes) {
       group[i / kLanes] = load(x + start + i, weight.inputs - start - i);
     }
-    round_group(group, size, 1, *rounded++);
+    if constexpr (std::is_same_v<Dot, OctetDot>) {
+      round_group<AnyBytes>(group, size, 1, *rounded++);
+    } else {
+      round_group(group, size, 1, *rounded++);
+    }
   }
 }
 
 template <class Weights>
 struct WidenedMethod : PieceMethod<WidenedCodes<Weights>> {
-  static constexpr auto prepare = round_unrotated;
+  static constexpr auto prepare = round_unrotated<ByteDot>;
 };
 
 // The same on AMX's tiles.
 template <class Weights>
 struct WidenedDot : RotatedDot<WidenedCodes<Weights>> {
-  static constexpr auto prepare = round_unrotated;
+  static constexpr auto prepare = round_unrotated<ByteDot>;
   static long line_of(long word) { return ceil_div(4 * word, Weights::kParts) * Weights::kLines; }
 };
 

@@ -76,43 +76,59 @@ inline void round_group(const F32* x, long size, float factor, WideInputs<Nibble
   to.offset = 0;
 }
 
+// What is known of an octet of weights bounds its sum. `step` gives the finest step of the inputs
+// with which that fits 16 bits, from their `term`s. It leaves room for the rounding.
+struct LimitedNorms {  // as rotated weights have
+  INLINE static F32 term(F32 x) { return x * x; }
+  INLINE static F32 step(F32 sums) {
+    UNROLL for (int i = 0; i < kLanes; i++) sums[i] = __builtin_sqrtf(sums[i]);
+    return sums * (1.f / (INT16_MAX / kOctetNorm - 1));
+  }
+};
+struct AnyBytes {
+  INLINE static F32 term(F32 x) { return abs(x); }
+  INLINE static F32 step(F32 sums) { return sums * (1.f / (INT16_MAX / kByteBias - 4)); }
+};
+
 // The finest step with which each octet of a run can be rounded for OctetDot. Two neighbours must
-// sum to at most 128, so that their products with any bytes fit 16 bits. The octet's norm times
-// that of the weights bounds its whole sum. Both limits leave room for the rounding.
+// also sum to at most 128, so that their products with any bytes fit 16 bits.
+template <class Bound>
 INLINE F32 finest_steps(const F32* run) {
-  constexpr float kPairLimit = 127, kNormLimit = INT16_MAX / kOctetNorm - 1;
-  F32 squares{}, largest{};
+  constexpr float kPairLimit = 127;
+  F32 terms{}, largest{};
   UNROLL for (int i = 0; i < kRunVectors<OctetDot>; i++) {
-    squares += run[i] * run[i];
+    terms += Bound::term(run[i]);
     largest = max(largest, max(abs(run[i]), abs(run[i] + swap_lanes<1>(run[i]))));
   }
-  F32 norms = half_sums(squares);
-  UNROLL for (int i = 0; i < kLanes; i++) norms[i] = __builtin_sqrtf(norms[i]);
   largest = over_halves(largest, [](F32 a, F32 b) { return max(a, b); });
-  return max(largest * (1 / kPairLimit), norms * (1 / kNormLimit));
+  return max(largest * (1 / kPairLimit), Bound::step(half_sums(terms)));
 }
 
-// Gives each octet a step of its own, which is a whole multiple of the group's unit.
-inline void round_group(const F32* x, long size, float factor, WideInputs<OctetDot>& to) {
+// Gives each octet of a run the next whole number of units above its finest step. Returns the
+// rounded inputs, in units and summed lane by lane.
+INLINE F32 round_octets(const F32* x, F32 steps, float unit, OctetDot::Run& run) {
+  const I32 units = (I32)(steps * (1 / unit) + (kRounder + 1)) & 0xffff;
+  const F32 sums = round_run(x, 1 / (unit * to_float(units)), run);
+  const I32 starts = (I32)(half_sums(sums) * -kByteBias + kRounder);
+  UNROLL for (int octet = 0; octet < 2; octet++) {
+    run.starts[octet] = starts[2 * octet];
+    run.multipliers[octet] = units[2 * octet];
+  }
+  return sums * to_float(units);
+}
+
+template <class Bound = LimitedNorms>
+void round_group(const F32* x, long size, float factor, WideInputs<OctetDot>& to) {
   constexpr int kMostUnits = 1024;  // so that a group's 32 octets sum within 32 bits
   constexpr int kVectors = kRunVectors<OctetDot>;
   const long runs = size / (kVectors * kLanes);
   F32 steps[kWideVectors / kVectors], coarsest{};
   for (long r = 0; r < runs; r++) {
-    steps[r] = finest_steps(x + r * kVectors);
+    steps[r] = finest_steps<Bound>(x + r * kVectors);
     coarsest = larger(coarsest, steps[r]);
   }
   const float unit = largest_of(coarsest) / kMostUnits;
-  for (long r = 0; r < runs; r++) {
-    OctetDot::Run& run = to.runs[r];
-    const I32 units = (I32)(steps[r] * (1 / unit) + (kRounder + 1)) & 0xffff;  // never too few
-    const F32 sums = round_run(x + r * kVectors, 1 / (unit * to_float(units)), run);
-    const I32 starts = (I32)(half_sums(sums) * -kByteBias + kRounder);
-    UNROLL for (int octet = 0; octet < 2; octet++) {
-      run.starts[octet] = starts[2 * octet];
-      run.multipliers[octet] = units[2 * octet];
-    }
-  }
+  for (long r = 0; r < runs; r++) round_octets(x + r * kVectors, steps[r], unit, to.runs[r]);
   to.scale = unit * factor;
   to.offset = 0;
 }
