@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from launcher.arguments.flags import REPEATED, is_secret
+from launcher.arguments.llama_cpp_flags import advice_for
 from launcher.arguments.raw_setting import BadSetting, RawSetting
 from launcher.arguments.vllm_flags import RENAMED, VERDICTS
 
@@ -55,6 +56,9 @@ class FlagNames:
 
     def unknown_error(self, setting: RawSetting) -> BadSetting:
         """Returns the error for an unknown name, with the nearest known one."""
+        kind, dashes = ("setting", "") if setting.location else ("flag", "--")
+        if instead := advice_for(setting.name):
+            return setting.error(f"is a {kind} of llama.cpp or Ollama, not of kvrelay. {instead}.")
         shown = [name for name, field in self.own.items() if not field.metadata["flag"].hidden]
         names = [*shown, *VERDICTS, *(_ONLY_IN_FILES if setting.location else ["config"])]
         names += [f"no-{name}" for name in names if self.is_switch(name)]
@@ -64,6 +68,5 @@ class FlagNames:
         nearest = difflib.get_close_matches(
             typed, starts or names, n=1, cutoff=0 if starts else 0.6
         )
-        kind, dashes = ("setting", "") if setting.location else ("flag", "--")
         advice = f" Did you mean {dashes}{nearest[0]}?" if nearest else ""
         return setting.error(f"is not a {kind} of kvrelay or of vLLM.{advice}")

@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import shlex
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -87,6 +88,12 @@ def explain(model: str, revision: str | None, error: Exception) -> str:
         return f"{model} is gated, and no token is set. {terms}, and set HF_TOKEN."
     if isinstance(error, errors.RevisionNotFoundError):
         return f"{model} has no revision {revision}. Check --revision."
+    if "/" not in model and (":" in model or isinstance(error, errors.RepositoryNotFoundError)):
+        return (
+            f"{model} is neither a folder nor a Hugging Face id, which is OWNER/NAME. If it is "
+            f"Ollama's, give the file after FROM in `ollama show --modelfile {shlex.quote(model)}`"
+            ", or a GGUF on Hugging Face as OWNER/REPO:Q4_K_M."
+        )
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
         return f"{model} is neither a folder nor a Hugging Face id. A private one needs HF_TOKEN."
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EACCES, errno.EROFS):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-# Routes of OpenAI, Anthropic, vLLM and Ollama, by how they begin after any /v1.
+# Routes of OpenAI, Anthropic, vLLM, llama.cpp and Ollama, by how they begin after any /v1.
 _UNSERVED = {
     "embed|embedding|pooling": "Embeddings are at /v1/embeddings.",
     "reranking|ranking": "Reranking is at /v1/rerank.",
@@ -15,7 +15,12 @@ _UNSERVED = {
     "assistants|threads|conversations|responses/.+|chat/completions/.+": (
         "This mesh stores no responses or conversations. Send the whole history in each request."
     ),
-    "(un)?load_lora_adapter": "This mesh serves no LoRA adapters. Merge one into the weights.",
+    "(un)?load_lora_adapter|lora-adapters": (
+        "Adapters are given at start-up, with --lora-modules. A request names one as its model."
+    ),
+    "completion|infill|props|slots|apply-template": (
+        "That is llama.cpp's own API. Use an OpenAI client, with a base URL that ends in /v1."
+    ),
     "api/(chat|generate|tags|show|embed|embeddings|version)": (
         "That is Ollama's API. Use an OpenAI client, with a base URL that ends in /v1."
     ),
