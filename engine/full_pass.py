@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from engine.graph.backend import Backend, Capacity
-from engine.graph.batch import Batch, Entry
+from engine.graph.batch import BASE_MODEL, Batch, Entry
 from engine.graph.plan import Stage, StageKind
 from engine.graph.program import Program
 
@@ -27,7 +27,13 @@ class Progress(NamedTuple):
 
 
 def full_pass(
-    backend: Backend, tokens: Sequence[int], first: int, kv: Tensor, slot: int, threads: int
+    backend: Backend,
+    tokens: Sequence[int],
+    first: int,
+    kv: Tensor,
+    slot: int,
+    threads: int,
+    adapter: int = BASE_MODEL,
 ) -> Iterator[Progress]:
     """Adds `tokens` to a slot of the static cache, which holds the `first` before them.
 
@@ -38,7 +44,7 @@ def full_pass(
     workspace = backend.workspace(
         Capacity(count, min(count, piece_rows(threads)), sequences=1, samples=0)
     )
-    workspace.load(Batch([Entry(tokens, first, [slot])]), kv)
+    workspace.load(Batch([Entry(tokens, first, [slot], adapter=adapter)]), kv)
     # The last layer's KV is all that is wanted of it.
     last = next(i for i, stage in enumerate(backend.plan.stages) if stage.stores == program.layers)
     layers = 0

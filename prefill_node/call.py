@@ -66,6 +66,7 @@ class Call:
             upstream_end=self._upstream_end,
             stored_end=stored_end,
             on_report=on_report,
+            adapter=request.adapter,
         )
         self._submit(partial(self._add, runner))
 

@@ -66,6 +66,7 @@ class Upstream:
             priority=request.priority,
             tenant=request.tenant,
             cache_salt=request.cache_salt,
+            adapter=request.adapter,
             dtype=KV_DTYPE_INT8 if as_int8 else KV_DTYPE_UNSPECIFIED,
             chain=earlier,
             from_link=True,

@@ -42,6 +42,7 @@ class Pass(Job):
 
     # Called when it begins, is refused, has copied its prefix, or has completed a layer's KV.
     on_report: Callable[[PassReport], None]
+    adapter: str = ""  # the digest of its LoRA adapter
     layers: int = 0
     compute_seconds: float = 0.0
 
@@ -146,6 +147,7 @@ class PassRunner:
             self.kv.tensor,
             lease.slot.index,
             engine.host.pool.width(),
+            engine.adapter_number(job.adapter),
         ):
             core_seconds += (time.monotonic() - started) * engine.host.pool.width()
             job.progress = progress.share

@@ -18,7 +18,7 @@ from kvrelay.internal.net.rpc import write_all
 from kvrelay.internal.node.base import Context, Node, traced
 from kvrelay.internal.node.compute_thread import ComputeThread
 from kvrelay.internal.node.failed_links import FAILED_LINK_KEY
-from kvrelay.internal.scheduling.prefix_keys import Keys, block_keys
+from kvrelay.internal.scheduling.prefix_keys import Keys, block_keys, prefix_salt
 from kvrelay.internal.settings import parse_address
 from kvrelay.v1.node_pb2 import NodeCounters, NodeStatus
 from kvrelay.v1.prefill_pb2 import (
@@ -57,6 +57,7 @@ class PrefillNode(Node, PrefillServicer):
             ComputeThread(self._runner, engine.host.pool, engine.progress),
             self._runner.scheduler.slots.cached_keys,
             store=store,
+            adapters=engine.adapters,
         )
         self._links = Links(self.membership, engine.cache_spec.full_token_bytes)
         self._core_pool = core_pool(settings)
@@ -91,7 +92,8 @@ class PrefillNode(Node, PrefillServicer):
             check_chain(request, self.identity)
         except ValueError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        keys = block_keys(tokens, request.cache_salt) if self.settings.enable_prefix_caching else ()
+        salt = prefix_salt(request.cache_salt, request.adapter)
+        keys = block_keys(tokens, salt) if self.settings.enable_prefix_caching else ()
         store = self._runner.store
         stored_end = await store.find(keys, self._engine.speed.cost()) if store else 0
         # Nothing waits from here until the call is counted, or a burst would pass these checks.

@@ -63,6 +63,7 @@ class DecodeNode(Node, DecodeServicer):
             cached_keys=pool.cached_keys[0],
             cached_window_keys=pool.cached_window_keys,
             store=store,
+            adapters=engine.adapters,
         )
         self._core.has_commands = self.compute.has_commands
         self._paged_store = store and PagedStore(store, self._core, self.compute, engine.speed.cost)
@@ -102,6 +103,7 @@ class DecodeNode(Node, DecodeServicer):
         await self.check_call(context, request, stream.tokens, len(stream.tokens) + 1)
         if fault := self._intake.fault_in(request):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, fault)
+        stream.adapter = self._engine.adapter_number(request.adapter)
         with traced("decode", context, request) as span:
             try:
                 stream.processor = await self._intake.logits_processor(request, stream.sampling)

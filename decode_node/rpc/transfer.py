@@ -121,6 +121,7 @@ class Fetcher:
             priority=request.priority,
             tenant=request.tenant,
             cache_salt=request.cache_salt,  # that node may cache though this one does not
+            adapter=request.adapter,
             dtype=KV_DTYPE_INT8 if self._as_int8 else KV_DTYPE_UNSPECIFIED,
         )
 

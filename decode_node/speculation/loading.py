@@ -20,6 +20,7 @@ def open_draft(settings: DeviceSettings, config: DraftModelConfig, step_tokens: 
         model=fetched.model,
         revision=None,
         hf_overrides=None,
+        lora_modules=(),
         quantization=_quantization(settings, config),
         max_model_len=config.max_model_len,
         kv_cache_dtype="auto",

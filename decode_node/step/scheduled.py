@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 from decode_node.step.stream import Stream
@@ -60,14 +61,15 @@ class ScheduledStream:
         begin = stream.num_computed
         tokens = stream.tokens[begin : begin + self.num_tokens]
         table = stream.block_table.pages
+        entry = partial(Entry, adapter=stream.adapter)
         if not self.draft:
             sampling = stream.sampling if self.num_rows else None
-            return [Entry(tokens, begin, table, sampling, self.num_rows)]
+            return [entry(tokens, begin, table, sampling, self.num_rows)]
         tokens += self.draft
         entries = []
         for start in range(0, len(tokens), _DECODE_ROWS):
             rows = tokens[start : start + _DECODE_ROWS]
-            entries.append(Entry(rows, begin + start, table, stream.sampling, len(rows)))
+            entries.append(entry(rows, begin + start, table, stream.sampling, len(rows)))
         return entries
 
     def accepted(self, sampled: list[int]) -> list[int]:

@@ -8,10 +8,10 @@ from typing import NamedTuple, Self
 
 from decode_node.scheduling.sequence import Sequence, Transfer
 from decode_node.step.prompt_logprobs import PromptLogprobs
-from engine.graph.batch import SamplingParams
+from engine.graph.batch import BASE_MODEL, SamplingParams
 from engine.sampling.processor import LogitsProcessor
 from kvrelay.internal.grammar.compiler import GrammarError
-from kvrelay.internal.scheduling.prefix_keys import block_keys
+from kvrelay.internal.scheduling.prefix_keys import block_keys, prefix_salt
 from kvrelay.v1 import common_pb2
 from kvrelay.v1.decode_pb2 import DecodeRequest, DecodeResponse
 
@@ -53,6 +53,7 @@ class Stream(Sequence):
     prompt_length: int
     sampling: SamplingParams
     top_logprobs: int | None
+    adapter: int = BASE_MODEL  # the number of its LoRA adapter
     prompt_logprobs: PromptLogprobs | None = None  # until they are sent
     processor: LogitsProcessor | None = None  # None while its logits are sampled as they are
     transfer_result: TransferResult = field(default_factory=TransferResult)
@@ -72,6 +73,7 @@ class Stream(Sequence):
         now = time.monotonic()
         scored = request.HasField("top_prompt_logprobs")
         caching = caching and not scored  # a cached prefix has no logits
+        salt = prefix_salt(request.cache_salt, request.adapter)
         return cls(
             request_id=request.request_id,
             tokens=tokens,
@@ -80,8 +82,8 @@ class Stream(Sequence):
             arrival=now - request.age_seconds,
             priority=request.priority,
             tenant=request.tenant,
-            salt=request.cache_salt if caching else None,
-            keys=block_keys(tokens, request.cache_salt) if caching else [],
+            salt=salt if caching else None,
+            keys=block_keys(tokens, salt) if caching else [],
             resumed=bool(request.emitted_token_ids),
             max_stall=request.max_stall_seconds or math.inf,
             expected_at=now + request.expected_seconds,

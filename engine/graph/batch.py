@@ -13,6 +13,8 @@ _LOWEST_TEMPERATURE = 1e-5
 _HIGHEST_TEMPERATURE = 1e6
 # What a GPU samples from a row whose logits are not finite.
 NO_TOKEN = -1
+# The adapter number of a row that has no adapter.
+BASE_MODEL = 0
 
 
 class SamplingParams(NamedTuple):
@@ -46,6 +48,7 @@ class Entry(NamedTuple):
     table: Sequence[int]  # [block, column], the units of the cache that hold the sequence
     sampling: SamplingParams | None = None  # if set, a token is sampled after the last one
     logit_rows: int = 1  # how many of the last rows are sampled, if any are
+    adapter: int = BASE_MODEL  # the number of its LoRA adapter
 
 
 class Batch:
@@ -54,6 +57,7 @@ class Batch:
         self.table_columns = table_columns
         starts = [0, *itertools.accumulate(len(entry.tokens) for entry in entries)]
         self.tokens = np.array([t for entry in entries for t in entry.tokens], np.int32)  # [row]
+        self.adapters = np.array([e.adapter for e in entries for _ in e.tokens], np.int32)  # [row]
         self.starts = np.array(starts, np.int32)  # [sequence + 1], each one's first row
         self.firsts = np.array([entry.first for entry in entries], np.int32)  # [sequence]
         self.tables = np.zeros((len(entries), max(len(e.table) for e in entries)), np.int32)

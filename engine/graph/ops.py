@@ -11,7 +11,7 @@ from enum import Enum, auto
 from functools import partial
 from typing import NamedTuple
 
-from engine.graph.program import Experts, Instruction, Matrix, Table, Value, Vector
+from engine.graph.program import Experts, Instruction, Lora, LoraTerm, Matrix, Table, Value, Vector
 from engine.graph.recorder import Ops
 
 
@@ -126,6 +126,19 @@ def _sample_embed(ops: Ops, heads: HeadShape) -> Value:
 
 def _sample_linear(ops: Ops, heads: HeadShape, inputs: int = _WIDTH) -> Value:
     return ops.linear(ops.input(inputs), _matrix("weight", 48, inputs), _vector(48), ops.input(48))
+
+
+def _sample_add_lora(ops: Ops, heads: HeadShape) -> Value:
+    """Adapter 1 changes both parts of a fused linear, and adapter 2 only the second."""
+    term = partial(LoraTerm, a="a", b="b", inputs=_WIDTH, scale=2.0)
+    terms = (
+        term(adapter=1, column=0, outputs=40, rank=8),
+        term(adapter=1, column=40, outputs=24, rank=20),
+        term(adapter=2, column=40, outputs=24, rank=3),
+    )
+    y = ops.input(64)
+    ops.add_lora(y, ops.input(_WIDTH), Lora(terms))
+    return y
 
 
 def _sample_gate(gate: Callable[[Ops, Value, Value], Value], ops: Ops, heads: HeadShape) -> Value:
@@ -252,6 +265,7 @@ OPS: dict[str, OpSpec] = {
         sharding=Sharding.LINEAR,
         cost=_linear_cost,
     ),
+    "add_lora": OpSpec(arguments=("y", "x", "lora"), samples={"add_lora": _sample_add_lora}),
     "scale_add": OpSpec(
         arguments=("x", "factor", "residual"),
         samples={

@@ -3,9 +3,12 @@
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from engine.graph.cache_layout import CacheLayout
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _POOLING_OPS = ("sample_rows", "mean_rows")  # these have a row for each of the batch's samples
 
@@ -75,7 +78,33 @@ class Table:
     rows: tuple[int, ...] = ()  # if set, the table is these rows of the tensor, in this order
 
 
-Argument = Value | Matrix | Experts | Vector | Table | list[float] | float | None
+class TensorReader(Protocol):
+    def read(self, name: str, shape: tuple[int, ...]) -> "Tensor": ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraTerm:
+    """What one adapter adds to some columns of a linear's result: scale * x @ A.T @ B.T."""
+
+    adapter: int  # its number in a batch
+    column: int  # the first
+    a: str  # the name of the tensor [rank, inputs]
+    b: str  # the name of the tensor [outputs, rank]
+    rank: int
+    inputs: int
+    outputs: int
+    scale: float
+    tensors: TensorReader | None = None  # where the two are, if not with the model's own weights
+
+
+@dataclass(frozen=True)
+class Lora:
+    """All adapters' terms for one linear. Those of one adapter have no column in common."""
+
+    terms: tuple[LoraTerm, ...]
+
+
+Argument = Value | Matrix | Experts | Lora | Vector | Table | list[float] | float | None
 
 
 @dataclass(frozen=True)

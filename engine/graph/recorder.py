@@ -13,6 +13,7 @@ from engine.graph.program import (
     Argument,
     Experts,
     Instruction,
+    Lora,
     Matrix,
     Program,
     Table,
@@ -52,6 +53,10 @@ class Ops:
         return self._compute(
             "linear", weight.outputs, x=x, weight=weight, bias=bias, residual=residual
         )
+
+    def add_lora(self, y: Value, x: Value, lora: Lora) -> None:
+        """Changes y, the result of a linear of x, in place. So base models' rows cost nothing."""
+        self._record("add_lora", None, y=y, x=x, lora=lora)
 
     def scale_add(self, x: Value, factor: float, residual: Value | None = None) -> Value:
         return self._compute("scale_add", x.width, x=x, factor=float(factor), residual=residual)

@@ -72,6 +72,7 @@ class Host:
         With --claims-dir it also records both sizes there, in place of any earlier claim. Nodes
         whose weights are `shared_as` the same name count them once.
         """
+        weight_bytes += model.adapter_bytes * self._settings.local_nodes
         limit = model.config.max_positions
         spec = model.cache_spec
         plan = partial(plan_budget, self._settings, limit, spec, weight_bytes, self._free_bytes)

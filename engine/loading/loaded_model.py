@@ -7,6 +7,7 @@ from torch import Tensor
 
 from engine.backends.gpu.device import Device
 from engine.graph.backend import Backend, Capacity
+from engine.graph.batch import BASE_MODEL
 from engine.graph.cache_layout import CacheLayout
 from engine.kv.spec import CacheSpec
 from engine.loading.host import Host
@@ -52,10 +53,15 @@ class LoadedModel:
     precision: Precision  # as the flags have it, whatever form the kernels hold the weights in
     gpu: OnGpu | None
     draft: LoadedDraft | None = None
+    adapters: tuple[str, ...] = ()  # the digests of its LoRA adapters
 
     @property
     def device(self) -> str:
         return self.gpu.device.kind if self.gpu else "cpu"
+
+    def adapter_number(self, digest: str) -> int:
+        """Returns the number by which batches know one of its adapters. "" is the base model."""
+        return 1 + self.adapters.index(digest) if digest else BASE_MODEL
 
     def check_health(self) -> None:
         """Raises SetupError if the device gets a plain prompt wrong. A CPU is trusted."""

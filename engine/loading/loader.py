@@ -37,4 +37,5 @@ def _load(target: Target) -> LoadedModel:
         fingerprint=target.model.fingerprint,
         precision=target.model.precision,
         gpu=cache.gpu,
+        adapters=target.model.adapters,
     )

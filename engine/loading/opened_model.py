@@ -16,10 +16,12 @@ from engine.settings import EngineSettings
 from engine.weights.disk_cache import DiskCache, default_folder
 from engine.weights.formats.precision import DTYPES, Precision
 from engine.weights.held import held_formats
+from engine.weights.lora import lora_bytes, with_adapters
 from engine.weights.sources.gguf_source import GgufSource
 from engine.weights.sources.scheme import parse_scheme, quantization_at_load
 from engine.weights.sources.source import RandomWeights, Safetensors, Source
 from engine.weights.unfusing import unfuse_mixed
+from kvrelay.internal.checkpoint.adapters import open_adapters
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.checkpoint.task import task_of
 from kvrelay.internal.checkpoint.weight_files import sample_digest
@@ -38,6 +40,7 @@ class OpenedModel:
     precision: Precision
     cache: DiskCache
     has_int8_kv: bool = False
+    adapters: tuple[str, ...] = ()  # the digests of those in the program, in their order there
 
     @classmethod
     def of(cls, settings: EngineSettings) -> Self:
@@ -62,13 +65,21 @@ class OpenedModel:
             source.refuse_unused(program)
             if settings.tensor_parallel_size == 1:  # ranks divide Q, K and V as one linear
                 program = unfuse_mixed(program, source)
-        return cls(checkpoint, config, program, source, precision, cache, settings.has_int8_kv)
+        adapters = {each.digest: each for each in open_adapters(settings.lora_modules)}
+        program = with_adapters(program, list(adapters.values()))
+        has_int8_kv = settings.has_int8_kv
+        return cls(checkpoint, config, program, source, precision, cache, has_int8_kv, (*adapters,))
 
     def log_widened(self, *, keeps_blocks: bool) -> None:
         """Says what it costs if a GGUF file's types are held in wider formats."""
         if isinstance(self.source, GgufSource):
             precision = self.precision.on_cpu() if keeps_blocks else self.precision
             self.source.log_widened(held_formats(self.program, self.source, precision))
+
+    @property
+    def adapter_bytes(self) -> int:
+        """The memory of the adapters, of which each node holds a copy of its own."""
+        return lora_bytes(self.program, DTYPES[self.precision.dtype])
 
     @property
     def cache_spec(self) -> CacheSpec:

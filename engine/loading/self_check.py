@@ -103,12 +103,13 @@ def sample_programs(op: str, heads: HeadShape) -> dict[str, Program]:
 def _batches(prompt_rows: Sequence[int]) -> list[list[Entry]]:
     """Returns a batch of each prompt beside a live stream, and then one of that stream alone."""
     stream_pages = [4, 0, 2, 5]
-    stream = Entry([7], 99, stream_pages, SamplingParams(1.0))
+    stream = Entry([7], 99, stream_pages, SamplingParams(1.0), adapter=2)
     batches = []
     for rows in prompt_rows:
         first = 20  # within a page
         pages = [3, 1, *range(6, 6 + (first + rows) // BLOCK_TOKENS - 1)]
-        batches.append([Entry(range(rows), first, pages, SamplingParams(0.9, 0.6, 1), 4), stream])
+        prompt = Entry(range(rows), first, pages, SamplingParams(0.9, 0.6, 1), 4, adapter=1)
+        batches.append([prompt, stream])
     return [*batches, [Entry([5], 100, stream_pages, SamplingParams())]]
 
 

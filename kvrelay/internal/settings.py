@@ -50,6 +50,20 @@ def parse_overrides(text: str) -> str:
     return canonical
 
 
+def parse_lora_module(text: str) -> str:
+    """Reads NAME=PATH, or vLLM's JSON with `name` and `path`, and returns it as NAME=PATH."""
+    name, _, path = text.partition("=")
+    if text.lstrip().startswith("{"):
+        try:
+            fields = json.loads(text)
+            name, path = fields["name"], fields["path"]
+        except (ValueError, KeyError, RecursionError):
+            name = ""
+    if not all(isinstance(each, str) and each.strip() for each in (name, path)) or "=" in name:
+        raise ValueError("expected NAME=PATH, such as sql=./sql-lora")
+    return f"{name.strip()}={path}"
+
+
 def parse_secret(text: str) -> str:
     """Reads a key or a token, which must fit in a header."""
     text = text.strip()
@@ -99,6 +113,12 @@ class CommonSettings:
     )
     task: Literal["auto", "generate", "embed", "score"] = flag(
         "auto", "What the model is used for. auto goes by its files."
+    )
+    lora_modules: tuple[str, ...] = flag(
+        (),
+        "LoRA adapters as NAME=PATH, each served as a model name. PATH is a folder or an id.",
+        parse=parse_lora_module,
+        paths=True,
     )
     load_format: Literal["auto", "dummy"] = flag(
         "auto", "dummy makes random weights from config.json, for benchmarks only."

@@ -43,6 +43,7 @@ class DecodeRequest(_message.Message):
     GRAMMAR_FIELD_NUMBER: _builtins.int
     TOP_PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     max_tokens: _builtins.int
     """The limit on output tokens, the emitted ones included. The node also stops, with
@@ -77,6 +78,11 @@ class DecodeRequest(_message.Message):
     tenant: _builtins.bytes
     """Whose request it is: an opaque digest of the API key. Within a priority, a node shares its places
     and its prefill time evenly among tenants. Empty is a tenant like any other.
+    """
+    adapter: _builtins.str
+    """The digest of the LoRA adapter to apply, or empty for the base model. This node and every
+    prefill node of the request must list it in NodeStatus.adapters. A node that lacks it fails with
+    FAILED_PRECONDITION, but one that does not know this field would ignore it.
     """
     @_builtins.property
     def expected(self) -> _common_pb2.NodeIdentity: ...
@@ -117,10 +123,11 @@ class DecodeRequest(_message.Message):
         grammar: _builtins.str = ...,
         top_prompt_logprobs: _builtins.int | None = ...,
         tenant: _builtins.bytes = ...,
+        adapter: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "_top_prompt_logprobs", b"_top_prompt_logprobs", "expected", b"expected", "prefill", b"prefill", "sampling", b"sampling", "top_logprobs", b"top_logprobs", "top_prompt_logprobs", b"top_prompt_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "_top_prompt_logprobs", b"_top_prompt_logprobs", "age_seconds", b"age_seconds", "cache_salt", b"cache_salt", "emitted_token_ids", b"emitted_token_ids", "expected", b"expected", "expected_seconds", b"expected_seconds", "grammar", b"grammar", "max_stall_seconds", b"max_stall_seconds", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "prefill", b"prefill", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "tenant", b"tenant", "top_logprobs", b"top_logprobs", "top_prompt_logprobs", b"top_prompt_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "_top_prompt_logprobs", b"_top_prompt_logprobs", "adapter", b"adapter", "age_seconds", b"age_seconds", "cache_salt", b"cache_salt", "emitted_token_ids", b"emitted_token_ids", "expected", b"expected", "expected_seconds", b"expected_seconds", "grammar", b"grammar", "max_stall_seconds", b"max_stall_seconds", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "prefill", b"prefill", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "tenant", b"tenant", "top_logprobs", b"top_logprobs", "top_prompt_logprobs", b"top_prompt_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__top_logprobs: _TypeAlias = _typing.Literal["top_logprobs"]  # noqa: Y015
     _WhichOneofArgType__top_logprobs: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs"]  # noqa: Y015

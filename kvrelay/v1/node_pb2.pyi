@@ -147,6 +147,7 @@ class PrefixChanges(_message.Message):
     """Prefix caches are described by a key for each whole block of 32 tokens: the first 16 bytes of
     SHA-256(previous key, the token ids as little-endian uint32). SHA-256(cache_salt) stands before
     the first key. A node that holds a key holds those before it. This is version 1 of the keys.
+    With an adapter, "lora " and its digest stand before cache_salt.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -727,6 +728,7 @@ class NodeStatus(_message.Message):
     CORE_POOL_FIELD_NUMBER: _builtins.int
     STORE_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
     role: Global___NodeRole.ValueType
     state: Global___NodeState.ValueType
     protocol_version: _builtins.int
@@ -806,6 +808,10 @@ class NodeStatus(_message.Message):
     def store(self) -> Global___StoreStatus:
         """Unset if the node has no store."""
 
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The digests of the LoRA adapters that it can apply."""
+
     def __init__(
         self,
         *,
@@ -840,10 +846,11 @@ class NodeStatus(_message.Message):
         core_pool: _builtins.str = ...,
         store: Global___StoreStatus | None = ...,
         model: _builtins.str = ...,
+        adapters: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cost", b"cost", "counters", b"counters", "decode", b"decode", "identity", b"identity", "prefill", b"prefill", "prefixes", b"prefixes", "store", b"store", "window_prefixes", b"window_prefixes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["advertised_address", b"advertised_address", "caches_prefixes", b"caches_prefixes", "chains", b"chains", "coming", b"coming", "core_pool", b"core_pool", "cost", b"cost", "counters", b"counters", "cpus", b"cpus", "decode", b"decode", "device", b"device", "identity", b"identity", "kernels", b"kernels", "kv_tokens_cached", b"kv_tokens_cached", "kv_tokens_held", b"kv_tokens_held", "kv_tokens_total", b"kv_tokens_total", "max_model_len", b"max_model_len", "model", b"model", "passes", b"passes", "prefill", b"prefill", "prefixes", b"prefixes", "prompt_step_seconds", b"prompt_step_seconds", "protocol_version", b"protocol_version", "queue", b"queue", "release", b"release", "request_ids", b"request_ids", "role", b"role", "running", b"running", "state", b"state", "store", b"store", "waiting", b"waiting", "window_prefixes", b"window_prefixes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "advertised_address", b"advertised_address", "caches_prefixes", b"caches_prefixes", "chains", b"chains", "coming", b"coming", "core_pool", b"core_pool", "cost", b"cost", "counters", b"counters", "cpus", b"cpus", "decode", b"decode", "device", b"device", "identity", b"identity", "kernels", b"kernels", "kv_tokens_cached", b"kv_tokens_cached", "kv_tokens_held", b"kv_tokens_held", "kv_tokens_total", b"kv_tokens_total", "max_model_len", b"max_model_len", "model", b"model", "passes", b"passes", "prefill", b"prefill", "prefixes", b"prefixes", "prompt_step_seconds", b"prompt_step_seconds", "protocol_version", b"protocol_version", "queue", b"queue", "release", b"release", "request_ids", b"request_ids", "role", b"role", "running", b"running", "state", b"state", "store", b"store", "waiting", b"waiting", "window_prefixes", b"window_prefixes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -25,15 +25,15 @@ _sym_db = _symbol_database.Default()
 from kvrelay.v1 import common_pb2 as kvrelay_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18kvrelay/v1/prefill.proto\x12\nkvrelay.v1\x1a\x17kvrelay/v1/common.proto\"\xdc\x01\n\rEncodeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12*\n\x08\x65xpected\x18\x02 \x01(\x0b\x32\x18.kvrelay.v1.NodeIdentity\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12\x0f\n\x07lengths\x18\x04 \x03(\r\x12\x16\n\x0etoken_type_ids\x18\x05 \x03(\r\x12\x13\n\x0b\x61ge_seconds\x18\x06 \x01(\x01\x12\x10\n\x08priority\x18\x07 \x01(\x11\x12\x0e\n\x06tenant\x18\x08 \x01(\x0c\x12\x18\n\x10remaining_tokens\x18\t \x01(\x04\"G\n\x0e\x45ncodeResponse\x12\x0e\n\x06values\x18\x01 \x01(\x0c\x12\r\n\x05width\x18\x02 \x01(\r\x12\x16\n\x0ewaited_seconds\x18\x03 \x01(\x01\"\"\n\x0fTimeLinkRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\"\x12\n\x10TimeLinkResponse\"\x0f\n\rFillerRequest\"\x1e\n\x0e\x46illerResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\xb6\x02\n\x0ePrefillRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12*\n\x08\x65xpected\x18\x02 \x01(\x0b\x32\x18.kvrelay.v1.NodeIdentity\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12\x13\n\x0bheld_tokens\x18\x04 \x01(\r\x12\x13\n\x0b\x61ge_seconds\x18\x05 \x01(\x01\x12\x10\n\x08priority\x18\x06 \x01(\x11\x12\x12\n\ncache_salt\x18\x07 \x01(\x0c\x12\"\n\x05\x64type\x18\x08 \x01(\x0e\x32\x13.kvrelay.v1.KvDtype\x12$\n\x05\x63hain\x18\t \x03(\x0b\x32\x15.kvrelay.v1.ChainLink\x12\x11\n\tfrom_link\x18\n \x01(\x08\x12\x14\n\x0cgroup_begins\x18\x0b \x03(\r\x12\x0e\n\x06tenant\x18\x0c \x01(\x0c\"U\n\tChainLink\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12*\n\x08\x65xpected\x18\x02 \x01(\x0b\x32\x18.kvrelay.v1.NodeIdentity\x12\x0b\n\x03\x65nd\x18\x03 \x01(\r\"f\n\x0fPrefillResponse\x12$\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x13.kvrelay.v1.KvChunkH\x00\x12$\n\x06\x63ommit\x18\x02 \x01(\x0b\x32\x12.kvrelay.v1.CommitH\x00\x42\x07\n\x05\x65vent\"#\n\x05Range\x12\r\n\x05\x62\x65gin\x18\x01 \x01(\r\x12\x0b\n\x03\x65nd\x18\x02 \x01(\r\"\xe8\x01\n\x07KvChunk\x12\r\n\x05layer\x18\x01 \x01(\r\x12 \n\x05heads\x18\x02 \x01(\x0b\x32\x11.kvrelay.v1.Range\x12$\n\tpositions\x18\x03 \x01(\x0b\x32\x11.kvrelay.v1.Range\x12\"\n\x05\x64type\x18\x04 \x01(\x0e\x32\x13.kvrelay.v1.KvDtype\x12\x0c\n\x04\x64\x61ta\x18\x05 \x01(\x0c\x12\x0e\n\x06scales\x18\x06 \x01(\x0c\x12\x10\n\x08\x63hecksum\x18\x07 \x01(\x06\x12\x14\n\x0c\x62\x61\x63k_to_back\x18\x08 \x01(\x08\x12\x12\n\x05group\x18\t \x01(\rH\x00\x88\x01\x01\x42\x08\n\x06_group\"c\n\x06\x43ommit\x12\x17\n\x0f\x63ompute_seconds\x18\x01 \x01(\x01\x12\x16\n\x0ewaited_seconds\x18\x02 \x01(\x01\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\x11\n\tprecision\x18\x04 \x01(\t*y\n\x07KvDtype\x12\x18\n\x14KV_DTYPE_UNSPECIFIED\x10\x00\x12\x14\n\x10KV_DTYPE_FLOAT32\x10\x01\x12\x15\n\x11KV_DTYPE_BFLOAT16\x10\x02\x12\x14\n\x10KV_DTYPE_FLOAT16\x10\x03\x12\x11\n\rKV_DTYPE_INT8\x10\x04\x32\x9a\x02\n\x07Prefill\x12\x44\n\x07Prefill\x12\x1a.kvrelay.v1.PrefillRequest\x1a\x1b.kvrelay.v1.PrefillResponse0\x01\x12\x45\n\x08TimeLink\x12\x1b.kvrelay.v1.TimeLinkRequest\x1a\x1c.kvrelay.v1.TimeLinkResponse\x12\x41\n\x06\x46iller\x12\x19.kvrelay.v1.FillerRequest\x1a\x1a.kvrelay.v1.FillerResponse0\x01\x12?\n\x06\x45ncode\x12\x19.kvrelay.v1.EncodeRequest\x1a\x1a.kvrelay.v1.EncodeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18kvrelay/v1/prefill.proto\x12\nkvrelay.v1\x1a\x17kvrelay/v1/common.proto\"\xdc\x01\n\rEncodeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12*\n\x08\x65xpected\x18\x02 \x01(\x0b\x32\x18.kvrelay.v1.NodeIdentity\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12\x0f\n\x07lengths\x18\x04 \x03(\r\x12\x16\n\x0etoken_type_ids\x18\x05 \x03(\r\x12\x13\n\x0b\x61ge_seconds\x18\x06 \x01(\x01\x12\x10\n\x08priority\x18\x07 \x01(\x11\x12\x0e\n\x06tenant\x18\x08 \x01(\x0c\x12\x18\n\x10remaining_tokens\x18\t \x01(\x04\"G\n\x0e\x45ncodeResponse\x12\x0e\n\x06values\x18\x01 \x01(\x0c\x12\r\n\x05width\x18\x02 \x01(\r\x12\x16\n\x0ewaited_seconds\x18\x03 \x01(\x01\"\"\n\x0fTimeLinkRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\"\x12\n\x10TimeLinkResponse\"\x0f\n\rFillerRequest\"\x1e\n\x0e\x46illerResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\xc7\x02\n\x0ePrefillRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12*\n\x08\x65xpected\x18\x02 \x01(\x0b\x32\x18.kvrelay.v1.NodeIdentity\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12\x13\n\x0bheld_tokens\x18\x04 \x01(\r\x12\x13\n\x0b\x61ge_seconds\x18\x05 \x01(\x01\x12\x10\n\x08priority\x18\x06 \x01(\x11\x12\x12\n\ncache_salt\x18\x07 \x01(\x0c\x12\"\n\x05\x64type\x18\x08 \x01(\x0e\x32\x13.kvrelay.v1.KvDtype\x12$\n\x05\x63hain\x18\t \x03(\x0b\x32\x15.kvrelay.v1.ChainLink\x12\x11\n\tfrom_link\x18\n \x01(\x08\x12\x14\n\x0cgroup_begins\x18\x0b \x03(\r\x12\x0e\n\x06tenant\x18\x0c \x01(\x0c\x12\x0f\n\x07\x61\x64\x61pter\x18( \x01(\t\"U\n\tChainLink\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12*\n\x08\x65xpected\x18\x02 \x01(\x0b\x32\x18.kvrelay.v1.NodeIdentity\x12\x0b\n\x03\x65nd\x18\x03 \x01(\r\"f\n\x0fPrefillResponse\x12$\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x13.kvrelay.v1.KvChunkH\x00\x12$\n\x06\x63ommit\x18\x02 \x01(\x0b\x32\x12.kvrelay.v1.CommitH\x00\x42\x07\n\x05\x65vent\"#\n\x05Range\x12\r\n\x05\x62\x65gin\x18\x01 \x01(\r\x12\x0b\n\x03\x65nd\x18\x02 \x01(\r\"\xe8\x01\n\x07KvChunk\x12\r\n\x05layer\x18\x01 \x01(\r\x12 \n\x05heads\x18\x02 \x01(\x0b\x32\x11.kvrelay.v1.Range\x12$\n\tpositions\x18\x03 \x01(\x0b\x32\x11.kvrelay.v1.Range\x12\"\n\x05\x64type\x18\x04 \x01(\x0e\x32\x13.kvrelay.v1.KvDtype\x12\x0c\n\x04\x64\x61ta\x18\x05 \x01(\x0c\x12\x0e\n\x06scales\x18\x06 \x01(\x0c\x12\x10\n\x08\x63hecksum\x18\x07 \x01(\x06\x12\x14\n\x0c\x62\x61\x63k_to_back\x18\x08 \x01(\x08\x12\x12\n\x05group\x18\t \x01(\rH\x00\x88\x01\x01\x42\x08\n\x06_group\"c\n\x06\x43ommit\x12\x17\n\x0f\x63ompute_seconds\x18\x01 \x01(\x01\x12\x16\n\x0ewaited_seconds\x18\x02 \x01(\x01\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\x11\n\tprecision\x18\x04 \x01(\t*y\n\x07KvDtype\x12\x18\n\x14KV_DTYPE_UNSPECIFIED\x10\x00\x12\x14\n\x10KV_DTYPE_FLOAT32\x10\x01\x12\x15\n\x11KV_DTYPE_BFLOAT16\x10\x02\x12\x14\n\x10KV_DTYPE_FLOAT16\x10\x03\x12\x11\n\rKV_DTYPE_INT8\x10\x04\x32\x9a\x02\n\x07Prefill\x12\x44\n\x07Prefill\x12\x1a.kvrelay.v1.PrefillRequest\x1a\x1b.kvrelay.v1.PrefillResponse0\x01\x12\x45\n\x08TimeLink\x12\x1b.kvrelay.v1.TimeLinkRequest\x1a\x1c.kvrelay.v1.TimeLinkResponse\x12\x41\n\x06\x46iller\x12\x19.kvrelay.v1.FillerRequest\x1a\x1a.kvrelay.v1.FillerResponse0\x01\x12?\n\x06\x45ncode\x12\x19.kvrelay.v1.EncodeRequest\x1a\x1a.kvrelay.v1.EncodeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvrelay.v1.prefill_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_KVDTYPE']._serialized_start=1343
-  _globals['_KVDTYPE']._serialized_end=1464
+  _globals['_KVDTYPE']._serialized_start=1360
+  _globals['_KVDTYPE']._serialized_end=1481
   _globals['_ENCODEREQUEST']._serialized_start=66
   _globals['_ENCODEREQUEST']._serialized_end=286
   _globals['_ENCODERESPONSE']._serialized_start=288
@@ -47,17 +47,17 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_FILLERRESPONSE']._serialized_start=434
   _globals['_FILLERRESPONSE']._serialized_end=464
   _globals['_PREFILLREQUEST']._serialized_start=467
-  _globals['_PREFILLREQUEST']._serialized_end=777
-  _globals['_CHAINLINK']._serialized_start=779
-  _globals['_CHAINLINK']._serialized_end=864
-  _globals['_PREFILLRESPONSE']._serialized_start=866
-  _globals['_PREFILLRESPONSE']._serialized_end=968
-  _globals['_RANGE']._serialized_start=970
-  _globals['_RANGE']._serialized_end=1005
-  _globals['_KVCHUNK']._serialized_start=1008
-  _globals['_KVCHUNK']._serialized_end=1240
-  _globals['_COMMIT']._serialized_start=1242
-  _globals['_COMMIT']._serialized_end=1341
-  _globals['_PREFILL']._serialized_start=1467
-  _globals['_PREFILL']._serialized_end=1749
+  _globals['_PREFILLREQUEST']._serialized_end=794
+  _globals['_CHAINLINK']._serialized_start=796
+  _globals['_CHAINLINK']._serialized_end=881
+  _globals['_PREFILLRESPONSE']._serialized_start=883
+  _globals['_PREFILLRESPONSE']._serialized_end=985
+  _globals['_RANGE']._serialized_start=987
+  _globals['_RANGE']._serialized_end=1022
+  _globals['_KVCHUNK']._serialized_start=1025
+  _globals['_KVCHUNK']._serialized_end=1257
+  _globals['_COMMIT']._serialized_start=1259
+  _globals['_COMMIT']._serialized_end=1358
+  _globals['_PREFILL']._serialized_start=1484
+  _globals['_PREFILL']._serialized_end=1766
 # @@protoc_insertion_point(module_scope)

@@ -216,6 +216,7 @@ class PrefillRequest(_message.Message):
     FROM_LINK_FIELD_NUMBER: _builtins.int
     GROUP_BEGINS_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     held_tokens: _builtins.int
     """The caller already holds the KV of this many leading tokens, so it is not sent."""
@@ -230,6 +231,8 @@ class PrefillRequest(_message.Message):
     could deadlock with another chain, the call of the greater request_id is refused.
     """
     tenant: _builtins.bytes
+    """As in DecodeRequest."""
+    adapter: _builtins.str
     """As in DecodeRequest."""
     @_builtins.property
     def expected(self) -> _common_pb2.NodeIdentity: ...
@@ -269,10 +272,11 @@ class PrefillRequest(_message.Message):
         from_link: _builtins.bool = ...,
         group_begins: _abc.Iterable[_builtins.int] | None = ...,
         tenant: _builtins.bytes = ...,
+        adapter: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expected", b"expected"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_seconds", b"age_seconds", "cache_salt", b"cache_salt", "chain", b"chain", "dtype", b"dtype", "expected", b"expected", "from_link", b"from_link", "group_begins", b"group_begins", "held_tokens", b"held_tokens", "priority", b"priority", "request_id", b"request_id", "tenant", b"tenant", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "age_seconds", b"age_seconds", "cache_salt", b"cache_salt", "chain", b"chain", "dtype", b"dtype", "expected", b"expected", "from_link", b"from_link", "group_begins", b"group_begins", "held_tokens", b"held_tokens", "priority", b"priority", "request_id", b"request_id", "tenant", b"tenant", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -151,7 +151,7 @@ def _parser(flag: Flag, repeated: bool) -> Callable[[object], Any]:
         text = str(value)  # typer passes defaults through here too
         try:
             if flag.paths:
-                return [text]
+                return [parse(text)]
             if repeated:  # typer splits a variable at spaces only
                 # An empty key, from a shell's unset variable say, must not mean no keys.
                 items = [item for item in text.split(",") if item]

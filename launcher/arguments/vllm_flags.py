@@ -111,8 +111,8 @@ _IGNORED = {
         mm-ipc-gpu-memory-gb= mm-device-do-normalize mm-tensor-refs-config= interleave-mm-strings
         skip-mm-profiling video-pruning-rate= video-pruning-method= disable-chunked-mm-input
         encoder-cache-size=""",
-    "there is no LoRA": """
-        max-loras= max-lora-rank= max-expert-lora-rank= max-cpu-loras= lora-dtype=
+    "every adapter of --lora-modules is loaded whole, and any of them share a batch": """
+        enable-lora=true max-loras= max-lora-rank= max-expert-lora-rank= max-cpu-loras= lora-dtype=
         lora-split-k-reduction= lora-extra-vocab-size= lora-target-modules= fully-sharded-loras
         enable-tower-connector-lora enable-lora-embedding-modules specialize-active-lora
         enable-mixed-moe-lora-format enable-moe-shared-loras max-lora-cls-labels=""",
@@ -121,15 +121,16 @@ _REFUSED = {
     "a model is not split that way. See --tensor-parallel-size and --decode-nodes": """
         pipeline-parallel-size=1 decode-context-parallel-size=1 prefill-context-parallel-size=1""",
     "for more nodes, use --decode-nodes, or `kvrelay prefill`, `decode` and `router`": """
-        data-parallel-size=1 data-parallel-size-local=1 data-parallel-rank=0 nnodes=1 node-rank=0
+        data-parallel-size=1 data-parallel-size-local=1 data-parallel-rank=0 node-rank=0
         data-parallel-start-rank=0 data-parallel-hybrid-lb data-parallel-external-lb headless
         data-parallel-multi-port-external-lb headless-client-handshake-address=""",
+    "for more nodes, use --decode-nodes. For llama.cpp's -n, send max_tokens with a request": """
+        nnodes=1""",
     "KV moves between kvrelay's own nodes, with no connector": """
         kv-transfer-config= kv-events-config= enable-scale-out""",
     "pick devices with the driver's variable, such as CUDA_VISIBLE_DEVICES": "device-ids=0",
-    "there is no LoRA. Merge the adapter into the weights, and serve those": """
-        enable-lora lora-modules= default-mm-loras= qlora-adapter-name-or-path=
-        enable-prompt-adapter prompt-adapters=""",
+    "the only adapters are those of --lora-modules": """
+        default-mm-loras= qlora-adapter-name-or-path= enable-prompt-adapter prompt-adapters=""",
     "the model's files say whether it embeds or scores, and how it pools. --task overrules": """
         runner=auto|generate|pooling convert=auto|none pooler-config= override-pooler-config=""",
     "only text is served, not images or audio": """

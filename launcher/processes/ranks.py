@@ -52,6 +52,11 @@ def check_ranks(settings: EngineSettings) -> None:
             f"--tensor-parallel-size {ranks} splits only CPU nodes, and decoding would be on a "
             "GPU. Leave it out, or give --device cpu."
         )
+    if settings.lora_modules:
+        raise SetupError(
+            f"--tensor-parallel-size {ranks} cannot be used with --lora-modules. Leave it out, or "
+            "merge the adapter into the weights."
+        )
     if settings.claims_dir:
         raise SetupError(
             f"--tensor-parallel-size {ranks} cannot be used with --claims-dir, which keeps a node "

@@ -92,7 +92,10 @@ def test_the_library_reaches_no_server_but_the_mock(hub, monkeypatch):
         ({"config.json": b"{}", "m.gguf": b"GGUF"}, "holds GGUF files. Name one"),
         (SMALL | {"pytorch_model.bin": b"PK"}, "only pickled weights.*save_pretrained"),
         ({"params.json": b"{}", "consolidated.safetensors": WEIGHTS}, "Hugging Face version"),
-        ({"adapter_config.json": b"{}", "adapter_model.safetensors": WEIGHTS}, "adapter.*Merge"),
+        (
+            {"adapter_config.json": b"{}", "adapter_model.safetensors": WEIGHTS},
+            "adapter.*--lora-modules",
+        ),
         ({"README.md": b"Hello"}, "has no config.json"),
         (SMALL, "model.safetensors is missing.*Download"),
         ({"config.json": b"{}", "model.safetensors": WEIGHTS}, "no tokenizer.json. Copy it"),

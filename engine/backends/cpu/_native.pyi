@@ -60,6 +60,19 @@ class Weight:
         self, packed: NDArray[np.uint8], format: Format, outputs: int, inputs: int, crossover: int
     ) -> None: ...
 
+class LoraTerm:
+    def __init__(
+        self,
+        a: NDArray[np.uint8],
+        b: NDArray[np.uint8],
+        format: Format,
+        adapter: int,
+        column: int,
+        rank: int,
+        inputs: int,
+        outputs: int,
+    ) -> None: ...
+
 class Pool:
     """The compute threads: one for each CPU of its own, and one for each that it may borrow."""
 

@@ -10,11 +10,12 @@ from torch import Tensor
 from engine.backends.cpu import _native
 from engine.backends.cpu.crossovers import NEVER
 from engine.backends.cpu.fusion import fuse
+from engine.backends.cpu.lora import native_term
 from engine.backends.cpu.packed_model import PackedModel, native_weight
 from engine.graph.backend import Capacity, MissingKernelError
 from engine.graph.batch import Batch
 from engine.graph.plan import Plan
-from engine.graph.program import Experts, Matrix, Program, Table, Value, Vector
+from engine.graph.program import Experts, Lora, Matrix, Program, Table, Value, Vector
 from engine.weights.formats.format import WeightFormat
 from engine.weights.sources.source import read_table, read_vector
 
@@ -52,6 +53,8 @@ class NativeBackend:
                     )
                 case Experts():
                     return [bind(matrix) for matrix in arg.matrices]
+                case Lora():
+                    return [native_term(weights.source, term, weights.dtype) for term in arg.terms]
                 case Vector():
                     return _native.Vector(read_vector(weights.source, arg).numpy())
                 case Table():

@@ -35,6 +35,7 @@ class PackedModel:
 
     def __init__(self, program: Program, source: Source, precision: Precision) -> None:
         self.source = source
+        self.dtype = precision.dtype
         self.formats = held_formats(program, source, precision)
         sizes = [packed_bytes(matrix, format) for matrix, format in self.formats.items()]
         bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))

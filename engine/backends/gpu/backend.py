@@ -6,11 +6,12 @@ from typing import Any
 import torch
 
 from engine.backends.gpu.device import Device
+from engine.backends.gpu.lora import upload_lora
 from engine.backends.gpu.weights import upload_weights
 from engine.backends.gpu.workspace import Bound, GpuWorkspace
 from engine.graph.backend import Capacity, MissingKernelError
 from engine.graph.plan import Extent, Plan
-from engine.graph.program import Experts, Instruction, Matrix, Program, Vector
+from engine.graph.program import Experts, Instruction, Lora, Matrix, Program, Vector
 from engine.weights.formats.precision import DTYPES, Precision
 from engine.weights.sources.source import Source, read_vector
 
@@ -38,11 +39,14 @@ class GpuBackend:
         self.progress = 0
         launches = _launches(program) if kernels == "triton" else None
         weights = upload_weights(program, source, precision, device)
+        dtype = DTYPES[precision.dtype]
 
         def bind(arg: Any) -> Any:
             match arg:
                 case Matrix() | Experts():
                     return weights[arg]
+                case Lora():
+                    return upload_lora(arg, source, dtype, device.torch)
                 case Vector():
                     return read_vector(source, arg).to(device.torch)
                 case list():
@@ -52,7 +56,6 @@ class GpuBackend:
         arguments = [
             {name: bind(arg) for name, arg in each.args.items()} for each in program.instructions
         ]
-        dtype = DTYPES[precision.dtype]
         self._bound = Bound(program, self.plan, device, dtype, arguments, launches)
 
     def workspace(self, capacity: Capacity) -> GpuWorkspace:
@@ -100,4 +103,7 @@ def _temporary_width(instruction: Instruction) -> int:
             return int(2 * args["queries"].width)
         case "linear":
             return int(2 * args["x"].width)
+        case "add_lora":
+            ranks = sum(term.rank for term in args["lora"].terms)
+            return int(args["x"].width + 2 * ranks + args["y"].width)
     return 0

@@ -57,6 +57,7 @@ class Inputs:
         samples = capacity.samples
         sizes = {
             "tokens": rows,
+            "adapters": rows,
             "positions": rows,  # -1 in padding rows
             "pages": rows * columns,  # [row, column], that each row's KV goes to
             "sample_rows": samples,
@@ -111,6 +112,7 @@ def _sections(batch: Batch, page_tokens: int) -> dict[str, np.ndarray]:
     tables = batch.tables.reshape(len(counts), -1, batch.table_columns)
     return {
         "tokens": batch.tokens,
+        "adapters": batch.adapters,
         "positions": positions,
         "pages": tables[sequences, positions // page_tokens],
         "sample_rows": batch.sample_rows,

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.backends.gpu.context import LaunchContext
+from engine.backends.gpu.lora import add_lora
 from engine.backends.gpu.weights import LibraryInt4, Weight
 from engine.backends.reference import ops as reference
 from engine.graph.batch import Batch
@@ -139,4 +140,10 @@ def _multiply(context: LaunchContext, x: Tensor, weight: Weight, expert: int = 0
     return torch.cat(pieces, 1)
 
 
-_REPLACED: dict[str, Any] = {"embed": embed, "linear": linear, "experts": experts, "sample": sample}
+_REPLACED: dict[str, Any] = {
+    "embed": embed,
+    "linear": linear,
+    "add_lora": add_lora,
+    "experts": experts,
+    "sample": sample,
+}

@@ -15,6 +15,7 @@ from engine.graph.program import Experts, Matrix, Program
 from engine.weights.formats.format import WeightFormat
 from engine.weights.formats.precision import DTYPES, GROUP, Held, Precision, Quantized
 from engine.weights.held import held_formats, read_held
+from engine.weights.lora import lora_bytes
 from engine.weights.sources.source import Source
 
 
@@ -51,7 +52,8 @@ def weight_bytes(program: Program, precision: Precision, source: Source) -> int:
             return matrix.outputs * matrix.inputs * DTYPES[format].itemsize
         return matrix.outputs * -(-matrix.inputs // GROUP) * (4 * format.bits + 4)
 
-    return sum(size(*each) for each in held_formats(program, source, precision).items())
+    matrices = sum(size(*each) for each in held_formats(program, source, precision).items())
+    return matrices + lora_bytes(program, DTYPES[precision.dtype])
 
 
 def upload_weights(

@@ -12,7 +12,7 @@ from torch import Tensor
 from engine.backends.ranks.link import Link
 from engine.backends.ranks.rank import Rank, RankWorkspace
 from engine.graph.backend import Capacity
-from engine.graph.batch import Batch, Entry
+from engine.graph.batch import BASE_MODEL, Batch, Entry
 from engine.memory import Reservation
 
 _IDLE_MS = 20  # longer than most pauses between two steps
@@ -50,5 +50,6 @@ def _batch(data: bytearray, sizes: list[int], table_columns: int) -> Batch:
     batch = Batch([Entry([], 0, [])], table_columns)
     arrays = np.split(np.frombuffer(data, np.int32), np.cumsum(sizes[:-1]))
     batch.tokens, batch.starts, batch.firsts, tables = arrays
+    batch.adapters = np.full_like(batch.tokens, BASE_MODEL)  # ranks take no LoRA
     batch.tables = tables.reshape(len(batch.firsts), -1)
     return batch

@@ -10,10 +10,11 @@ from engine.graph.backend import Capacity
 from engine.graph.batch import Batch
 from engine.graph.ops import OPS
 from engine.graph.plan import Extent, Plan
-from engine.graph.program import Experts, Matrix, Program, Table, Value, Vector
+from engine.graph.program import Experts, Lora, Matrix, Program, Table, Value, Vector
 from engine.weights.formats.format import WeightFormat
-from engine.weights.formats.precision import Precision
+from engine.weights.formats.precision import DTYPES, Precision
 from engine.weights.held import held_formats, read_rounded
+from engine.weights.lora import read_factors
 from engine.weights.sources.source import Source, read_table, read_vector
 
 
@@ -31,6 +32,9 @@ class Interpreter:
                 return matrices[arg]
             if isinstance(arg, Experts):
                 return [matrices[matrix] for matrix in arg.matrices]
+            if isinstance(arg, Lora):
+                dtype = DTYPES[precision.dtype]
+                return [(term, *read_factors(source, term, dtype)) for term in arg.terms]
             if isinstance(arg, Vector):
                 return read_vector(source, arg)
             if isinstance(arg, Table):

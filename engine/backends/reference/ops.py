@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.graph.batch import Batch
+from engine.graph.program import LoraTerm
 from engine.kv import int8_rows
 
 
@@ -66,6 +67,16 @@ def linear(
 ) -> Tensor:
     out = functional.linear(x, weight, bias)
     return out if residual is None else out + residual
+
+
+def add_lora(
+    context: ForwardContext, y: Tensor, x: Tensor, lora: Sequence[tuple[LoraTerm, Tensor, Tensor]]
+) -> None:
+    """Adds each term, given with its A and its scaled B, to the rows of y that have its adapter."""
+    adapters = torch.from_numpy(context.batch.adapters[context.rows.start : context.rows.stop])
+    for term, a, b in lora:
+        rows = adapters == term.adapter
+        y[rows, term.column : term.column + term.outputs] += x[rows] @ a.float().T @ b.float().T
 
 
 def scale_add(context: ForwardContext, x: Tensor, factor: float, residual: Tensor | None) -> Tensor:

@@ -47,8 +47,8 @@ def refuse_other_formats(model: str, names: Collection[str]) -> None:
     """Raises if these file names show why a model lacks the files that are needed."""
     if "adapter_config.json" in names and "config.json" not in names:
         raise SetupError(
-            f"{model} is an adapter, such as a LoRA, and not a whole model. Merge it into its base "
-            "model with PEFT's merge_and_unload, and give the result."
+            f"{model} is an adapter, such as a LoRA, and not a whole model. Give its base model, "
+            f"with --lora-modules NAME={model}."
         )
     if any(fnmatch(name, "*model*.safetensors") for name in names):
         return

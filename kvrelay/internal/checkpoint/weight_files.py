@@ -52,11 +52,11 @@ def checked_weight_paths(checkpoint: Checkpoint) -> list[Path]:
         raise SetupError(f"{missing[0]} is missing, and so is {WEIGHT_INDEX}. Download the model.")
     for path in paths:
         refuse_lfs_pointer(path)
-        _refuse_cut_off(path)
+        refuse_cut_off(path)
     return paths
 
 
-def _refuse_cut_off(path: Path) -> None:
+def refuse_cut_off(path: Path) -> None:
     try:
         with path.open("rb") as file:
             whole = max((e.start + e.size for e in read_header(file).values()), default=0)

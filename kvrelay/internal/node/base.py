@@ -63,6 +63,7 @@ class Node(node_pb2_grpc.NodeServicer):
         cached_keys: CachedKeys,
         cached_window_keys: CachedKeys | None = None,
         store: Store | None = None,
+        adapters: Sequence[str] = (),
     ) -> None:
         self.settings = settings
         self.identity = NodeIdentity(boot_id=secrets.token_hex(8), fingerprint=fingerprint)
@@ -72,6 +73,7 @@ class Node(node_pb2_grpc.NodeServicer):
         self.watchdog = Watchdog(compute)
         self.draining = False
         self._vocab_size = vocab_size
+        self._adapters = adapters
         self._cached_keys = cached_keys
         self._cached_window_keys = cached_window_keys or CachedKeys()
         self._store = store
@@ -134,6 +136,7 @@ class Node(node_pb2_grpc.NodeServicer):
                 status.advertised_address = self.advertised_address
                 status.caches_prefixes = self.settings.enable_prefix_caching
                 status.chains = True
+                status.adapters.extend(self._adapters)
                 status.cpus = str(CpuList(sorted(self.compute.cores.pinned())))
                 yield status
                 await asyncio.sleep(STATUS_SECONDS[0])
@@ -161,6 +164,8 @@ class Node(node_pb2_grpc.NodeServicer):
             await context.abort(
                 grpc.StatusCode.FAILED_PRECONDITION, "The node has restarted, or has another model."
             )
+        if request.adapter and request.adapter not in self._adapters:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "The node lacks that adapter.")
         if not tokens or max(tokens) >= self._vocab_size:
             await context.abort(
                 grpc.StatusCode.INVALID_ARGUMENT,

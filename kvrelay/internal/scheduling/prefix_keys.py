@@ -18,6 +18,11 @@ KEY_VERSION = 1
 _KEY_BYTES = 16
 
 
+def prefix_salt(cache_salt: bytes, adapter: str) -> bytes:
+    """Joins the digest of a request's LoRA adapter to its salt, so no other gets its KV."""
+    return b"lora " + adapter.encode() + cache_salt if adapter else cache_salt
+
+
 def block_keys(tokens: Sequence[int], salt: bytes, known: Keys = ()) -> list[bytes]:
     """Returns a key for each whole block, which depends on the salt and every token up to its end.
 

@@ -20,7 +20,7 @@ NAMES = FlagNames(dataclasses.fields(ServeSettings))
     [
         ("--model m --max_model_len=32k", {"max_model_len": 32_000}),
         ("-tp 1 -pp=1 -dp 1 --enable-auto-tool-choice m", {}),
-        ("--enable-auto-tool-choice m --no-enable-lora --no-trust_remote_code", {}),
+        ("--enable-auto-tool-choice m --enable-lora --no-trust_remote_code", {}),
         ("m -q int8 --dtype half", {"quantization": "int8", "dtype": "float16"}),
         ("m --dtype float --load-format safetensors", {"dtype": "float32"}),
         ("m --max-model-len -1 -q None", {}),
@@ -73,7 +73,7 @@ def test_a_warning_follows_the_log_format():
     ("line", "message"),
     [
         ("m -pp 2", "-pp is refused: a model is not split"),
-        ("m --lora-modules a=b c=d", "--lora-modules is refused: there is no LoRA"),
+        ("m --prompt-adapters a=b c=d", "--prompt-adapters is refused: the only adapters"),
         ("m --convert embed", "--task overrules"),
         ("m --tokenizer other", "--tokenizer is refused"),
         ("m --revision v2 --tokenizer-revision main", "--tokenizer-revision is refused"),
@@ -98,8 +98,8 @@ def test_a_refusal_gives_the_reason(line, message):
 
 
 def test_all_refusals_come_at_once():
-    output = refusal(ServeSettings, "m", "-dp", "2", "--enable-lora", "--port", "x")
-    assert "-dp is" in output and "--enable-lora is" in output and "'--port'" in output
+    output = refusal(ServeSettings, "m", "-dp", "2", "--headless", "--port", "x")
+    assert "-dp is" in output and "--headless is" in output and "'--port'" in output
 
 
 def test_another_roles_flag_is_refused():
@@ -159,8 +159,8 @@ def test_older_flags_become_keys_of_a_json_setting():
 
 
 def test_a_real_setting_wins_over_the_table(monkeypatch):
-    monkeypatch.setitem(VERDICTS, "port", VERDICTS["enable-lora"])
-    monkeypatch.setitem(RENAMED, "port", "enable-lora")
+    monkeypatch.setitem(VERDICTS, "port", VERDICTS["headless"])
+    monkeypatch.setitem(RENAMED, "port", "headless")
     monkeypatch.setitem(VALUES, "port", {".*": "2"})
     assert parse(ServeSettings, "m", "--port", "1").port == 1
 

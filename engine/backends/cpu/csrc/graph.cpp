@@ -142,6 +142,15 @@ void Graph::gelu_linear(Value out, Value x, Weight weight, std::optional<Vector>
   });
 }
 
+void Graph::add_lora(Value y, Value x, std::vector<LoraTerm> lora) {
+  const bool fit = std::ranges::all_of(lora, [&](const LoraTerm& term) {
+    return term.inputs == x.width && term.column >= 0 && term.column + term.outputs <= y.width;
+  });
+  add({y, x}, fit && !sampled(y), [=, this](const KernelContext& c, const Workspace& w) {
+    kernels_.add_lora(c, w[y], w[x], lora);
+  });
+}
+
 void Graph::route(Value out, Value logits, long count, bool normalize) {
   add({out, logits}, out.width == 2 * count && count <= logits.width,
       [=, this](const KernelContext& c, const Workspace& w) {

@@ -54,6 +54,7 @@ class Graph {
                     bool gelu);
   // Stands for a linear and then gelu, in the same way.
   void gelu_linear(Value out, Value x, Weight weight, std::optional<Vector> bias);
+  void add_lora(Value y, Value x, std::vector<LoraTerm> lora);
   void route(Value out, Value logits, long count, bool normalize);
   void experts(Value out, Value x, Value routes, std::vector<Weight> gate_up,
                std::vector<Weight> down);

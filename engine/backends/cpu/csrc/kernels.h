@@ -31,6 +31,7 @@ struct Kernels {
   void (*gated_linear)(const KernelContext&, Rows out, Rows both, Rows x, const Weight&,
                        const float* bias, Gate);
   void (*gelu_linear)(const KernelContext&, Rows out, Rows x, const Weight&, const float* bias);
+  void (*add_lora)(const KernelContext&, Rows y, Rows x, Lora);
   void (*route)(const KernelContext&, Rows out, Rows logits, bool normalize);
   void (*experts)(const KernelContext&, Rows out, Rows x, Rows routes, Experts gate_up,
                   Experts down);

@@ -32,6 +32,7 @@ Array<T, dimensions> field(nb::handle owner, const char* name) {
 Batch batch_of(nb::handle batch) {
   const auto tokens = field<int32_t>(batch, "tokens"), starts = field<int32_t>(batch, "starts");
   const auto firsts = field<int32_t>(batch, "firsts"), rows = field<int32_t>(batch, "sample_rows");
+  const auto adapters = field<int32_t>(batch, "adapters");
   const auto tables = field<int32_t, 2>(batch, "tables");
   const auto temperatures = field<float>(batch, "temperatures");
   const auto top_ps = field<float>(batch, "top_ps");
@@ -40,14 +41,15 @@ Batch batch_of(nb::handle batch) {
   const size_t sequences = firsts.size(), samples = rows.size();
   require(starts.size() == sequences + 1 && tables.shape(0) == sequences &&
               static_cast<size_t>(starts(sequences)) == tokens.size() &&
-              temperatures.size() == samples && top_ps.size() == samples &&
-              keys.size() == samples && sampled.size() == samples,
+              adapters.size() == tokens.size() && temperatures.size() == samples &&
+              top_ps.size() == samples && keys.size() == samples && sampled.size() == samples,
           "the batch's arrays differ in length");
   return {static_cast<long>(sequences),
           static_cast<long>(tables.shape(1)),
           nb::cast<long>(batch.attr("table_columns")),
           static_cast<long>(samples),
           tokens.data(),
+          adapters.data(),
           starts.data(),
           firsts.data(),
           tables.data(),
@@ -134,6 +136,25 @@ void bind_operands(nb::module_& m) {
           nb::keep_alive<1, 2>());
 }
 
+void bind_lora(nb::module_& m) {
+  nb::class_<LoraTerm>(m, "LoraTerm")
+      .def(
+          "__init__",
+          [](LoraTerm* self, Array<const uint8_t> a, Array<const uint8_t> b, Format format,
+             long adapter, long column, long rank, long inputs, long outputs) {
+            const size_t item = format == Format::kFloat32 ? 4 : 2;
+            const bool floats =
+                item == 4 || format == Format::kBfloat16 || format == Format::kFloat16;
+            require(floats && 0 < rank && rank <= kMaxLoraRank &&
+                        a.size() == item * round_up(rank, kPanelColumns) * inputs &&
+                        b.size() == item * round_up(outputs, kPanelColumns) * rank,
+                    "an adapter's factors have the wrong size or type");
+            new (self) LoraTerm{a.data(), b.data(), format, adapter, column, rank, inputs, outputs};
+          },
+          "a"_a.noconvert(), "b"_a.noconvert(), "format"_a, "adapter"_a, "column"_a, "rank"_a,
+          "inputs"_a, "outputs"_a, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>());
+}
+
 void bind_pool(nb::module_& m) {
   m.attr("MARK_BYTES") = sizeof(CoreMarks::Mark);
   nb::class_<Pool>(m, "Pool")
@@ -176,6 +197,7 @@ void bind_graph(nb::module_& m) {
       .def("self_attention", &Graph::self_attention, "out"_a, "queries"_a, "keys"_a, "values"_a,
            "scale"_a, "window"_a, "causal"_a, "bias"_a.none())
       .def("mean_rows", &Graph::mean_rows, "out"_a, "x"_a)
+      .def("add_lora", &Graph::add_lora, "y"_a, "x"_a, "lora"_a)
       .def("route", &Graph::route, "out"_a, "logits"_a, "count"_a, "normalize"_a)
       .def("experts", &Graph::experts, "out"_a, "x"_a, "routes"_a, "gate_up"_a, "down"_a)
       .def("rope_angles", &Graph::rope_angles, "out"_a, "frequencies"_a, "magnitude"_a)
@@ -235,6 +257,7 @@ NB_MODULE(_native, m) {
   });
   m.def("set_hang_timer", &kvrelay::set_hang_timer);
   kvrelay::bind_operands(m);
+  kvrelay::bind_lora(m);
   kvrelay::bind_pool(m);
   kvrelay::bind_graph(m);
   kvrelay::bind_workspace(m);

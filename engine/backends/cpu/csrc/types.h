@@ -130,6 +130,17 @@ struct Weight {
 // One matrix for each expert, all of one shape and format.
 using Experts = std::span<const Weight>;
 
+constexpr int kBaseModel = 0;  // the adapter number of a row that has no adapter
+constexpr int kMaxLoraRank = 512;
+
+// What one adapter adds to some columns of a linear's result. lora.py describes the factors.
+struct LoraTerm {
+  const void *a, *b;
+  Format format;  // of floats
+  long adapter, column, rank, inputs, outputs;
+};
+using Lora = std::span<const LoraTerm>;
+
 struct Vector {
   const float* data;
   long size;
@@ -188,7 +199,7 @@ constexpr long kMaxBiasDistances = 1025;
 // The rows of one step. batch.py describes the arrays.
 struct Batch {
   long sequences, table_width, table_columns, samples;
-  const int32_t *tokens, *starts, *firsts, *tables, *sample_rows;
+  const int32_t *tokens, *adapters, *starts, *firsts, *tables, *sample_rows;
   const float *temperatures, *top_ps;
   const uint64_t* noise_keys;
   int32_t* sampled;

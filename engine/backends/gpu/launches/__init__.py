@@ -6,6 +6,7 @@ Nothing here reads a value back from the card, so a whole step can be captured.
 from collections.abc import Callable
 
 from engine.backends.gpu.launches import attention, matrices, rowwise
+from engine.backends.gpu.lora import add_lora
 
 LAUNCHES: dict[str, Callable[..., None]] = {
     "attention": attention.attention,
@@ -13,6 +14,7 @@ LAUNCHES: dict[str, Callable[..., None]] = {
     "embed": matrices.embed,
     "experts": matrices.experts,
     "linear": matrices.linear,
+    "add_lora": add_lora,
     "route": matrices.route,
     "gelu_mul": rowwise.gelu_mul,
     "rms_norm": rowwise.rms_norm,

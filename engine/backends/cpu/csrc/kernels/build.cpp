@@ -5,6 +5,7 @@
 #include "linear/embed.h"
 #include "linear/experts.h"
 #include "linear/linear.h"
+#include "lora.h"
 #include "rowwise.h"
 #include "sample.h"
 
@@ -16,6 +17,7 @@ extern const Kernels KVRELAY_TABLE = {
     .linear = KVRELAY_BUILD::linear,
     .gated_linear = KVRELAY_BUILD::gated_linear,
     .gelu_linear = KVRELAY_BUILD::gelu_linear,
+    .add_lora = KVRELAY_BUILD::add_lora,
     .route = KVRELAY_BUILD::route,
     .experts = KVRELAY_BUILD::experts,
     .rope_angles = KVRELAY_BUILD::rope_angles,
