@@ -120,7 +120,7 @@ class Catalogue:
     def serve(self, models: Mapping[Listing, Model]) -> None:
         """Serves these models from now on. Any other finishes its open requests."""
         known = {each.listing.key: each for each in self}
-        check_distinct(model.names for listing, model in models.items() if not listing.replaced)
+        check_distinct(model.all_names for listing, model in models.items() if not listing.replaced)
         self._listed = []
         for listing, model in models.items():
             deployment = known.pop(listing.key, None) or self._deploy(listing, model)

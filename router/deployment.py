@@ -62,7 +62,7 @@ class Deployment:
     @property
     def names(self) -> tuple[str, ...]:
         """What a request's `model` may be, to come here."""
-        return self.model.names
+        return self.model.all_names
 
     @property
     def state(self) -> ModelState:
@@ -113,7 +113,7 @@ class Deployment:
         if prepared.lacks_grammar:
             compile_grammar = partial(with_grammar, self.model, prepared)
             prepared = await self.workers.grammars.run(ticket.key, compile_grammar)
-        self.registry.check_expected(1)
+        self.registry.check_expected(1, prepared.requests[0].adapter)
         choices: list[Choice] = []
         for request in prepared.requests:
             for choice in range(request.options.n):

@@ -72,6 +72,7 @@ def version_key(*roles: CommonSettings) -> str:
         if each.name not in left_out
     ]
     paths = [str(value) for name, value in flags if value and name in ("model", "chat_template")]
+    paths += [each.partition("=")[2] for settings in roles for each in settings.lora_modules]
     stamps = [files_stamp(path) for path in dict.fromkeys(paths)]
     return hashlib.sha256(ascii((flags, stamps)).encode()).hexdigest()[:16]
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from decode_node.speculation.checkpoint import fetch_draft
 from decode_node.speculation.config import draft_model_config
+from kvrelay.internal.checkpoint.adapters import open_adapters
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.checkpoint.task import EncoderSpec, Task, encoder_spec
 from kvrelay.internal.checkpoint.weight_files import checked_weight_paths
@@ -35,6 +36,7 @@ def fetch_model(roles: Roles) -> tuple[Roles, Task]:
     def read_encoder() -> EncoderSpec | None:
         return encoder_spec(Checkpoint.of(settings, weights=False), settings.task)
 
+    open_adapters(settings.lora_modules)  # refused before a long download
     draft = draft_model_config(settings.speculative_config)
     if draft and not read_encoder():  # refused before a long download
         fetched = fetch_draft(settings, draft, check)

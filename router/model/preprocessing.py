@@ -37,6 +37,7 @@ def validate(
     if options.min_tokens > max_tokens:
         raise InvalidRequest(f"min_tokens is over the {max_tokens} allowed.", param="min_tokens")
     eos = frozenset() if options.ignore_eos else model.eos_token_ids
+    adapter = model.adapters.get(options.model)
     return ValidRequest(
         arrival=arrival,
         options=options,
@@ -47,6 +48,7 @@ def validate(
         max_tokens=max_tokens,
         stop_token_ids=eos.union(options.stop_token_ids),
         salt=arrival.salt(options.cache_salt),
+        adapter=adapter.digest if adapter else "",
     )
 
 

@@ -1,13 +1,15 @@
 """What a router knows of the model that it serves: everything but the weights."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from kvrelay.internal.checkpoint.adapters import Adapter, open_adapters, refuse_adapters
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.checkpoint.limits import text_model
 from kvrelay.internal.checkpoint.task import Task, encoder_spec
 from kvrelay.internal.checkpoint.weight_files import sample_digest
+from kvrelay.internal.errors import SetupError
 from kvrelay.internal.grammar.compiler import Grammars
 from kvrelay.v1.common_pb2 import Fingerprint
 from router.errors import ContextExceeded, InvalidRequest, NotFound
@@ -34,6 +36,7 @@ _MAX_TEXT_BYTES = 64 << 20
 @dataclass(frozen=True, kw_only=True)
 class Model:
     names: tuple[str, ...]  # what clients may call it
+    adapters: Mapping[str, Adapter]  # by the names that clients call them
     root: str  # the Hugging Face id or the folder
     fingerprint: Fingerprint
     tokenizer: Tokenizer
@@ -68,6 +71,7 @@ class Model:
         dialect = Dialect.detect(sources, tokenizer, *parsers)
         model = cls(
             names=settings.model_names,
+            adapters=_open_adapters(settings, generates=not spec),
             root=settings.model_root or settings.model,
             fingerprint=fingerprint,
             tokenizer=tokenizer,
@@ -96,6 +100,18 @@ class Model:
         return self.names[0]
 
     @property
+    def all_names(self) -> tuple[str, ...]:
+        """Its own names, and then its adapters'."""
+        return (*self.names, *self.adapters)
+
+    def reply_name(self, asked: str) -> str:
+        """Returns the name in the reply to a request for the model `asked`."""
+        return asked if asked in self.adapters else self.name
+
+    def root_of(self, name: str) -> str:
+        return self.adapters[name].root if name in self.adapters else self.root
+
+    @property
     def task(self) -> Task:
         return self.encoder.spec.task if self.encoder else "generate"
 
@@ -118,8 +134,8 @@ class Model:
         return ControlTokens(spellings, markers)
 
     def check_name(self, name: str) -> None:
-        if name and name not in self.names:
-            served = " or ".join(map(repr, self.names))
+        if name and name not in self.all_names:
+            served = " or ".join(map(repr, self.all_names))
             raise NotFound(
                 f"The model {name[:200]!r} is not served here. The served one is {served}.",
                 param="model",
@@ -194,3 +210,13 @@ class Model:
         if variables.get("enable_thinking") is False and variables["add_generation_prompt"]:
             return dialect.without_thought(prompt)
         return prompt
+
+
+def _open_adapters(settings: RouterSettings, *, generates: bool) -> dict[str, Adapter]:
+    """Opens the adapters of --lora-modules, and returns them by name."""
+    if not generates:
+        refuse_adapters(settings.lora_modules)
+    adapters = {adapter.name: adapter for adapter in open_adapters(settings.lora_modules)}
+    if taken := adapters.keys() & settings.model_names:
+        raise SetupError(f"The adapter {min(taken)} has its base model's name. Rename it.")
+    return adapters

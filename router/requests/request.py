@@ -69,6 +69,7 @@ class ValidRequest:
     stop_token_ids: frozenset[int]
     grammar: str = ""
     salt: bytes = b""
+    adapter: str = ""  # the digest of its LoRA adapter
 
     @property
     def open_ended(self) -> bool:

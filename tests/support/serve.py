@@ -49,12 +49,14 @@ class Mesh:
     http: httpx.Client
     stub: InferenceStub
 
-    def start(self, prompt: Sequence[int], **options: Any) -> Any:
+    def start(self, prompt: Sequence[int], model: str = "", **options: Any) -> Any:
         """Starts a greedy call over gRPC. Without a cache_salt, it finds nothing cached."""
         usual: dict[str, Any] = {"temperature": 0, "ignore_eos": True, "top_logprobs": 5}
         usual["cache_salt"] = uuid.uuid4().hex
         chosen = GenerationOptions(**usual | options)
-        return self.stub.Generate(GenerateRequest(tokens=TokenIds(ids=prompt), options=chosen))
+        return self.stub.Generate(
+            GenerateRequest(model=model, tokens=TokenIds(ids=prompt), options=chosen)
+        )
 
     def generate(self, prompt: Sequence[int], **options: Any) -> Answer:
         call = self.start(prompt, **options)

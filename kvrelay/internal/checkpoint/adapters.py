@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -67,6 +67,12 @@ def open_adapters(lora_modules: Iterable[str]) -> list[Adapter]:
         if roots.setdefault(name, root) != root:
             raise SetupError(f"--lora-modules gives two adapters the name {name}. Rename one.")
     return [_open(name, root) for name, root in roots.items()]
+
+
+def refuse_adapters(lora_modules: Collection[str]) -> None:
+    """Raises if a model that embeds or scores is given any adapter."""
+    if lora_modules:
+        raise SetupError("--lora-modules is only for models that generate. Merge the adapter in.")
 
 
 def _open(name: str, root: str) -> Adapter:

@@ -141,7 +141,9 @@ class InferenceService:
 
     async def _list_models(self, raw: bytes, context: Context) -> bytes:
         models = [
-            pb.ServedModel(id=name, root=each.model.root, max_model_len=each.context_limit())
+            pb.ServedModel(
+                id=name, root=each.model.root_of(name), max_model_len=each.context_limit()
+            )
             for name, each in self._service.catalogue.by_name().items()
         ]
         return pb.ListModelsResponse(models=models).SerializeToString()

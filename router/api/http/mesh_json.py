@@ -31,6 +31,7 @@ def _model(deployment: Deployment, has_name: bool) -> Json:
     return {
         "name": deployment.model.name,
         "root": deployment.model.root,
+        "adapters": {name: each.digest for name, each in deployment.model.adapters.items()},
         "task": deployment.model.task,
         "state": "draining" if is_outgoing else deployment.state,
         "reason": deployment.listing.failure or None,
@@ -64,6 +65,7 @@ def _entry(
         "link_token_seconds": dict(ledger.links.link_token_seconds),
         "failed_links": dict(ledger.links.failed_links),
         "chains": status.chains,
+        "adapters": list(status.adapters),
         "passes": [_pass(each) for each in status.passes],
         "kv_tokens_held": status.kv_tokens_held,
         "kv_tokens_cached": status.kv_tokens_cached,

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from kvrelay.internal.scheduling.prefix_keys import block_keys
+from kvrelay.internal.scheduling.prefix_keys import block_keys, prefix_salt
 from kvrelay.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, TokenLogprobs
 from kvrelay.v1.decode_pb2 import DecodeRequest, PrefillTarget, Tokens
 from kvrelay.v1.prefill_pb2 import ChainLink
@@ -71,6 +71,7 @@ class Progress:
             priority=request.options.priority,
             tenant=request.arrival.tenant,
             cache_salt=request.salt,
+            adapter=request.adapter,
             max_stall_seconds=max_stall_seconds,
             expected_seconds=route.ttft_seconds,
         )
@@ -100,10 +101,12 @@ class Progress:
         cacheable = [*request.prompt_token_ids, *self.output_token_ids][:-1]
         # Few open-ended answers reach the end of the context, so a small node may begin one.
         output = len(self.output_token_ids) + 1 if request.open_ended else request.max_tokens
+        salt = prefix_salt(request.salt, request.adapter)
         return Demand(
             tokens=self.num_tokens,
             length=len(request.prompt_token_ids) + output,
-            keys=block_keys(cacheable, request.salt) if self.top_prompt_logprobs is None else (),
+            keys=block_keys(cacheable, salt) if self.top_prompt_logprobs is None else (),
+            adapter=request.adapter,
             arrival=request.arrival.at,
             priority=request.options.priority,
             tenant=request.arrival.tenant,

@@ -32,8 +32,8 @@ class RouteFinder:
             rules = rules._replace(max_chain=1)
         broken_links = failures.broken_links | self.registry.broken_links()
         demand = replace(demand, broken_links=broken_links, barred_nodes=failures.barred_nodes)
-        prefills = self.registry.candidates("prefill")
-        decodes = self.registry.candidates("decode")
+        prefills = self.registry.candidates("prefill", demand.adapter)
+        decodes = self.registry.candidates("decode", demand.adapter)
         now = time.monotonic()
         turn = next(self.registry.turns)
 
@@ -61,7 +61,7 @@ class RouteFinder:
 
     def check_worth_waiting(self, demand: Demand, failures: Failures) -> None:
         """Raises unless a decode node for the request may yet become ready."""
-        self.registry.check_expected(demand.length)
+        self.registry.check_expected(demand.length, demand.adapter)
         if not failures.num_attempts and self.rules.ttft_slo is not None:
             self.registry.check_serving()  # rather than wait past the limit
 

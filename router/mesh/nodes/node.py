@@ -57,10 +57,11 @@ class Node:
         self.calls: set[Call] = set()  # cancelled if this node hangs
         self.listed = True  # a name still resolves to it
         self.reason: str | None = "not reached yet"  # why it is down
-        # These five outlast the status stream.
+        # These outlast the status stream.
         self.model = ""  # as the node itself names it
         self.boot_id = ""
         self.weights = ""
+        self.adapters = {""}  # the digests of those that it can apply. "" is the base model
         self.max_model_len = 0
         self.last_up = -math.inf  # by `clock`
 
@@ -169,6 +170,7 @@ class Node:
         self.ledger.update(status, time.monotonic())
         self.boot_id = status.identity.boot_id
         self.weights = status.identity.fingerprint.weights
+        self.adapters = {"", *status.adapters}
         self.max_model_len = status.max_model_len
         for peer in set(self.failed_links) - failed_before:
             reason = self.failed_links[peer]

@@ -31,7 +31,8 @@ class Registry:
         self._resume_seconds = settings.resume_timeout
         self._listed: Collection[Place] = ()
         self._nodes: dict[Place, Node] = {}
-        self._departed: dict[int, float] = {}  # when a serving node of each size was last up
+        # When a serving node that has gone was last up, by its size and each of its adapters.
+        self._departed: dict[tuple[int, str], float] = {}
         self._closed = False
         self._survey = None
         if settings.max_prefill_chain > 1 and not own.encoder:
@@ -43,9 +44,9 @@ class Registry:
     def node(self, role: Role, address: str) -> Node:
         return self._nodes[role, address]
 
-    def candidates(self, role: Role) -> list[Candidate]:
-        """Returns the ready nodes of a role. A node with several addresses counts once."""
-        distinct = {node.boot_id: node for node in self._ready(role)}
+    def candidates(self, role: Role, adapter: str = "") -> list[Candidate]:
+        """Returns a role's ready nodes that have the adapter. Each counts once, at one address."""
+        distinct = {node.boot_id: node for node in self._ready(role) if adapter in node.adapters}
         return [node.ledger.candidate() for node in distinct.values()]
 
     def broken_links(self) -> set[tuple[str, str]]:
@@ -62,29 +63,40 @@ class Registry:
         remote = [node.address for node in prefills if not node.is_on_loopback]
         return reported.union(itertools.product(local, remote))
 
-    def longest_sequence(self) -> int:
+    def longest_sequence(self, adapter: str = "") -> int:
         """Returns the largest max_model_len of the serving nodes that are ready or may return.
 
-        It is 0 if there is no such node.
+        It is 0 if no such node has the adapter.
         """
         since = self.clock.now() - self._resume_seconds
         present = [
             node.max_model_len
             for node in self
             if node.role == self.serving_role and (node.state == "ready" or node.last_up > since)
+            if adapter in node.adapters
         ]
-        departed = [size for size, last_up in self._departed.items() if last_up > since]
+        departed = [
+            size
+            for (size, had), last_up in self._departed.items()
+            if had == adapter and last_up > since
+        ]
         return max(present + departed, default=0)
 
     @property
     def can_serve(self) -> bool:
         return bool(self._ready(self.serving_role))
 
-    def check_expected(self, length: int) -> None:
+    def check_expected(self, length: int, adapter: str = "") -> None:
         """Raises unless it is worth waiting for a serving node that holds so many tokens."""
         if self._closed:
             raise ShuttingDown
-        if length > self.longest_sequence():
+        longest = self.longest_sequence(adapter)
+        if adapter and not longest and self.can_serve:
+            raise Unavailable(
+                f"No decode node has this adapter, whose digest is {adapter}. "
+                "Give the nodes the same --lora-modules as the router."
+            )
+        if length > longest:
             raise Unavailable(
                 f"No {self.serving_role} node that can serve this is ready for "
                 f"{self._model_name}. GET /mesh says why."
@@ -135,8 +147,9 @@ class Registry:
     def _remove(self, node: Node) -> None:
         del self._nodes[node.role, node.address]
         if node.role == self.serving_role:  # its successor may come at another address
-            size = node.max_model_len
-            self._departed[size] = max(node.last_up, self._departed.get(size, node.last_up))
+            for adapter in node.adapters:
+                kind = node.max_model_len, adapter
+                self._departed[kind] = max(node.last_up, self._departed.get(kind, node.last_up))
 
     def _ready(self, role: Role) -> list[Node]:
         if self._closed:

@@ -92,6 +92,7 @@ class Demand:
     tokens: int  # to compute before the next one is drawn: the prompt, and any output so far
     length: int  # that the decode node must be able to hold
     keys: Keys = ()  # of all those tokens but the last, which is never taken from a cache
+    adapter: str = ""  # the digest of a LoRA adapter, which all its nodes must have
     arrival: float = 0.0
     priority: int = 0
     tenant: bytes = b""

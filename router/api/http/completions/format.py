@@ -34,7 +34,7 @@ class _ChoicesFormat(ReplyFormat[Body]):
         self._head = {
             "id": f"{self.id_prefix}-{generation.arrival.id}",
             "created": int(time.time()),
-            "model": model.name,
+            "model": model.reply_name(body.model),
         }
 
     def whole(self, answers: Sequence[Delta]) -> Json:

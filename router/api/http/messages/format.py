@@ -55,7 +55,7 @@ class MessagesFormat(BlockFormat[MessagesBody]):
             "id": f"msg_{self.generation.arrival.id}",
             "type": "message",
             "role": "assistant",
-            "model": self.model.name,
+            "model": self.model.reply_name(self.body.model),
             "content": [_content(block) for block in self.blocks],
             "stop_reason": None,
             "stop_sequence": None,

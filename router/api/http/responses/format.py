@@ -124,7 +124,7 @@ class ResponsesFormat(BlockFormat[ResponsesBody]):
             "id": f"resp_{self.generation.arrival.id}",
             "object": "response",
             "created_at": self._created,
-            "model": self.model.name,
+            "model": self.model.reply_name(self.body.model),
             "status": status,
             "error": None,
             "incomplete_details": None,
