@@ -20,6 +20,7 @@ from engine.speed import Speedometer, first_guess
 from engine.weights.formats.precision import DTYPES
 from engine.weights.sources.encoder_files import EncoderFiles
 from engine.weights.sources.source import RandomWeights
+from kvrelay.internal.checkpoint.adapters import refuse_adapters
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.checkpoint.task import EncoderSpec
 from kvrelay.internal.errors import SetupError
@@ -60,6 +61,7 @@ def load_encoder(settings: EngineSettings, spec: EncoderSpec) -> LoadedEncoder:
             "A model that embeds or scores runs neither on ranks nor on IPEX. "
             "Leave out --tensor-parallel-size and --kernels ipex, and start more nodes."
         )
+    refuse_adapters(settings.lora_modules)
     model = open_encoder(settings, spec)
     max_model_len = _max_model_len(settings, model.config.max_positions)
     host = Host(settings)

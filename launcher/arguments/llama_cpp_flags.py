@@ -62,8 +62,8 @@ _ADVICE = {
     "Leave it out, since only text is served": "mm mmproj mmu mmproj-url",
     "Leave it out, since it is always on": "jinja fa flash-attn metrics reasoning-format repack",
     "Leave it out, since nothing here needs it": """
-        mmap mlock lm load-mode swa-full slots props ui webui threads-http prio poll defrag-thold
-        warmup""",
+        mmap mlock lm load-mode swa-full slots props ui webui threads-http prio poll
+        defrag-thold warmup""",
 }
 _BY_NAME = {name: advice for advice, names in _ADVICE.items() for name in names.split()}
 
