@@ -11,7 +11,7 @@ _ADVICE = {
         c ctx-size num-ctx kv-unified-per-slot fitc fit-ctx""",
     "Leave it out, since requests are always batched. --max-num-seqs sets the most at once": """
         np parallel num-parallel cb cont-batching nocb kvu kv-unified""",
-    "Use --max-num-batched-tokens, or leave it out": "b batch-size ub ubatch-size num-batch",
+    "Use --max-num-batched-tokens, or leave it out": "b batch-size ub num-batch",
     "Use --cpus, which takes a list such as 0-7. By default every core is used": """
         t threads tb threads-batch num-thread C cpu-mask Cr cpu-range Cb cpu-mask-batch Crb
         cpu-range-batch cpu-strict numa""",
