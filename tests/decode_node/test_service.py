@@ -62,8 +62,8 @@ async def decode_node(engine, **settings):
 @asynccontextmanager
 async def prefill_node(engine, tamper=lambda messages: None, **settings):
     class Tampering(PrefillNode):
-        async def _responses(self, request, span):
-            messages = [message async for message in super()._responses(request, span)]
+        async def _responses(self, *args):
+            messages = [message async for message in super()._responses(*args)]
             tamper(messages)
             for message in messages:
                 yield message
@@ -162,7 +162,7 @@ class StalledPrefill(PrefillNode):
         super().__init__(engine, PrefillSettings(model=""))
         self.stalled, self.cancelled = asyncio.Event(), asyncio.Event()
 
-    async def _responses(self, request, span):
+    async def _responses(self, *args):
         try:
             yield PrefillResponse()  # of no known kind, which a reader skips
             self.stalled.set()

@@ -41,8 +41,8 @@ async def test_a_slow_prefill_holds_no_page_and_stops_no_stream(settings, prefil
     may_commit = asyncio.Event()
 
     class Slow(PrefillNode):
-        async def _responses(self, request, span):
-            async for message in super()._responses(request, span):
+        async def _responses(self, *args):
+            async for message in super()._responses(*args):
                 if message.HasField("commit"):
                     await may_commit.wait()
                 yield message

@@ -213,9 +213,9 @@ async def test_rejected_drafts_need_no_freed_page(engines, prefill, check, monke
 class WithoutWindows(PrefillNode):
     """Answers as a release that knows nothing of cache groups."""
 
-    async def _responses(self, request, span):
+    async def _responses(self, request, *args):
         request.ClearField("group_begins")
-        async for response in super()._responses(request, span):
+        async for response in super()._responses(request, *args):
             if response.HasField("chunk"):
                 response.chunk.ClearField("group")
             yield response
@@ -237,8 +237,8 @@ async def test_a_sender_that_ignores_the_windows_is_accepted(engines, node, chec
 )
 async def test_a_wrong_window_gives_no_token(engines, node, tamper, complaint):
     class Tampering(PrefillNode):
-        async def _responses(self, request, span):
-            async for response in super()._responses(request, span):
+        async def _responses(self, *args):
+            async for response in super()._responses(*args):
                 if response.chunk.layer == 1:
                     tamper(response.chunk)
                 yield response
