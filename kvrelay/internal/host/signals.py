@@ -8,6 +8,7 @@ import contextlib
 import logging
 import os
 import signal
+import time
 from collections.abc import Callable
 
 from kvrelay.internal.host import awake
@@ -16,6 +17,7 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.02
 _UNWIND_SECONDS = 0.5
+_HANGUP_SECONDS = 2.0  # from the closing of a terminal to the SIGHUP that its shell passes on
 
 
 class StopSignals:
@@ -41,19 +43,30 @@ class StopSignals:
 
 
 class Hangups:
-    """Remembers a SIGHUP, which asks for a reload. One from a terminal that closes is a SIGTERM."""
+    """Remembers a SIGHUP, which asks for a reload. One from a terminal that closes is a SIGTERM.
+
+    A process that was disowned outlives its terminal, and a later SIGHUP is a reload again.
+    """
 
     def __init__(self) -> None:
         self._received = False
         self._terminals = [descriptor for descriptor in (0, 1, 2) if os.isatty(descriptor)]
+        self._terminal_seen_at = time.monotonic()
         signal.signal(signal.SIGHUP, self._receive)
 
     def take(self) -> bool:
-        """Returns whether one has come since the last call."""
+        """Returns whether one has come since the last call. Call it often."""
+        self._watch_terminal()
         if not self._received:
             return False
         self._received = False
         return True
+
+    def _watch_terminal(self) -> None:
+        if all(map(os.isatty, self._terminals)):
+            self._terminal_seen_at = time.monotonic()
+        elif time.monotonic() - self._terminal_seen_at > _HANGUP_SECONDS:
+            self._terminals = []
 
     def _receive(self, *_: object) -> None:
         if all(map(os.isatty, self._terminals)):
