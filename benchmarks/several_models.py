@@ -1,31 +1,30 @@
-"""Swaps a model under load, times an unloaded model's return, and a chat beside a bulk ingest."""
+"""Swaps a model under load, times an unloaded model's return, and measures idle models' CPU."""
 
 import argparse
 import json
 import os
-import random
 import signal
 import statistics
 import tempfile
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from itertools import pairwise
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from benchmarks.lib import report
-from benchmarks.lib.client import Server, kvrelay_server, random_prompt
+from benchmarks.lib.client import kvrelay_server, random_prompt
 
 EMBED = "sentence-transformers/all-MiniLM-L6-v2"
 RERANK = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
-_WORDS = ("relay", "prompt", "the", "of", "memory", "answers", "a", "document", "long", "core")
-_IDLE_SECONDS = 5
+_IDLE_SECONDS = 10
 
 Row = dict[str, Any]
 
@@ -48,6 +47,9 @@ def swaps(args: argparse.Namespace) -> Row:
                 time.sleep(0.05)
             return time.perf_counter() - started
 
+        def has_replaced(addresses: set[str]) -> bool:
+            return addresses.isdisjoint(node["address"] for node in server.nodes())
+
         configure(0)
         seconds = []
         with kvrelay_server(f"--config={file.name}") as server, _repeating(ask, 2) as answers:
@@ -56,7 +58,7 @@ def swaps(args: argparse.Namespace) -> Row:
                 configure(turn)
                 started = time.perf_counter()
                 os.kill(server.pid, signal.SIGHUP)
-                _wait(lambda old=old: old.isdisjoint(n["address"] for n in server.nodes()))  # type: ignore[misc]
+                _wait(partial(has_replaced, old))
                 seconds.append(time.perf_counter() - started)
     return {
         "swaps": len(seconds),
@@ -77,39 +79,25 @@ def wake(args: argparse.Namespace) -> Row:
     return {"model": args.large_model, "first_token_seconds": seconds}
 
 
-def ingest(args: argparse.Namespace) -> Row:
-    """Times a chat's gaps alone and beside two clients that embed, and idle nodes' CPU."""
-
-    def embed() -> int:
-        texts = [" ".join(random.choices(_WORDS, k=random.randint(20, 200))) for _ in range(128)]
-        return int(server.embed(texts).body["usage"]["prompt_tokens"])
-
-    def gaps_ms() -> list[float]:
-        arrivals = server.stream(random_prompt(16), args.tokens, [])
-        return [1000 * (b - a) / (n - m) for (a, m), (b, n) in pairwise(arrivals) if n > m]
-
-    with kvrelay_server(args.large_model, EMBED, RERANK) as server:
-        idle = _idle_cores(server)
-        quiet = gaps_ms()
-        with _repeating(embed, 2) as tokens:
-            started = time.perf_counter()
-            _wait(lambda: bool(tokens))
-            busy = gaps_ms()
-        rate = sum(tokens) / (time.perf_counter() - started)
-    row: Row = {"model": args.large_model, "idle_cores_per_node": idle, "ingest_tokens_s": rate}
-    for name, gaps in (("quiet", quiet), ("ingest", busy)):
-        row[f"{name}_median_gap_ms"] = statistics.median(gaps)
-        row[f"{name}_p99_gap_ms"] = statistics.quantiles(gaps, n=100, method="inclusive")[-1]
-    return row
+def idle(args: argparse.Namespace) -> Row:
+    """Measures the CPU that a chat model, an embedder and a reranker take without requests."""
+    with kvrelay_server(args.model, EMBED, RERANK) as server:
+        serve = psutil.Process(server.pid)
+        processes = [serve, *serve.children()]
+        time.sleep(1)
+        before = [_cpu_seconds(process) for process in processes]
+        time.sleep(_IDLE_SECONDS)
+        cores = defaultdict(list)
+        for process, seconds in zip(processes, before, strict=True):
+            command = process.cmdline()
+            role = command[command.index("launcher") + 1]
+            cores[role].append((_cpu_seconds(process) - seconds) / _IDLE_SECONDS)
+    return {f"{role}_idle_cores": statistics.mean(each) for role, each in cores.items()}
 
 
-def _idle_cores(server: Server) -> float:
-    children = psutil.Process(server.pid).children()
-    nodes = [child for child in children if "router" not in child.cmdline()]
-    before = sum(sum(node.cpu_times()[:2]) for node in nodes)
-    time.sleep(_IDLE_SECONDS)
-    used = sum(sum(node.cpu_times()[:2]) for node in nodes) - before
-    return float(used / _IDLE_SECONDS / len(nodes))
+def _cpu_seconds(process: psutil.Process) -> float:
+    times = process.cpu_times()
+    return float(times.user + times.system)
 
 
 @contextmanager
@@ -141,14 +129,13 @@ def _wait(condition: Callable[[], bool]) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (swaps, wake, ingest)}
+    parts = {part.__name__: part for part in (swaps, wake, idle)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--model", default=report.SMOLLM2, help="the one that is swapped")
-    parser.add_argument("--large-model", default=report.SMOLLM2_LARGE, help="for the other parts")
+    parser.add_argument("--model", default=report.SMOLLM2, help="it is swapped, or idles")
+    parser.add_argument("--large-model", default=report.SMOLLM2_LARGE, help="it is woken")
     parser.add_argument("--swaps", type=int, default=20)
     parser.add_argument("--wakes", type=int, default=3)
-    parser.add_argument("--tokens", type=int, default=120, help="of the chat beside the ingest")
     args = parser.parse_args()
     rows = [report.show({"part": name} | parts[name](args)) for name in args.parts]
     report.save("several_models", rows)

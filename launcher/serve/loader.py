@@ -49,7 +49,8 @@ class Loader:
         for model in sorted(wanted, key=_asked_at):
             needed = self.budget.least(model.plan)
             resident = [other for other in self.models if other.nodes]
-            if fits([needed, *map(self._taken, resident)], self.budget.total):
+            # A model that would be alone is always tried. Its nodes say if it is too large.
+            if not resident or fits([needed, *map(self._taken, resident)], self.budget.total):
                 self._load(model, resident)
             elif fits([needed, *map(self._taken, filter(_is_pinned, resident))], self.budget.total):
                 victims = self._victims(needed, resident, now)

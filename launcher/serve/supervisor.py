@@ -190,7 +190,8 @@ class Supervisor:
             return False
         for model in self._loader.models:
             self._take_report(model, report)
-        self._loader.step()
+        if not report.error:  # or the router has not taken the lineup's holds
+            self._loader.step()
         self._send_lineup()
         return True
 

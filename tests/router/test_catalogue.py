@@ -15,7 +15,7 @@ import yaml
 
 from kvrelay.internal.net.rpc import open_channel
 from kvrelay.v1.common_pb2 import Fingerprint
-from kvrelay.v1.inference_pb2 import GenerateRequest
+from kvrelay.v1.inference_pb2 import DetokenizeRequest, GenerateRequest
 from kvrelay.v1.inference_pb2_grpc import InferenceStub
 from launcher.processes.ports import reserved_port
 from router.lineup import Listing
@@ -230,6 +230,22 @@ async def test_a_client_that_does_not_read_cannot_keep_a_model_loaded(stage, mon
         assert deployment.open_requests == 1
         stage.catalogue.serve(stage.listed(model, hold="unloading"))
         await until(lambda: not deployment.open_requests)
+
+
+async def test_an_unread_grpc_reply_does_not_keep_its_model(stage):
+    model = stage.model("m")
+    await stage.start(stage.listed(model, hold="unloaded"))
+    [deployment] = stage.catalogue
+    admitted = stage.running.service.admission
+    options = [("grpc.http2.bdp_probe", 0), ("grpc.enable_http_proxy", 0)]
+    async with grpc.aio.insecure_channel(stage.running.grpc_address, options) as channel:
+        # As a stream, so that nothing reads the reply.
+        detokenize = channel.unary_stream("/kvrelay.v1.Inference/Detokenize")
+        request = DetokenizeRequest(token_ids=model.encode(" information") * 30_000)
+        call = detokenize(request.SerializeToString())
+        await until(lambda: admitted.waiting_for_client)
+        assert not deployment.tickets
+        assert len(await call.read()) > 300_000
 
 
 async def test_sighup_reloads_models_nodes_and_keys_or_nothing(stage, model_folder, tmp_path):

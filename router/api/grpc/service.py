@@ -77,7 +77,7 @@ class _Call:
                 reply = await self._service.workers.replies.run(self._ticket.key, write)
         answers.clear()  # the client may take long to read
         await self._context.send_initial_metadata(tuple(generation.headers.items()))
-        await self._write(reply)
+        await self._write_whole(reply)
 
     async def encode(self, task: Task, read_message: Callable[[bytes], EncodeOptions]) -> None:
         async with self._ticket.evictable():
@@ -86,15 +86,14 @@ class _Call:
             self.accepted = await deployment.accept_inputs(self._ticket, len(self._raw), read)
             reply = await deployment.encode(self._ticket, self.accepted, encodings.write_reply)
         await self._context.send_initial_metadata(tuple(self.accepted.headers.items()))
-        await self._write(reply)
+        await self._write_whole(reply)
 
     async def compute(self, write: Callable[[bytes, Model], bytes]) -> None:
         async with self._ticket.evictable():
             deployment = await self._deployment(None)
             job = partial(write, self._raw)
             reply = await deployment.compute(self._ticket, len(self._raw), job)
-        # Evicting it would free nothing: grpcio keeps a message until the client reads or leaves.
-        await self._write(reply)
+        await self._write_whole(reply)
 
     async def _deployment(self, task: Task | None) -> Deployment:
         return await self._service.deployment_for(self._ticket, self._raw, _read_model_name, task)
@@ -104,6 +103,14 @@ class _Call:
         read = partial(_read, request_type, self._raw)
         self.accepted = await deployment.accept(self._ticket, len(self._raw), read)
         return self.accepted
+
+    async def _write_whole(self, reply: bytes) -> None:
+        """Sends a call's only message, and first lets go of its model, which may then be unloaded.
+
+        Evicting the call would free nothing: grpcio keeps a message until it is read.
+        """
+        self._ticket.resources.close()
+        await self._write(reply)
 
     async def _write(self, message: bytes) -> None:
         self._ticket.begin_wait()

@@ -131,6 +131,12 @@ def test_models_that_are_always_in_demand_take_turns_of_their_load_time(desk):
     assert min(map(served.count, "abcd")) >= 3 * LOAD_SECONDS
 
 
+def test_a_model_that_is_alone_is_tried_whatever_its_size(desk):
+    desk = desk(10, {"a": 11})
+    desk.use("a")
+    assert desk.loaded() == "a"
+
+
 def test_a_failed_load_is_refused_for_a_while_and_then_tried_again(desk):
     desk = desk(10, {"a": 6})
     desk.report("a", waiting_since=desk.now)
