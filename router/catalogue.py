@@ -68,13 +68,19 @@ class Catalogue:
         return {name: each for name, each in self.by_name().items() if name == each.model.name}
 
     def find(self, name: str, task: Task | None) -> Deployment:
-        """Returns the named deployment, or without a name the first that can do the task."""
+        """Returns the named deployment, or without a name the first that can do the task.
+
+        Any model can do no task, such as counting tokens. One that generates then comes first,
+        since it would answer the request whose tokens are counted.
+        """
         named = self.by_name()
         able = [each for each in named if task in (None, named[each].model.task)]
+        able.sort(key=lambda each: named[each].model.task != "generate")
         if name and name not in named:
             served = " or ".join(map(repr, able or named))
+            lead = "The served one is" if len(set(named.values())) == 1 else "Use"
             raise NotFound(
-                f"The model {name[:200]!r} is not served here. The served one is {served}.",
+                f"The model {name[:200]!r} is not served here. {lead} {served}.",
                 param="model",
                 code="model_not_found",
             )

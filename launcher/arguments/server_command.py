@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 _NAMES = FlagNames(dataclasses.fields(ServeSettings))
 _ONE_MODEL = "A node runs one model, and the file lists several. Give one of them as MODEL."
+_NO_MODEL = "The file names no model. It needs `model:`, or an entry under `models:`."
 
 
 class ServerCommand(TyperCommand):
@@ -58,8 +59,9 @@ class ServerCommand(TyperCommand):
             configuration, _ = self._read(ctx, args)
         except BadSetting as error:
             raise SetupError(str(error).replace("\n", " ")) from None
-        except typer.BadParameter as error:  # such as no MODEL
-            raise SetupError(error.format_message()) from None
+        except typer.BadParameter as error:
+            lacks_model = error.param is not None and error.param.name == "model"
+            raise SetupError(_NO_MODEL if lacks_model else error.format_message()) from None
         for warning in configuration.warnings:
             log.warning("%s", warning)
         return configuration

@@ -198,7 +198,7 @@ class ManagedModel:
             pin_threads=node.placement.pin_threads,
             core_marks=f"/proc/self/fd/{machine.core_marks}",
         )
-        name = f"{node.role} node on port {port}"
+        name = f"{self.name} {node.role} node on port {port}"
         child = machine.children.start(
             name, node.role, settings, [machine.core_marks], node.variables
         )

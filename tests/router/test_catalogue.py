@@ -136,6 +136,7 @@ async def test_a_model_that_cannot_do_the_job_says_which_can(stage):
     await stage.node(chat, "hello")
     await stage.start(stage.listed(embedder) | stage.listed(chat))
     assert text_of(await stage.complete("")) == "hello"
+    assert stage.catalogue.find("", None).model is chat  # as for /tokenize
     message = refusal(await stage.complete("vectors"))
     assert message == "The model 'vectors' cannot generate text. Use 'chat'."
     stage.catalogue.serve(stage.listed(embedder))

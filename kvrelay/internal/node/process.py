@@ -31,7 +31,8 @@ def run_until_signalled(node: Node, host: str, port: int, set_hang_timer: HangTi
         signals = StopSignals()
         alive = asyncio.create_task(_die_if_hung(node, set_hang_timer))
         async with node.serving(host, port) as address, _http(node, address):
-            log.info("Ready on %s", address)
+            fields = {"address": address, "model": node.settings.model_source}
+            log.info("Ready on %(address)s, with %(model)s", fields)
             await signals.wait()
             await node.begin_drain()
             await signals.let_finish(node.unfinished_work, node.settings.drain_timeout)

@@ -130,7 +130,7 @@ def test_the_file_can_be_read_again(path):
     path.write_text("port: 2\nmodels: [new]\n")
     again = serve.read_again()
     assert (each(again, "router", "model"), again.shared.port) == (["new"], 1)
-    for content, message in [("models: [a]\ndtype: x", "line 2"), ("", "Missing argument")]:
+    for content, message in [("models: [a]\ndtype: x", "line 2"), ("", "names no model")]:
         path.write_text(content)
         with pytest.raises(SetupError, match=message):
             serve.read_again()
