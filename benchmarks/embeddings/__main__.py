@@ -25,11 +25,12 @@ def main() -> None:
     rows = []
     for model in args.models or (MODELS[:1] if args.suite == "speed" else MODELS):
         with peers(args.peer_python) as others:
-            for precision in args.precisions:
-                if args.suite == "speed":
-                    row = speed(model, precision, others, args.texts, args.turns)
-                else:
-                    row = accuracy(model, precision, others, args.texts)
+            results = accuracy(model, args.precisions, others, args.texts)
+            if args.suite == "speed":
+                results = (
+                    speed(model, each, others, args.texts, args.turns) for each in args.precisions
+                )
+            for precision, row in zip(args.precisions, results, strict=True):
                 rows.append(report.show({"model": model, "precision": precision} | row))
     report.save(f"embeddings-{args.suite}", rows)
 

@@ -1,5 +1,6 @@
 """How far embeddings, scores and rankings are from those of sentence-transformers in float32."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -27,20 +28,31 @@ _QUERIES = [
 _TOP = 5
 
 
-def accuracy(model: str, precision: str, peers: Peers, count: int) -> dict[str, Any]:
-    """Ranks the texts for each query. A reranker's cosine is that of a query's logits."""
+def accuracy(
+    model: str, precisions: Iterable[str], peers: Peers, count: int
+) -> Iterator[dict[str, Any]]:
+    """Yields a row for each precision."""
     texts = mixed_texts(model, count).texts
     scores = task_of(Checkpoint.find(model, weights=False)) == "score"
     pairs = [(query, text) for query in _QUERIES for text in texts]
     _, theirs = peers.run(model, ST, "float32", 8, pairs if scores else _QUERIES + texts)
-    with kvrelay_server(model, *FLAGS[precision]) as server:
-        client = Client(server)
-        if scores:
-            ours = np.stack([client.logits(query, texts) for query in _QUERIES])
-            theirs = theirs.reshape(ours.shape)
-        else:
-            ours = client.embed(_QUERIES + texts)
-    row = {"1 - least cosine": 1 - least_cosine(ours, theirs)}
+    for precision in precisions:
+        with kvrelay_server(model, *FLAGS[precision]) as server:
+            client = Client(server)
+            if scores:
+                ours = np.stack([client.logits(query, texts) for query in _QUERIES])
+            else:
+                ours = client.embed(_QUERIES + texts)
+        yield _differences(ours, theirs.reshape(ours.shape), scores)
+
+
+def _differences(ours: Rows, theirs: Rows, scores: bool) -> dict[str, Any]:
+    """Compares the rows, and how they rank the texts for each query.
+
+    A reranker's cosine is that of a query's logits about their mean, which would hide any error.
+    """
+    vectors = [each - each.mean(1, keepdims=True) if scores else each for each in (ours, theirs)]
+    row = {"1 - least cosine": 1 - least_cosine(*vectors)}
     if not scores:
         ours, theirs = _similarities(ours), _similarities(theirs)
     our_order, their_order = np.argsort(-ours), np.argsort(-theirs)

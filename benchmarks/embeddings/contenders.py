@@ -60,7 +60,10 @@ class Peers:
         process = self._process
         assert process.stdin and process.stdout
         print(json.dumps([model, engine, precision, batch, inputs]), file=process.stdin, flush=True)
-        seconds, rows = json.loads(process.stdout.readline())
+        reply = process.stdout.readline()
+        if not reply:
+            raise SystemExit(f"{engine} failed, as shown above. Does --peer-python have it?")
+        seconds, rows = json.loads(reply)
         return seconds, np.array(rows, np.float32)
 
 
@@ -74,5 +77,6 @@ def peers(python: str) -> Iterator[Peers]:
 
 
 def least_cosine(ours: Rows, theirs: Rows) -> float:
-    lengths = np.linalg.norm(ours, axis=1) * np.linalg.norm(theirs, axis=1)
-    return float(((ours.astype(np.float64) * theirs).sum(1) / lengths).min())
+    a, b = ours.astype(np.float64), theirs.astype(np.float64)
+    lengths = np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1)
+    return float(((a * b).sum(1) / lengths).min())

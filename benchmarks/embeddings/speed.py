@@ -4,6 +4,7 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from benchmarks.embeddings.contenders import FLAGS, Client, Peers, Rows, least_cosine
@@ -12,6 +13,7 @@ from benchmarks.lib.client import Server, kvrelay_server
 from benchmarks.lib.turns import Contender, compare
 
 ST = "sentence-transformers"
+_TUNED = f"{ST} tuned"
 RUNTIMES = ("onnxruntime", "openvino")
 _BATCHES = (1, 8, 32)  # a peer goes on with its fastest
 _QUERY = ["How does a query overtake an ingest?"]
@@ -19,7 +21,11 @@ _QUERY_GAP_SECONDS = 0.25
 
 
 def speed(model: str, precision: str, peers: Peers, count: int, turns: int) -> dict[str, Any]:
-    """sentence-transformers runs in its default, float32, and at 16 bits in bfloat16 too."""
+    """Times every contender on the same texts, in turns.
+
+    sentence-transformers runs with its defaults, which are float32 and batches of 32. It also runs
+    tuned: with less padding, and unless float32 is asked for, in bfloat16 if the CPU has that.
+    """
     texts = mixed_texts(model, count)
     results: dict[str, Rows] = {}
 
@@ -35,10 +41,10 @@ def speed(model: str, precision: str, peers: Peers, count: int, turns: int) -> d
     contenders = {
         Contender("kvrelay"): of_kvrelay,
         Contender(ST): partial(of_peer, ST, ST, "float32", 32),
+        Contender(_TUNED, "batches of 8"): partial(of_peer, _TUNED, ST, "float32", 8),
     }
-    if precision == "16-bit":
-        name = f"{ST} bfloat16"
-        contenders[Contender(name)] = partial(of_peer, name, ST, precision, 32)
+    if precision != "float32" and "avx512_bf16" in Path("/proc/cpuinfo").read_text():
+        contenders[Contender(_TUNED, "bfloat16")] = partial(of_peer, _TUNED, ST, "16-bit", 8)
     for engine in RUNTIMES:
         for batch in _BATCHES:
             measure = partial(of_peer, engine, engine, precision, batch)
@@ -49,7 +55,7 @@ def speed(model: str, precision: str, peers: Peers, count: int, turns: int) -> d
         client.embed(texts.texts[:32])
         row = compare(texts, "kvrelay", contenders, turns)
         del row["ratio"]
-        row[f"over {ST}"] = row["kvrelay"] / row[ST]
+        row |= {f"over {name}": row["kvrelay"] / row[name] for name in (ST, _TUNED)}
         row["over the faster runtime"] = row["kvrelay"] / max(row[each] for each in RUNTIMES)
         cosines = {name: least_cosine(rows, results[ST]) for name, rows in results.items()}
         row["1 - least cosine"] = {name: 1 - each for name, each in cosines.items() if name != ST}
