@@ -99,7 +99,9 @@ INLINE F32 load(const int8_t* from) {
 }
 
 INLINE void store_low_bytes(int8_t* to, I32 x) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+  write(to, _mm512_cvtepi32_epi8((__m512i)x));  // GCC 12 would convert lane by lane
+#elif defined(__AVX2__)
   const I32 gathered = (I32)_mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
   write(to, gathered[0]);
   write(to + 4, gathered[4]);

@@ -126,14 +126,20 @@ template <class Dot, bool from_memory, int rows, int vectors>
   }
 }
 
-// `from_memory` says that B is not in cache yet.
-template <class Dot, bool from_memory>
-void multiply(const Product& p) {
+// For a product whose caller waits for all of C.
+struct AtTheEnd {
+  void operator()(Range) const {}
+};
+
+// `from_memory` says that B is not in cache yet. It calls done(rows) as rows of C are complete.
+template <class Dot, bool from_memory, class Done = AtTheEnd>
+void multiply(const Product& p, const Done& done = {}) {
   for_row_tiles<kTileRows>(p.rows, [&](long row, auto rows) {
     constexpr int vectors = tile_vectors(rows);
     for (int column = 0; column < kStripColumns; column += vectors * kLanes) {
       multiply_tile<Dot, from_memory, rows, vectors>(p, row, column);
     }
+    done(Range{row, row + rows});
   });
 }
 

@@ -91,8 +91,15 @@ void self_attention_as(const KernelContext& context, Rows out, Rows queries, Row
     const long columns = rows.size() * group;
     const long width = round_up(ceil_div(columns, tiles_of(s)), kStripColumns);
     if (tile * width >= columns) return;
+    for (long r = tile * width / group; r < std::min(columns, (tile + 1) * width) / group; r++) {
+      for (long i = head * group * kv.dim; i < (head + 1) * group * kv.dim; i += kPanelColumns) {
+        prefetch_to_l2(queries[part.begin + r] + i);
+        prefetch_to_l2(out[part.begin + r] + i);
+      }
+    }
     const DistanceBias bias(op.bias, kv.heads, head);
     const RowKeys<Exact> source{keys.part(all), values.part(all), kv.dim, bias};
+    source.prefetch(head, {0, std::min(all.size(), kBlockKeys)});
     const long ahead = op.causal ? 0 : reach - 1;
     const Queries own{queries.part(part), out.part(part), rows.begin - all.begin,
                       op.scale,           reach,          ahead,

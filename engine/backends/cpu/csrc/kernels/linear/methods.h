@@ -17,12 +17,13 @@ namespace kvrelay::KVRELAY_BUILD {
 
 constexpr long kPieceLines = 192;  // of a widened piece, which stays in L1
 
-// Calls run(Product) for each strip, whose panels are `lines` long.
-template <class Run>
-void multiply_directly(Block& block, long lines, const Run& run) {
+// Multiplies each strip, whose panels are `lines` long, from its packed form.
+template <class Dot>
+void multiply_directly(Block& block, long lines) {
   const Rows x = block.x;
   for (long s = block.strips.begin; s < block.strips.end; s++) {
-    run(Product{x.data, x.stride, block.weights(s), block.sums(s), x.count, lines, false});
+    multiply<Dot, true>({x.data, x.stride, block.weights(s), block.sums(s), x.count, lines, false},
+                        [&](Range rows) { block.finish_tile(s, rows); });
   }
 }
 
@@ -77,8 +78,7 @@ struct FloatMethod {
     if (widen_once || x.width % Weights::kParts) {
       return multiply_widened<Weights, FloatEngine>(block, x.width);
     }
-    multiply_directly(block, x.width / Weights::kParts,
-                      KVRELAY_BUILD::multiply<Fma<Weights>, true>);
+    multiply_directly<Fma<Weights>>(block, x.width / Weights::kParts);
   }
 };
 
@@ -87,7 +87,7 @@ struct Bf16Method : Bf16Inputs {
   static constexpr bool kTakesFloats = false;
   static void multiply(Block& block) {
     if constexpr (std::is_same_v<Weights, Bfloat16Weights>) {
-      multiply_directly(block, words(block.x.width), KVRELAY_BUILD::multiply<PairDot, true>);
+      multiply_directly<PairDot>(block, words(block.x.width));
     } else {
       multiply_widened<Weights, Bf16Engine>(block, words(block.x.width));
     }

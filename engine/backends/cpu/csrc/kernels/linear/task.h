@@ -48,12 +48,31 @@ void write_gated(const Linear& op, Strip<Line> sums, Range rows, long column) {
   }
 }
 
+// A strip that lies wholly within the outputs.
+template <bool gelu>
+INLINE void write_whole(const Linear& op, Strip<Line> sums, Range rows, long column) {
+  const Rows out = op.out.part(rows), residuals = op.residual.part(rows);
+  UNROLL for (int i = 0; i < kStripColumns; i += kLanes) {
+    const F32 bias = op.bias ? load(op.bias + column + i) : F32{};
+    for (long r = 0; r < out.count; r++) {
+      F32 sum = load(sums.at(r, i)) + bias;
+      if (gelu) sum = erf_gelu(sum);
+      if (residuals.data) sum += load(residuals[r] + column + i);
+      store(out[r] + column + i, sum);
+    }
+  }
+}
+
 // Finishes some rows of a strip. Row 0 of `sums` is the first of `rows`.
 inline void write_out(const Linear& op, Strip<Line> sums, Range rows, long strip) {
   const long first = op.column_of(strip);
   if (op.gate == Gate::kSilu) return write_gated<silu>(op, sums, rows, first);
   if (op.gate == Gate::kGelu) return write_gated<gelu>(op, sums, rows, first);
   const long width = std::min<long>(op.out.width - first, kStripColumns);
+  if (width == kStripColumns) {
+    return op.gelu ? write_whole<true>(op, sums, rows, first)
+                   : write_whole<false>(op, sums, rows, first);
+  }
   const float* bias = op.bias ? op.bias + first : nullptr;
   const Rows out = op.out.part(rows), residuals = op.residual.part(rows);
   for (long r = 0; r < out.count; r++) {
@@ -72,21 +91,60 @@ inline void write_out(const Linear& op, Strip<Line> sums, Range rows, long strip
 // A task is a block of rows by a few strips. Its inputs stay in L2.
 constexpr long kBlockRows = 192, kBlockStrips = 4;
 
+// With many rows and few inputs, as small encoders have, writing the sums out is a large part of a
+// task. Such a task writes them tile by tile. For any other that was measured to be no faster.
+constexpr long kLeastEarlyRows = 48, kMostEarlyInputs = 768;
+
 // The operands and the sums of one task.
 class Block {
  public:
-  Block(const Linear& op, Range strips) : x(op.x), strips(strips), op_(op) {}
+  Block(const Linear& op, Range strips)
+      : x(op.x),
+        strips(strips),
+        op_(op),
+        writes_early_(op.gate == Gate::kNone && x.count >= kLeastEarlyRows &&
+                      x.width <= kMostEarlyInputs) {}
   Strip<const Line> weights(long strip) const { return op_.weights(strip); }
   Strip<Line> sums(long strip) {
     const long height = round_up(x.count, kTileHeight);
     return {lines_ + (strip - strips.begin) * 2 * height, height};
   }
-  void clear() { std::fill(lines_, sums(strips.end).lines, Line{}); }
+
+  // May write out a tile's rows of a strip, whose sums are complete, and fetch where the next
+  // tile's will go. Those cache misses then pass while it multiplies, and not all after the block.
+  // A method calls this for all of its sums or for none.
+  INLINE void finish_tile(long strip, Range rows) {
+    if (writes_early_) write_early(strip, rows);
+  }
+
+  // Writes out the sums, unless finish_tile has.
+  void finish() {
+    for (long s = strips.begin; s < strips.end && !is_written_; s++) {
+      write_out(op_, sums(s), {0, x.count}, s);
+    }
+  }
+
   const Rows x;  // prepared, but its width still counts inputs
   const Range strips;
 
  private:
+  void write_early(long strip, Range rows) {
+    is_written_ = true;
+    write_out(op_, sums(strip).from(rows.begin), rows, strip);
+    const bool ends_strip = rows.end == x.count;
+    if (ends_strip && strip + 1 == op_.strips()) return;
+    const long column = op_.column_of(strip + ends_strip), first = ends_strip ? 0 : rows.end;
+    for (long r = first; r < std::min(first + kTileRows, x.count); r++) {
+      for (long i = column; i < column + kStripColumns; i += kPanelColumns) {
+        prefetch(op_.out[r] + i);
+        if (op_.residual.data) prefetch(op_.residual[r] + i);
+      }
+    }
+  }
+
   const Linear& op_;
+  const bool writes_early_;
+  bool is_written_ = false;
   Line lines_[kBlockStrips * 2 * kBlockRows];
 };
 
@@ -98,9 +156,7 @@ struct ByBlocks : Method {
     for (long strip = strips.begin; strip < strips.end; strip += kBlockStrips) {
       Block block(op, {strip, std::min(strip + kBlockStrips, strips.end)});
       Method::multiply(block);
-      for (long s = strip; s < block.strips.end; s++) {
-        write_out(op, block.sums(s), {0, op.x.count}, s);
-      }
+      block.finish();
     }
   }
 };

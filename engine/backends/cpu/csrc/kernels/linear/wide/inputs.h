@@ -10,7 +10,7 @@ namespace kvrelay::KVRELAY_BUILD {
 constexpr float kSmallestScale = 1e-30f;
 
 // The larger of two sizes. It compares their bits, so that a NaN wins and reaches the result.
-INLINE F32 larger(F32 a, F32 b) { return (U32)a > (U32)b ? a : b; }
+INLINE F32 larger(F32 a, F32 b) { return (F32)((U32)a > (U32)b ? (U32)a : (U32)b); }
 INLINE float largest_of(F32 sizes) {
   return std::max(reduce(sizes, [](F32 a, F32 b) { return larger(a, b); }), kSmallestScale);
 }

@@ -15,6 +15,7 @@ struct WideProduct {
   // The weights to prefetch meanwhile, and how many lines of each of their panels.
   Strip<const Line> next;
   long next_lines;
+  bool accumulate = true;  // otherwise C is set
 };
 
 // Where a tile prefetches next, and how far it moves on each time, in bytes.
@@ -83,12 +84,13 @@ template <class Weights, int fetches, int rows, int vectors>
       b.lines = opaque(b.lines + Weights::kBlockLines);
       UNROLL for (int r = 0; r < rows; r++) runs[r] = opaque(runs[r] + Inputs::kBlockRuns);
     }
+    const bool adds = p.accumulate || group > 0;
     UNROLL for (int r = 0; r < rows; r++) {
       const float scale = inputs(r).scale, offset = inputs(r).offset;
       UNROLL for (int v = 0; v < vectors; v++) {
         const F32 product = to_float(dots[r][v].total) * scale + offset;
         float* sum = c.at(r, v * kLanes);
-        store(sum, load(sum) + product * load(scales.at(0, v * kLanes)));
+        store(sum, multiply_add(adds ? load(sum) : F32{}, product, load(scales.at(0, v * kLanes))));
       }
     }
   }
@@ -96,8 +98,8 @@ template <class Weights, int fetches, int rows, int vectors>
 
 // The tiles share out the next weights. If the first fetched them all, it would wait for memory,
 // and memory would idle through the others.
-template <class Weights, int fetches>
-void multiply_wide(const WideProduct& p) {
+template <class Weights, int fetches, class Done = AtTheEnd>
+void multiply_wide(const WideProduct& p, const Done& done = {}) {
   constexpr int kRows = Weights::Dot::kMostRows;
   constexpr long kLine = sizeof(Line);
   const long share = ceil_div(p.next_lines * kLine, ceil_div(p.x.count, kRows));
@@ -111,6 +113,7 @@ void multiply_wide(const WideProduct& p) {
       wide_tile<Weights, fetches, rows, vectors>(p, row, column, fetch);
     }
     fetched += share;
+    done(Range{row, row + rows});
   });
 }
 
@@ -132,11 +135,11 @@ struct StreamedMethod : WideMethod<typename Weights::Dot> {
     const long lines = ceil_div(block.x.width, kWideGroup) + blocks * Weights::kBlockLines;
     // Several tiles fetch the next strip, which follows in memory. One alone fetches just ahead.
     const long ahead = block.x.count > Weights::Dot::kMostRows ? lines : lead;
-    block.clear();
     for (long s = block.strips.begin; s < block.strips.end; s++) {
       const Strip<const Line> b = block.weights(s);
       multiply_wide<Weights, Weights::kBlockLines>(
-          {block.x, b, block.sums(s), blocks, b.from(ahead), lines});
+          {block.x, b, block.sums(s), blocks, b.from(ahead), lines, false},
+          [&](Range rows) { block.finish_tile(s, rows); });
     }
   }
 };
@@ -158,13 +161,15 @@ struct PieceMethod : WideMethod<Dot> {
       if (strip + 1 < strips.end) return packed(strip + 1, index);
       return index + 1 < pieces ? packed(strips.begin, index + 1) : packed(strips.end, 0);
     };
-    block.clear();
     Rows x = block.x;
     for (long index = 0; index < pieces; index++) {
       const long count = std::min(kBlocks, blocks - index * kBlocks);
       for (long s = strips.begin; s < strips.end; s++) {
         const Strip<const Line> b = piece.of(packed(s, index), count);
-        multiply_wide<PlainWords<Dot>, 2>({x, b, block.sums(s), count, next(s, index), kLines});
+        multiply_wide<PlainWords<Dot>, 2>(
+            {x, b, block.sums(s), count, next(s, index), kLines, index > 0}, [&](Range rows) {
+              if (index + 1 == pieces) block.finish_tile(s, rows);
+            });
       }
       x.data += kGroups * sizeof(Inputs) / sizeof(float);
     }
