@@ -164,7 +164,8 @@ class Node(node_pb2_grpc.NodeServicer):
             await context.abort(
                 grpc.StatusCode.FAILED_PRECONDITION, "The node has restarted, or has another model."
             )
-        if request.adapter and request.adapter not in self._adapters:
+        adapter = "" if isinstance(request, EncodeRequest) else request.adapter
+        if adapter and adapter not in self._adapters:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "The node lacks that adapter.")
         if not tokens or max(tokens) >= self._vocab_size:
             await context.abort(
