@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from engine.graph.backend import Backend, Capacity
-from engine.graph.batch import Batch, Entry
+from engine.graph.batch import BASE_MODEL, Batch, Entry
 from engine.graph.cache_layout import StateSlots
 from engine.graph.plan import Stage, StageKind
 from engine.graph.program import Program
@@ -35,6 +35,8 @@ def full_pass(
     kv: Tensor,
     slot: int,
     threads: int,
+    adapter: int = BASE_MODEL,
+    *,
     states: Tensor | None = None,
     state_slots: StateSlots | None = None,
 ) -> Iterator[Progress]:
@@ -47,7 +49,8 @@ def full_pass(
     workspace = backend.workspace(
         Capacity(count, min(count, piece_rows(threads)), sequences=1, samples=0)
     )
-    workspace.load(Batch([Entry(tokens, first, [slot], state=state_slots)], states=states), kv)
+    entry = Entry(tokens, first, [slot], state=state_slots, adapter=adapter)
+    workspace.load(Batch([entry], states=states), kv)
     # The last layer's KV is all that is wanted of it.
     stages = backend.plan.stages
     last = next(i for i, stage in enumerate(stages) if stage.stores == program.cache.num_layers)

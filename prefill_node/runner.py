@@ -46,6 +46,7 @@ class Pass(Job):
 
     # Called when it begins, is refused, has copied its prefix, or has completed a layer's KV.
     on_report: Callable[[PassReport], None]
+    adapter: str = ""  # the digest of its LoRA adapter
     layers: int = 0
     compute_seconds: float = 0.0
 
@@ -155,8 +156,9 @@ class PassRunner:
             self.kv.tensor,
             lease.slot.index,
             engine.host.pool.width(),
-            self.kv.states,
-            lease.states.slots if lease.states else None,
+            engine.adapter_number(job.adapter),
+            states=self.kv.states,
+            state_slots=lease.states.slots if lease.states else None,
         ):
             core_seconds += (time.monotonic() - started) * engine.host.pool.width()
             job.progress = progress.share

@@ -15,6 +15,7 @@ from engine.backends.reference.context import ForwardContext as ForwardContext
 from engine.backends.reference.recurrent import causal_conv as causal_conv
 from engine.backends.reference.recurrent import gated_delta_rule as gated_delta_rule
 from engine.backends.reference.recurrent import selective_scan as selective_scan
+from engine.graph.program import LoraTerm
 from engine.graph.recorder import Activation
 from engine.kv import int8_rows
 
@@ -34,6 +35,16 @@ def linear(
 ) -> Tensor:
     out = functional.linear(x, weight, bias)
     return out if residual is None else out + residual
+
+
+def add_lora(
+    context: ForwardContext, y: Tensor, x: Tensor, lora: Sequence[tuple[LoraTerm, Tensor, Tensor]]
+) -> None:
+    """Adds each term, given with its A and its scaled B, to the rows of y that have its adapter."""
+    adapters = torch.from_numpy(context.batch.adapters[context.rows.start : context.rows.stop])
+    for term, a, b in lora:
+        rows = adapters == term.adapter
+        y[rows, term.column : term.column + term.outputs] += x[rows] @ a.float().T @ b.float().T
 
 
 def scale_add(context: ForwardContext, x: Tensor, factor: float, residual: Tensor | None) -> Tensor:

@@ -5,6 +5,7 @@
 #include "linear/embed.h"
 #include "linear/experts.h"
 #include "linear/linear.h"
+#include "lora.h"
 #include "recurrent/recurrent.h"
 #include "rowwise.h"
 #include "sample.h"
@@ -17,6 +18,7 @@ extern const Kernels KVRELAY_TABLE = {
     .linear = KVRELAY_BUILD::linear,
     .gated_linear = KVRELAY_BUILD::gated_linear,
     .gelu_linear = KVRELAY_BUILD::gelu_linear,
+    .add_lora = KVRELAY_BUILD::add_lora,
     .route = KVRELAY_BUILD::route,
     .sigmoid_route = KVRELAY_BUILD::sigmoid_route,
     .experts = KVRELAY_BUILD::experts,
