@@ -33,6 +33,7 @@ def with_adapters(program: Program, adapters: Sequence[Adapter]) -> Program:
     """Returns the program with the adapters in it. Batches know them by number, from 1 on."""
     terms: dict[int, list[LoraTerm]] = defaultdict(list)  # by the index of their linear
     for number, adapter in enumerate(adapters, 1):
+        _refuse_reordered_heads(adapter, program)
         for index, term in _terms_of(adapter, number, program):
             terms[index].append(term)
     instructions = []
@@ -57,6 +58,17 @@ def lora_bytes(program: Program, dtype: torch.dtype) -> int:
     """Returns the memory that the program's adapters take."""
     terms = (term for each in program.calls("add_lora") for term in each.args["lora"].terms)
     return dtype.itemsize * sum(term.rank * (term.inputs + term.outputs) for term in terms)
+
+
+def _refuse_reordered_heads(adapter: Adapter, program: Program) -> None:
+    """Refuses an adapter of Gated DeltaNet layers whose heads are not in the checkpoint's order."""
+    if not any(each.args["tiled"] for each in program.calls("gated_delta_rule")):
+        return
+    if name := next((name for name in adapter.modules if ".linear_attn." in name), None):
+        raise adapter.error(
+            f"changes {name}, whose heads are in another order in a GGUF file. "
+            "Serve it on the model in safetensors."
+        )
 
 
 def _terms_of(adapter: Adapter, number: int, program: Program) -> list[tuple[int, LoraTerm]]:
