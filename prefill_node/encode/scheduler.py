@@ -87,21 +87,25 @@ class Scheduler(Generic[J]):
 
     def next_batch(self) -> Batch[J] | None:
         """Picks the batch to run a piece of, and packs it if it is new."""
-        for job in self.jobs:
-            if batch := self._awaited_by(job):
-                return batch
-            if self._may_begin(job):
-                self.batches.append(self._pack(job))
-                self.version += 1
-                return self.batches[-1]
-        return None
+        if not self.jobs:
+            return None
+        job = self.jobs[0]
+        if batch := self._awaited_by(job) or self._in_the_way_of(job):
+            return batch
+        self.batches.append(self._pack(job))
+        self.version += 1
+        return self.batches[-1]
 
     def charge(self, batch: Batch[J], seconds: float, now: float) -> None:
-        """Divides the time of a piece among the batch's jobs, by their tokens."""
+        """Divides the time of a piece among the batch's jobs, by their tokens.
+
+        If it ran in another job's turn, that one's share pays. Otherwise it would keep the turn.
+        """
+        first = self.jobs[0]
         for job, inputs in batch.parts.items():
             own = seconds * sum(job.lengths[inputs.start : inputs.stop]) / batch.tokens
             job.waiting_since = after_running(job.waiting_since, own, now)
-            self._shares.charge(job, own)
+            self._shares.charge(job if first in batch.parts else first, own)
         if self._shares.is_shared:
             self._sort(self.jobs)
 
@@ -128,11 +132,19 @@ class Scheduler(Generic[J]):
         ]
         return next(iter(own or of_its_share), None)
 
-    def _may_begin(self, job: J) -> bool:
-        """Bounds the memory of the batches under way. Only one of them may be a long input."""
+    def _in_the_way_of(self, job: J) -> Batch[J] | None:
+        """Returns a batch that must end before the job's may begin, and so runs in its turn.
+
+        That bounds the memory of the batches under way. Only one of them may be a long input.
+        """
         if self._is_long(job.lengths[job.packed]):
-            return not any(self._is_long(batch.tokens) for batch in self.batches)
-        return sum(batch.lead.is_query == job.is_query for batch in self.batches) < _MAX_BATCHES
+            return next((batch for batch in self.batches if self._is_long(batch.tokens)), None)
+        alike = [
+            batch
+            for batch in self.batches
+            if batch.lead.is_query == job.is_query and not self._is_long(batch.tokens)
+        ]
+        return alike[0] if len(alike) >= _MAX_BATCHES else None
 
     def _pack(self, lead: J) -> Batch[J]:
         """Fills a batch from the lead's inputs, and then from those of jobs that are as urgent."""

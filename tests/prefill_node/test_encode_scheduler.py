@@ -57,6 +57,31 @@ def test_within_a_share_only_a_long_input_is_interrupted():
         assert (scheduler.next_batch() is not begun) == interrupted
 
 
+def test_a_long_input_that_holds_up_an_urgent_one_runs_before_other_work():
+    scheduler = scheduler_with(job([TOKENS + 1], priority=1))
+    in_the_way = scheduler.next_batch()
+    urgent = job([TOKENS + 1], priority=-1)
+    scheduler.add(urgent)
+    scheduler.add(job([100] * 1000))
+    assert scheduler.next_batch() is in_the_way
+    scheduler.finish(in_the_way)
+    assert scheduler.next_batch().parts == {urgent: range(1)}
+
+
+def test_a_query_gets_its_share_while_one_long_input_waits_for_another():
+    scheduler = scheduler_with(job([TOKENS + 1], key_digest=b"a"))
+    in_the_way = scheduler.next_batch()
+    scheduler.add(job([TOKENS + 1], key_digest=b"b"))
+    query = job([10])
+    scheduler.add(query)
+    turns = []
+    for now in range(30):
+        turns.append(scheduler.next_batch())
+        scheduler.charge(turns[-1], 1, now)
+    assert turns.count(in_the_way) == 20
+    assert sum(query in batch.parts for batch in turns) == 10
+
+
 def test_priority_comes_before_a_query():
     urgent = job([400], priority=-1)
     assert scheduler_with(job([5]), urgent).next_batch().parts == {urgent: range(1)}
