@@ -7,10 +7,12 @@ import pytest
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.checkpoint.task import EncoderSpec, encoder_spec
 from kvrelay.internal.errors import SetupError
+from tests.support.gguf_files import bare_llama, write_gguf
 
 BERT = {"model_type": "bert", "max_position_embeddings": 512}
 QWEN = {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]}
 CLASSIFIER = {"architectures": ["XForSequenceClassification"], "id2label": {"0": "LABEL_0"}}
+USAGE = "config_sentence_transformers.json"
 WORDS = {"tokenizer.json": {"model": {"vocab": {"no": 3, "yes": 7}}}}
 
 
@@ -54,7 +56,7 @@ def test_a_published_model_is_read_with_its_modules():
         (
             QWEN,
             modules(Pooling={"pooling_mode": "lasttoken"}, Normalize=None)
-            | {"config_sentence_transformers.json": {"prompts": {"query": "Q: ", "doc": None}}},
+            | {USAGE: {"prompts": {"query": "Q: ", "doc": None}}},
             "auto",
             {"task": "embed", "pooling": "last", "prompts": {"query": "Q: ", "doc": ""}},
         ),
@@ -72,6 +74,12 @@ def test_a_published_model_is_read_with_its_modules():
             {"tokenizer_config.json": {"model_max_length": int(1e30)}},
             "auto",
             {"max_tokens": 512},
+        ),
+        (
+            {"model_type": "roberta", "max_position_embeddings": 514, "pad_token_id": 0},
+            {},
+            "auto",
+            {"max_tokens": 513},
         ),
         (BERT, {"tokenizer_config.json": {"model_max_length": 128}}, "auto", {"max_tokens": 128}),
     ],
@@ -94,6 +102,8 @@ def test_a_language_model_generates_unless_it_has_modules(read):
         (BERT, modules(Pooling=None), "auto", "no 1_Pooling/config.json"),
         (BERT, {"modules.json": {"a": 1}}, "auto", "not a list of modules"),
         (BERT | CLASSIFIER | {"id2label": {"0": "a", "1": "b"}}, {}, "auto", "2 labels"),
+        (BERT, {USAGE: {"prompts": ["Q: "]}}, "auto", "an object of strings"),
+        (BERT, {USAGE: {"default_prompt_name": "passage"}}, "auto", "not one of the prompts"),
         (BERT, {}, "generate", "cannot generate"),
         (BERT, {}, "score", "no classifier"),
         (QWEN, {"tokenizer.json": {"model": {"vocab": {}}}}, "score", 'a token for "yes"'),
@@ -102,3 +112,10 @@ def test_a_language_model_generates_unless_it_has_modules(read):
 def test_what_cannot_be_served_is_refused_by_name(read, config, files, task, cause):
     with pytest.raises(SetupError, match=cause):
         read(config, files, task)
+
+
+def test_a_gguf_file_only_generates(tmp_path):
+    checkpoint = Checkpoint(write_gguf(tmp_path / "m.gguf", *bare_llama()))
+    assert encoder_spec(checkpoint) is None
+    with pytest.raises(SetupError, match="GGUF file cannot embed"):
+        encoder_spec(checkpoint, "embed")

@@ -74,6 +74,8 @@ def encoder_spec(
     task = task_of(checkpoint, wanted)
     if task == "generate":
         return None
+    if checkpoint.gguf:
+        raise SetupError(f"A GGUF file cannot {task}. Give the model in safetensors.")
     modules = _read_modules(checkpoint)
     if unknown := [name for name in modules if name not in _MODULES]:
         raise SetupError(
@@ -82,8 +84,7 @@ def encoder_spec(
         )
     causal = checkpoint.config.get("model_type") not in BIDIRECTIONAL
     text = checkpoint.read_json("sentence_bert_config.json", required=False)
-    usage = checkpoint.read_json("config_sentence_transformers.json", required=False)
-    prompts = {name: prompt or "" for name, prompt in (usage.get("prompts") or {}).items()}
+    prompts, default_prompt_name = _read_prompts(checkpoint)
     if any(prompts.values()) and modules.get("Pooling", {}).get("include_prompt") is False:
         raise SetupError("Pooling that leaves the prompt out (include_prompt) is not supported.")
     return EncoderSpec(
@@ -95,7 +96,7 @@ def encoder_spec(
         normalize=task == "embed" and ("Normalize" in modules or "Pooling" not in modules),
         lowercase=bool(text.get("do_lower_case")),
         prompts=prompts,
-        default_prompt_name=usage.get("default_prompt_name"),
+        default_prompt_name=default_prompt_name,
         yes_no_ids=_yes_no_ids(checkpoint, modules, causal) if task == "score" else None,
     )
 
@@ -124,6 +125,20 @@ def _read_modules(checkpoint: Checkpoint) -> Modules:
     }
 
 
+def _read_prompts(checkpoint: Checkpoint) -> tuple[dict[str, str], str | None]:
+    """Returns the prompts by name, and the name of the default one."""
+    file = "config_sentence_transformers.json"
+    usage = checkpoint.read_json(file, required=False)
+    prompts = usage.get("prompts") or {}
+    if type(prompts) is not dict or not all(type(each or "") is str for each in prompts.values()):
+        raise SetupError(f"In {file}, prompts must be an object of strings.")
+    default = usage.get("default_prompt_name")
+    # sentence-transformers gives every model these two, empty unless its file has them.
+    if default not in (None, "query", "document", *prompts):
+        raise SetupError(f"In {file}, default_prompt_name is not one of the prompts.")
+    return {name: prompt or "" for name, prompt in prompts.items()}, default
+
+
 def _pooling(checkpoint: Checkpoint, task: Task, modules: Modules, causal: bool) -> Pooling:
     if task == "score" or "Pooling" not in modules:
         if causal:
@@ -148,7 +163,8 @@ def _max_tokens(checkpoint: Checkpoint, max_seq_length: object) -> int | None:
     config = checkpoint.config
     positions = text_model(config).context_limit
     if positions and config.get("model_type") in _OFFSET_POSITIONS:
-        positions -= (config.get("pad_token_id") or 1) + 1
+        pad_token = 1 if config["model_type"] == "mpnet" else config.get("pad_token_id")
+        positions -= (pad_token if type(pad_token) is int else 1) + 1
     tokenizer = checkpoint.read_json("tokenizer_config.json", required=False)
     trained = max_seq_length or tokenizer.get("model_max_length")
     # A tokenizer without a limit has 1e30.
