@@ -18,8 +18,9 @@ from engine.models.encoders.encoder import Encoder
 from engine.settings import EngineSettings
 from engine.speed import Speedometer, first_guess
 from engine.weights.formats.precision import DTYPES
-from engine.weights.sources.encoder_files import EncoderFiles
-from engine.weights.sources.source import RandomWeights
+from engine.weights.sources.encoder_files import EncoderFiles, EncoderGguf
+from engine.weights.sources.source import RandomWeights, Source
+from engine.weights.unfusing import unfuse_mixed
 from kvrelay.internal.checkpoint.adapters import refuse_adapters
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.checkpoint.task import EncoderSpec
@@ -49,10 +50,19 @@ def open_encoder(settings: EngineSettings, spec: EncoderSpec) -> OpenedModel:
         settings, weights=not dummy, check=lambda raw: read_encoder_config(raw, spec)
     )
     config = read_encoder_config(checkpoint.config, spec)
-    source = RandomWeights() if dummy else EncoderFiles(checkpoint, spec.yes_no_ids)
+    program = config.record(ENCODE)
+    source: Source
+    if dummy:
+        source = RandomWeights()
+    elif checkpoint.gguf:
+        source = EncoderGguf(checkpoint.gguf, checkpoint.config, spec.yes_no_ids)
+        source.refuse_unused(program)
+        program = unfuse_mixed(program, source)
+    else:
+        source = EncoderFiles(checkpoint, spec.yes_no_ids)
     precision = choose_precision(settings, checkpoint, config)
     cache = open_weight_cache(settings)
-    return OpenedModel(checkpoint, config, config.record(ENCODE), source, precision, cache)
+    return OpenedModel(checkpoint, config, program, source, precision, cache)
 
 
 def load_encoder(settings: EngineSettings, spec: EncoderSpec) -> LoadedEncoder:
@@ -63,6 +73,7 @@ def load_encoder(settings: EngineSettings, spec: EncoderSpec) -> LoadedEncoder:
         )
     refuse_adapters(settings.lora_modules)
     model = open_encoder(settings, spec)
+    model.log_widened(keeps_blocks=True)
     max_model_len = _max_model_len(settings, model.config.max_positions)
     host = Host(settings)
     kernels = choose_cpu_kernels(settings.kernels, model, host)

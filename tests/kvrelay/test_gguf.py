@@ -60,13 +60,15 @@ def test_a_file_is_the_same_model_without_its_suffix_or_in_parts(tmp_path):
         ({"general.architecture": "clip"}, "projector for pictures.*main file"),
         ({"general.type": "adapter"}, "is an adapter"),
         ({"general.architecture": "rwkv7"}, "architecture 'rwkv7'.*These are: llama"),
-        ({"llama.pooling_type": 1}, "embedding or reranking"),
+        ({"prism.hadamard.version": 1}, "turned by a Hadamard matrix"),
+        ({"llama.block_count": 300}, "block_count of 300 does not fit its tensors"),
+        ({"llama.expert_count": 300}, "expert_count of 300 does not fit its tensors"),
         ({"llama.block_count": 2**31 - 1}, "block_count of 2147483647 does not fit its tensors"),
         ({"llama.attention.key_length": 2**30}, "key_length of 1073741824 does not fit"),
         ({"llama.attention.head_count_kv": [1, 2]}, "different attention.head_count_kv in each"),
         ({"llama.embedding_length": "32"}, "needs llama.embedding_length, as a whole number"),
         ({"tokenizer.ggml.pre": "new"}, "pre-tokenizer 'new'"),
-        ({"tokenizer.ggml.model": "t5"}, "tokenizer of the kind 't5'"),
+        ({"tokenizer.ggml.model": "rwkv"}, "tokenizer of the kind 'rwkv'"),
         ({"tokenizer.ggml.tokens": [1, 2]}, "tokens has the wrong type"),
     ],
 )
@@ -117,6 +119,7 @@ def repo(hub, tmp_path):  # noqa: F811
     files = {f"Q4_K_M/{path.name}": path.read_bytes() for path in tmp_path.glob("m-Q4_K_M-*")}
     small = content_of(tmp_path, *bare_llama())
     names = ("m-Q8_0", "m-BF16", "m-F16", "mmproj-m-F16", "m-Q2_K", "m-Q2_K_L", "a-Q5_0", "b-Q5_0")
+    names += ("m-Q4_0", "draft-m-Q4_0")
     hub.repos["org/m-GGUF"] = files | {f"{name}.gguf": small for name in names}
     return hub
 
@@ -127,6 +130,7 @@ def repo(hub, tmp_path):  # noqa: F811
         ("org/m-GGUF:q8_0", ["m-Q8_0.gguf"]),
         ("hf.co/org/m-GGUF:F16", ["m-F16.gguf"]),
         ("org/m-GGUF:Q2_K", ["m-Q2_K.gguf"]),
+        ("org/m-GGUF/m-Q4_0.gguf", ["m-Q4_0.gguf"]),
         ("org/m-GGUF/b-Q5_0.gguf", ["b-Q5_0.gguf"]),
         ("org/m-GGUF:Q4_K_M", [f"m-Q4_K_M-0000{i}-of-00002.gguf" for i in (1, 2)]),
     ],
@@ -209,7 +213,10 @@ def test_sentencepiece_merges_by_score_and_falls_back_to_bytes(tmp_path):
 @pytest.mark.skipif(not VOCABULARIES, reason="set LLAMA_CPP_VOCABULARIES to llama.cpp's models/")
 @pytest.mark.parametrize(
     "name",
-    "llama-spm llama-bpe qwen2 qwen35 phi-3 gemma-4 refact starcoder gpt-2 command-r".split(),  # noqa: SIM905
+    [
+        *("llama-spm", "llama-bpe", "qwen2", "qwen35", "phi-3", "gemma-4", "refact", "starcoder"),
+        *("gpt-2", "command-r", "deepseek-coder", "deepseek-llm", "mpt", "bert-bge"),
+    ],
 )
 def test_llama_cpps_vocabularies_give_their_expected_tokens(name):
     path = f"{VOCABULARIES}/ggml-vocab-{name}.gguf"

@@ -5,8 +5,10 @@ import torch
 from engine.weights.formats.format import WeightFormat
 from engine.weights.formats.precision import as_floats
 from engine.weights.formats.stored import Floats, Stored
-from engine.weights.sources.source import Safetensors
+from engine.weights.sources.gguf_source import GgufSource
+from engine.weights.sources.source import Safetensors, Source
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.gguf.file import GgufFile
 from kvrelay.internal.checkpoint.limits import text_model
 from kvrelay.internal.errors import SetupError
 
@@ -31,16 +33,46 @@ class EncoderFiles(Safetensors):
     def open(self, name: str, shape: tuple[int, int], index: int | None = None) -> Stored:
         if name != "score.weight" or not self._yes_no_ids:
             return super().open(name, shape, index)
-        if max(self._yes_no_ids) >= self._vocab_size:
-            raise SetupError('The tokens for "yes" and "no" are outside the vocabulary.')
         uses_embeddings = self._is_tied and not self.has("lm_head.weight")
         module = "model.embed_tokens" if uses_embeddings else "lm_head"
-        head = super().open(f"{module}.weight", (self._vocab_size, shape[1]))
-        yes, no = (
-            as_floats(head.read(torch.tensor([token]), WeightFormat.FLOAT32), shape[1])
-            for token in self._yes_no_ids
-        )
-        return Floats(lambda rows: (yes - no)[rows])
+        return _yes_less_no(self, module, (self._vocab_size, shape[1]), self._yes_no_ids)
+
+
+class EncoderGguf(GgufSource):
+    """Makes `score.weight` likewise. llama.cpp saves a reranker's two rows as its classifier."""
+
+    def __init__(
+        self, file: GgufFile, config: dict[str, object], yes_no_ids: tuple[int, int] | None
+    ) -> None:
+        super().__init__(file, config)
+        self._yes_no_ids = yes_no_ids
+
+    def open(self, name: str, shape: tuple[int, int], index: int | None = None) -> Stored:
+        if name != "score.weight" or not self._yes_no_ids or shape[0] > 1:
+            return super().open(name, shape, index)
+        if "cls.output.weight" in self._tensors:
+            return _yes_less_no(self, "score", (2, shape[1]), (0, 1))
+        module = "lm_head" if "output.weight" in self._tensors else "model.embed_tokens"
+        vocab_size = self._tensors["token_embd.weight"].shape[0]
+        return _yes_less_no(self, module, (vocab_size, shape[1]), self._yes_no_ids)
+
+    def _used_tensors(self, names: set[str]) -> set[str]:
+        """Counts the heads as used, since the task says which of them is."""
+        heads = {name for name in self._tensors if name.startswith(("output.", "cls."))}
+        return heads | super()._used_tensors(names - {"score.weight"})
+
+
+def _yes_less_no(
+    source: Source, module: str, shape: tuple[int, int], ids: tuple[int, int]
+) -> Stored:
+    """Returns one row of a head less another."""
+    if max(ids) >= shape[0]:
+        raise SetupError('The tokens for "yes" and "no" are outside the vocabulary.')
+    head = source.open(f"{module}.weight", shape)
+    yes, no = (
+        as_floats(head.read(torch.tensor([token]), WeightFormat.FLOAT32), shape[1]) for token in ids
+    )
+    return Floats(lambda rows: (yes - no)[rows])
 
 
 def _usual_name(name: str) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from engine.graph.program import Matrix, Program, Vector
+from engine.graph.program import Matrix, Program, Table, Vector
 from engine.weights.formats.format import WeightFormat
 from engine.weights.formats.precision import as_floats, bits_per_weight
 from engine.weights.formats.stored import Floats, Rows, Stored
@@ -76,7 +76,7 @@ class GgufSource:
 
     def refuse_unused(self, program: Program) -> None:
         """Refuses a file with a tensor that the program leaves out, such as a shared expert."""
-        used = {each for name in _names(program) for each in self._locate(name).origin.names}
+        used = self._used_tensors(set(_names(program)))
         for name in sorted(self._tensors.keys() - used):
             if not name.startswith(self._file.architecture.unused):
                 raise SetupError(
@@ -89,6 +89,8 @@ class GgufSource:
         weights: Counter[tuple[str, WeightFormat]] = Counter()
         bits = {}  # for each weight, in the file
         for matrix, format in formats.items():
+            if matrix.exact:  # small, and never quantised
+                continue
             for name, outputs in matrix.parts:
                 tensor = self._tensors[self._locate(name).origin.names[0]]
                 weights[str(tensor.dtype), format] += outputs * matrix.inputs
@@ -103,6 +105,9 @@ class GgufSource:
                     format_size(int(count * bits_per_weight(format) / 8)),
                     format_size(int(count * bits[kind] / 8)),
                 )
+
+    def _used_tensors(self, names: set[str]) -> set[str]:
+        return {each for name in names for each in self._locate(name).origin.names}
 
     def _locate(self, name: str) -> Location:
         if location := self._file.architecture.locate(name, self._tensors):
@@ -129,7 +134,8 @@ class GgufSource:
 
 
 def _names(program: Program) -> Iterator[str]:
-    args = (arg for instruction in program.instructions for arg in instruction.args.values())
+    args = [arg for instruction in program.instructions for arg in instruction.args.values()]
+    yield from (arg.name for arg in args if isinstance(arg, Table))
     vectors = [arg for arg in args if isinstance(arg, Vector)]
     for weight in (*program.matrices, *vectors):
         yield from (name for name, _ in weight.parts)

@@ -107,6 +107,8 @@ def _is_classifier(config: dict[str, Any]) -> bool:
 
 
 def _read_modules(checkpoint: Checkpoint) -> Modules:
+    if checkpoint.gguf:
+        return checkpoint.gguf.sentence_modules()
     path = checkpoint.folder / "modules.json"
     if not path.exists():
         return {}

@@ -141,12 +141,16 @@ def test_logits_equal_those_of_transformers_on_the_original(tmp_path, name):
 
 def test_every_architecture_has_a_case():
     names = {"llama": "llama", "glm": "chatglm", "gemma3_text": "gemma3", "qwen3_moe": "qwen3moe"}
-    assert {names.get(kind, kind) for kind, _ in FAMILIES.values()} >= ARCHITECTURES.keys()
+    own = {names.get(kind, kind) for kind, _ in FAMILIES.values()}
+    own.add("bert")  # in test_gguf_encoders.py
+    assert own >= ARCHITECTURES.keys()
 
 
 @pytest.mark.slow
-def test_the_first_glm4_files_have_q_k_and_v_in_one_tensor(tmp_path):
-    folder = save_tiny(tmp_path, "glm", vocab_size=301, head_dim=32)
+@pytest.mark.parametrize("name", ["glm", "llama_tied_with_biases"])
+def test_q_k_and_v_may_be_one_tensor(tmp_path, name):
+    model_type, config = FAMILIES[name]
+    folder = save_tiny(tmp_path, model_type, vocab_size=301, **config)
     metadata, tensors = converted(folder)
     for layer in range(3):
         for kind in ("weight", "bias"):

@@ -15,6 +15,7 @@ Config = dict[str, Any]  # the content of config.json
 Floats = NDArray[np.float32]
 
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+_QKV_PART = re.compile(r"(?<=\.attn_)[qkv](?=\.)")
 # llama.cpp's key for each setting of a scaled RoPE.
 _SCALING_KEYS = {
     "factor": "factor",
@@ -75,7 +76,7 @@ class Settings:
         return value
 
     def has_tensor(self, name: str) -> bool:
-        return name in self.header.tensors
+        return name in self.header.tensors or _QKV_PART.sub("qkv", name) in self.header.tensors
 
 
 @dataclass(frozen=True)
@@ -94,9 +95,28 @@ class Architecture:
         """Finds a tensor such as model.layers.3.mlp.up_proj.weight among those of a file."""
         for modules in (self.modules, self.alternative or {}):
             location = _location(modules, name)
-            if location and all(each in tensors for each in location.origin.names):
-                return location
+            if not location:
+                continue
+            for origin in (location.origin, _within_qkv(location.origin)):
+                if all(each in tensors for each in origin.names):
+                    return location._replace(origin=origin)
         return None
+
+
+def _within_qkv(origin: Origin) -> Origin:
+    """Returns where Q, K or V is if the file has all three in one tensor. Others are unchanged."""
+    part = _QKV_PART.search(origin.names[0])
+    if not part or len(origin.names) > 1:
+        return origin
+    index = "qkv".index(part[0])
+
+    def rows(config: Config) -> list[int]:
+        heads = [config["num_attention_heads"], *[config["num_key_value_heads"]] * 2]
+        own = origin.rows(config) if origin.rows else range(heads[index] * config["head_dim"])
+        first = sum(heads[:index]) * config["head_dim"]
+        return [first + row for row in own]
+
+    return Origin((_QKV_PART.sub("qkv", origin.names[0]),), rows, origin.undo)
 
 
 def _location(modules: Mapping[str, str | Origin], name: str) -> Location | None:

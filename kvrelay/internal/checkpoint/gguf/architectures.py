@@ -1,7 +1,6 @@
 """The table of llama.cpp's architectures: for each, the family's config.json and tensor names."""
 
-from collections.abc import Callable
-
+from kvrelay.internal.checkpoint.gguf import bert
 from kvrelay.internal.checkpoint.gguf.architecture import (
     Architecture,
     Config,
@@ -87,23 +86,7 @@ _GLM4 = DECODER | in_layers(
 
 
 def _chatglm(file: Settings, common: Config) -> Config:
-    bias = any(file.has_tensor(f"blk.0.{name}.bias") for name in ("attn_q", "attn_qkv"))
-    return {"model_type": "glm", "attention_bias": bias}
-
-
-def _part_of_qkv(part: int) -> Callable[[Config], range]:
-    def rows(config: Config) -> range:
-        queries = config["num_attention_heads"] * config["head_dim"]
-        keys = config["num_key_value_heads"] * config["head_dim"]
-        starts = (0, queries, queries + keys, queries + 2 * keys)
-        return range(starts[part], starts[part + 1])
-
-    return rows
-
-
-_FUSED_CHATGLM = DECODER | in_layers(
-    {f"self_attn.{x}_proj": Origin(("attn_qkv",), _part_of_qkv(i)) for i, x in enumerate("qkv")}
-)
+    return {"model_type": "glm", "attention_bias": file.has_tensor("blk.0.attn_q.bias")}
 
 
 def _gemma3(file: Settings, common: Config) -> Config:
@@ -146,9 +129,8 @@ ARCHITECTURES = {
     "granite": Architecture(_granite, _GRANITE),
     "granitemoe": Architecture(_granite, _GRANITE),
     "phi3": Architecture(_phi3, _PHI3),
-    "chatglm": Architecture(_chatglm, DECODER, alternative=_FUSED_CHATGLM),
+    "chatglm": Architecture(_chatglm, DECODER),
     "glm4": Architecture(_glm4, _GLM4),
-    "gemma3": Architecture(
-        _gemma3, _GEMMA3, unused=("v.", "mm.")
-    ),  # Ollama's have the vision tower
+    "gemma3": Architecture(_gemma3, _GEMMA3, unused=("v.", "mm.")),  # Ollama's have the tower
+    "bert": bert.BERT,
 }

@@ -6,6 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
+from gguf.constants import PoolingType
+
 from kvrelay.internal.checkpoint.gguf import saved_header
 from kvrelay.internal.checkpoint.gguf.architecture import Architecture, Settings, common_config
 from kvrelay.internal.checkpoint.gguf.architectures import ARCHITECTURES
@@ -17,6 +19,7 @@ from kvrelay.internal.errors import SetupError
 # generation_config.json's keys, and GGUF's.
 _SAMPLING_KEYS = {key: key for key in ("top_k", "top_p", "min_p")}
 _SAMPLING_KEYS |= {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
+_POOLINGS = {PoolingType.MEAN: "mean", PoolingType.CLS: "cls", PoolingType.LAST: "lasttoken"}
 
 
 class GgufFile:
@@ -40,6 +43,16 @@ class GgufFile:
         if name == "tokenizer.json":
             return dict(json.loads(self._tokenizer_text))
         return self._vocabulary.tokenizer_config() if name == "tokenizer_config.json" else None
+
+    def sentence_modules(self) -> dict[str, dict[str, Any]]:
+        """Returns sentence-transformers' modules for the file's pooling, by class name."""
+        pooling = self.header.get(f"{self.architecture_name}.pooling_type", int)
+        if pooling == PoolingType.RANK:
+            return {"LogitScore": self._vocabulary.yes_no_ids()}
+        if not pooling:
+            return {}
+        mode = _POOLINGS.get(pooling, f"GGUF's type {pooling}")
+        return {"Pooling": {"pooling_mode": mode}, "Normalize": {}}
 
     def check_whole(self) -> None:
         """Raises unless every tensor lies within its file."""
@@ -111,8 +124,19 @@ def _architecture(header: Header, name: str | None) -> Architecture:
         )
     if "token_embd.weight" not in header.tensors:
         raise SetupError(f"{header.name} has no token_embd.weight, so it is not a whole model.")
-    if header.get(f"{name}.pooling_type", int):
+    if "prism.hadamard.version" in header.metadata:
         raise SetupError(
-            f"{header.name} is a model for embedding or reranking. Give that in safetensors."
+            f"{header.name} has weights that are turned by a Hadamard matrix, which is not "
+            "supported. Use another quantisation, such as Q4_K_M."
         )
+    _check_counts(header, name)
     return ARCHITECTURES[name]
+
+
+def _check_counts(header: Header, name: str) -> None:
+    """Refuses more layers or experts than the file has, since recording them could take hours."""
+    stacks = (tensor.shape[0] for tensor in header.tensors.values() if len(tensor.shape) > 2)
+    most = {"block_count": len(header.tensors), "expert_count": max(stacks, default=0)}
+    for key, limit in most.items():
+        if (count := header.get(f"{name}.{key}", int, 0)) > limit:
+            header.refuse(f"its {name}.{key} of {count} does not fit its tensors")

@@ -25,6 +25,7 @@ DECODER = {
     "model.embed_tokens": "token_embd",
     "model.norm": "output_norm",
     "lm_head": "output",
+    "score": "cls.output",
 } | in_layers(
     {
         "input_layernorm": "attn_norm",

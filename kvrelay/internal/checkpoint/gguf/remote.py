@@ -56,6 +56,8 @@ def _choose(repo: str, quant: str, files: Collection[str]) -> str:
 
 def _matching(quant: str, files: Collection[str]) -> list[str]:
     """Returns the models whose names end in `quant`, or else those that have it as a word."""
+    if quant in _models(files):  # a whole name, which may also be the end of another
+        return [quant]
     wanted = re.escape(quant.lower().removesuffix(".gguf"))
     for ending in (r"(-\d{5}-of-\d{5})?\.gguf$", "[-.]"):
         pattern = re.compile(rf"(^|[-_./]){wanted}{ending}", re.IGNORECASE)

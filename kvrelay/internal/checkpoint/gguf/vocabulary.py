@@ -5,17 +5,29 @@ from typing import Any, NamedTuple
 
 from gguf.constants import TokenType
 
+from kvrelay.internal.checkpoint.gguf.encoder_vocabulary import (
+    SPACE,
+    Json,
+    pair_framing,
+    unigram,
+    wordpiece,
+    wordpiece_token,
+)
 from kvrelay.internal.checkpoint.gguf.header import Header
 from kvrelay.internal.errors import SetupError
 
 log = logging.getLogger(__name__)
 
-Json = dict[str, Any]
-
-_SPACE = "\u2581"  # as SentencePiece writes one
 _ADDED = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
 _NAMED_TOKENS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}  # and GGUF's names
-_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
+# The kinds of tokenizer, each with the ids of the tokens that a file need not name.
+_DEFAULT_IDS: dict[str, dict[str, int]] = {
+    "gpt2": {},
+    "llama": {"unknown": 0, "bos": 1, "eos": 2},
+    "gemma4": {},
+    "bert": {"unknown": 100, "bos": 101, "seperator": 102},  # spelled as in GGUF
+    "t5": {"unknown": 2, "eos": 1},
+}
 # A file has room for three end tokens, and often names only one. llama.cpp knows these by sight.
 _END_TOKENS = {
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>"),
@@ -50,6 +62,19 @@ def _by_case(digits: str, ending: str = "") -> tuple[str]:
     return (rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}",)
 
 
+_CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"  # as DeepSeek has it, with much else
+_DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")
+# DeepSeek LLM's words are of the letters that have a case, except these.
+_NOT_IN_WORDS = "\u0560\u0588\u10c7-\u10ff\u1c80-\u1c8a\u2d00-\u2d2d\ua790-\ua7fa\uab30-\uab68"
+_NOT_IN_WORDS += "\U00010570-\U000105bc\U00016e40-\U00016e7f\U0001d400-\U0001dfff"
+_DEEPSEEK_LLM = (
+    r"[\r\n]",
+    rf"\s?[\p{{Lu}}\p{{Ll}}\p{{Lt}}&&[^{_NOT_IN_WORDS}]]+",
+    "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+    r"\s+$",
+    _CJK,
+    r"\p{N}+",
+)
 _ONE_DIGIT = r"\p{N}"
 _THREE_DIGITS = r"\p{N}{1,3}"
 _SPLITTINGS = {
@@ -58,10 +83,13 @@ _SPLITTINGS = {
     "llama-bpe llama3 llama-v3 falcon3 lfm2": _Splitting(_by_letters(_THREE_DIGITS), True, True),
     "dbrx smaug-bpe chatglm-bpe": _Splitting(_by_letters(_THREE_DIGITS)),
     "glm4": _Splitting(_by_letters(_THREE_DIGITS), True),
-    "qwen2 deepseek-r1-qwen megrez": _Splitting(_by_letters(_ONE_DIGIT)),
+    "qwen2 deepseek-r1-qwen megrez kormo f2llmv2": _Splitting(_by_letters(_ONE_DIGIT)),
     "qwen35": _Splitting(_by_letters(_ONE_DIGIT, r"\p{L}\p{M}")),
     "tekken pixtral": _Splitting(_by_case(_ONE_DIGIT), True, True),
     "gpt-4o llama4": _Splitting(_by_case(_THREE_DIGITS, f"{_CONTRACTION}?")),
+    "mpt phi-2 roberta-bpe gigachat mellum trillion a.x-4.0": _Splitting((_GPT2,)),
+    "deepseek-coder": _Splitting(_DEEPSEEK_CODER),
+    "deepseek-llm": _Splitting(_DEEPSEEK_LLM),
     "default": _Splitting((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
 }
 
@@ -70,7 +98,7 @@ class Vocabulary:
     def __init__(self, header: Header) -> None:
         self._header = header
         self._kind = header.get("tokenizer.ggml.model", str)
-        if self._kind not in ("gpt2", "llama", "gemma4"):
+        if self._kind not in _DEFAULT_IDS:
             raise SetupError(
                 f"{header.name} has a tokenizer of the kind {self._kind!r}, which is not supported."
             )
@@ -80,6 +108,9 @@ class Vocabulary:
             header.refuse(f"it has {len(tokens)} tokens, and types for {len(types)}")
         used = [token_id for token_id, kind in enumerate(types) if kind != TokenType.UNUSED]
         tokens = tokens[: max(used, default=0) + 1]  # the rest only pad the embeddings
+        if self._kind == "bert":
+            typed = zip(tokens, types, strict=False)
+            tokens = [t if kind == TokenType.CONTROL else wordpiece_token(t) for t, kind in typed]
         self._tokens: list[str] = tokens
         self._types: list[int] = types
         self._ids = {token: token_id for token_id, token in enumerate(tokens)}
@@ -87,7 +118,10 @@ class Vocabulary:
 
     def tokenizer(self) -> Json:
         """Returns the content of tokenizer.json."""
-        spec = self._byte_level() if self._kind == "gpt2" else self._sentencepiece()
+        kinds = {"gpt2": self._byte_level, "bert": self._wordpiece, "t5": self._unigram}
+        spec = kinds.get(self._kind, self._sentencepiece)()
+        if self._header.get("general.architecture", str) == "bert":
+            spec["post_processor"] = self._encoder_framing()
         added = [self._added_token(token, token_id) for token, token_id in self._added.items()]
         return {"version": "1.0", "truncation": None, "padding": None, "added_tokens": added} | spec
 
@@ -108,15 +142,26 @@ class Vocabulary:
         known = {token_id for token, token_id in self._added.items() if self._is_end(token)}
         return sorted(each for each in {*named, *listed, *known} if each is not None)
 
+    def yes_no_ids(self) -> Json:
+        """Returns the settings of sentence-transformers' LogitScore."""
+        return {"true_token_id": self._ids.get("yes"), "false_token_id": self._ids.get("no")}
+
     def _is_end(self, token: str) -> bool:
         if token == "<|end|>" and "<|return|>" in self._ids:  # gpt-oss goes on after it
             return False
         return token in _END_TOKENS
 
     def _id_of(self, name: str) -> int | None:
-        default = _SENTENCEPIECE_IDS.get(name) if self._kind == "llama" else None
+        default = _DEFAULT_IDS[self._kind].get(name)
         token_id = self._header.get(f"tokenizer.ggml.{name}_token_id", int, default)
         return token_id if token_id in range(len(self._tokens)) else None
+
+    def _needed(self, *names: str) -> tuple[str, int]:
+        """Returns the first of these tokens that the file has, and its id."""
+        ids = [token_id for token_id in map(self._id_of, names) if token_id is not None]
+        if not ids:
+            self._header.refuse(f"it needs tokenizer.ggml.{names[-1]}_token_id")
+        return self._tokens[ids[0]], ids[0]
 
     def _added_token(self, token: str, token_id: int) -> Json:
         special = self._types[token_id] != TokenType.USER_DEFINED or self._is_end(token)
@@ -161,11 +206,11 @@ class Vocabulary:
 
     def _sentencepiece(self) -> Json:
         has_scores = self._kind == "llama"
-        normalizers = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
-        decoders: list[Json] = [{"type": "Replace", "pattern": {"String": _SPACE}, "content": " "}]
+        normalizers = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE}]
+        decoders: list[Json] = [{"type": "Replace", "pattern": {"String": SPACE}, "content": " "}]
         decoders += [{"type": "ByteFallback"}, {"type": "Fuse"}]
         if self._header.get("tokenizer.ggml.add_space_prefix", bool, has_scores):
-            normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE})
+            normalizers.insert(0, {"type": "Prepend", "prepend": SPACE})
             decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
         unknown = self._id_of("unknown")
         return {
@@ -180,6 +225,26 @@ class Vocabulary:
             ),
         }
 
+    def _wordpiece(self) -> Json:
+        unknown, _ = self._needed("unknown")
+        return wordpiece(self._header, self._ids, unknown)
+
+    def _unigram(self) -> Json:
+        _, unknown_id = self._needed("unknown")
+        scored = list(zip(self._tokens, self._scores(), strict=False))
+        return unigram(self._header, scored, unknown_id)
+
+    def _encoder_framing(self) -> Json:
+        first = self._needed("cls", "bos")
+        last = self._needed("seperator", "eos")
+        return pair_framing(first, last, as_roberta=self._kind != "bert")
+
+    def _scores(self) -> list[float]:
+        scores = self._header.items("tokenizer.ggml.scores", (float, int))
+        if len(scores) < len(self._tokens):
+            self._header.refuse(f"it has {len(self._tokens)} tokens, and {len(scores)} scores")
+        return scores
+
     def _bpe(self, merges: list[tuple[str, str]], **options: Any) -> Json:
         return {"type": "BPE", "vocab": self._ids, "merges": merges, **options}
 
@@ -192,9 +257,7 @@ class Vocabulary:
 
     def _merges_by_score(self) -> list[tuple[str, str]]:
         """SentencePiece joins the two neighbours that make the token with the highest score."""
-        scores = self._header.items("tokenizer.ggml.scores", (float, int))
-        if len(scores) < len(self._tokens):
-            self._header.refuse(f"it has {len(self._tokens)} tokens, and {len(scores)} scores")
+        scores = self._scores()
         ids = self._ids
         return [
             (token[:cut], token[cut:])
