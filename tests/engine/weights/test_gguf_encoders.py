@@ -116,6 +116,7 @@ def test_unigram_takes_the_likeliest_pieces_and_frames_a_pair_as_roberta_does(tm
     values = {"model": "t5", "tokens": list(pieces), "scores": list(map(float, pieces.values()))}
     values |= {"token_type": [3, 3, 3, 2, 1, 1, 1, 1], "remove_extra_whitespaces": True}
     metadata, tensors = converted_bert(save_encoder(tmp_path, "xlm-roberta"))
+    del metadata["tokenizer.ggml.unknown_token_id"]
     path = write_gguf(tmp_path / "m.gguf", with_vocabulary(metadata, values), tensors)
     encoded = tokenizer_of(Checkpoint(path)).encode(" ab  a ", "c")
     assert encoded.ids == [0, 5, 6, 5, 2, 2, 4, 3, 2]

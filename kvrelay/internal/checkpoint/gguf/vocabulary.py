@@ -153,6 +153,8 @@ class Vocabulary:
 
     def _id_of(self, name: str) -> int | None:
         default = _DEFAULT_IDS[self._kind].get(name)
+        if name == "unknown" and self._kind == "t5" and TokenType.UNKNOWN in self._types:
+            default = self._types.index(TokenType.UNKNOWN)  # XLM-R's files may not name it
         token_id = self._header.get(f"tokenizer.ggml.{name}_token_id", int, default)
         return token_id if token_id in range(len(self._tokens)) else None
 
