@@ -9,6 +9,7 @@ from kvrelay.internal.errors import SetupError
 from router.deployment import Deployment
 from router.errors import InvalidRequest, NotFound, ShuttingDown, Unavailable
 from router.lineup import Listing, Usage, check_distinct
+from router.mesh.nodes.node import Node
 from router.mesh.nodes.pool import NodePool
 from router.mesh.nodes.registry import Registry
 from router.model.served_model import Model
@@ -29,6 +30,16 @@ def check_nodes(listing: Listing, model: Model) -> None:
         raise SetupError(
             f"A router needs a {role} node for {model.name}. Give at least one --{role} HOST:PORT."
         )
+
+
+def _refusal(node: Node, model: Model) -> str:
+    """Says why a node cannot serve all of a model, as when it has read newer files."""
+    if node.is_refused:
+        return str(node.reason)
+    lacking = [name for name, each in model.adapters.items() if each.digest not in node.adapters]
+    if lacking and node.state == "ready":
+        return f"without the router's version of the adapter {lacking[0]}"
+    return ""
 
 
 class Catalogue:
@@ -126,7 +137,7 @@ class Catalogue:
     def serve(self, models: Mapping[Listing, Model]) -> None:
         """Serves these models from now on. Any other finishes its open requests."""
         known = {each.listing.key: each for each in self}
-        check_distinct(model.all_names for listing, model in models.items() if not listing.replaced)
+        check_distinct([listing.settings for listing in models if not listing.replaced])
         self._listed = []
         for listing, model in models.items():
             deployment = known.pop(listing.key, None) or self._deploy(listing, model)
@@ -169,12 +180,13 @@ class Catalogue:
     def _usage_of(self, deployment: Deployment) -> Usage:
         waiting = (ticket for ticket, wanted in self._waiting.items() if wanted is deployment)
         listed = (node for node in self._pool if deployment.registry.lists(node))
+        refusals = {node.address: _refusal(node, deployment.model) for node in listed}
         return Usage(
             open_requests=deployment.open_requests,
             waiting_since=min((ticket.arrival.at for ticket in waiting), default=None),
             last_used=deployment.last_used,
             ready=frozenset(node.address for node in deployment.registry if node.state == "ready"),
-            refusals={node.address: str(node.reason) for node in listed if node.is_refused},
+            refusals={address: reason for address, reason in refusals.items() if reason},
         )
 
     async def _sweep(self) -> None:

@@ -6,7 +6,7 @@
 import dataclasses
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Self
 
@@ -77,9 +77,18 @@ def version_key(*roles: CommonSettings) -> str:
     return hashlib.sha256(ascii((flags, stamps)).encode()).hexdigest()[:16]
 
 
-def check_distinct(names_by_model: Iterable[Iterable[str]]) -> None:
-    """Raises SetupError if two models have a name in common."""
-    counts = Counter(name for names in names_by_model for name in set(names))
+def check_distinct(models: Sequence[RouterSettings]) -> None:
+    """Raises SetupError if two models or adapters have a name in common."""
+    adapters = Counter(name for model in models for name in set(model.adapter_names))
+    counts = Counter(name for model in models for name in set(model.model_names))
+    for name, count in adapters.items():
+        if name in counts:
+            raise SetupError(f"The adapter {name} has a model's name. Rename it.")
+        if count > 1:
+            raise SetupError(
+                f"{count} models are given the adapter {name}. Put lora-modules in its base "
+                "model's entry under `models:` in a --config file."
+            )
     for name, count in counts.items():
         if count > 1:
             raise SetupError(

@@ -24,7 +24,7 @@ _POLL_SECONDS = 0.1
 
 def lineup_of(models: Sequence[RouterSettings]) -> Lineup:
     """Checks what can be checked without the models' files."""
-    check_distinct(settings.model_names for settings in models)
+    check_distinct(models)
     for settings in models:
         for address in (*settings.prefill, *settings.decode):
             try:
@@ -102,10 +102,10 @@ async def _readable(link: Connection) -> None:
 def _with_replaced(lineup: Lineup, before: Sequence[Listing]) -> Lineup:
     """Adds the models whose names go to new ones. They answer until those are ready."""
     keys = {listing.key for listing in lineup.listings}
-    names = {name for listing in lineup.listings for name in listing.settings.model_names}
+    names = {name for listing in lineup.listings for name in listing.settings.all_names}
     replaced = [
         replace(listing, replaced=True)
         for listing in before
-        if listing.key not in keys and names.intersection(listing.settings.model_names)
+        if listing.key not in keys and names.intersection(listing.settings.all_names)
     ]
     return replace(lineup, listings=(*lineup.listings, *replaced))

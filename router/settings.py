@@ -113,6 +113,15 @@ class RouterSettings(CommonSettings):
         return self.served_model_name or (self.model_root or self.model,)
 
     @property
+    def adapter_names(self) -> tuple[str, ...]:
+        return tuple(each.partition("=")[0] for each in self.lora_modules)
+
+    @property
+    def all_names(self) -> tuple[str, ...]:
+        """The model's own names, and then its adapters'."""
+        return (*self.model_names, *self.adapter_names)
+
+    @property
     def model_name(self) -> str:
         return self.model_names[0]
 

@@ -4,6 +4,8 @@ No model knows of adapters. An `add_lora` op follows each linear that any adapte
 base weights stay as they are, in whatever format.
 """
 
+import logging
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,8 +15,18 @@ from torch import Tensor
 
 from engine.graph.program import Instruction, Lora, LoraTerm, Program
 from engine.weights.sources.source import Source
-from engine.weights.sources.tensor_files import TensorFiles, published_name
-from kvrelay.internal.checkpoint.adapters import MERGE_INSTEAD, Adapter
+from engine.weights.sources.tensor_files import TensorFiles
+from kvrelay.internal.checkpoint.adapters import MERGE_INSTEAD, Adapter, LoraModule
+
+log = logging.getLogger(__name__)
+
+# What comes before `layers` differs between a multimodal model, its text model alone and a GGUF
+# file, and between releases of transformers. An adapter of any of them fits the others.
+_WRAPPERS = re.compile(r"^((model|language_model)\.)+")
+# target_modules such as q_proj match in these too. Text never goes through them.
+_NOT_FOR_TEXT = re.compile(
+    r"(vision_tower|vision_model|visual|audio_tower|multi_modal_projector|embed_(vision|audio))\."
+)
 
 
 class _AdapterTensors:
@@ -24,6 +36,7 @@ class _AdapterTensors:
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         tensor = self._files.expect(name, shape).read()
+        self._adapter.check_unchanged()
         if not tensor.isfinite().all():
             raise self._adapter.error(f"has values that are not finite in {name}. Train it again.")
         return tensor
@@ -64,8 +77,8 @@ def _terms_of(adapter: Adapter, number: int, program: Program) -> list[tuple[int
     places = _places(program)
     tensors = _AdapterTensors(adapter)
     terms = []
-    for name, module in adapter.modules.items():
-        place = places.get(published_name(f"{name}.weight"))
+    for name, module in _text_modules(adapter).items():
+        place = places.get(_unwrapped(f"{name}.weight"))
         if place is None:
             raise adapter.error(
                 f"changes {name}, which is not a linear of this model's layers. Check that it is "
@@ -82,6 +95,24 @@ def _terms_of(adapter: Adapter, number: int, program: Program) -> list[tuple[int
     return terms
 
 
+def _text_modules(adapter: Adapter) -> dict[str, LoraModule]:
+    modules = {
+        name: module
+        for name, module in adapter.modules.items()
+        if not _NOT_FOR_TEXT.match(_unwrapped(name))
+    }
+    if not modules:
+        raise adapter.error("changes only the parts for pictures or sound, which are not served.")
+    if unused := len(adapter.modules) - len(modules):
+        message = "The adapter %s changes %d linears for pictures or sound, which text does not use"
+        log.info(message, adapter.name, unused)
+    return modules
+
+
+def _unwrapped(name: str) -> str:
+    return _WRAPPERS.sub("", name)
+
+
 def _places(program: Program) -> dict[str, tuple[int, int, tuple[int, int]]]:
     """Maps each weight of the layers' linears to its linear, its first column and its shape."""
     places = {}
@@ -90,6 +121,6 @@ def _places(program: Program) -> dict[str, tuple[int, int, tuple[int, int]]]:
             matrix = instruction.args["weight"]
             column = 0
             for name, size in matrix.parts:
-                places[name] = index, column, (size, matrix.inputs)
+                places[_unwrapped(name)] = index, column, (size, matrix.inputs)
                 column += size
     return places

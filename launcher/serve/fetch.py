@@ -7,7 +7,7 @@ from typing import Any
 
 from decode_node.speculation.checkpoint import fetch_draft
 from decode_node.speculation.config import draft_model_config
-from kvrelay.internal.checkpoint.adapters import open_adapters
+from kvrelay.internal.checkpoint.adapters import open_adapters, refuse_adapters
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.checkpoint.task import EncoderSpec, Task, encoder_spec
 from kvrelay.internal.checkpoint.weight_files import checked_weight_paths
@@ -56,6 +56,7 @@ def fetch_model(roles: Roles) -> tuple[Roles, Task]:
     }
     if not encoder:
         return roles, "generate"
+    refuse_adapters(settings.lora_modules)
     return {role: _within_limit(each, encoder) for role, each in roles.items()}, encoder.task
 
 

@@ -30,11 +30,11 @@ def node_size(settings: EngineSettings) -> NodeSize:
         return NodeSize(weights.private_bytes, activation_bytes(model.program, longest), 0)
     context = settings.max_model_len or min(model.config.max_positions, _LEAST_CONTEXT)
     least_kv = sequence_bytes(settings, model.cache_spec, context + BLOCK_TOKENS)
-    draft_bytes = 0
+    own_bytes = model.adapter_bytes
     if isinstance(settings, DecodeSettings):
         draft = draft_model_config(settings.speculative_config)
-        draft_bytes = open_draft(settings, draft, settings.step_tokens).memory_bytes if draft else 0
-    return NodeSize(weights.private_bytes, draft_bytes, settings.kv_cache_memory_bytes or least_kv)
+        own_bytes += open_draft(settings, draft, settings.step_tokens).memory_bytes if draft else 0
+    return NodeSize(weights.private_bytes, own_bytes, settings.kv_cache_memory_bytes or least_kv)
 
 
 def main() -> None:

@@ -70,7 +70,7 @@ class Planner:
 
     def check(self, configuration: Configuration[ServeSettings]) -> None:
         """Refuses the flags that are wrong for any model, before a download."""
-        check_distinct(roles["router"].model_names for roles in configuration.models)
+        check_distinct([roles["router"] for roles in configuration.models])
         for roles in configuration.models:
             check_router_flags(roles["router"])
             for settings in (roles["prefill"], roles["decode"]):

@@ -128,8 +128,8 @@ class Supervisor:
         staying = [model for model in self._listed() if model.nodes and model not in outgoing]
         taken = [budget.taken(model.plan, model.extra_bytes) for model in staying]
         for model in sorted(added, key=lambda each: not each.wanted.pinned):
-            names = set(model.plan.settings.model_names)
-            replaced = [old for old in outgoing if names & set(old.plan.settings.model_names)]
+            names = set(model.plan.settings.all_names)
+            replaced = [old for old in outgoing if names & set(old.plan.settings.all_names)]
             for old in replaced:
                 old.is_replaced = True
             is_needed = model.wanted.pinned or any(old.nodes for old in replaced)

@@ -9,7 +9,6 @@ from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.checkpoint.limits import text_model
 from kvrelay.internal.checkpoint.task import Task, encoder_spec
 from kvrelay.internal.checkpoint.weight_files import sample_digest
-from kvrelay.internal.errors import SetupError
 from kvrelay.internal.grammar.compiler import Grammars
 from kvrelay.v1.common_pb2 import Fingerprint
 from router.errors import ContextExceeded, InvalidRequest, NotFound
@@ -216,7 +215,4 @@ def _open_adapters(settings: RouterSettings, *, generates: bool) -> dict[str, Ad
     """Opens the adapters of --lora-modules, and returns them by name."""
     if not generates:
         refuse_adapters(settings.lora_modules)
-    adapters = {adapter.name: adapter for adapter in open_adapters(settings.lora_modules)}
-    if taken := adapters.keys() & settings.model_names:
-        raise SetupError(f"The adapter {min(taken)} has its base model's name. Rename it.")
-    return adapters
+    return {adapter.name: adapter for adapter in open_adapters(settings.lora_modules)}

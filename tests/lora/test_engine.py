@@ -2,9 +2,12 @@
 
 import itertools
 import random
+import shutil
 
+import gguf
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from engine.backends.gpu.backend import GpuBackend
 from engine.graph.backend import Capacity, run_whole
@@ -20,6 +23,7 @@ from tests.engine.families import CASES
 from tests.engine.harness import BUILDS, every_build, make_backend, one_op, randn, run, slow_but
 from tests.lora.adapters import load_peft, lora_flags, train_adapter
 from tests.support.checkpoints import load_oracle, save_tiny
+from tests.support.gguf_files import converted, write_gguf
 
 TOKENS = random.Random(0).choices(range(300), k=21)
 
@@ -112,7 +116,7 @@ def logprobs_of(*oracles):
 KERNELS = ["reference", "torch", "triton", *BUILDS]
 
 
-@pytest.mark.parametrize("kernels", slow_but(KERNELS, ["reference", "torch", BUILDS[0]]))
+@pytest.mark.parametrize("kernels", slow_but(KERNELS, ["torch", BUILDS[0]]))
 def test_four_adapters_and_the_base_in_one_batch_equal_peft(quick_model, folders, oracles, kernels):
     expected = logprobs_of(*oracles.values())
     assert torch.pdist(expected, torch.inf).min() > 0.1  # so that a mix-up would show
@@ -132,12 +136,42 @@ def test_on_a_narrower_base_each_row_is_nearest_its_own_adapter(
     assert distances.argmin(1).tolist() == list(range(len(oracles)))
 
 
+def test_on_a_gguf_base_an_adapter_equals_peft(quick_model, folders, tmp_path):
+    """The file has Q and K in llama.cpp's order. V's other type cuts the fused linear in two."""
+    metadata, tensors = converted(quick_model)
+    oracle = load_peft(quick_model, folders["all"])
+    kind = gguf.GGMLQuantizationType.Q8_0
+    for index, layer in enumerate(oracle.get_base_model().model.layers):
+        name = f"blk.{index}.attn_v.weight"
+        blocks = gguf.quantize(tensors[name], kind)
+        tensors[name] = kind.name, blocks
+        layer.self_attn.v_proj.weight.copy_(torch.from_numpy(gguf.dequantize(blocks, kind)))
+    model = opened(write_gguf(tmp_path / "m.gguf", metadata, tensors), folders)
+    assert len(model.program.matrices) > len(opened(quick_model, {}).program.matrices)
+    ours = batch_logprobs(model, "reference", [1])  # which does not round activations
+    torch.testing.assert_close(ours, logprobs_of(oracle), rtol=0, atol=5e-4)
+
+
+def test_an_adapter_of_a_multimodal_model_fits_its_text_model(
+    quick_model, folders, oracles, tmp_path
+):
+    path = shutil.copytree(folders["qv"], tmp_path / "qv") / "adapter_model.safetensors"
+    tensors = {
+        name.replace(".layers.", f".{part}.layers."): tensor.clone()
+        for name, tensor in load_file(path).items()
+        for part in ("language_model", "vision_tower.vision_model.encoder")
+    }
+    save_file(tensors, path)
+    ours = batch_logprobs(opened(quick_model, {"qv": path.parent}), BUILDS[0], [1])
+    torch.testing.assert_close(ours, logprobs_of(oracles["qv"]), rtol=0, atol=5e-4)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["phi3", "qwen2", "gemma3", "glm4", "granitemoe"])
 def test_other_families_equal_peft(tmp_path, model_type):
     config = next(config for kind, config in CASES.values() if kind == model_type)
     base = save_tiny(tmp_path / "base", model_type, vocab_size=301, **config)
-    linears = r"(?!.*vision).*(self_attn|mlp)\.\w+_proj"
+    linears = r".*(self_attn|mlp)\.\w+_proj"  # which Gemma's vision tower has too
     folder = train_adapter(base, tmp_path / "lora", r=4, lora_alpha=16, target_modules=linears)
     expected = logprobs_of(load_oracle(base), load_peft(base, folder))
     assert (expected[0] - expected[1]).abs().max() > 0.01

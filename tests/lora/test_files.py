@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from kvrelay.internal.checkpoint.adapters import open_adapters
 from kvrelay.internal.errors import SetupError
 from launcher.arguments.flags import as_arguments
 from launcher.processes.ranks import check_ranks
+from launcher.serve.node_size import node_size
 from launcher.settings import ServeSettings
 from tests.engine.harness import BUILDS, make_backend
 from tests.launcher.arguments.parsing import parse, refusal
@@ -85,6 +87,7 @@ def test_another_kind_that_peft_saves_is_refused_by_name(quick_model, tmp_path, 
         ({"use_a_later_variant": True}, {}, "use_a_later_variant"),
         ({"r": 4}, {}, "another rank"),
         ({"lora_alpha": "much"}, {}, "malformed adapter_config.json"),
+        ({"lora_alpha": float("nan")}, {}, "lora_alpha is nan"),
         ({"alpha_pattern": {"(": 1}}, {}, "malformed adapter_config.json"),
         ({}, {B: None}, "only one of lora_A and lora_B"),
         ({}, {A: torch.ones(8, 65)}, r"for another model: its \S+q_proj is \[64, 65\]"),
@@ -114,6 +117,7 @@ def test_missing_and_damaged_files_are_explained(quick_model, copy):
             open_adapters([f"a={path}"])
 
     refuses(copy / "absent", "does not exist")
+    refuses("sql-lora", "does not exist")
     refuses(copy / WEIGHTS, "Give the folder")
     refuses(copy / "adapter.gguf", "is a GGUF file")
     refuses(quick_model, "has no adapter_config.json")
@@ -121,6 +125,20 @@ def test_missing_and_damaged_files_are_explained(quick_model, copy):
     refuses(copy, "is cut off")
     (copy / WEIGHTS).rename(copy / "adapter_model.bin")
     refuses(copy, "adapter_model.bin, which can run code")
+
+
+def test_weights_that_are_saved_again_during_the_load_are_refused(quick_model, copy):
+    model = OpenedModel.of(EngineSettings(model=str(quick_model), lora_modules=(f"a={copy}",)))
+    edit_tensors(copy, {B: torch.ones(64, 8)})
+    with pytest.raises(SetupError, match="changed while it was loaded"):
+        make_backend(BUILDS[0], model.program, model.precision, model.source)
+
+
+def test_serve_counts_the_adapters_memory(quick_model, folders):
+    plain = EngineSettings(model=str(quick_model), dtype="float32")
+    adapted = replace(plain, lora_modules=(f"a={folders['all']}",))
+    saved = sum(tensor.nbytes for tensor in load_file(folders["all"] / WEIGHTS).values())
+    assert node_size(adapted).own_bytes - node_size(plain).own_bytes == saved
 
 
 def test_two_adapters_cannot_share_a_name(folders):

@@ -1,11 +1,13 @@
-"""Adapters through real nodes: chains, caches, the store, speculation and failover."""
+"""Adapters through real nodes: chains, caches, the store, speculation, failover and reloads."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, ExitStack
 from dataclasses import replace
 from types import SimpleNamespace
 
 import grpc
+import psutil
 import pytest
 
 from decode_node.settings import DecodeSettings
@@ -16,14 +18,17 @@ from kvrelay.v1.prefill_pb2 import PrefillRequest
 from kvrelay.v1.prefill_pb2_grpc import PrefillStub
 from launcher.processes.ports import reserved_port
 from router.model.served_model import Model
+from router.reload import lineup_of
 from router.settings import RouterSettings
+from tests.launcher.serve.test_several_models import serving
 from tests.lora.adapters import lora_flags
 from tests.mesh import test_chains
 from tests.mesh.tiny import POOL_TOKENS, assert_agrees, flags, prompt_of
 from tests.prefill_node.chains import PROMPT
 from tests.support.checkpoints import oracle_logprobs
 from tests.support.metrics import Scrape
-from tests.support.serve import launch, router, serve
+from tests.support.serve import START_SECONDS, launch, router, serve
+from tests.support.waiting import wait_for
 
 
 @pytest.fixture(scope="module")
@@ -66,10 +71,48 @@ async def test_a_chain_applies_the_adapter_and_none_gets_anothers_kv(parts, orac
                 await PrefillStub(channel).Prefill(request).read()
 
 
-def test_an_adapter_cannot_have_its_base_models_name(quick_model, folders):
-    names = {"lora_modules": lora_flags(folders), "served_model_name": ("qv",)}
-    with pytest.raises(SetupError, match="adapter qv has its base model's name"):
-        Model.load(RouterSettings(model=str(quick_model), **names))
+@pytest.mark.parametrize(
+    ("models", "complaint"),
+    [(["sql"], "adapter sql has a model's name"), (["a", "b"], "2 models are given the adapter")],
+)
+def test_an_adapters_name_is_its_own(models, complaint):
+    with pytest.raises(SetupError, match=complaint):
+        lineup_of([RouterSettings(model=each, lora_modules=("sql=./sql",)) for each in models])
+
+
+@pytest.mark.slow
+def test_a_retrained_adapter_is_taken_up_on_a_reload_and_by_a_restarted_node(
+    quick_model, folders, oracles, tmp_path
+):
+    def retrain_as(kind):
+        shutil.copytree(folders[kind], tmp_path / "mine", dirs_exist_ok=True)
+
+    def answers_as(kind):
+        reply = server.complete("mine", prompt=prompt, logprobs=0, return_token_ids=True)
+        if reply.status_code != 200:
+            return False
+        (choice,) = reply.json()["choices"]
+        expected = oracle_logprobs(oracles[kind], prompt, choice["token_ids"]).amax(1).tolist()
+        return choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=0.005)
+
+    prompt = prompt_of(100)
+    settings = {"model": str(quick_model), "dtype": "float32"}
+    settings["lora-modules"] = [f"mine={tmp_path / 'mine'}"]
+    retrain_as("all")
+    with serving(tmp_path, **settings) as server:
+        assert answers_as("all")
+        retrain_as("qv")
+        # The base model's name changes too, so only the adapter's joins the two deployments.
+        assert "Reloaded" in server.reload(**settings, served_model_name="renamed")
+        assert answers_as("qv")
+
+        wait_for(lambda: "Unloaded" in server.log())
+        retrain_as("rs")
+        children = psutil.Process(server.process.pid).children()
+        [node] = [each for each in children if "launcher decode" in " ".join(each.cmdline())]
+        node.kill()
+        wait_for(lambda: "version of the adapter mine" in server.log(), START_SECONDS)
+        wait_for(lambda: answers_as("rs"), START_SECONDS)
 
 
 @pytest.mark.slow

@@ -88,7 +88,7 @@ class TensorFiles(dict[str, FileTensor]):
         super().__init__((tensor.name, tensor) for path in paths for tensor in _tensors(path))
         if any(name.startswith("model.language_model.") for name in self):
             for name in list(self):
-                self[published_name(name)] = self.pop(name)
+                self[_published_name(name)] = self.pop(name)
 
     def __missing__(self, name: str) -> FileTensor:
         if any(each.endswith(".experts.gate_up_proj") for each in self):
@@ -134,7 +134,7 @@ def mismatch(tensor: FileTensor, implied: str) -> SetupError:
     )
 
 
-def published_name(name: str) -> str:
+def _published_name(name: str) -> str:
     """Undoes the names under which some releases of transformers save a multimodal model."""
     if name.startswith("lm_head."):
         return f"language_model.{name}"

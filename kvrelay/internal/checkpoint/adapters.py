@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.checkpoint.model_files import refuse_lfs_pointer
+from kvrelay.internal.checkpoint.stamp import files_stamp
 from kvrelay.internal.checkpoint.weight_files import Entry, read_header, refuse_cut_off
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.paths import user_path
@@ -55,6 +56,12 @@ class Adapter:
     weights: Path
     modules: Mapping[str, LoraModule]  # by the names of their linears in transformers
     digest: str  # of all that decides its results. Routers and nodes know it by this
+    stamp: object = None  # of its weights, from before the digest was taken
+
+    def check_unchanged(self) -> None:
+        """Raises if its weights may no longer be those of its digest, by which KV is shared."""
+        if files_stamp(str(self.weights)) != self.stamp:
+            raise self.error("changed while it was loaded. Start again once it has been saved.")
 
     def error(self, complaint: str) -> SetupError:
         return _error(self.name, complaint)
@@ -81,12 +88,13 @@ def _open(name: str, root: str) -> Adapter:
         raise _error(name, f"has no {_CONFIG} in {root}. Give the folder that PEFT saved.")
     config = Checkpoint(folder).read_json(_CONFIG)
     weights = folder / _WEIGHTS
+    stamp = files_stamp(str(weights))
     try:
         _refuse_variants(name, config)
         modules = _read_modules(name, config, _read_entries(name, weights))
-    except (AttributeError, TypeError, ValueError, re.error) as error:
+    except (AttributeError, OverflowError, TypeError, ValueError, re.error) as error:
         raise _error(name, f"has a malformed {_CONFIG}: {error}.") from error
-    return Adapter(name, root, weights, modules, _digest(weights, modules))
+    return Adapter(name, root, weights, modules, _digest(weights, modules), stamp)
 
 
 def _find_folder(name: str, root: str) -> Path:
@@ -97,7 +105,7 @@ def _find_folder(name: str, root: str) -> Path:
         raise _error(name, "is a GGUF file. Give the PEFT folder that it was converted from.")
     if path.exists():
         raise _error(name, f"is the file {root}. Give the folder that holds {_CONFIG}.")
-    if root.startswith((".", "/", "~")):
+    if root.startswith((".", "/", "~")) or root.count("/") != 1:  # it is no OWNER/NAME
         raise _error(name, f"is in the folder {root}, which does not exist.")
     # Imported late: a node that is given folders need not load the Hub's library.
     from kvrelay.internal.checkpoint import hub
@@ -160,6 +168,8 @@ def _read_modules(
         if not 0 < rank <= MAX_RANK:
             raise _error(name, f"has rank {rank}, and the most is {MAX_RANK}. {MERGE_INSTEAD}")
         alpha = float(_option_of(module, config, "lora_alpha", "alpha_pattern"))
+        if not math.isfinite(alpha):
+            raise ValueError(f"lora_alpha is {alpha}")
         scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
         modules[module] = LoraModule(pair["A"], pair["B"], rank, inputs, outputs, scale)
     return modules

@@ -24,6 +24,8 @@ NAMES = FlagNames(dataclasses.fields(ServeSettings))
         ("m --num_ctx 8192", "Use --max-model-len"),
         ("m -C 0xff", "Use --cpus"),
         ("m -ngl -1", "Use --device"),
+        ("m --threads-draft 2", "Use --speculative-config"),
+        ("m --dry-allowed-length 2", "no such sampler"),
         ("m -n 128", "send max_tokens"),
         ("m --no-mmap", "Leave it out"),
         ("-m model.gguf", "Give the file as MODEL"),
