@@ -90,9 +90,12 @@ def _take_values(name: str, words: deque[str], names: FlagNames) -> list[str]:
 
 
 def _looks_like_a_model(word: str) -> bool:
-    """Keys are written in base64, of which one alphabet has the slash and the other the dash."""
-    has_both = "/" in word and bool(re.search(r"[-.]", word))
-    return has_both or os.access(word, os.F_OK)
+    """Keys are written in base64, of which one alphabet has the slash and the other the dash.
+
+    A key may have both, as in `sk-ab/cd=`. But a model's name has no `+` and no `=`.
+    """
+    is_a_name = "/" in word and bool(re.search(r"[-.]", word)) and not re.search(r"[+=]", word)
+    return is_a_name or os.access(word, os.F_OK)
 
 
 def _may_be_a_key(setting: RawSetting, line: CommandLine, names: FlagNames) -> bool:

@@ -61,7 +61,8 @@ class Child:
             while self.link.poll():
                 self.latest = self.link.recv()
 
-    def keep_running(self) -> None:
+    def keep_running(self, model: str = "") -> None:
+        """Restarts it after a pause, if it has ended. The warning names a node's `model`."""
         now = time.monotonic()
         if not self.ending:
             return
@@ -70,7 +71,8 @@ class Child:
             shortest, longest = _PAUSE_SECONDS
             self._pause = shortest if steady else min(max(2 * self._pause, shortest), longest)
             self._restart_at = now + self._pause
-            log.warning("%s. Starting it again in %g s", self.ending, self._pause)
+            purpose = f", for {model}" if model else ""
+            log.warning("%s. Starting it again in %g s%s", self.ending, self._pause, purpose)
         elif now >= self._restart_at:
             self._start_again()
 

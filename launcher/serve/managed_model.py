@@ -156,7 +156,7 @@ class ManagedModel:
 
     def _keep_running(self) -> None:
         for node in self.nodes:
-            node.child.keep_running()
+            node.child.keep_running(self.name)
         role = "decode" if self.plan.task == "generate" else "prefill"
         serving = [node for node in self.nodes if node.plan.role == role]
         if all(node.address in self.usage.refusals for node in serving) and not self.is_removed:
@@ -198,7 +198,7 @@ class ManagedModel:
             pin_threads=node.placement.pin_threads,
             core_marks=f"/proc/self/fd/{machine.core_marks}",
         )
-        name = f"{self.name} {node.role} node on port {port}"
+        name = f"{node.role} node on port {port}"
         child = machine.children.start(
             name, node.role, settings, [machine.core_marks], node.variables
         )

@@ -82,7 +82,8 @@ def test_several_models_stand_side_by_side_and_are_never_taken_for_keys():
         assert "extra argument" in output and "s3cret" not in output
     assert "extra argument" in refusal(DecodeSettings, "a", "b")
     assert "MODELs first" in refusal(ServeSettings, "--api-key", "k", "org/chat-1", "org/embed")
-    assert parse(ServeSettings, "--api-key", "k", "aB/c+==", "m").api_key == ("k", "aB/c+==")
+    for key in ("aB/cd", "sk-aB/c="):
+        assert parse(ServeSettings, "--api-key", "k", key, "m").api_key == ("k", key)
 
 
 @pytest.mark.parametrize(

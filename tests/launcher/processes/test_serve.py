@@ -225,7 +225,7 @@ def test_serve_outlasts_a_change_to_its_weight_cache_and_to_its_model(tiny_model
             log += line
         assert try_curl_line(banner)
     assert f"{weights} was written to" in log
-    assert re.search(r"is refused: its config digest .* Starting every process of .* again", log)
+    assert re.search(r"is refused: .* its config digest .* Starting every process of .* again", log)
     assert not weights.read_bytes().startswith(b"garbage")
 
 
