@@ -148,7 +148,7 @@ def serve(
 ) -> Iterator[Mesh]:
     """Runs `kvrelay serve` on free ports. Afterwards it must stop cleanly."""
     ports = "--port=0", "--grpc-port=0"
-    with launch("serve", model, *ports, *flags, variables=variables) as process:
+    with launch("serve", model, *flags, *ports, variables=variables) as process:
         where = re.search(r"(http://\S+) \(gRPC on port (\d+)", read_banner(process))
         assert where
         with connect(where[1], int(where[2])) as mesh:
