@@ -149,7 +149,7 @@ class InferenceService:
     async def _list_models(self, raw: bytes, context: Context) -> bytes:
         models = [
             pb.ServedModel(
-                id=name, root=each.model.root_of(name), max_model_len=each.context_limit()
+                id=name, root=each.model.root_of(name), max_model_len=each.context_limit() or 0
             )
             for name, each in self._service.catalogue.by_name().items()
         ]

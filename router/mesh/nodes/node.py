@@ -212,7 +212,7 @@ class Node:
         if refusal or (reason and previous == "ready"):
             logger.warning("The %s node %s: %s", self.role, self.address, reason)
         else:
-            news = "awaited" if reason else state
+            news: str = "awaited" if reason else state
             if self.model and not reason:
                 news += f", with {self.model}"
             logger.info("The %s node %s: %s", self.role, self.address, news)
