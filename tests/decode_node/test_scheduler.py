@@ -82,7 +82,7 @@ class Traffic(RuleBasedStateMachine):
         self.assert_private(sequence, written)
 
     def receive(self, sequence, memory):
-        positions, spans, table, pages = sequence.transfer
+        positions, spans, table, pages, _ = sequence.transfer
         written = self.write(sequence, table, memory, positions, spans)
         assert written <= set(pages)
         self.scheduler.commit_transfer(sequence)
