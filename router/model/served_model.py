@@ -191,6 +191,8 @@ class Model:
         continues = chat.continue_final_message
         if self.control_tokens:
             variables = self.control_tokens.as_text(variables, continue_final_message=continues)
+        if isinstance(effort := variables.get("reasoning_effort"), str):
+            variables["reasoning_effort"] = dialect.nearest_effort(effort)
         variables["messages"] = dialect.history(variables["messages"])
         prompt = template.render(variables, continue_final_message=continues)
         if variables.get("enable_thinking") is False and variables["add_generation_prompt"]:

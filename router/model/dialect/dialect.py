@@ -119,6 +119,10 @@ class Dialect:
             return self.tool_format.history(messages)
         return [adapt(message, self.tool_format, self._template) for message in messages]
 
+    def nearest_effort(self, effort: str) -> str:
+        """Returns the reasoning_effort to tell the model, given the request's."""
+        return self.reasoning.efforts.get(effort, effort) if self.reasoning else effort
+
     def without_thought(self, prompt: str) -> str:
         """Closes a thought that the prompt has opened, for a template with no switch of its own."""
         if self.reasoning and self._reasoning_state(prompt) is ReasoningState.OPEN:

@@ -1,6 +1,7 @@
 """The markers that models put around their reasoning."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 
@@ -20,6 +21,8 @@ class ReasoningStyle:
     closers: tuple[str, ...]
     answer_tags: tuple[str, ...] = ()  # around the answer that follows a thought
     in_content: bool = False  # the template takes a past thought only within a message's content
+    # For each reasoning_effort that the model was not trained on, the nearest that it was.
+    efforts: Mapping[str, str] = field(default_factory=dict, hash=False)
 
     def state_after(self, prompt_tail: str) -> ReasoningState:
         tail = prompt_tail.rstrip()
@@ -36,6 +39,7 @@ STYLES = (
         openers=("<|channel|>analysis<|message|>",),
         closers=("<|end|>",),
         answer_tags=("<|start|>assistant<|channel|>final<|message|>",),
+        efforts={"none": "low", "minimal": "low", "xhigh": "high", "max": "high"},
     ),
     ReasoningStyle(
         names=("gemma4",),

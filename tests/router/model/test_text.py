@@ -255,6 +255,23 @@ def test_eos_ids_come_from_every_file(load_variant):
     assert model.eos_token_ids == {2, 7, 8, 9}
 
 
+def test_gpt_oss_is_told_the_nearest_effort_that_it_knows(load_variant):
+    def told(template, effort):
+        model = load_variant(tokenizer_config={"chat_template": template + "{{ messages }}"})
+        chat = Chat.parse(
+            {"messages": [{"role": "user", "content": "Hi"}], "reasoning_effort": effort}
+        )
+        return model.render(model.dialect, chat).split()[0]
+
+    harmony = "{{ reasoning_effort }} <|channel|>"
+    assert [told(harmony, each) for each in ("none", "medium", "xhigh")] == [
+        "low",
+        "medium",
+        "high",
+    ]
+    assert told("{{ reasoning_effort }} ", "xhigh") == "xhigh"
+
+
 def test_suppressed_tokens_come_from_the_generation_config(load_variant):
     model = load_variant(generation_config={"suppress_tokens": [7, 8, 10**9]})
     assert model.suppressed_token_ids == {7, 8}
