@@ -1,11 +1,13 @@
 """Gemma 4: `<|tool_call>call:f{city:<|"|>Oslo<|"|>,days:2}<tool_call|>`.
 
 The arguments are JSON but for two things: keys are bare, and a string lies unescaped between two
-marks. Plain JSON is read too, and a grammar asks for it within lists and objects.
+marks. Plain JSON is read too, and a grammar asks for it where only JSON can enforce a schema.
 """
 
 import re
+from dataclasses import replace
 
+from kvrelay.internal.grammar.loosening import JsonSchema
 from router.model.dialect.collector import Collector
 from router.model.dialect.formats import xml_values
 from router.model.dialect.formats.format import ToolFormat
@@ -22,6 +24,9 @@ _NAME = re.compile(r"[^{<\n]*")
 _KEY = re.compile(r'[^:,{}\[\]<"]*')
 _SCALAR = re.compile(r'[^,{}\[\]<"]*')
 _PLAIN_KEY = re.compile(r"[\w.$-]+")
+_NOTES = {"title", "description", "default", "examples"}  # keywords that limit nothing
+_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
+_MAX_DEPTH = 4  # of lists and objects in Gemma's syntax, since each level compiles its schema
 _ANY_TYPE = Parameter(types=frozenset(), choices=(), raw=False)
 
 
@@ -72,7 +77,7 @@ def _grammar(lark: Lark, tools: ToolUse) -> dict[str, str]:
     return {_OPEN: f"{call} ({lark.marker(_OPEN)} {call})*" if tools.parallel else call}
 
 
-def _arguments_rule(lark: Lark, tool: Tool) -> str:
+def _arguments_rule(lark: Lark, tool: Tool, depth: int = 0) -> str:
     """Has the parameters in the alphabet's order, as the template lists and writes them."""
     whole = arguments_schema(tool)  # which refuses what it would in any other format
     schema = xml_values.root(tool)
@@ -83,14 +88,14 @@ def _arguments_rule(lark: Lark, tool: Tool) -> str:
     later, first = "", '"}"'
     for key in sorted({*xml_values.properties(tool), *required}, key=str.lower, reverse=True):
         spelling = key if _PLAIN_KEY.fullmatch(key) else encode(key)
-        pair = lark.rule(f"{literal(spelling + ':')} {_value_rule(lark, tool, key)}")
+        pair = lark.rule(f"{literal(spelling + ':')} {_value_rule(lark, tool, key, depth)}")
         given = f'{pair} {later} "}}"'
         first = lark.rule(given if key in required else one_of([given, first]))
         later = lark.rule(f'("," {pair}){"" if key in required else "?"} {later}')
     return f'"{{" {first}'
 
 
-def _value_rule(lark: Lark, tool: Tool, key: str) -> str:
+def _value_rule(lark: Lark, tool: Tool, key: str, depth: int) -> str:
     parameter = Parameter.of(tool, key)
     quote = lark.marker(_QUOTE)
     if parameter.raw and parameter.choices:
@@ -98,10 +103,26 @@ def _value_rule(lark: Lark, tool: Tool, key: str) -> str:
             f"{quote} {literal(each)} {quote}" if isinstance(each, str) else literal(encode(each))
             for each in parameter.choices
         )
-    as_json = lark.json(compilable(xml_values.standalone(tool, key), tool, fallback={}))
+    schema = xml_values.standalone(tool, key)
+    if depth < _MAX_DEPTH and (rule := _nested_rule(lark, tool, schema, depth + 1)):
+        return rule
+    as_json = lark.json(compilable(schema, tool, fallback={}))
     if parameter.raw or not (parameter.types or tool.strict):
         return one_of([f"{quote} {lark.through(_QUOTE)}", as_json])
     return as_json
+
+
+def _nested_rule(lark: Lark, tool: Tool, schema: JsonSchema, depth: int) -> str | None:
+    """Returns the rule for a list or an object in Gemma's syntax, or None if it has more limits."""
+    keywords = schema.keys() - _NOTES
+    if schema.get("type") == "array" and keywords == {"type", "items"}:
+        wrapper = replace(tool, parameters={"properties": {"item": schema["items"]}})
+        item = lark.rule(_value_rule(lark, wrapper, "item", depth))
+        return lark.rule(f'"[" ({item} ("," {item})*)? "]"')
+    is_closed = schema.get("additionalProperties", False) is False and "properties" in schema
+    if schema.get("type") == "object" and is_closed and keywords <= _OBJECT_KEYWORDS:
+        return lark.rule(_arguments_rule(lark, replace(tool, parameters=schema), depth))
+    return None
 
 
 FORMAT = ToolFormat(

@@ -162,6 +162,29 @@ def test_a_call_may_be_written_just_as_the_template_writes_it(family, text, spel
 
 
 @every_spelling
+def test_gemma_writes_lists_and_objects_in_its_own_syntax(spelling):
+    edit = {"old": {"type": "string"}, "line": {"type": "integer"}}
+    edit = {"type": "object", "properties": edit, "required": ["old"], "description": "One"}
+    pair = {"type": "array", "items": {"enum": ["a"]}, "minItems": 2, "maxItems": 2}
+    schema = {"properties": {"edits": {"type": "array", "items": edit}, "pair": pair}}
+    tools = ToolUse((Tool("now", schema, strict=True),), required=True, parallel=False)
+    of = dialect("gemma4", spelling)
+    grammar = of.grammar("</think>", None, tools)
+
+    def takes(arguments):
+        return allows(grammar, f"<|tool_call>call:now{{{arguments}}}<tool_call|>", spelling)
+
+    assert takes('edits:[{line:3,old:<|"|>a "b"<|"|>},{old:<|"|><|"|>}],pair:["a","a"]')
+    assert not takes("edits:[{line:3}]")
+    assert not takes('pair:["a"]')
+    for seed in range(4):
+        [(_, arguments)] = parse(
+            of, [walk(grammar, spelling, seed)], tools, tail="</think>"
+        ).decoded
+        jsonschema.validate(arguments, schema)
+
+
+@every_spelling
 @pytest.mark.parametrize("answer", [LLMatcher.grammar_from_regex("a+"), 'start: "a"+'])
 def test_a_response_format_starts_after_the_reasoning(spelling, answer):
     of = dialect("hermes", spelling)
