@@ -192,6 +192,15 @@ def test_the_tokenizer_and_the_template_equal_the_originals(quick_model, tmp_pat
     assert ours.read_json("generation_config.json") == {"temperature": 0.7, "eos_token_id": [0, 2]}
 
 
+def test_gemma_4s_markers_are_special_and_its_suppressed_tokens_are_read(tmp_path):
+    values = {"model": "gemma4", "tokens": ["a", '<|"|>', "<b>"], "token_type": [1, 4, 4]}
+    values["suppress_tokens"] = [2]
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in values.items()}
+    checkpoint = Checkpoint(write_gguf(tmp_path / "m.gguf", *bare_llama(**metadata)))
+    assert tokenizer_of(checkpoint).decode([0, 1, 2]) == "a<b>"
+    assert checkpoint.read_json("generation_config.json")["suppress_tokens"] == [2]
+
+
 def test_sentencepiece_merges_by_score_and_falls_back_to_bytes(tmp_path):
     pieces = {"<unk>": 0, "<s>": 0, "</s>": 0, "<0xC3>": 0, "<0xA9>": 0, "ab": -3, "bc": -1}
     pieces |= {"▁a": -2, "▁": -4, "a": -5, "b": -6, "c": -7, "[PAD12]": 0}

@@ -88,7 +88,8 @@ class GgufFile:
         general = Settings(self.header, "general.sampling")
         sampling = {ours: general.get(theirs) for ours, theirs in _SAMPLING_KEYS.items()}
         config = {key: value for key, value in sampling.items() if value is not None}
-        config["suppress_tokens"] = self.header.items("tokenizer.ggml.suppress_tokens", int)
+        if suppressed := self.header.items("tokenizer.ggml.suppress_tokens", int):
+            config["suppress_tokens"] = suppressed
         return config | {"eos_token_id": self._vocabulary.end_token_ids()}
 
 

@@ -22,6 +22,10 @@ _END_TOKENS = {
     *("<|end|>", "<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>", "<|observation|>"),
     *("<|return|>", "<|call|>", "<|eom|>"),
 }
+# Special in Gemma 4's tokenizer. llama.cpp unmarks them, which would let any text spell them.
+_GEMMA4_MARKERS = {
+    *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>'),
+}
 
 
 class _Splitting(NamedTuple):
@@ -120,6 +124,7 @@ class Vocabulary:
 
     def _added_token(self, token: str, token_id: int) -> Json:
         special = self._types[token_id] != TokenType.USER_DEFINED or self._is_end(token)
+        special |= self._kind == "gemma4" and token in _GEMMA4_MARKERS
         # Phi-3's tokens swallow the white space after them, which the file does not record.
         is_phi3 = self._kind == "llama" and "<|placeholder1|>" in self._ids
         rstrip = is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>")
