@@ -7,16 +7,19 @@ import torch
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from engine.graph.program import Matrix
+from engine.loading.loader import load_model
+from engine.settings import EngineSettings
 from engine.weights.formats.format import WeightFormat
 from engine.weights.formats.precision import Precision
-from engine.weights.held import read_rounded
+from engine.weights.held import held_formats, read_rounded
 from kvrelay.internal.errors import SetupError
 from tests.engine.families import CASES
-from tests.engine.harness import randn, slow_but
+from tests.engine.harness import BUILDS, randn, slow_but
+from tests.engine.models.test_models import decoded_logits, oracle_logits
 from tests.engine.weights.quantized import edit_config, edit_tensors
 from tests.engine.weights.test_quantized import opened
 from tests.engine.weights.test_weights import source_of
-from tests.support.checkpoints import save_tiny
+from tests.support.checkpoints import add_tokenizer, save_tiny
 
 FLOAT32 = Precision("float32").on_cpu()
 
@@ -91,3 +94,39 @@ def test_a_family_in_fp8_has_the_values_of_its_floats(tmp_path, name):
     for matrix in program.matrices:
         ours, theirs = (read_rounded(s, matrix, WeightFormat.FLOAT32) for s in (source, expected))
         assert torch.equal(ours, theirs)
+
+
+@pytest.mark.slow
+def test_gpt_oss_as_it_is_published_runs_with_its_experts_at_4_bits(tmp_path):
+    folder = save_tiny(tmp_path / "m", "gpt_oss", vocab_size=301, **CASES["gpt_oss"][1])
+    packed = {}
+
+    def round_experts(tensors):
+        for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+            experts, inputs, outputs = tensors[name].shape
+            blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(119, 122, blocks.shape[:3], dtype=torch.uint8)
+            packed.update({f"{name}_blocks": blocks, f"{name}_scales": scales})
+            floats = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+            tensors[name] = floats.contiguous()
+
+    def pack_experts(tensors):
+        for name in packed:
+            tensors.pop(name.rpartition("_")[0], None)
+        tensors.update(packed)
+
+    edit_tensors(folder, round_experts)
+    expected = oracle_logits(folder)
+    edit_tensors(folder, pack_experts)
+    edit_config(folder, quantization_config={"quant_method": "mxfp4"})
+    add_tokenizer(folder)
+    flags = {"dtype": "float32", "pin_threads": False, "cache_dir": str(tmp_path / "cache")}
+    engine = load_model(EngineSettings(model=str(folder), **flags))
+    formats = held_formats(*opened(folder), FLOAT32)
+    assert {format for matrix, format in formats.items() if "experts" in matrix.parts[0][0]} == {
+        "mxfp4"
+    }
+    assert engine.backend.name == BUILDS[0]
+    # The experts' inputs are rounded to bytes, and now and then that changes a token's experts.
+    errors = (decoded_logits(engine.backend) - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.median() < 0.05
