@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 from decode_node.scheduling.states import MOST_DRAFTED_WITH_STATE
@@ -64,14 +65,15 @@ class ScheduledStream:
         tokens = stream.tokens[begin : begin + self.num_tokens]
         table = stream.block_table.pages
         state = stream.state.slots if stream.state else None
+        entry = partial(Entry, state=state, adapter=stream.adapter)
         if not self.draft:
             sampling = stream.sampling if self.num_rows else None
-            return [Entry(tokens, begin, table, sampling, self.num_rows, state)]
+            return [entry(tokens, begin, table, sampling, self.num_rows)]
         tokens += self.draft
         entries = []
         for start in range(0, len(tokens), _DECODE_ROWS):
             rows = tokens[start : start + _DECODE_ROWS]
-            entries.append(Entry(rows, begin + start, table, stream.sampling, len(rows), state))
+            entries.append(entry(rows, begin + start, table, stream.sampling, len(rows)))
         return entries
 
     def accepted(self, sampled: list[int]) -> list[int]:

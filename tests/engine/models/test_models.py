@@ -42,7 +42,7 @@ def decoded_logits(backend, cached=(), shape=None):
         state = StateSlots(1 if first else ZERO_STATE, {stop: 1})
         tokens = TOKENS[first:stop]
         *_, end = full_pass.full_pass(
-            backend, tokens, first, static.tensor, 1, 1, static.states, state
+            backend, tokens, first, static.tensor, 1, 1, states=static.states, state_slots=state
         )
         assert (end.layers, end.share) == (shape.layers, 1)
 
