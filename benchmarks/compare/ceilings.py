@@ -7,12 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
 from benchmarks.lib.contenders import Work
 from engine.graph.ops import cost_of
 from engine.graph.program import Instruction, Matrix, Program
-from engine.kv.spec import CacheSpec
 from engine.models import record_model
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 
@@ -90,10 +87,9 @@ def _mixing_flops(ops: Sequence[Instruction], context: float) -> float:
 
 def _kv_values(program: Program, context: float) -> float:
     """Counts the numbers that one token's attention reads."""
-    spec = CacheSpec.of(program, torch.float32)
     values = 0.0
     for attention in program.calls("attention"):
-        shape = spec.shape_of(attention.args["layer"])
+        shape = program.shape_of(attention.args["layer"])
         values += 2 * shape.heads * shape.dim * min(attention.args["window"] or context, context)
     return values
 

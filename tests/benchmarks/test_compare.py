@@ -101,3 +101,19 @@ def test_ceilings_agree_with_a_count_by_hand():
     prefill_seconds = 2 * layer_weights / 2e11 + attention_flops / 1e11
     assert ceiling(Work(4096, 0, "int8")) == pytest.approx(1 / prefill_seconds)
     assert ceiling(Work(128, 1, "int4")) == pytest.approx(1e10 / step_bytes)
+
+
+def test_ceilings_count_windows_and_leave_shared_layers_out_of_a_prefill():
+    config = {"model_type": "gemma4_text", "hidden_size": 64, "intermediate_size": 64}
+    config |= {"num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size_per_layer_input": 0}
+    config |= {"head_dim": 32, "global_head_dim": 64, "sliding_window": 100, "vocab_size": 10}
+    config |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_hidden_layers": 4}
+    model = SimpleNamespace(config=config | {"num_kv_shared_layers": 2})
+
+    only_attention = Ceilings(flops=1, int8_ops=1e30, read_bytes=1e30)
+    pair_flops = 4 * (64 * 100 + 128 * 2048)
+    assert 1 / only_attention.tokens_per_second(model, Work(4096, 0, "int8")) == pair_flops
+
+    only_memory = Ceilings(flops=1e30, int8_ops=1e30, read_bytes=1)
+    short, long = (1 / only_memory.tokens_per_second(model, Work(n, 1)) for n in (1000, 2000))
+    assert long - short == pytest.approx(1000 * 2 * (2 * 64 * 2))  # two layers read keys and values
