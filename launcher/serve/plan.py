@@ -88,14 +88,15 @@ def plan_model(version: str, roles: Roles, probe: Probe, topology: Topology) -> 
 
     def plan_node(role: str, index: int, placement: Placement) -> NodePlan:
         settings = decode if role == "decode" else roles["prefill"]
-        own = settings.for_role(
-            DecodeSettings if role == "decode" else PrefillSettings,
-            kernels=beside_gpu.kernels_of(role, settings),
-            local_nodes=mesh.cpu_nodes or 1,
-            weight_copies=mesh.pools,
-        )
-        card = beside_gpu.card_of(index, decode.device, probe) if role == "decode" else {}
-        return NodePlan(role, own, placement, card)
+        decided = {
+            "kernels": beside_gpu.kernels_of(role, settings),
+            "local_nodes": mesh.cpu_nodes or 1,
+            "weight_copies": mesh.pools,
+        }
+        if role == "prefill":
+            return NodePlan(role, settings.for_role(PrefillSettings, **decided), placement, {})
+        card = beside_gpu.card_of(index, decode.device, probe)
+        return NodePlan(role, settings.for_role(DecodeSettings, **decided), placement, card)
 
     nodes = [plan_node("prefill", *each) for each in enumerate(mesh.prefill)]
     nodes += [plan_node("decode", *each) for each in enumerate(mesh.decode)]

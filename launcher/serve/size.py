@@ -29,7 +29,7 @@ class ModelSize(NamedTuple):
 def measure(plans: Sequence[ModelPlan]) -> list[ModelSize]:
     """Sizes the models by the nodes' own rules. Raises SetupError if a node would refuse one."""
     asked = [node.settings for plan in plans for node in plan.nodes if not node.is_on_gpu]
-    distinct = list(dict.fromkeys(asked))
+    distinct: list[EngineSettings] = list(dict.fromkeys(asked))
     found = dict(zip(distinct, _measure_apart(distinct) if distinct else [], strict=True))
     return [_add_up(plan, found) for plan in plans]
 
