@@ -7,7 +7,6 @@ import pytest
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.checkpoint.task import EncoderSpec, encoder_spec
 from kvrelay.internal.errors import SetupError
-from tests.support.gguf_files import bare_llama, write_gguf
 
 BERT = {"model_type": "bert", "max_position_embeddings": 512}
 QWEN = {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]}
@@ -112,10 +111,3 @@ def test_a_language_model_generates_unless_it_has_modules(read):
 def test_what_cannot_be_served_is_refused_by_name(read, config, files, task, cause):
     with pytest.raises(SetupError, match=cause):
         read(config, files, task)
-
-
-def test_a_gguf_file_only_generates(tmp_path):
-    checkpoint = Checkpoint(write_gguf(tmp_path / "m.gguf", *bare_llama()))
-    assert encoder_spec(checkpoint) is None
-    with pytest.raises(SetupError, match="GGUF file cannot embed"):
-        encoder_spec(checkpoint, "embed")

@@ -74,8 +74,6 @@ def encoder_spec(
     task = task_of(checkpoint, wanted)
     if task == "generate":
         return None
-    if checkpoint.gguf:
-        raise SetupError(f"A GGUF file cannot {task}. Give the model in safetensors.")
     modules = _read_modules(checkpoint)
     if unknown := [name for name in modules if name not in _MODULES]:
         raise SetupError(
