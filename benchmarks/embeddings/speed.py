@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
@@ -38,7 +39,7 @@ def speed(model: str, precision: str, peers: Peers, count: int, turns: int) -> d
         results["kvrelay"] = client.embed(work.texts)
         return work.tokens / (time.perf_counter() - started)
 
-    contenders = {
+    contenders: dict[Contender, Callable[[Texts], float]] = {
         Contender("kvrelay"): of_kvrelay,
         Contender(ST): partial(of_peer, ST, ST, "float32", 32),
         Contender(_TUNED, "batches of 8"): partial(of_peer, _TUNED, ST, "float32", 8),

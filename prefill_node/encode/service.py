@@ -89,7 +89,7 @@ class EncodeNode(Node, PrefillServicer):
         return EncodeResponse(
             values=call.outputs.astype("<f4", copy=False).tobytes(),
             width=call.outputs.shape[1],
-            waited_seconds=call.waited_seconds,
+            waited_seconds=call.waited_seconds or 0.0,
         )
 
     async def _refuse_kv(self, request: object, context: Context) -> NoReturn:
@@ -97,7 +97,7 @@ class EncodeNode(Node, PrefillServicer):
             grpc.StatusCode.INVALID_ARGUMENT, "This node's model embeds or scores, and has no KV."
         )
 
-    Prefill = TimeLink = Filler = _refuse_kv
+    Prefill = TimeLink = Filler = _refuse_kv  # type: ignore[assignment]
 
     async def _compute(self, request: EncodeRequest, inputs: list[EncoderInput]) -> Call:
         """Returns the call with its outputs. If it is cancelled, what is left is dropped."""
