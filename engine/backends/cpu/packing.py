@@ -109,7 +109,7 @@ def _pack_codes(weight: Quantized, format: WeightFormat) -> Tensor:
 def _pack_blocks(weight: Blocks, bits: int) -> Tensor:
     def by_panel(field: Tensor) -> Tensor:
         """Turns [output, block, n] into the bytes of [panel, block, n, output]."""
-        lines = field.unflatten(0, (-1, _PANEL)).permute(0, 2, 3, 1)
+        lines: Tensor = field.unflatten(0, (-1, _PANEL)).permute(0, 2, 3, 1)
         return lines.contiguous().flatten(2).view(torch.uint8)
 
     # A word holds the codes of four inputs, so shifting it shifts all four.

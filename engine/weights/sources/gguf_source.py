@@ -137,8 +137,8 @@ def _names(program: Program) -> Iterator[str]:
     args = [arg for instruction in program.instructions for arg in instruction.args.values()]
     yield from (arg.name for arg in args if isinstance(arg, Table))
     vectors = [arg for arg in args if isinstance(arg, Vector)]
-    for weight in (*program.matrices, *vectors):
-        yield from (name for name, _ in weight.parts)
+    yield from (name for vector in vectors for name, _ in vector.parts)
+    yield from (name for matrix in program.matrices for name, _ in matrix.parts)
 
 
 def _is_matrix(tensor: FileTensor, inputs: int, expert: int | None) -> bool:

@@ -24,7 +24,7 @@ def open_type(name: str, content: Rows, inputs: int) -> Stored:
     _, block_bytes = gguf.GGML_QUANT_SIZES[kind]
 
     def blocks(rows: Tensor) -> Tensor:
-        return content(rows).unflatten(1, (-1, block_bytes))
+        return content(rows).reshape(len(rows), -1, block_bytes)
 
     if name in _BLOCKS:
         format, as_blocks = _BLOCKS[name]

@@ -19,7 +19,11 @@ from kvrelay.internal.errors import SetupError
 # generation_config.json's keys, and GGUF's.
 _SAMPLING_KEYS = {key: key for key in ("top_k", "top_p", "min_p")}
 _SAMPLING_KEYS |= {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
-_POOLINGS = {PoolingType.MEAN: "mean", PoolingType.CLS: "cls", PoolingType.LAST: "lasttoken"}
+_POOLINGS: dict[int, str] = {
+    PoolingType.MEAN: "mean",
+    PoolingType.CLS: "cls",
+    PoolingType.LAST: "lasttoken",
+}
 
 
 class GgufFile:

@@ -139,9 +139,11 @@ class _RemoteFile(io.RawIOBase):
 
     def _get(self, count: int) -> bytes:
         wanted = {"Range": f"bytes={self._position}-{self._position + count - 1}"}
-        options = {"follow_redirects": True, "timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT}
+        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
         headers = build_hf_headers() | wanted
-        with get_session().stream("GET", self._url, headers=headers, **options) as response:
+        with get_session().stream(
+            "GET", self._url, headers=headers, follow_redirects=True, timeout=timeout
+        ) as response:
             hf_raise_for_status(response)
             if "Content-Range" not in response.headers:
                 raise OSError("the server does not send parts of files")
