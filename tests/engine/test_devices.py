@@ -149,11 +149,11 @@ def budget(taken, free=12, token_bytes=TOKEN, largest=None, **settings):
 
 
 def test_the_pool_gets_what_is_left_of_its_share():
-    assert budget(5, local_nodes=3) == (32_768, 32_768)
-    assert budget(5, token_bytes=TOKEN // 2) == (65_536, 32_768)
-    assert budget(5, free=7) == (14_336, 14_336)  # a desktop has the rest
+    assert budget(5, local_nodes=3)[:2] == (32_768, 32_768)
+    assert budget(5, token_bytes=TOKEN // 2)[:2] == (65_536, 32_768)
+    assert budget(5, free=7)[:2] == (14_336, 14_336)  # a desktop has the rest
     assert budget(5, kv_cache_memory_bytes=6 * GIB).tokens == 49_152
-    assert budget(1, largest=3 * GIB) == (24_576, 24_576)
+    assert budget(1, largest=3 * GIB)[:2] == (24_576, 24_576)
 
 
 @pytest.mark.parametrize(

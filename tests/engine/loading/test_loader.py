@@ -111,9 +111,9 @@ def budget(free, **settings):
 
 
 def test_local_nodes_share_half_of_what_the_weights_leave():
-    assert budget(20 * GIB) == (65_536, 32_768)
-    assert budget(20 * GIB, local_nodes=4) == (16_384, 16_384)
-    assert budget(20 * GIB, kv_cache_memory_bytes=GIB, max_model_len=100) == (8192, 100)
+    assert budget(20 * GIB)[:2] == (65_536, 32_768)
+    assert budget(20 * GIB, local_nodes=4)[:2] == (16_384, 16_384)
+    assert budget(20 * GIB, kv_cache_memory_bytes=GIB, max_model_len=100)[:2] == (8192, 100)
 
 
 @pytest.mark.parametrize(

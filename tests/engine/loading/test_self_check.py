@@ -56,7 +56,7 @@ def test_every_op_in_the_table_is_checked(monkeypatch, op):
     def wrong(context, **args):
         if op == "sample":
             return right(context, -args["logits"])
-        return None if op == "store_kv" else 1.1 * right(context, **args)
+        return None if op in ("store_kv", "add_lora") else 1.1 * right(context, **args)
 
     monkeypatch.setattr(reference, op, wrong)
     assert [check.name for check in failures(ops=[op]) if not check.failure] == [*OPS[op].samples]

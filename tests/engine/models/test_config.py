@@ -21,7 +21,7 @@ SIZES = {
     "num_hidden_layers": 30,
     "num_attention_heads": 32,
 }
-MULTIMODAL = ("gemma3", "gemma4", "gemma4_unified", "llama4", "mistral3")
+MULTIMODAL = ("gemma3", "gemma4", "gemma4_unified", "llama4", "mistral3", "qwen3_5", "qwen3_5_moe")
 NO_DEFAULTS = (*MULTIMODAL, "granitemoehybrid")  # whose default has no attention at all
 FACTORS = {"short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
 

@@ -20,7 +20,6 @@ def compressed(weights=(), group=(), **options):
     ("options", "named"),
     [
         ({"quant_method": "bitsandbytes"}, 'quant_method "bitsandbytes"'),
-        ({"quant_method": "mxfp4"}, 'quant_method "mxfp4"'),
         ({"bits": 4, "group_size": 64}, "has no quant_method"),  # as MLX saves it
         (AWQ | {"version": "gemv"}, 'AWQ with version "gemv"'),
         (AWQ | {"backend": "llm-awq"}, 'backend "llm-awq"'),

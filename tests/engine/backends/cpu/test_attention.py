@@ -126,7 +126,9 @@ def test_attention(build, dtype, spans, kv_heads, group, dim, unit, window):
     batch = Batch(entries)
     queries = [2 * randn(len(batch), kv_heads * group * dim, seed=1)]
     actual, expected = (run(name, program, queries, batch, kv) for name in (build, "reference"))
-    assert_close(actual, expected, rtol=0, atol=tolerance(build, dtype))
+    # The tolerance is for heads of up to 256. A wider one adds up the rounding of more channels.
+    allowed = tolerance(build, dtype) * max(dim / 256, 1) ** 0.5
+    assert_close(actual, expected, rtol=0, atol=allowed)
 
 
 @every_build
