@@ -34,7 +34,7 @@ def _qwen3_next(file: Settings, common: Config) -> Config:
 
 def _config(file: Settings, common: Config) -> Config:
     heads = file.size("ssm.time_step_rank")
-    config = {
+    config: Config = {
         "use_mrope": None,  # in text, all of its axes have the token's position
         "full_attention_interval": file.count("full_attention_interval", 4),
         "linear_conv_kernel_dim": file.size("ssm.conv_kernel"),
