@@ -88,7 +88,7 @@ def load_compressed(folder: str) -> Any:
     from compressed_tensors.quantization import disable_quantization
     from transformers import CompressedTensorsConfig
 
-    config = CompressedTensorsConfig(dequantize=True)  # type: ignore[no-untyped-call]
+    config = CompressedTensorsConfig(dequantize=True)
     model: Any = AutoModelForCausalLM.from_pretrained(folder, quantization_config=config)
     return model.apply(disable_quantization)
 
