@@ -26,9 +26,10 @@ def selective_scan(ops: Ops) -> Value:
     return ops.selective_scan(*_qkv(ops), ops.input(_HEADS), *_slow_decay(), skip, _KEY_HEADS, 0)
 
 
-def _qkv(ops: Ops) -> list[Value]:
+def _qkv(ops: Ops) -> tuple[Value, Value, Value]:
     widths = (_KEY_HEADS * _KEY_DIM, _KEY_HEADS * _KEY_DIM, _HEADS * _VALUE_DIM)
-    return ops.input(sum(widths)).split(*widths)
+    queries, keys, values = ops.input(sum(widths)).split(*widths)
+    return queries, keys, values
 
 
 def _slow_decay() -> tuple[Vector, Vector]:
