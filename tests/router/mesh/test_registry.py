@@ -91,6 +91,7 @@ async def test_mesh_shows_the_status(rig):
         "chains": True,
         "passes": [running | {"state": "paused"}],
         "store": None,
+        "snapshots": None,
         "recent": None,
     }
     assert await rig.mesh_entry(node) == identity | shown | counters | links | rest

@@ -10,6 +10,7 @@ from engine.backends.gpu.inputs import Shapes
 from engine.backends.gpu.paged_kv import FP8
 from engine.graph.backend import Capacity, run_whole, warm_up
 from engine.graph.batch import Batch, Entry, SamplingParams
+from engine.graph.cache_layout import StateSlots
 from engine.loading.kernel_sets import TOLERANCES
 from engine.models import record_model
 from engine.weights.formats.precision import Precision
@@ -31,9 +32,12 @@ SMALL = TINY | {"vocab_size": 100, "num_hidden_layers": 1, "intermediate_size": 
 SMALL |= {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
 # The second and third have one shape, so that a graph is replayed on other tokens and pages.
 STEPS = [
-    [Entry([1, 2, 3], 62, [2, 0, 4], SamplingParams(), 2), Entry([4], 7, [1], SamplingParams())],
-    [Entry([5], 65, [2, 0, 4], SamplingParams())],
-    [Entry([6], 8, [1], SamplingParams())],
+    [
+        Entry([1, 2, 3], 62, [2, 0, 4], SamplingParams(), 2, StateSlots(1, {65: 3})),
+        Entry([4], 7, [1], SamplingParams(), state=StateSlots(2, {8: 2})),
+    ],
+    [Entry([5], 65, [2, 0, 4], SamplingParams(), state=StateSlots(3, {66: 3}))],
+    [Entry([6], 8, [1], SamplingParams(), state=StateSlots(2, {9: 4}))],
 ]
 CAPACITY = Capacity(4, 4, 2, 3)
 with_graphs = pytest.mark.skipif(KIND == "xpu", reason="a graph may crash the process there")

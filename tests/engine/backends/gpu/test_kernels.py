@@ -85,7 +85,7 @@ def test_the_self_check_names_what_is_wrong_and_what_cannot_run(monkeypatch):
     assert failed == {
         "embed": None,
         "sample": None,
-        "experts": "ZeroDivisionError: division by zero",
+        **dict.fromkeys(OPS["experts"].samples, "ZeroDivisionError: division by zero"),
     }
 
 

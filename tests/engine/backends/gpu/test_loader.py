@@ -38,7 +38,7 @@ def choose(monkeypatch):
     """On a card whose int4 products are wrong, by the kernels named in `wrong`."""
 
     def choose(source, kernels="auto", wrong=("triton",)):
-        def check_kernels(kernels, precision, heads, kv_dtype, product, ops):
+        def check_kernels(kernels, precision, heads, kv_dtype, product, ops, options):
             assert product == (first.outputs, first.inputs)
             yield Check(
                 "linear", float(precision.quantization == "int4" and kernels.name in wrong), 0.1
