@@ -102,11 +102,13 @@ def openvino(model: str, precision: str) -> Infer:
     hint = {"INFERENCE_PRECISION_HINT": "f32"} if precision == "float32" else {}
     compiled = ov.compile_model(path, "CPU", config | hint)
     own = threading.local()
+    starting = threading.Lock()  # two threads that copy in their first inputs can deadlock
 
     def infer(feed: Feed) -> Any:
-        if not hasattr(own, "request"):
-            own.request = compiled.create_infer_request()
-        own.request.start_async(feed)
+        with starting:
+            if not hasattr(own, "request"):
+                own.request = compiled.create_infer_request()
+            own.request.start_async(feed)
         own.request.wait()
         return own.request.get_output_tensor(0).data
 
