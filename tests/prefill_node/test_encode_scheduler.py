@@ -129,4 +129,5 @@ def test_every_input_runs_once_and_batches_stay_bounded(events):
                     ran.get(each, []).extend(indices)
                 completed += scheduler.finish(batch)
     assert sorted(map(id, completed)) == sorted(map(id, ran))
-    assert all(indices == list(range(len(each.lengths))) for each, indices in ran.items())
+    for each, indices in ran.items():  # its batches may end in any order
+        assert sorted(indices) == list(range(len(each.lengths)))
