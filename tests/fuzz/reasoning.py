@@ -15,7 +15,7 @@ from tests.router.model.dialect.support import SPELLINGS, backend
 
 
 def _example(style):
-    opener, closer = style.answer_tags or ("", "")
+    opener, closer, *_ = *style.answer_tags, "", ""
     return f"\n{style.openers[0]}\nλέξη.\n{style.closers[0]}\n\n{opener}ψυχή {closer}".encode()
 
 

@@ -19,7 +19,7 @@ class ReasoningStyle:
     template_sign: str | None  # a chat template that holds this text has this style
     openers: tuple[str, ...]
     closers: tuple[str, ...]
-    answer_tags: tuple[str, ...] = ()  # around the answer that follows a thought
+    answer_tags: tuple[str, ...] = ()  # what opens the answer after a thought, and may close it
     in_content: bool = False  # the template takes a past thought only within a message's content
     # For each reasoning_effort that the model was not trained on, the nearest that it was.
     efforts: Mapping[str, str] = field(default_factory=dict, hash=False)

@@ -92,6 +92,7 @@ async def test_mesh_shows_the_status(rig):
         "passes": [running | {"state": "paused"}],
         "store": None,
         "snapshots": None,
+        "adapters": [],
         "recent": None,
     }
     assert await rig.mesh_entry(node) == identity | shown | counters | links | rest
