@@ -1,8 +1,9 @@
 """Adapters through real nodes: chains, caches, the store, speculation, failover and reloads."""
 
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack, ExitStack, contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -27,7 +28,7 @@ from tests.mesh.tiny import POOL_TOKENS, assert_agrees, flags, prompt_of
 from tests.prefill_node.chains import PROMPT
 from tests.support.checkpoints import oracle_logprobs
 from tests.support.metrics import Scrape
-from tests.support.serve import START_SECONDS, launch, router, serve
+from tests.support.serve import START_SECONDS, launch, router
 from tests.support.waiting import wait_for
 
 
@@ -124,17 +125,34 @@ def test_drafts_change_no_answer_and_the_store_keeps_adapters_apart(
         assert_agrees(oracles[name], prompt, answer)
         return answer.cached
 
+    @contextmanager
+    def mesh_with(adapters):
+        """Its drafts always seem to pay, where a tiny model's own timings may turn them off."""
+        shared = ["--lora-modules", *lora_flags(adapters)]
+        words = ["decode", quick_model, "--dtype=float32", f"--kv-store-dir={tmp_path}"]
+        words += [f"--speculative-config.model={quick_model}", "--kv-cache-memory-bytes=16M"]
+        program = (sys.executable, "-m", "tests.support.drafts")
+        with (
+            reserved_port("127.0.0.1") as port,
+            launch(*words, f"--port={port}", *shared, program=program) as node,
+        ):
+            named = "--served-model-name=base"
+            with router(quick_model, [], [f"127.0.0.1:{port}"], named, *shared) as mesh:
+                yield mesh
+            node.terminate()  # which flushes the store
+            assert node.wait(60) == 0
+
+    def drafted():
+        return Scrape(mesh.http.get("/metrics").text).sum("vllm:spec_decode_num_draft_tokens_total")
+
     prompt = prompt_of(3000)
-    words = [*flags(2 * POOL_TOKENS), f"--kv-store-dir={tmp_path}", "--served-model-name=base"]
-    words += [f"--speculative-config.model={quick_model}", "--lora-modules"]
-    with serve(quick_model, *words, *lora_flags(folders)) as mesh, ThreadPoolExecutor(3) as pool:
+    with mesh_with(folders) as mesh, ThreadPoolExecutor(3) as pool:
         assert list(pool.map(ask, ["base", "all", "qv"])) == [0, 0, 0]
-        drafted = Scrape(mesh.http.get("/metrics").text)
-        assert drafted.sum("vllm:spec_decode_num_draft_tokens_total") > 0
+        wait_for(drafted)
     # The name `all` now stands for other weights, whose KV was never stored.
     oracles = oracles | {"all": oracles["rs"]}
     renamed = {"qv": folders["qv"], "all": folders["rs"]}
-    with serve(quick_model, *words, *lora_flags(renamed)) as mesh:
+    with mesh_with(renamed) as mesh:
         assert ask("all") == 0
         assert ask("qv") > 2900
 

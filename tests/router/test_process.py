@@ -5,7 +5,7 @@ import resource
 import signal
 import socket
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import grpc
 import httpx
@@ -22,6 +22,7 @@ from router.settings import RouterSettings
 from tests.router.conftest import HELLO, refusal
 from tests.support.paths import ROOT
 from tests.support.scripted import hangs, until
+from tests.support.waiting import wait_for
 
 PROGRAM = """
 import logging, sys
@@ -116,9 +117,13 @@ async def test_a_router_says_when_it_is_out_of_files_and_serves_again_afterwards
         for _ in range(64):
             connections.enter_context(socket.create_connection(("127.0.0.1", int(ports[front]))))
         await asyncio.wait_for(read_until("at its limit of 64 open files.*ulimit -n"), 20)
-    async with httpx.AsyncClient(trust_env=False, verify=False) as http:
-        await asyncio.sleep(0.5)  # for it to close its ends
-        assert (await http.get(f"http://127.0.0.1:{ports[1]}/live")).status_code == 200
+
+    def serves():
+        with suppress(httpx.TransportError):  # until it has closed its ends
+            live = httpx.get(f"http://127.0.0.1:{ports[1]}/live", trust_env=False, verify=False)
+            return live.status_code == 200
+
+    await asyncio.to_thread(wait_for, serves, 30, 0.2)
 
 
 @pytest.mark.parametrize(

@@ -124,7 +124,10 @@ def test_recurrent_layers_may_be_quantised(tmp_path, name, preset):
     assert sum("int" in format for format in formats_by_name(tmp_path).values()) >= 8
     expected = oracle(torch.tensor([TOKENS])).logits[0, -sum(STEPS) :]
     program, source = opened(tmp_path)
-    assert error(decoded_logits(make_backend(BUILDS[0], program, source=source)), expected) < 0.06
+    reference = decoded_logits(make_backend("reference", program, source=source))
+    native = decoded_logits(make_backend(BUILDS[0], program, source=source))
+    assert error(reference, expected) < (0.003 if preset == "W4A16" else 0.045)
+    assert error(native, reference) < 0.08  # Gated DeltaNet magnifies the rounding of inputs
 
 
 def test_fused_parts_share_the_widest_format(made):

@@ -1,5 +1,6 @@
 """Runs the kernel tests again on the testing build: sanitised, and with the software models."""
 
+import faulthandler
 import os
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from tests.support.paths import ROOT
 BUILD = ROOT / "build/sanitized"
 MODELS = ["avx512_bf16_model", "amx_model"]
 KERNEL_TESTS = ["kernels", "linear", "attention", "experts", "sample_kernel", "graph"]
-KERNEL_TESTS += ["encoder_kernels"]
+KERNEL_TESTS += ["encoder_kernels", "recurrent"]
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 
@@ -30,6 +31,7 @@ def output_of(*command, **variables):
 @pytest.fixture(scope="module")
 def library():
     """Compiles the builds that this CPU can run, at low priority, since other tests have clocks."""
+    faulthandler.cancel_dump_traceback_later()  # pytest's last resort would fire before our timeout
     settings = {
         "KVRELAY_TESTING": "ON",
         "KVRELAY_TESTED_BUILDS": ";".join([*_native.builds(), *MODELS]),

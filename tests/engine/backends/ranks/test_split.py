@@ -44,14 +44,17 @@ def split_logits(*args, cached=(), **options):
 
 # Between them they have biases, fused tensors, norms of heads, windows and both kinds of experts.
 QUICK = ["llama_tied_with_biases", "phi3", "gemma3", "qwen3_moe", "granitemoe"]
+UNSPLIT = ("gemma4", "qwen3_5", "qwen3_next", "granitemoehybrid")
 
 
 @pytest.mark.parametrize("name", slow_but(CASES, QUICK))
 def test_two_ranks_equal_transformers_in_every_family(name, tmp_path):
     model_type, config = CASES[name]
+    if name == "llama4":  # whose experts are too narrow to halve
+        config = config | {"intermediate_size": 96}
     folder = save_tiny(tmp_path, model_type, vocab_size=301, **config)
-    if model_type.startswith("gemma4"):
-        with pytest.raises(SetupError, match="heads of two shapes"):
+    if model_type.startswith(UNSPLIT):
+        with pytest.raises(SetupError, match=r"must be 1 .*(heads of two shapes|recurrent layers)"):
             split_program(opened(folder)[0], 0, 2)
     else:
         assert_same(split_logits(*opened(folder)), oracle_logits(folder))
