@@ -54,6 +54,7 @@ def speed(model: str, precision: str, peers: Peers, count: int, turns: int) -> d
     with kvrelay_server(model, *FLAGS[precision]) as server:
         client = Client(server)
         client.embed(texts.texts[:32])
+        peers.run(model, ST, "float32", 32, texts.texts[:4])  # waits for their process to start
         row = compare(texts, "kvrelay", contenders, turns)
         del row["ratio"]
         row |= {f"over {name}": row["kvrelay"] / row[name] for name in (ST, _TUNED)}
