@@ -54,7 +54,8 @@ def test_two_ranks_equal_transformers_in_every_family(name, tmp_path):
         config = config | {"intermediate_size": 96}
     folder = save_tiny(tmp_path, model_type, vocab_size=301, **config)
     if model_type.startswith(UNSPLIT):
-        with pytest.raises(SetupError, match=r"must be 1 .*(heads of two shapes|recurrent layers)"):
+        reason = "heads of two shapes" if model_type.startswith("gemma4") else "recurrent layers"
+        with pytest.raises(SetupError, match=reason):
             split_program(opened(folder)[0], 0, 2)
     else:
         assert_same(split_logits(*opened(folder)), oracle_logits(folder))
