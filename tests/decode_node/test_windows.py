@@ -24,6 +24,7 @@ from prefill_node.settings import PrefillSettings
 from tests.decode_node.sampling.harness import decode_node
 from tests.support.checkpoints import load_oracle, oracle_logprobs, save_tiny
 from tests.support.gpu_stand_in.device import standing_in
+from tests.support.logprobs import dense_logprobs
 
 WINDOW, VOCABULARY, STEP_TOKENS = 128, 301, 32
 PROMPT = random.Random(0).choices(range(VOCABULARY), k=8 * WINDOW)
@@ -59,11 +60,7 @@ def check(folder):
     oracle = load_oracle(folder)
 
     def check(answer, prompt, tolerance=1e-3):
-        ours = torch.zeros(len(answer.tokens), VOCABULARY)
-        for row, entry in zip(ours, answer.logprobs, strict=True):
-            row[[each.token_id for each in entry.top]] = torch.tensor(
-                [e.logprob for e in entry.top]
-            )
+        ours = dense_logprobs(answer, VOCABULARY)
         expected = oracle_logprobs(oracle, prompt, answer.tokens)
         torch.testing.assert_close(ours, expected, rtol=0, atol=tolerance)
 

@@ -39,6 +39,7 @@ from tests.states.harness import (
 from tests.support.checkpoints import load_oracle, oracle_logprobs
 from tests.support.drafts import cheap_prices
 from tests.support.gpu_stand_in.device import standing_in
+from tests.support.logprobs import dense_logprobs
 from tests.support.scripted import until
 
 STEP_TOKENS = 200  # so that snapshots fall within steps
@@ -77,11 +78,7 @@ def check(folder):
     oracle = load_oracle(folder)
 
     def check(answer, prompt, tolerance=TOLERANCE):
-        ours = torch.zeros(len(answer.tokens), VOCABULARY)
-        for row, entry in zip(ours, answer.logprobs, strict=True):
-            row[[each.token_id for each in entry.top]] = torch.tensor(
-                [e.logprob for e in entry.top]
-            )
+        ours = dense_logprobs(answer, VOCABULARY)
         expected = oracle_logprobs(oracle, prompt, answer.tokens)
         torch.testing.assert_close(ours, expected, rtol=0, atol=tolerance)
 
