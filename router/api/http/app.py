@@ -10,11 +10,11 @@ from starlette.middleware.cors import CORSMiddleware
 import kvrelay
 from kvrelay.internal.telemetry.metrics import metrics_response
 from router.api.http import openapi
-from router.api.http.error_reply import ErrorReply
-from router.api.http.guard import Guard
 from router.api.http.mesh_json import mesh_json
 from router.api.http.missing_routes import explain_missing
 from router.api.http.text_routes import BODIES, text_routes
+from router.api.http.transport.error_reply import ErrorReply
+from router.api.http.transport.guard import Guard
 from router.deployment import Deployment
 from router.errors import ApiError, InvalidRequest
 from router.requests.schema import Json

@@ -6,7 +6,7 @@ import time
 from pydantic_core import to_json
 
 from router.answers.encoding import Encoding, ranking
-from router.api.http import unsupported
+from router.api.http.base import unsupported
 from router.mesh.dispatch.encode import Rows
 from router.requests.encoding import EmbedOptions, EncodeOptions, RerankOptions
 from router.requests.json_body import read_json

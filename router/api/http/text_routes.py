@@ -12,17 +12,17 @@ from kvrelay.internal.checkpoint.task import Task
 from router.answers.encoding import Encoding
 from router.answers.generation import Generation
 from router.api.http import encodings, tokens
-from router.api.http.bodies import Body
+from router.api.http.base.bodies import Body
+from router.api.http.base.format import ReplyFormat
 from router.api.http.completions.body import ChatBody, CompletionBody
 from router.api.http.completions.format import ChatFormat, CompletionFormat
-from router.api.http.connection import Connection
-from router.api.http.error_reply import ErrorReply
-from router.api.http.format import ReplyFormat
 from router.api.http.messages.body import MessagesBody
 from router.api.http.messages.format import MessagesFormat
-from router.api.http.replies import send_stream, send_whole
 from router.api.http.responses.body import ResponsesBody
 from router.api.http.responses.format import ResponsesFormat
+from router.api.http.transport.connection import Connection
+from router.api.http.transport.error_reply import ErrorReply
+from router.api.http.transport.replies import send_stream, send_whole
 from router.deployment import Deployment
 from router.errors import drop_tracebacks
 from router.requests.encoding import EmbedOptions, EncodeOptions, RerankOptions, ScoreOptions

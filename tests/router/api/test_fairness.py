@@ -12,7 +12,7 @@ import pytest
 from kvrelay.internal.net.rpc import open_channel
 from kvrelay.v1.inference_pb2 import ChatRequest
 from router.api.http import tokens
-from router.api.http.format import encode, encode_long
+from router.api.http.base.format import encode, encode_long
 from router.errors import InvalidRequest
 from router.requests import admission
 from router.requests.json_body import MAX_CONTAINERS

@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from router.api.http import replies
+from router.api.http.transport import replies
 from router.model.served_model import Model
 from tests.router.conftest import ANSWER, EOS, HELLO, events, refusal, text_of
 from tests.support.scripted import hangs, until

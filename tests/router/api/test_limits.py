@@ -8,7 +8,7 @@ import grpc
 import pytest
 
 from kvrelay.internal.net.rpc import open_channel
-from router.api.http import connection
+from router.api.http.transport import connection
 from router.requests.chat import MAX_MESSAGES
 from router.requests.json_body import MAX_COMMAS, MAX_CONTAINERS, MAX_DEPTH
 from tests.router.api.test_grpc import generate

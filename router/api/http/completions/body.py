@@ -5,8 +5,8 @@ from typing import Any, Self
 
 from pydantic import AliasChoices, Field, field_validator, model_validator
 
-from router.api.http import unsupported
-from router.api.http.bodies import Body
+from router.api.http.base import unsupported
+from router.api.http.base.bodies import Body
 from router.errors import InvalidRequest
 from router.requests.chat import Chat, thinking_switches
 from router.requests.options import LogprobCount, TokenLimitOrZero

@@ -8,9 +8,9 @@ from typing import ClassVar
 from kvrelay.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, Logprob
 from router.answers.delta import Delta
 from router.answers.generation import Generation
-from router.api.http.bodies import Body
-from router.api.http.error_reply import openai_error
-from router.api.http.format import ReplyFormat, event
+from router.api.http.base.bodies import Body
+from router.api.http.base.format import ReplyFormat, event
+from router.api.http.transport.error_reply import openai_error
 from router.errors import ApiError
 from router.model.dialect import CallDelta
 from router.model.served_model import Model

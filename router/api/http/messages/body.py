@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from router.api.http import unsupported
-from router.api.http.bodies import Body
+from router.api.http.base import unsupported
+from router.api.http.base.bodies import Body
 from router.errors import InvalidRequest
 from router.requests.chat import MAX_MESSAGES, Chat, thinking_switches
 from router.requests.history import note_for

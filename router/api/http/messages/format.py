@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from kvrelay.v1.common_pb2 import FINISH_REASON_LENGTH
 from router.answers.delta import Delta
-from router.api.http.blocks import Block, BlockFormat
-from router.api.http.error_reply import anthropic_error
-from router.api.http.format import named_event
+from router.api.http.base.blocks import Block, BlockFormat
+from router.api.http.base.format import named_event
 from router.api.http.messages.body import MessagesBody
+from router.api.http.transport.error_reply import anthropic_error
 from router.errors import ApiError
 from router.requests.chat import read_arguments
 from router.requests.schema import Json

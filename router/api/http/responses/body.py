@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
-from router.api.http import unsupported
-from router.api.http.bodies import Body
+from router.api.http.base import unsupported
+from router.api.http.base.bodies import Body
 from router.api.http.responses.tools import (
     ClientTool,
     client_tools,

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from kvrelay.v1.common_pb2 import FINISH_REASON_LENGTH
 from router.answers.delta import Delta
 from router.answers.generation import Generation
-from router.api.http.blocks import Block, BlockFormat
-from router.api.http.error_reply import openai_error
-from router.api.http.format import named_event
+from router.api.http.base.blocks import Block, BlockFormat
+from router.api.http.base.format import named_event
 from router.api.http.responses.body import ResponsesBody
 from router.api.http.responses.tools import ClientTool
+from router.api.http.transport.error_reply import openai_error
 from router.errors import ApiError
 from router.model.served_model import Model
 from router.requests.schema import Json

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from router.api.http.unsupported import hosted_tool
+from router.api.http.base.unsupported import hosted_tool
 from router.errors import InvalidRequest
 from router.requests.chat import read_arguments
 from router.requests.schema import Json

@@ -5,7 +5,7 @@ from typing import ClassVar, Self
 
 from pydantic import AliasChoices, Field
 
-from router.api.http import unsupported
+from router.api.http.base import unsupported
 from router.errors import InvalidRequest
 from router.requests.json_body import read_json
 from router.requests.options import LOWEST_PRIORITY, Options, TokenLimitOrZero

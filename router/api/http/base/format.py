@@ -8,7 +8,7 @@ from pydantic_core import to_json
 
 from router.answers.delta import Delta
 from router.answers.generation import Generation
-from router.api.http.bodies import Body
+from router.api.http.base.bodies import Body
 from router.errors import ApiError
 from router.model.served_model import Model
 from router.requests.schema import Json

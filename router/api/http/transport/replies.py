@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from kvrelay.v1.inference_pb2 import PromptProgress
-from router.api.http.connection import Connection
-from router.api.http.format import ReplyFormat, encode, encode_long
+from router.api.http.base.format import ReplyFormat, encode, encode_long
+from router.api.http.transport.connection import Connection
 from router.api.progress import stream_items
 from router.requests.schema import Json
 from router.work.workers import Lane

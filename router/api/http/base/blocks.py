@@ -7,7 +7,7 @@ from typing import Literal
 
 from router.answers.delta import Delta
 from router.answers.generation import Generation
-from router.api.http.format import B, ReplyFormat
+from router.api.http.base.format import B, ReplyFormat
 from router.model.served_model import Model
 
 Kind = Literal["reasoning", "text", "call"]

@@ -3,7 +3,7 @@
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from router.api.http.error_reply import ErrorReply
+from router.api.http.transport.error_reply import ErrorReply
 from router.errors import ApiError, Unauthorized
 from router.requests.request import Arrival
 from router.service import Service

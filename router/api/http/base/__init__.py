@@ -1,0 +1,1 @@
+"""What the APIs share: the fields of a body, the fields refused, and the shape of a reply."""

@@ -1,0 +1,1 @@
+"""How any request comes in and its reply goes out, whatever its API."""
