@@ -1,7 +1,7 @@
 """What a model is written against. Calling an op records it, and computes nothing.
 
 Token ids, positions and the KV cache come with each batch, so the ops that need them take no
-argument for them. ops.py describes each op to the rest of the engine, and
+argument for them. ops/ describes each op to the rest of the engine, and
 engine/backends/reference/ops.py says what it computes.
 """
 

@@ -6,23 +6,13 @@ from engine.graph.program import Program
 from engine.models.common import FULL, Family, layer_count, multimodal
 from engine.models.config import ModelConfig
 from engine.models.config_file import ConfigFile
-from engine.models.families import (
-    gemma,
-    gemma4,
-    glm,
-    glm4_moe,
-    gpt_oss,
-    granite,
-    granite_hybrid,
-    llama,
-    llama4,
-    mistral,
-    mistral3,
-    phi,
-    qwen,
-    qwen3_5,
-    smollm3,
-)
+from engine.models.families import gpt_oss, phi, smollm3
+from engine.models.families.gemma import gemma3, gemma4
+from engine.models.families.glm import glm, glm4_moe
+from engine.models.families.granite import granite, granite_hybrid
+from engine.models.families.llama import llama, llama4
+from engine.models.families.mistral import mistral, mistral3
+from engine.models.families.qwen import qwen, qwen3_5
 from kvrelay.internal.checkpoint.limits import text_model
 from kvrelay.internal.checkpoint.task import BIDIRECTIONAL
 from kvrelay.internal.errors import SetupError
@@ -51,8 +41,8 @@ ARCHITECTURES: dict[str, Family] = {
     "glm": glm.glm,
     "glm4": glm.glm4,
     "glm4_moe": glm4_moe.glm4_moe,
-    "gemma3_text": gemma.gemma3_text,
-    "gemma3": multimodal(gemma.gemma3_text),
+    "gemma3_text": gemma3.gemma3_text,
+    "gemma3": multimodal(gemma3.gemma3_text),
     "gemma4_text": gemma4.gemma4_text,
     "gemma4": multimodal(gemma4.gemma4_text),
     "gemma4_unified_text": gemma4.gemma4_unified_text,

@@ -1,1 +1,1 @@
-"""One file for each family of models."""
+"""One file for each family of models. A maker with several has a folder."""

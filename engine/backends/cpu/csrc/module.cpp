@@ -190,7 +190,7 @@ void bind_pool(nb::module_& m) {
       .def("width", &Pool::width);
 }
 
-// An op's arguments have the names that engine/graph/ops.py gives them.
+// An op's arguments have the names that engine/graph/ops/ gives them.
 void bind_graph(nb::module_& m) {
   nb::class_<Graph>(m, "Graph")
       .def("__init__",

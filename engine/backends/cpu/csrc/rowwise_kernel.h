@@ -26,7 +26,7 @@ constexpr size_t kMaxRowwiseArguments = 6;
 struct RowwiseKernel {
   const char* op;
   size_t count;                                             // of its arguments
-  std::array<const char*, kMaxRowwiseArguments> names;      // as in engine/graph/ops.py
+  std::array<const char*, kMaxRowwiseArguments> names;      // as in engine/graph/ops/
   std::array<RowwiseArgument, kMaxRowwiseArguments> blank;  // each has its argument's type
   void (*run)(const KernelContext&, Rows out, const RowwiseArgument* arguments);
 };

@@ -33,7 +33,7 @@ from engine.models.common import (
 )
 from engine.models.config import ModelConfig
 from engine.models.config_file import ConfigFile
-from engine.models.families.qwen import sparse_layers
+from engine.models.families.qwen.qwen import sparse_layers
 from engine.models.hybrid import checked_head_dim, read_recurrent_layers, read_taps
 from engine.models.rope import rope_parameters
 

@@ -23,7 +23,7 @@ from engine.models.common import (
 )
 from engine.models.config import ModelConfig
 from engine.models.config_file import ConfigFile
-from engine.models.families.granite import GraniteLayer, GraniteMoe
+from engine.models.families.granite.granite import GraniteLayer, GraniteMoe
 from engine.models.hybrid import checked_head_dim, read_recurrent_layers, read_taps
 
 # transformers writes infinity in either way.

@@ -31,7 +31,7 @@ from engine.models.common import (
 from engine.models.config import ModelConfig
 from engine.models.config_file import ConfigFile
 from engine.models.decoder import Decoder
-from engine.models.families.gemma import GELU, ropes_by_kind
+from engine.models.families.gemma.gemma3 import GELU, ropes_by_kind
 from engine.models.rope import make_rope
 
 _DEFAULT_ROPES = {

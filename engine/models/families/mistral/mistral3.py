@@ -14,7 +14,7 @@ from engine.models.common import (
 )
 from engine.models.config import ModelConfig
 from engine.models.config_file import ConfigFile
-from engine.models.families.mistral import mistral
+from engine.models.families.mistral.mistral import mistral
 from engine.models.rope import rope_parameters
 
 _ORIGINAL = "original_max_position_embeddings"

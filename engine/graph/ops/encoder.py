@@ -1,0 +1,75 @@
+"""Ops that only encoders call."""
+
+from functools import partial
+
+from engine.graph.ops.attention import attention_cost
+from engine.graph.ops.samples import WIDE, WIDTH, sample_gate, sample_matrix, sample_vector
+from engine.graph.ops.spec import HeadShape, OpCost, OpSpec
+from engine.graph.program import Instruction, Table, Value
+from engine.graph.recorder import Ops
+
+
+def _self_attention_cost(instruction: Instruction) -> OpCost:
+    """Pairs are counted as if it were causal, so one that looks both ways costs twice as much."""
+    cost = attention_cost(instruction)
+    return cost if instruction.args["causal"] else cost._replace(pair_flops=2 * cost.pair_flops)
+
+
+def _sample_layer_norm(ops: Ops, heads: HeadShape) -> Value:
+    x = ops.layer_norm(ops.input(WIDTH), sample_vector(WIDTH), sample_vector(WIDTH), 1e-12)
+    return ops.layer_norm(x, sample_vector(WIDTH), None, 1e-5)
+
+
+def _sample_gelu_linear(ops: Ops, heads: HeadShape) -> Value:
+    """The CPU has one kernel for both."""
+    return ops.gelu(
+        ops.linear(ops.input(WIDE), sample_matrix("weight", 48, WIDE), sample_vector(48))
+    )
+
+
+def _sample_add_rows(ops: Ops, heads: HeadShape) -> Value:
+    return ops.add_rows(ops.input(WIDTH), Table("table", (2, WIDTH)), ops.input(1))
+
+
+def _sample_self_attention(
+    ops: Ops, heads: HeadShape, window: int = 0, causal: bool = False, biased: bool = False
+) -> Value:
+    widths = (heads.kv_width * (1 if biased else heads.group), heads.kv_width, heads.kv_width)
+    queries, keys, values = ops.input(sum(widths)).split(*widths)
+    bias = Table("bias", (41, heads.kv_heads)) if biased else None
+    return ops.self_attention(queries, keys, values, heads.dim**-0.5, window, causal, bias)
+
+
+OPS: dict[str, OpSpec] = {
+    "layer_norm": OpSpec(
+        arguments=("x", "weight", "bias", "eps"), samples={"layer_norm": _sample_layer_norm}
+    ),
+    "gelu": OpSpec(
+        arguments=("x",),
+        samples={
+            "gelu": lambda ops, _: ops.gelu(ops.input(WIDTH)),
+            "gelu of a linear": _sample_gelu_linear,
+        },
+    ),
+    "erf_gelu_mul": OpSpec(
+        arguments=("gate", "up"), samples={"erf_gelu_mul": partial(sample_gate, Ops.erf_gelu_mul)}
+    ),
+    "tanh": OpSpec(arguments=("x",), samples={"tanh": lambda ops, _: ops.tanh(ops.input(WIDTH))}),
+    "add_rows": OpSpec(arguments=("x", "table", "indices"), samples={"add_rows": _sample_add_rows}),
+    "self_attention": OpSpec(
+        arguments=("queries", "keys", "values", "scale", "window", "causal", "bias"),
+        samples={
+            "self_attention": _sample_self_attention,
+            "causal self_attention": partial(_sample_self_attention, causal=True),
+            "local self_attention": partial(_sample_self_attention, window=24, biased=True),
+        },
+        mixes_rows=True,
+        whole=("keys", "values"),
+        cost=_self_attention_cost,
+    ),
+    "mean_rows": OpSpec(
+        arguments=("x",),
+        samples={"mean_rows": lambda ops, _: ops.mean_rows(ops.input(WIDTH))},
+        mixes_rows=True,
+    ),
+}
