@@ -69,7 +69,9 @@ class Fingerprint(_message.Message):
     Empty for random weights.
     """
     encoder: _builtins.str
-    """The task and the pooling of a model that embeds or scores. Empty for one that generates."""
+    """The task and the pooling of a model that embeds or scores, or "transcribe". Empty for one that
+    generates.
+    """
     def __init__(
         self,
         *,

@@ -85,6 +85,16 @@ class InferenceStub:
                 request_serializer=kvrelay_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_inference__pb2.RerankResponse.FromString,
                 _registered_method=True)
+        self.Transcribe = channel.unary_unary(
+                '/kvrelay.v1.Inference/Transcribe',
+                request_serializer=kvrelay_dot_v1_dot_inference__pb2.TranscribeRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_inference__pb2.Transcript.FromString,
+                _registered_method=True)
+        self.TranscribeStream = channel.stream_stream(
+                '/kvrelay.v1.Inference/TranscribeStream',
+                request_serializer=kvrelay_dot_v1_dot_inference__pb2.TranscribeRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_inference__pb2.Transcript.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer:
@@ -157,6 +167,21 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Transcribe(self, request, context):
+        """Writes down what is said in a recording.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def TranscribeStream(self, request_iterator, context):
+        """The same, for a file in parts, which may be larger than one message. The first part has the
+        options. Once the last has come, the segments are sent as they are ready.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -204,6 +229,16 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Rerank,
                     request_deserializer=kvrelay_dot_v1_dot_inference__pb2.RerankRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_inference__pb2.RerankResponse.SerializeToString,
+            ),
+            'Transcribe': grpc.unary_unary_rpc_method_handler(
+                    servicer.Transcribe,
+                    request_deserializer=kvrelay_dot_v1_dot_inference__pb2.TranscribeRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_inference__pb2.Transcript.SerializeToString,
+            ),
+            'TranscribeStream': grpc.stream_stream_rpc_method_handler(
+                    servicer.TranscribeStream,
+                    request_deserializer=kvrelay_dot_v1_dot_inference__pb2.TranscribeRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_inference__pb2.Transcript.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -455,6 +490,60 @@ class Inference:
             '/kvrelay.v1.Inference/Rerank',
             kvrelay_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
             kvrelay_dot_v1_dot_inference__pb2.RerankResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Transcribe(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.Inference/Transcribe',
+            kvrelay_dot_v1_dot_inference__pb2.TranscribeRequest.SerializeToString,
+            kvrelay_dot_v1_dot_inference__pb2.Transcript.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TranscribeStream(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/kvrelay.v1.Inference/TranscribeStream',
+            kvrelay_dot_v1_dot_inference__pb2.TranscribeRequest.SerializeToString,
+            kvrelay_dot_v1_dot_inference__pb2.Transcript.FromString,
             options,
             channel_credentials,
             insecure,

@@ -55,6 +55,12 @@ class InferenceStub:
     """Returns a vector for each input."""
     Rerank: _grpc.UnaryUnaryMultiCallable[_inference_pb2.RerankRequest, _inference_pb2.RerankResponse]
     """Orders documents by how well they answer a query."""
+    Transcribe: _grpc.UnaryUnaryMultiCallable[_inference_pb2.TranscribeRequest, _inference_pb2.Transcript]
+    """Writes down what is said in a recording."""
+    TranscribeStream: _grpc.StreamStreamMultiCallable[_inference_pb2.TranscribeRequest, _inference_pb2.Transcript]
+    """The same, for a file in parts, which may be larger than one message. The first part has the
+    options. Once the last has come, the segments are sent as they are ready.
+    """
 
 @_typing.type_check_only
 class InferenceAsyncStub(InferenceStub):
@@ -83,6 +89,12 @@ class InferenceAsyncStub(InferenceStub):
     """Returns a vector for each input."""
     Rerank: _aio.UnaryUnaryMultiCallable[_inference_pb2.RerankRequest, _inference_pb2.RerankResponse]  # type: ignore[assignment]
     """Orders documents by how well they answer a query."""
+    Transcribe: _aio.UnaryUnaryMultiCallable[_inference_pb2.TranscribeRequest, _inference_pb2.Transcript]  # type: ignore[assignment]
+    """Writes down what is said in a recording."""
+    TranscribeStream: _aio.StreamStreamMultiCallable[_inference_pb2.TranscribeRequest, _inference_pb2.Transcript]  # type: ignore[assignment]
+    """The same, for a file in parts, which may be larger than one message. The first part has the
+    options. Once the last has come, the segments are sent as they are ready.
+    """
 
 class InferenceServicer(metaclass=_abc_1.ABCMeta):
     """A call that generates has the x-request-id and x-kvrelay-* headers of the HTTP API in its initial
@@ -162,5 +174,23 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.RerankResponse, _abc.Awaitable[_inference_pb2.RerankResponse]]:
         """Orders documents by how well they answer a query."""
+
+    @_abc_1.abstractmethod
+    def Transcribe(
+        self,
+        request: _inference_pb2.TranscribeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.Transcript, _abc.Awaitable[_inference_pb2.Transcript]]:
+        """Writes down what is said in a recording."""
+
+    @_abc_1.abstractmethod
+    def TranscribeStream(
+        self,
+        request_iterator: _MaybeAsyncIterator[_inference_pb2.TranscribeRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_inference_pb2.Transcript], _abc.AsyncIterator[_inference_pb2.Transcript]]:
+        """The same, for a file in parts, which may be larger than one message. The first part has the
+        options. Once the last has come, the segments are sent as they are ready.
+        """
 
 def add_InferenceServicer_to_server(servicer: InferenceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
