@@ -53,6 +53,7 @@ class Entry(NamedTuple):
     logit_rows: int = 1  # how many of the last rows are sampled, if any are
     state: StateSlots | None = None  # for a model with recurrent layers
     adapter: int = BASE_MODEL  # the number of its LoRA adapter
+    rope_shift: int = 0  # added to its positions for RoPE. M-RoPE's pictures make it negative
 
 
 class Batch:
@@ -69,6 +70,7 @@ class Batch:
         self.adapters = np.array([e.adapter for e in entries for _ in e.tokens], np.int32)  # [row]
         self.starts = np.array(starts, np.int32)  # [sequence + 1], each one's first row
         self.firsts = np.array([entry.first for entry in entries], np.int32)  # [sequence]
+        self.rope_shifts = np.array([e.rope_shift for e in entries], np.int32)  # [sequence]
         self.tables = np.zeros((len(entries), max(len(e.table) for e in entries)), np.int32)
         for table, entry in zip(self.tables, entries, strict=True):
             table[: len(entry.table)] = entry.table

@@ -8,7 +8,7 @@ engine/backends/reference/ops.py says what it computes.
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, Self
 
 from engine.graph.cache_layout import (
     CacheKind,
@@ -58,6 +58,11 @@ class Ops:
         self._instructions: list[Instruction] = []
         self._inputs: list[Value] = []
         self._ids = itertools.count()
+
+    @classmethod
+    def without_attention(cls) -> Self:
+        """Records a program that has no heads. Back ends still want a shape for them."""
+        return cls(0, kv_heads=1, head_dim=16)
 
     def input(self, width: int) -> Value:
         """Adds a value that the caller fills before a run."""
@@ -243,6 +248,9 @@ class Ops:
     def gelu(self, x: Value) -> Value:
         return self._compute("gelu", x.width, x=x)
 
+    def tanh_gelu(self, x: Value) -> Value:
+        return self._compute("tanh_gelu", x.width, x=x)
+
     def erf_gelu_mul(self, gate: Value, up: Value) -> Value:
         return self._compute("erf_gelu_mul", gate.width, gate=gate, up=up)
 
@@ -251,6 +259,11 @@ class Ops:
 
     def add_rows(self, x: Value, table: Table, indices: Value) -> Value:
         return self._compute("add_rows", x.width, x=x, table=table, indices=indices)
+
+    def add_features(self, x: Value, features: Value, mask: Value, replaces: bool) -> Value:
+        return self._compute(
+            "add_features", x.width, x=x, features=features, mask=mask, replaces=replaces
+        )
 
     def self_attention(
         self,

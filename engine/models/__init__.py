@@ -10,7 +10,7 @@ from engine.models.families import gpt_oss, phi, smollm3
 from engine.models.families.gemma import gemma3, gemma4
 from engine.models.families.glm import glm, glm4_moe
 from engine.models.families.granite import granite, granite_hybrid
-from engine.models.families.llama import llama, llama4
+from engine.models.families.llama import idefics3, llama, llama4
 from engine.models.families.mistral import mistral, mistral3
 from engine.models.families.qwen import qwen, qwen3_5
 from kvrelay.internal.checkpoint.limits import text_model
@@ -21,6 +21,7 @@ ARCHITECTURES: dict[str, Family] = {
     "llama": llama.llama,
     "llama4_text": llama4.llama4_text,
     "llama4": multimodal(llama4.llama4_text),
+    "idefics3": idefics3.idefics3,
     "smollm3": smollm3.smollm3,
     "mistral": mistral.mistral,
     "mixtral": mistral.mixtral,

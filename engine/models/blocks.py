@@ -4,14 +4,22 @@ A block is its own config. `record` writes its ops, and reads its weights from u
 the scope that it is given.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal, Protocol, Self
+from typing import ClassVar, Literal, NamedTuple, Protocol, Self
 
 from engine.graph.cache_layout import CacheKind, Full, KvShape, Window
 from engine.graph.program import Experts, Matrix, Value, Vector
 from engine.graph.recorder import Ops
 from engine.models.rope import Rope
+
+
+class Features(NamedTuple):
+    """A decoder's inputs for pictures."""
+
+    mask: Value  # 1 in the rows that have features, and 0 in the others
+    embeddings: Value
+    after_layers: Sequence[Value]  # added to the results of the first layers
 
 
 @dataclass(frozen=True)
@@ -22,6 +30,7 @@ class Scope:
     name: str  # of its module in the checkpoint, such as model.layers.3.mlp
     angles: Mapping[Rope, Value]  # computed once for all the layers
     layer: int = 0
+    features: Features | None = None
 
     def child(self, name: str) -> Self:
         return replace(self, name=f"{self.name}.{name}")

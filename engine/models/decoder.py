@@ -1,10 +1,14 @@
 """A causal language model: token ids in, and a sampled token out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+from torch import Tensor
 
 from engine.graph.program import Matrix, Program, Value
 from engine.graph.recorder import Ops
-from engine.models.blocks import Attention, DecoderLayer, RmsNorm, Scope
+from engine.models.blocks import Attention, DecoderLayer, Features, RmsNorm, Scope
+from kvrelay.v1.prefill_pb2 import PromptPicture
 
 EMBEDDINGS = "model.embed_tokens"
 LM_HEAD = "lm_head"
@@ -19,9 +23,12 @@ class Decoder:
     embedding_scale: float = 1
     logit_scale: float = 1
     logit_cap: float = 0  # that tanh keeps the logits within, or 0 for none
+    takes_features: bool = False  # of pictures. Only a prefill node's decoder does
+    deepstack: int = 0  # how many of the first layers are each followed by more features
 
     # The checkpoint's names.
     prefix: str = ""  # before all of them
+    trunk: str = "model"  # the module that has the layers and the last norm
     embeddings: str = EMBEDDINGS
     head: str = LM_HEAD  # the output layer, which is tied if it has the embeddings' name
 
@@ -48,18 +55,38 @@ class Decoder:
         """Records all from the token ids to the last layer's result."""
         ropes = dict.fromkeys(layer.attention.rope for layer in self.layers if layer.attention.rope)
         angles = {rope: ops.rope_angles(list(rope.frequencies), rope.magnitude) for rope in ropes}
-        model = Scope(ops, f"{self.prefix}model", angles)
+        features = self._feature_inputs(ops) if self.takes_features else None
+        model = Scope(ops, f"{self.prefix}{self.trunk}", angles, features=features)
 
-        x = ops.embed(self._vocabulary(self.embeddings))
-        return self.record_layers(model, _scaled(ops, x, self.embedding_scale))
+        x = _scaled(ops, ops.embed(self._vocabulary(self.embeddings)), self.embedding_scale)
+        if features:
+            x = ops.add_features(x, features.embeddings, features.mask, replaces=True)
+        return self.record_layers(model, x)
 
     def record_norm(self, ops: Ops, x: Value) -> Value:
-        return self.norm.record(Scope(ops, f"{self.prefix}model.norm", {}), x)
+        return self.norm.record(Scope(ops, f"{self.prefix}{self.trunk}.norm", {}), x)
 
     def record_layers(self, model: Scope, x: Value) -> Value:
         for index, layer in enumerate(self.layers):
             x = layer.record(model.of_layer(index), x)
+            if (features := model.features) and index < self.deepstack:
+                added = features.after_layers[index]
+                x = model.ops.add_features(x, added, features.mask, replaces=False)
         return x
+
+    def row_inputs(
+        self, tokens: Sequence[int], pictures: Sequence[PromptPicture], rows: range
+    ) -> list[Tensor]:
+        """Returns [row, width] for each input of the program but the features and their mask.
+
+        `tokens` and `pictures` are the whole prompt's, and `rows` the pass's positions.
+        """
+        return []
+
+    def _feature_inputs(self, ops: Ops) -> Features:
+        widths = [self.hidden_size] * (1 + self.deepstack)
+        embeddings, *after_layers = ops.input(sum(widths)).split(*widths)
+        return Features(ops.input(1), embeddings, after_layers)
 
     def _vocabulary(self, name: str) -> Matrix:
         parts = ((f"{self.prefix}{name}.weight", self.vocab_size),)

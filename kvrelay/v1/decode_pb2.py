@@ -26,7 +26,7 @@ from kvrelay.v1 import common_pb2 as kvrelay_dot_v1_dot_common__pb2
 from kvrelay.v1 import prefill_pb2 as kvrelay_dot_v1_dot_prefill__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvrelay/v1/decode.proto\x12\nkvrelay.v1\x1a\x17kvrelay/v1/common.proto\x1a\x18kvrelay/v1/prefill.proto\"\xb5\x04\n\rDecodeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12*\n\x08\x65xpected\x18\x02 \x01(\x0b\x32\x18.kvrelay.v1.NodeIdentity\x12\x18\n\x10prompt_token_ids\x18\x03 \x03(\r\x12\x19\n\x11\x65mitted_token_ids\x18\x04 \x03(\r\x12&\n\x08sampling\x18\x05 \x01(\x0b\x32\x14.kvrelay.v1.Sampling\x12\x12\n\nmax_tokens\x18\x06 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x07 \x03(\r\x12\x19\n\x0ctop_logprobs\x18\x08 \x01(\rH\x00\x88\x01\x01\x12*\n\x07prefill\x18\t \x01(\x0b\x32\x19.kvrelay.v1.PrefillTarget\x12\x13\n\x0b\x61ge_seconds\x18\n \x01(\x01\x12\x10\n\x08priority\x18\x0b \x01(\x11\x12\x12\n\ncache_salt\x18\x0c \x01(\x0c\x12\x19\n\x11max_stall_seconds\x18\r \x01(\x01\x12\x18\n\x10\x65xpected_seconds\x18\x0e \x01(\x01\x12\x12\n\nmin_tokens\x18\x0f \x01(\r\x12\x0f\n\x07grammar\x18\x10 \x01(\t\x12 \n\x13top_prompt_logprobs\x18\x11 \x01(\rH\x01\x88\x01\x01\x12\x0e\n\x06tenant\x18\x12 \x01(\x0c\x12\x13\n\x0b\x66ork_points\x18\x1e \x03(\r\x12\x0f\n\x07\x61\x64\x61pter\x18( \x01(\tB\x0f\n\r_top_logprobsB\x16\n\x14_top_prompt_logprobs\"\xa6\x02\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_p\x18\x02 \x01(\x02\x12\x0c\n\x04seed\x18\x03 \x01(\x04\x12\x0e\n\x06\x63hoice\x18\x04 \x01(\r\x12\r\n\x05top_k\x18\x05 \x01(\r\x12\r\n\x05min_p\x18\x06 \x01(\x02\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x02\x12\x1a\n\x12repetition_penalty\x18\t \x01(\x02\x12\x37\n\nlogit_bias\x18\n \x03(\x0b\x32#.kvrelay.v1.Sampling.LogitBiasEntry\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\"r\n\rPrefillTarget\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12*\n\x08\x65xpected\x18\x02 \x01(\x0b\x32\x18.kvrelay.v1.NodeIdentity\x12$\n\x05\x63hain\x18\x03 \x03(\x0b\x32\x15.kvrelay.v1.ChainLink\"q\n\x0e\x44\x65\x63odeResponse\x12$\n\x06tokens\x18\x01 \x01(\x0b\x32\x12.kvrelay.v1.TokensH\x00\x12\x30\n\x0cinterruption\x18\x02 \x01(\x0b\x32\x18.kvrelay.v1.InterruptionH\x00\x42\x07\n\x05\x65vent\"\x99\x02\n\x06Tokens\x12\r\n\x05index\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12+\n\x08logprobs\x18\x03 \x03(\x0b\x32\x19.kvrelay.v1.TokenLogprobs\x12/\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x18.kvrelay.v1.FinishReason\x12\x15\n\rcached_tokens\x18\x05 \x01(\r\x12\x16\n\x0ewaited_seconds\x18\x06 \x01(\x01\x12\x32\n\x0fprompt_logprobs\x18\x07 \x03(\x0b\x32\x19.kvrelay.v1.TokenLogprobs\x12,\n\x0bspeculation\x18\x08 \x01(\x0b\x32\x17.kvrelay.v1.Speculation\"L\n\x0bSpeculation\x12\x0e\n\x06\x64rafts\x18\x01 \x01(\r\x12\x14\n\x0c\x64raft_tokens\x18\x02 \x01(\r\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x03 \x01(\r\"\xf5\x01\n\x0cInterruption\x12-\n\x05\x63\x61use\x18\x01 \x01(\x0e\x32\x1e.kvrelay.v1.Interruption.Cause\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\x12\x13\n\x0b\x66\x61iled_link\x18\x03 \x01(\t\"\x90\x01\n\x05\x43\x61use\x12\x15\n\x11\x43\x41USE_UNSPECIFIED\x10\x00\x12\x13\n\x0f\x43\x41USE_PREEMPTED\x10\x01\x12\x18\n\x14\x43\x41USE_PREFILL_FAILED\x10\x02\x12\x1d\n\x19\x43\x41USE_PREFILL_UNREACHABLE\x10\x03\x12\x0e\n\nCAUSE_FULL\x10\x04\x12\x12\n\x0e\x43\x41USE_DRAINING\x10\x05\x32M\n\x06\x44\x65\x63ode\x12\x43\n\x08Generate\x12\x19.kvrelay.v1.DecodeRequest\x1a\x1a.kvrelay.v1.DecodeResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvrelay/v1/decode.proto\x12\nkvrelay.v1\x1a\x17kvrelay/v1/common.proto\x1a\x18kvrelay/v1/prefill.proto\"\xe2\x04\n\rDecodeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12*\n\x08\x65xpected\x18\x02 \x01(\x0b\x32\x18.kvrelay.v1.NodeIdentity\x12\x18\n\x10prompt_token_ids\x18\x03 \x03(\r\x12\x19\n\x11\x65mitted_token_ids\x18\x04 \x03(\r\x12&\n\x08sampling\x18\x05 \x01(\x0b\x32\x14.kvrelay.v1.Sampling\x12\x12\n\nmax_tokens\x18\x06 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x07 \x03(\r\x12\x19\n\x0ctop_logprobs\x18\x08 \x01(\rH\x00\x88\x01\x01\x12*\n\x07prefill\x18\t \x01(\x0b\x32\x19.kvrelay.v1.PrefillTarget\x12\x13\n\x0b\x61ge_seconds\x18\n \x01(\x01\x12\x10\n\x08priority\x18\x0b \x01(\x11\x12\x12\n\ncache_salt\x18\x0c \x01(\x0c\x12\x19\n\x11max_stall_seconds\x18\r \x01(\x01\x12\x18\n\x10\x65xpected_seconds\x18\x0e \x01(\x01\x12\x12\n\nmin_tokens\x18\x0f \x01(\r\x12\x0f\n\x07grammar\x18\x10 \x01(\t\x12 \n\x13top_prompt_logprobs\x18\x11 \x01(\rH\x01\x88\x01\x01\x12\x0e\n\x06tenant\x18\x12 \x01(\x0c\x12\x13\n\x0b\x66ork_points\x18\x1e \x03(\r\x12\x0f\n\x07\x61\x64\x61pter\x18( \x01(\t\x12+\n\x08pictures\x18< \x03(\x0b\x32\x19.kvrelay.v1.PromptPictureB\x0f\n\r_top_logprobsB\x16\n\x14_top_prompt_logprobs\"\xa6\x02\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_p\x18\x02 \x01(\x02\x12\x0c\n\x04seed\x18\x03 \x01(\x04\x12\x0e\n\x06\x63hoice\x18\x04 \x01(\r\x12\r\n\x05top_k\x18\x05 \x01(\r\x12\r\n\x05min_p\x18\x06 \x01(\x02\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x02\x12\x1a\n\x12repetition_penalty\x18\t \x01(\x02\x12\x37\n\nlogit_bias\x18\n \x03(\x0b\x32#.kvrelay.v1.Sampling.LogitBiasEntry\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\"r\n\rPrefillTarget\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12*\n\x08\x65xpected\x18\x02 \x01(\x0b\x32\x18.kvrelay.v1.NodeIdentity\x12$\n\x05\x63hain\x18\x03 \x03(\x0b\x32\x15.kvrelay.v1.ChainLink\"q\n\x0e\x44\x65\x63odeResponse\x12$\n\x06tokens\x18\x01 \x01(\x0b\x32\x12.kvrelay.v1.TokensH\x00\x12\x30\n\x0cinterruption\x18\x02 \x01(\x0b\x32\x18.kvrelay.v1.InterruptionH\x00\x42\x07\n\x05\x65vent\"\x99\x02\n\x06Tokens\x12\r\n\x05index\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12+\n\x08logprobs\x18\x03 \x03(\x0b\x32\x19.kvrelay.v1.TokenLogprobs\x12/\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x18.kvrelay.v1.FinishReason\x12\x15\n\rcached_tokens\x18\x05 \x01(\r\x12\x16\n\x0ewaited_seconds\x18\x06 \x01(\x01\x12\x32\n\x0fprompt_logprobs\x18\x07 \x03(\x0b\x32\x19.kvrelay.v1.TokenLogprobs\x12,\n\x0bspeculation\x18\x08 \x01(\x0b\x32\x17.kvrelay.v1.Speculation\"L\n\x0bSpeculation\x12\x0e\n\x06\x64rafts\x18\x01 \x01(\r\x12\x14\n\x0c\x64raft_tokens\x18\x02 \x01(\r\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x03 \x01(\r\"\x8e\x02\n\x0cInterruption\x12-\n\x05\x63\x61use\x18\x01 \x01(\x0e\x32\x1e.kvrelay.v1.Interruption.Cause\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\x12\x13\n\x0b\x66\x61iled_link\x18\x03 \x01(\t\"\xa9\x01\n\x05\x43\x61use\x12\x15\n\x11\x43\x41USE_UNSPECIFIED\x10\x00\x12\x13\n\x0f\x43\x41USE_PREEMPTED\x10\x01\x12\x18\n\x14\x43\x41USE_PREFILL_FAILED\x10\x02\x12\x1d\n\x19\x43\x41USE_PREFILL_UNREACHABLE\x10\x03\x12\x0e\n\nCAUSE_FULL\x10\x04\x12\x12\n\x0e\x43\x41USE_DRAINING\x10\x05\x12\x17\n\x13\x43\x41USE_NEEDS_PREFILL\x10\x06\x32M\n\x06\x44\x65\x63ode\x12\x43\n\x08Generate\x12\x19.kvrelay.v1.DecodeRequest\x1a\x1a.kvrelay.v1.DecodeResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,23 +36,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
   _globals['_DECODEREQUEST']._serialized_start=91
-  _globals['_DECODEREQUEST']._serialized_end=656
-  _globals['_SAMPLING']._serialized_start=659
-  _globals['_SAMPLING']._serialized_end=953
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=905
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=953
-  _globals['_PREFILLTARGET']._serialized_start=955
-  _globals['_PREFILLTARGET']._serialized_end=1069
-  _globals['_DECODERESPONSE']._serialized_start=1071
-  _globals['_DECODERESPONSE']._serialized_end=1184
-  _globals['_TOKENS']._serialized_start=1187
-  _globals['_TOKENS']._serialized_end=1468
-  _globals['_SPECULATION']._serialized_start=1470
-  _globals['_SPECULATION']._serialized_end=1546
-  _globals['_INTERRUPTION']._serialized_start=1549
-  _globals['_INTERRUPTION']._serialized_end=1794
-  _globals['_INTERRUPTION_CAUSE']._serialized_start=1650
-  _globals['_INTERRUPTION_CAUSE']._serialized_end=1794
-  _globals['_DECODE']._serialized_start=1796
-  _globals['_DECODE']._serialized_end=1873
+  _globals['_DECODEREQUEST']._serialized_end=701
+  _globals['_SAMPLING']._serialized_start=704
+  _globals['_SAMPLING']._serialized_end=998
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=950
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=998
+  _globals['_PREFILLTARGET']._serialized_start=1000
+  _globals['_PREFILLTARGET']._serialized_end=1114
+  _globals['_DECODERESPONSE']._serialized_start=1116
+  _globals['_DECODERESPONSE']._serialized_end=1229
+  _globals['_TOKENS']._serialized_start=1232
+  _globals['_TOKENS']._serialized_end=1513
+  _globals['_SPECULATION']._serialized_start=1515
+  _globals['_SPECULATION']._serialized_end=1591
+  _globals['_INTERRUPTION']._serialized_start=1594
+  _globals['_INTERRUPTION']._serialized_end=1864
+  _globals['_INTERRUPTION_CAUSE']._serialized_start=1695
+  _globals['_INTERRUPTION_CAUSE']._serialized_end=1864
+  _globals['_DECODE']._serialized_start=1866
+  _globals['_DECODE']._serialized_end=1943
 # @@protoc_insertion_point(module_scope)

@@ -45,6 +45,7 @@ class DecodeRequest(_message.Message):
     TENANT_FIELD_NUMBER: _builtins.int
     FORK_POINTS_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
+    PICTURES_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     max_tokens: _builtins.int
     """The limit on output tokens, the emitted ones included. The node also stops, with
@@ -109,6 +110,14 @@ class DecodeRequest(_message.Message):
         message. A model with recurrent layers keeps snapshots of its state there, for the first few.
         """
 
+    @_builtins.property
+    def pictures(self) -> _containers.RepeatedCompositeFieldContainer[_prefill_pb2.PromptPicture]:
+        """They all end before the prompt's last token. The node computes none of their positions: it finds
+        them in its cache, or gets them from `prefill`, or else interrupts with CAUSE_NEEDS_PREFILL. So
+        their `data` is needed only if `prefill` is set. Only for a node whose status has
+        decode.relays_pictures: one that does not know this field would ignore it.
+        """
+
     def __init__(
         self,
         *,
@@ -132,10 +141,11 @@ class DecodeRequest(_message.Message):
         tenant: _builtins.bytes = ...,
         fork_points: _abc.Iterable[_builtins.int] | None = ...,
         adapter: _builtins.str = ...,
+        pictures: _abc.Iterable[_prefill_pb2.PromptPicture] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "_top_prompt_logprobs", b"_top_prompt_logprobs", "expected", b"expected", "prefill", b"prefill", "sampling", b"sampling", "top_logprobs", b"top_logprobs", "top_prompt_logprobs", b"top_prompt_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "_top_prompt_logprobs", b"_top_prompt_logprobs", "adapter", b"adapter", "age_seconds", b"age_seconds", "cache_salt", b"cache_salt", "emitted_token_ids", b"emitted_token_ids", "expected", b"expected", "expected_seconds", b"expected_seconds", "fork_points", b"fork_points", "grammar", b"grammar", "max_stall_seconds", b"max_stall_seconds", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "prefill", b"prefill", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "tenant", b"tenant", "top_logprobs", b"top_logprobs", "top_prompt_logprobs", b"top_prompt_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "_top_prompt_logprobs", b"_top_prompt_logprobs", "adapter", b"adapter", "age_seconds", b"age_seconds", "cache_salt", b"cache_salt", "emitted_token_ids", b"emitted_token_ids", "expected", b"expected", "expected_seconds", b"expected_seconds", "fork_points", b"fork_points", "grammar", b"grammar", "max_stall_seconds", b"max_stall_seconds", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "pictures", b"pictures", "prefill", b"prefill", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "tenant", b"tenant", "top_logprobs", b"top_logprobs", "top_prompt_logprobs", b"top_prompt_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__top_logprobs: _TypeAlias = _typing.Literal["top_logprobs"]  # noqa: Y015
     _WhichOneofArgType__top_logprobs: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs"]  # noqa: Y015
@@ -404,6 +414,8 @@ class Interruption(_message.Message):
         """The node has no room in its queue. Never sent to a request with emitted tokens."""
         CAUSE_DRAINING: Interruption._Cause.ValueType  # 5
         """The node is shutting down."""
+        CAUSE_NEEDS_PREFILL: Interruption._Cause.ValueType  # 6
+        """The request names no prefill node, and the KV of its pictures is not cached here."""
 
     class Cause(_Cause, metaclass=_CauseEnumTypeWrapper): ...
     CAUSE_UNSPECIFIED: Interruption.Cause.ValueType  # 0
@@ -417,6 +429,8 @@ class Interruption(_message.Message):
     """The node has no room in its queue. Never sent to a request with emitted tokens."""
     CAUSE_DRAINING: Interruption.Cause.ValueType  # 5
     """The node is shutting down."""
+    CAUSE_NEEDS_PREFILL: Interruption.Cause.ValueType  # 6
+    """The request names no prefill node, and the KV of its pictures is not cached here."""
 
     CAUSE_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int

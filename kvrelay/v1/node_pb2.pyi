@@ -147,7 +147,8 @@ class PrefixChanges(_message.Message):
     """Prefix caches are described by a key for each whole block of 32 tokens: the first 16 bytes of
     SHA-256(previous key, the token ids as little-endian uint32). SHA-256(cache_salt) stands before
     the first key. A node that holds a key holds those before it. This is version 1 of the keys.
-    With an adapter, "lora " and its digest stand before cache_salt.
+    With an adapter, "lora " and its digest stand before cache_salt. In a block where pictures begin,
+    the token ids are followed by each one's first position, as such an integer, and its digest.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -307,6 +308,7 @@ class DecodeLoad(_message.Message):
     WINDOW_FIELD_NUMBER: _builtins.int
     TENANTS_FIELD_NUMBER: _builtins.int
     STEP_TOKENS_FIELD_NUMBER: _builtins.int
+    RELAYS_PICTURES_FIELD_NUMBER: _builtins.int
     streaming: _builtins.int
     """Running requests that have begun their output, which a prefill on this node would hold up."""
     step_seconds: _builtins.float
@@ -327,6 +329,8 @@ class DecodeLoad(_message.Message):
     transfer_wait_seconds: _builtins.float
     step_tokens: _builtins.int
     """The most tokens in a step. A prompt that it computes itself pays fixed_seconds in each one."""
+    relays_pictures: _builtins.bool
+    """It knows DecodeRequest.pictures."""
     @_builtins.property
     def link_token_seconds(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """The measured time to receive one token's KV, by the PrefillTarget address that it came from."""
@@ -365,10 +369,11 @@ class DecodeLoad(_message.Message):
         window: Global___SlidingWindow | None = ...,
         tenants: _abc.Iterable[Global___TenantLoad] | None = ...,
         step_tokens: _builtins.int = ...,
+        relays_pictures: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_transfer_limit_tokens", b"_transfer_limit_tokens", "transfer_limit_tokens", b"transfer_limit_tokens", "window", b"window"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_transfer_limit_tokens", b"_transfer_limit_tokens", "default_link_token_seconds", b"default_link_token_seconds", "failed_links", b"failed_links", "hold_seconds", b"hold_seconds", "kv_layers", b"kv_layers", "link_token_seconds", b"link_token_seconds", "room_requests", b"room_requests", "room_tokens", b"room_tokens", "step_seconds", b"step_seconds", "step_tokens", b"step_tokens", "streaming", b"streaming", "tenants", b"tenants", "transfer_limit_tokens", b"transfer_limit_tokens", "transfer_wait_seconds", b"transfer_wait_seconds", "waiters", b"waiters", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_transfer_limit_tokens", b"_transfer_limit_tokens", "default_link_token_seconds", b"default_link_token_seconds", "failed_links", b"failed_links", "hold_seconds", b"hold_seconds", "kv_layers", b"kv_layers", "link_token_seconds", b"link_token_seconds", "relays_pictures", b"relays_pictures", "room_requests", b"room_requests", "room_tokens", b"room_tokens", "step_seconds", b"step_seconds", "step_tokens", b"step_tokens", "streaming", b"streaming", "tenants", b"tenants", "transfer_limit_tokens", b"transfer_limit_tokens", "transfer_wait_seconds", b"transfer_wait_seconds", "waiters", b"waiters", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__transfer_limit_tokens: _TypeAlias = _typing.Literal["transfer_limit_tokens"]  # noqa: Y015
     _WhichOneofArgType__transfer_limit_tokens: _TypeAlias = _typing.Literal["_transfer_limit_tokens", b"_transfer_limit_tokens"]  # noqa: Y015
@@ -427,21 +432,39 @@ class PrefillLoad(_message.Message):
     LINK_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
     DEFAULT_LINK_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
     FAILED_LINKS_FIELD_NUMBER: _builtins.int
+    PICTURE_COST_FIELD_NUMBER: _builtins.int
+    PICTURE_REFUSAL_FIELD_NUMBER: _builtins.int
+    CACHED_PICTURES_FIELD_NUMBER: _builtins.int
     default_link_token_seconds: _builtins.float
+    picture_refusal: _builtins.str
+    """Why it does not, if its model has a tower that it cannot run."""
     @_builtins.property
     def link_token_seconds(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
     @_builtins.property
     def failed_links(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def picture_cost(self) -> Global___CostModel:
+        """Set if the node encodes pictures. A tile of n patches takes as long as positions 0 to n would."""
+
+    @_builtins.property
+    def cached_pictures(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The pictures whose features it has cached, each as the first 8 bytes of
+        SHA-256(cache_salt, digest), read as little-endian.
+        """
+
     def __init__(
         self,
         *,
         link_token_seconds: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         default_link_token_seconds: _builtins.float = ...,
         failed_links: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        picture_cost: Global___CostModel | None = ...,
+        picture_refusal: _builtins.str = ...,
+        cached_pictures: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["picture_cost", b"picture_cost"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["default_link_token_seconds", b"default_link_token_seconds", "failed_links", b"failed_links", "link_token_seconds", b"link_token_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_pictures", b"cached_pictures", "default_link_token_seconds", b"default_link_token_seconds", "failed_links", b"failed_links", "link_token_seconds", b"link_token_seconds", "picture_cost", b"picture_cost", "picture_refusal", b"picture_refusal"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -585,6 +608,7 @@ class NodeCounters(_message.Message):
     MEMORY_HIT_TOKENS_FIELD_NUMBER: _builtins.int
     DISK_HIT_TOKENS_FIELD_NUMBER: _builtins.int
     PEER_HIT_TOKENS_FIELD_NUMBER: _builtins.int
+    ENCODED_PICTURES_FIELD_NUMBER: _builtins.int
     progress: _builtins.int
     """Advanced by the compute thread at every piece of work, however long the request."""
     computed_tokens: _builtins.int
@@ -608,6 +632,8 @@ class NodeCounters(_message.Message):
     """
     disk_hit_tokens: _builtins.int
     peer_hit_tokens: _builtins.int
+    encoded_pictures: _builtins.int
+    """Pictures that a prefill node took through its tower."""
     def __init__(
         self,
         *,
@@ -622,10 +648,11 @@ class NodeCounters(_message.Message):
         memory_hit_tokens: _builtins.int = ...,
         disk_hit_tokens: _builtins.int = ...,
         peer_hit_tokens: _builtins.int = ...,
+        encoded_pictures: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_seconds", b"busy_seconds", "computed_tokens", b"computed_tokens", "disk_hit_tokens", b"disk_hit_tokens", "exposed_transfer_seconds", b"exposed_transfer_seconds", "kv_bytes", b"kv_bytes", "memory_hit_tokens", b"memory_hit_tokens", "peer_hit_tokens", b"peer_hit_tokens", "preemptions", b"preemptions", "progress", b"progress", "prompt_seconds", b"prompt_seconds", "waited_seconds", b"waited_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_seconds", b"busy_seconds", "computed_tokens", b"computed_tokens", "disk_hit_tokens", b"disk_hit_tokens", "encoded_pictures", b"encoded_pictures", "exposed_transfer_seconds", b"exposed_transfer_seconds", "kv_bytes", b"kv_bytes", "memory_hit_tokens", b"memory_hit_tokens", "peer_hit_tokens", b"peer_hit_tokens", "preemptions", b"preemptions", "progress", b"progress", "prompt_seconds", b"prompt_seconds", "waited_seconds", b"waited_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -218,6 +218,7 @@ class PrefillRequest(_message.Message):
     TENANT_FIELD_NUMBER: _builtins.int
     FORK_POINTS_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
+    PICTURES_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     held_tokens: _builtins.int
     """The caller already holds the KV of this many leading tokens, so it is not sent."""
@@ -262,6 +263,12 @@ class PrefillRequest(_message.Message):
     def fork_points(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """As in DecodeRequest."""
 
+    @_builtins.property
+    def pictures(self) -> _containers.RepeatedCompositeFieldContainer[Global___PromptPicture]:
+        """Those that lie in token_ids, none of which may end inside one. Only for a node whose status has
+        picture_cost: one that does not know this field would ignore it.
+        """
+
     def __init__(
         self,
         *,
@@ -279,14 +286,66 @@ class PrefillRequest(_message.Message):
         tenant: _builtins.bytes = ...,
         fork_points: _abc.Iterable[_builtins.int] | None = ...,
         adapter: _builtins.str = ...,
+        pictures: _abc.Iterable[Global___PromptPicture] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expected", b"expected"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "age_seconds", b"age_seconds", "cache_salt", b"cache_salt", "chain", b"chain", "dtype", b"dtype", "expected", b"expected", "fork_points", b"fork_points", "from_link", b"from_link", "group_begins", b"group_begins", "held_tokens", b"held_tokens", "priority", b"priority", "request_id", b"request_id", "tenant", b"tenant", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "age_seconds", b"age_seconds", "cache_salt", b"cache_salt", "chain", b"chain", "dtype", b"dtype", "expected", b"expected", "fork_points", b"fork_points", "from_link", b"from_link", "group_begins", b"group_begins", "held_tokens", b"held_tokens", "pictures", b"pictures", "priority", b"priority", "request_id", b"request_id", "tenant", b"tenant", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PrefillRequest: _TypeAlias = PrefillRequest  # noqa: Y015
+
+@_typing.final
+class PromptPicture(_message.Message):
+    """A picture in a prompt. A prompt's pictures are in order, and do not overlap."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POSITIONS_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    WIDTH_FIELD_NUMBER: _builtins.int
+    HEIGHT_FIELD_NUMBER: _builtins.int
+    TILES_FIELD_NUMBER: _builtins.int
+    ROPE_POSITIONS_FIELD_NUMBER: _builtins.int
+    digest: _builtins.bytes
+    """SHA-256 of the checkpoint's preprocessing settings' digest and of the file's SHA-256."""
+    data: _builtins.bytes
+    """The file as the client gave it, which the router has decoded once without an error."""
+    width: _builtins.int
+    """In pixels, once it is upright."""
+    height: _builtins.int
+    rope_positions: _builtins.int
+    """With M-RoPE, how many rotary positions the range takes. 0 is one for each token."""
+    @_builtins.property
+    def positions(self) -> Global___Range:
+        """From its first feature token to its last. The token at `begin` is the feature token, and each
+        one of those in the range gets a row of the tower's output. Any others there are text.
+        """
+
+    @_builtins.property
+    def tiles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The patches of each sequence that the tower attends over, which decide its cost."""
+
+    def __init__(
+        self,
+        *,
+        positions: Global___Range | None = ...,
+        digest: _builtins.bytes = ...,
+        data: _builtins.bytes = ...,
+        width: _builtins.int = ...,
+        height: _builtins.int = ...,
+        tiles: _abc.Iterable[_builtins.int] | None = ...,
+        rope_positions: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["positions", b"positions"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "digest", b"digest", "height", b"height", "positions", b"positions", "rope_positions", b"rope_positions", "tiles", b"tiles", "width", b"width"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PromptPicture: _TypeAlias = PromptPicture  # noqa: Y015
 
 @_typing.final
 class ChainLink(_message.Message):

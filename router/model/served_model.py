@@ -10,6 +10,7 @@ from kvrelay.internal.checkpoint.limits import text_model
 from kvrelay.internal.checkpoint.task import Task, encoder_spec
 from kvrelay.internal.checkpoint.weight_files import sample_digest
 from kvrelay.internal.grammar.compiler import Grammars
+from kvrelay.internal.pictures.preprocessing import Preprocessing
 from kvrelay.v1.common_pb2 import Fingerprint
 from router.errors import ContextExceeded, InvalidRequest, NotFound
 from router.model.control_tokens import SEAM, ControlTokens
@@ -51,6 +52,7 @@ class Model:
     suppressed_token_ids: frozenset[int]
     max_positions: int | None
     encoder: Encoder | None  # None if it generates
+    pictures: Preprocessing | None  # None if it takes none
 
     @classmethod
     def load(cls, settings: RouterSettings) -> "Model":
@@ -87,6 +89,7 @@ class Model:
             suppressed_token_ids=suppressed_token_ids(checkpoint, grammars.vocab_size),
             max_positions=spec.max_tokens if spec else text_model(checkpoint.config).context_limit,
             encoder=Encoder(spec, checkpoint, tokenizer, settings) if spec else None,
+            pictures=None,
         )
         if template or tool_template:
             dialect = read_back.checked(dialect, model.render, named=bool(parsers[0]))

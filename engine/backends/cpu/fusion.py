@@ -20,7 +20,9 @@ def fuse(program: Program) -> Iterator[Instruction]:
             yield Instruction("gated_linear", gate.out, args)
         elif left and first.out and readers[first.out.id] == 1 and _has_gelu(first, left[-1]):
             args = {name: first.args[name] for name in ("x", "weight", "bias")}
-            yield Instruction("gelu_linear", left.pop().out, args)
+            gelu = left.pop()
+            args |= {"approximate": gelu.op == "tanh_gelu"}
+            yield Instruction("gelu_linear", gelu.out, args)
         else:
             yield first
 
@@ -30,7 +32,8 @@ def _has_gelu(linear: Instruction, gelu: Instruction) -> bool:
 
     The linear must change the width, or the plan could give the result the buffer of its input.
     """
-    if linear.op != "linear" or gelu.op != "gelu" or gelu.args["x"] != linear.out:
+    is_gelu = gelu.op in ("gelu", "tanh_gelu")
+    if linear.op != "linear" or not is_gelu or gelu.args["x"] != linear.out:
         return False
     return linear.args["residual"] is None and linear.args["x"].width != gelu.args["x"].width
 

@@ -296,6 +296,10 @@ def gelu(context: ForwardContext, x: Tensor) -> Tensor:
     return functional.gelu(x)
 
 
+def tanh_gelu(context: ForwardContext, x: Tensor) -> Tensor:
+    return functional.gelu(x, approximate="tanh")
+
+
 def erf_gelu_mul(context: ForwardContext, gate: Tensor, up: Tensor) -> Tensor:
     return functional.gelu(gate) * up
 
@@ -307,6 +311,16 @@ def tanh(context: ForwardContext, x: Tensor) -> Tensor:
 def add_rows(context: ForwardContext, x: Tensor, table: Tensor, indices: Tensor) -> Tensor:
     """Adds to each row the table's row that `indices` names, or else the nearest that it has."""
     return x + table[indices[:, 0].clamp(0, len(table) - 1).long()]
+
+
+def add_features(
+    context: ForwardContext, x: Tensor, features: Tensor, mask: Tensor, replaces: bool
+) -> Tensor:
+    """Adds a picture's features to the rows whose `mask` is above 0, or puts them in their place.
+
+    The other rows of `features` may hold anything.
+    """
+    return torch.where(mask > 0, features if replaces else x + features, x)
 
 
 def self_attention(

@@ -1,5 +1,6 @@
-"""Ops that only encoders call."""
+"""Ops that only prefill nodes run: those of encoders and towers, and of pictures' features."""
 
+from collections.abc import Callable
 from functools import partial
 
 from engine.graph.ops.attention import attention_cost
@@ -20,11 +21,15 @@ def _sample_layer_norm(ops: Ops, heads: HeadShape) -> Value:
     return ops.layer_norm(x, sample_vector(WIDTH), None, 1e-5)
 
 
-def _sample_gelu_linear(ops: Ops, heads: HeadShape) -> Value:
+def _sample_gelu_linear(gelu: Callable[[Ops, Value], Value], ops: Ops, heads: HeadShape) -> Value:
     """The CPU has one kernel for both."""
-    return ops.gelu(
-        ops.linear(ops.input(WIDE), sample_matrix("weight", 48, WIDE), sample_vector(48))
-    )
+    weight = sample_matrix("weight", 48, WIDE)
+    return gelu(ops, ops.linear(ops.input(WIDE), weight, sample_vector(48)))
+
+
+def _sample_add_features(ops: Ops, heads: HeadShape) -> Value:
+    x = ops.add_features(ops.input(WIDTH), ops.input(WIDTH), ops.input(1), replaces=True)
+    return ops.add_features(x, ops.input(WIDTH), ops.input(1), replaces=False)
 
 
 def _sample_add_rows(ops: Ops, heads: HeadShape) -> Value:
@@ -48,8 +53,19 @@ OPS: dict[str, OpSpec] = {
         arguments=("x",),
         samples={
             "gelu": lambda ops, _: ops.gelu(ops.input(WIDTH)),
-            "gelu of a linear": _sample_gelu_linear,
+            "gelu of a linear": partial(_sample_gelu_linear, Ops.gelu),
         },
+    ),
+    "tanh_gelu": OpSpec(
+        arguments=("x",),
+        samples={
+            "tanh_gelu": lambda ops, _: ops.tanh_gelu(ops.input(WIDTH)),
+            "tanh_gelu of a linear": partial(_sample_gelu_linear, Ops.tanh_gelu),
+        },
+    ),
+    "add_features": OpSpec(
+        arguments=("x", "features", "mask", "replaces"),
+        samples={"add_features": _sample_add_features},
     ),
     "erf_gelu_mul": OpSpec(
         arguments=("gate", "up"), samples={"erf_gelu_mul": partial(sample_gate, Ops.erf_gelu_mul)}

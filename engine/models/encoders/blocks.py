@@ -61,13 +61,16 @@ class GeluMlp:
     down: str
     bias: bool = True
     gated: bool = False  # whether `up` has the gate's outputs and then as many of its own
+    approximate: bool = False  # whether it has the tanh form of GELU
 
     def record(self, scope: Scope, x: Value, residual: Value) -> Value:
         if self.gated:
             both = scope.linear({self.up: 2 * self.size}, x, self.bias)
-            hidden = scope.ops.erf_gelu_mul(*both.split(self.size, self.size))
+            gate = scope.ops.gelu_mul if self.approximate else scope.ops.erf_gelu_mul
+            hidden = gate(*both.split(self.size, self.size))
         else:
-            hidden = scope.ops.gelu(scope.linear({self.up: self.size}, x, self.bias))
+            activate = scope.ops.tanh_gelu if self.approximate else scope.ops.gelu
+            hidden = activate(scope.linear({self.up: self.size}, x, self.bias))
         return scope.linear({self.down: x.width}, hidden, self.bias, residual)
 
 

@@ -11,6 +11,7 @@ With n codes in an int32, lowest bits first, and g groups of inputs:
     bytes       weight [outputs, inputs] in int8 or FP8, with a scale for each block of any size
 """
 
+import math
 from collections.abc import Callable
 from functools import cache
 
@@ -50,6 +51,10 @@ def open_weight(
             "that came with the weights, or an AWQ, GPTQ, compressed-tensors or FP8 checkpoint. "
             "ModelOpt's, which have an hf_quant_config.json, are not supported."
         )
+    tensor = files[name]
+    if len(tensor.shape) > 3 and (tensor.shape[0], math.prod(tensor.shape[1:])) == shape:
+        # A tower's convolution, whose windows do not overlap, is a linear of each patch.
+        return Floats(files.expect(name, tensor.shape).reshaped(*shape).rows)
     return Floats(files.expect(name, shape).rows)
 
 

@@ -20,8 +20,8 @@ PROTOCOL_VERSION = 1
 T = TypeVar("T")
 _Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any] | None"
 
-# The default of 4 MB is about a million token ids.
-_MESSAGE_BYTES = 64 << 20
+# The default of 4 MB is about a million token ids. A request may also have 256 MiB of pictures.
+_MESSAGE_BYTES = 272 << 20
 # For calls that have ended to reach their callers, when a server stops.
 _FLUSH_SECONDS = 0.2
 

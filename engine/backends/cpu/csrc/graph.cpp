@@ -167,14 +167,16 @@ void Graph::gated_linear(Value out, Value both, Value x, Weight weight, std::opt
   });
 }
 
-void Graph::gelu_linear(Value out, Value x, Weight weight, std::optional<Vector> bias) {
+void Graph::gelu_linear(Value out, Value x, Weight weight, std::optional<Vector> bias,
+                        bool approximate) {
   widest_input_ = std::max(widest_input_, x.width);
   const bool fit = x.width == weight.inputs && out.width == weight.outputs &&
                    (!bias || bias->size == out.width) && out.buffer != x.buffer;
   add({x}, fit, [](const KernelContext&, const Workspace&) {});  // as in gated_linear
   add({out, x}, fit, [=, this](const KernelContext& c, const Workspace& w) {
     w.require_scratch_for(w[x]);
-    kernels_.gelu_linear(c, w[out], w[x], weight, bias ? bias->data : nullptr);
+    kernels_.gelu_linear(c, w[out], w[x], weight, data_of(bias),
+                         approximate ? Gelu::kTanh : Gelu::kErf);
   });
 }
 
@@ -303,6 +305,13 @@ void Graph::add_rows(Value out, Value x, Vector table, Value indices) {
                    table.size % x.width == 0;
   add({out, x, indices}, fit, [=, this](const KernelContext& c, const Workspace& w) {
     kernels_.add_rows(c, w[out], w[x], table, w[indices]);
+  });
+}
+
+void Graph::add_features(Value out, Value x, Value features, Value mask, bool replaces) {
+  const bool fit = out.width == x.width && features.width == x.width && mask.width == 1;
+  add({out, x, features, mask}, fit, [=, this](const KernelContext& c, const Workspace& w) {
+    kernels_.add_features(c, w[out], w[x], w[features], w[mask], replaces);
   });
 }
 

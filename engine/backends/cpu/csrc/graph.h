@@ -55,8 +55,8 @@ class Graph {
   // in the second, and `both` may be left unwritten.
   void gated_linear(Value out, Value both, Value x, Weight weight, std::optional<Vector> bias,
                     bool gelu);
-  // Stands for a linear and then gelu, in the same way.
-  void gelu_linear(Value out, Value x, Weight weight, std::optional<Vector> bias);
+  // Stands for a linear and then gelu or tanh_gelu, in the same way.
+  void gelu_linear(Value out, Value x, Weight weight, std::optional<Vector> bias, bool approximate);
   void add_lora(Value y, Value x, std::vector<LoraTerm> lora);
   void route(Value out, Value logits, long count, bool normalize, std::optional<Vector> scales);
   void sigmoid_route(Value out, Value logits, long count, bool normalize,
@@ -81,6 +81,7 @@ class Graph {
   void sample(Value logits);
 
   void add_rows(Value out, Value x, Vector table, Value indices);
+  void add_features(Value out, Value x, Value features, Value mask, bool replaces);
   void self_attention(Value out, Value queries, Value keys, Value values, float scale, long window,
                       bool causal, std::optional<Vector> bias);
   void mean_rows(Value out, Value x);

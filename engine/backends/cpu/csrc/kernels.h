@@ -31,7 +31,8 @@ struct Kernels {
   // A linear and then silu_mul or gelu_mul of its halves. `both` is room for those, if need be.
   void (*gated_linear)(const KernelContext&, Rows out, Rows both, Rows x, const Weight&,
                        const float* bias, Gate);
-  void (*gelu_linear)(const KernelContext&, Rows out, Rows x, const Weight&, const float* bias);
+  void (*gelu_linear)(const KernelContext&, Rows out, Rows x, const Weight&, const float* bias,
+                      Gelu);
   void (*add_lora)(const KernelContext&, Rows y, Rows x, Lora);
   void (*route)(const KernelContext&, Rows out, Rows logits, bool normalize, const float* scales);
   void (*sigmoid_route)(const KernelContext&, Rows out, Rows logits, const SigmoidRouting&);
@@ -50,6 +51,8 @@ struct Kernels {
   void (*selective_scan)(const KernelContext&, Rows out, const Recurrence&);
   void (*sample)(const KernelContext&, Rows logits);
   void (*add_rows)(const KernelContext&, Rows out, Rows x, Vector table, Rows indices);
+  void (*add_features)(const KernelContext&, Rows out, Rows x, Rows features, Rows mask,
+                       bool replaces);
   // `keys` and `values` have all of the batch's rows, and so has the `x` of mean_rows.
   void (*self_attention)(const KernelContext&, Rows out, Rows queries, Rows keys, Rows values,
                          const SelfAttention&);

@@ -206,7 +206,10 @@ void bind_graph(nb::module_& m) {
            "residual"_a.none())
       .def("gated_linear", &Graph::gated_linear, "out"_a, "both"_a, "x"_a, "weight"_a,
            "bias"_a.none(), "gelu"_a)
-      .def("gelu_linear", &Graph::gelu_linear, "out"_a, "x"_a, "weight"_a, "bias"_a.none())
+      .def("gelu_linear", &Graph::gelu_linear, "out"_a, "x"_a, "weight"_a, "bias"_a.none(),
+           "approximate"_a)
+      .def("add_features", &Graph::add_features, "out"_a, "x"_a, "features"_a, "mask"_a,
+           "replaces"_a)
       .def("add_rows", &Graph::add_rows, "out"_a, "x"_a, "table"_a, "indices"_a)
       .def("self_attention", &Graph::self_attention, "out"_a, "queries"_a, "keys"_a, "values"_a,
            "scale"_a, "window"_a, "causal"_a, "bias"_a.none())

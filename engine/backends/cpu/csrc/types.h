@@ -54,6 +54,7 @@ constexpr int kOctetNorm = 208;    // the most that any octet of integers has
 constexpr int kLowestTwiceZero = 8;
 
 enum class Gate { kNone, kSilu, kGelu };
+enum class Gelu { kNone, kErf, kTanh };
 
 // One cache line: a 32-bit word for each column of a panel.
 struct alignas(64) Line {

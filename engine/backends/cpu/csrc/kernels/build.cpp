@@ -33,6 +33,7 @@ extern const Kernels KVRELAY_TABLE = {
     .selective_scan = KVRELAY_BUILD::recurrence<Rule::kMamba>,
     .sample = KVRELAY_BUILD::sample,
     .add_rows = KVRELAY_BUILD::add_rows,
+    .add_features = KVRELAY_BUILD::add_features,
     .self_attention = KVRELAY_BUILD::self_attention,
     .mean_rows = KVRELAY_BUILD::mean_rows,
 };

@@ -1,4 +1,4 @@
-// The first and the last ops of an encoder: learned positions, and pooling.
+// The ops around an encoder's layers: learned positions, pooling, and placing a tower's features.
 #pragma once
 
 #include "rowwise.h"
@@ -14,6 +14,17 @@ inline void add_rows(const KernelContext& context, Rows out, Rows x, Vector tabl
     for (long i = 0; i < n; i += kLanes) {
       store(out[r] + i, load(x[r] + i, n - i) + load(added + i, n - i), n - i);
     }
+  });
+}
+
+// A row of text never touches `features`, so a long prompt's pages of them stay unmapped.
+inline void add_features(const KernelContext& context, Rows out, Rows x, Rows features, Rows mask,
+                         bool replaces) {
+  for_rows(context, x.count, [&](long r) {
+    const bool in_picture = mask[r][0] > 0;
+    std::copy_n(in_picture && replaces ? features[r] : x[r], x.width, out[r]);
+    if (!in_picture || replaces) return;
+    for (long i = 0; i < x.width; i++) out[r][i] += features[r][i];
   });
 }
 

@@ -143,6 +143,7 @@ inline constexpr RowwiseKernel kRowwiseKernels[] = {
     rowwise_kernel<gated<gelu>>("gelu_mul", "gate", "up"),
     rowwise_kernel<layer_norm>("layer_norm", "x", "weight", "bias", "eps"),
     rowwise_kernel<activation<erf_gelu>>("gelu", "x"),
+    rowwise_kernel<activation<gelu>>("tanh_gelu", "x"),
     rowwise_kernel<activation<tanh>>("tanh", "x"),
     rowwise_kernel<gated<erf_gelu>>("erf_gelu_mul", "gate", "up"),
 };

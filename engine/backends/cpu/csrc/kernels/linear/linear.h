@@ -67,9 +67,9 @@ inline void linear(const KernelContext& context, Rows out, Rows x, const Weight&
 }
 
 inline void gelu_linear(const KernelContext& context, Rows out, Rows x, const Weight& weight,
-                        const float* bias) {
+                        const float* bias, Gelu form) {
   with_method(weight, x.count, [&]<class Method>(Method) {
-    run_linear<Method>(context, {out, x, weight, bias, {}, Gate::kNone, true});
+    run_linear<Method>(context, {out, x, weight, bias, {}, Gate::kNone, form});
   });
 }
 

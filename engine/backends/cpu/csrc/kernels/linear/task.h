@@ -15,7 +15,7 @@ struct Linear {
   Rows residual;
   // If set, `out` has half of the weight's outputs: the activated first half times the second.
   Gate gate = Gate::kNone;
-  bool gelu = false;  // whether the sums go through erf_gelu. Then there is no gate
+  Gelu gelu = Gelu::kNone;  // that the sums go through. Then there is no gate
 
   // A gated strip is a panel of each half, so that a task has both factors.
   long strip_columns() const { return gate == Gate::kNone ? kStripColumns : kPanelColumns; }
@@ -48,15 +48,18 @@ void write_gated(const Linear& op, Strip<Line> sums, Range rows, long column) {
   }
 }
 
+INLINE F32 apply_gelu(Gelu form, F32 x) {
+  return form == Gelu::kErf ? erf_gelu(x) : form == Gelu::kTanh ? gelu(x) : x;
+}
+
 // A strip that lies wholly within the outputs.
-template <bool gelu>
+template <Gelu form>
 INLINE void write_whole(const Linear& op, Strip<Line> sums, Range rows, long column) {
   const Rows out = op.out.part(rows), residuals = op.residual.part(rows);
   UNROLL for (int i = 0; i < kStripColumns; i += kLanes) {
     const F32 bias = op.bias ? load(op.bias + column + i) : F32{};
     for (long r = 0; r < out.count; r++) {
-      F32 sum = load(sums.at(r, i)) + bias;
-      if (gelu) sum = erf_gelu(sum);
+      F32 sum = apply_gelu(form, load(sums.at(r, i)) + bias);
       if (residuals.data) sum += load(residuals[r] + column + i);
       store(out[r] + column + i, sum);
     }
@@ -70,8 +73,9 @@ inline void write_out(const Linear& op, Strip<Line> sums, Range rows, long strip
   if (op.gate == Gate::kGelu) return write_gated<gelu>(op, sums, rows, first);
   const long width = std::min<long>(op.out.width - first, kStripColumns);
   if (width == kStripColumns) {
-    return op.gelu ? write_whole<true>(op, sums, rows, first)
-                   : write_whole<false>(op, sums, rows, first);
+    if (op.gelu == Gelu::kErf) return write_whole<Gelu::kErf>(op, sums, rows, first);
+    if (op.gelu == Gelu::kTanh) return write_whole<Gelu::kTanh>(op, sums, rows, first);
+    return write_whole<Gelu::kNone>(op, sums, rows, first);
   }
   const float* bias = op.bias ? op.bias + first : nullptr;
   const Rows out = op.out.part(rows), residuals = op.residual.part(rows);
@@ -81,7 +85,7 @@ inline void write_out(const Linear& op, Strip<Line> sums, Range rows, long strip
     for (long i = 0; i < width; i += kLanes) {
       F32 sum = load(sums.at(r, i));
       if (bias) sum += load(bias + i, width - i);
-      if (op.gelu) sum = erf_gelu(sum);
+      sum = apply_gelu(op.gelu, sum);
       if (residual) sum += load(residual + i, width - i);
       store(to + i, sum, width - i);
     }

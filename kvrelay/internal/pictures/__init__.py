@@ -1,0 +1,1 @@
+"""Pictures in prompts, as routers and prefill nodes both know them. Nothing here loads torch."""
