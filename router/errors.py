@@ -60,6 +60,20 @@ class TooLarge(InvalidRequest):
         super().__init__(message, code="body_too_large")
 
 
+class InvalidMedia(InvalidRequest):
+    """A picture or a recording that cannot be fetched or decoded."""
+
+    def __init__(self, message: str, *, param: str | None = None) -> None:
+        super().__init__(message, param=param, code="invalid_media")
+
+
+class MediaTooLarge(InvalidRequest):
+    http_status = 413
+
+    def __init__(self, message: str, *, param: str | None = None) -> None:
+        super().__init__(message, param=param, code="media_too_large")
+
+
 class UnsupportedEncoding(InvalidRequest):
     http_status = 415
 

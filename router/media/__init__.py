@@ -1,0 +1,1 @@
+"""Fetches, checks and decodes the pictures and recordings that clients send."""
