@@ -8,7 +8,13 @@ from typing import Literal
 
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.net.tls import Tls
-from kvrelay.internal.settings import CommonSettings, flag, parse_address, parse_secret
+from kvrelay.internal.settings import (
+    CommonSettings,
+    flag,
+    parse_address,
+    parse_host_or_address,
+    parse_secret,
+)
 from kvrelay.internal.units import parse_positive_seconds, parse_seconds, parse_size
 
 logger = logging.getLogger(__name__)
@@ -16,10 +22,13 @@ logger = logging.getLogger(__name__)
 # The flags of a process, as against those of each of its models.
 SHARED_BY_MODELS = frozenset(
     """host port grpc_port api_key ssl_certfile ssl_keyfile allowed_origins max_body_bytes
+    max_picture_bytes max_upload_bytes
     max_concurrent_requests node_metrics supervised drain_timeout mesh_token mesh_token_file
     mesh_tls_cert mesh_tls_key mesh_tls_ca log_level log_format otlp_traces_endpoint
     max_memory_bytes""".split()  # noqa: SIM905
 )
+
+_MOST_PICTURE_BYTES = 256 << 20  # they go to a node in one message
 
 Disaggregate = Literal["auto", "always", "never"]
 Policy = Literal["ttft", "round-robin", "least-requests"]
@@ -32,6 +41,19 @@ def parse_origin(text: str) -> str:
     if not match:
         raise ValueError("expected * or an origin, such as https://chat.example.com")
     return match[1]
+
+
+def parse_media_domain(text: str) -> str:
+    try:
+        return parse_host_or_address(text).lower()
+    except ValueError:
+        raise ValueError("expected an exact HOST or HOST:PORT, such as img.example.com") from None
+
+
+def parse_picture_bytes(text: str) -> int:
+    if (size := parse_size(text)) > _MOST_PICTURE_BYTES:
+        raise ValueError("expected at most 256MiB")
+    return size
 
 
 def parse_json(text: str) -> str:
@@ -80,6 +102,20 @@ class RouterSettings(CommonSettings):
         (), "An origin whose web pages may call the API (CORS), or *. Repeats.", parse=parse_origin
     )
     max_body_bytes: int = flag(16 << 20, "Largest request.", parse=parse_size)
+    max_picture_bytes: int = flag(
+        48 << 20,
+        "Most bytes of pictures in a request. A body may be larger by these, if a model takes any.",
+        parse=parse_picture_bytes,
+    )
+    allowed_media_domains: tuple[str, ...] = flag(
+        (),
+        "A HOST or HOST:PORT that pictures may be fetched from. Repeats. Default: only data: URLs.",
+        parse=parse_media_domain,
+    )
+    max_upload_bytes: int = flag(1 << 30, "Largest upload of a recording.", parse=parse_size)
+    max_audio_duration: float = flag(
+        36_000.0, "Longest recording, in seconds or such as 90m.", parse=parse_positive_seconds
+    )
     max_concurrent_requests: int = flag(4096, "Most requests that a router has open.", minimum=1)
     node_metrics: bool = flag(False, "Put the nodes' metrics in /metrics, too.")
     served_model_name: tuple[str, ...] = flag(

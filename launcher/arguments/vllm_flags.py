@@ -101,9 +101,9 @@ _IGNORED = {
         enable-tokenizer-info-endpoint enable-offline-docs allow-credentials fingerprint-mode=
         fingerprint-value= cohere-is-reasoning-model cohere-format=
         enable-flash-late-interaction""",
-    "only text is served, and a request with an image or audio is refused": """
+    "pictures follow the model's config. See --max-picture-bytes and --allowed-media-domains": """
         language-model-only=true limit-mm-per-prompt= allowed-local-media-path= media-io-kwargs=
-        allowed-media-domains= trust-request-mm-kwargs mm-processor-kwargs= mm-processor-cache-gb=
+        trust-request-mm-kwargs mm-processor-kwargs= mm-processor-cache-gb=
         mm-processor-cache-type= mm-processor-device= disable-mm-preprocessor-cache
         mm-hasher-algorithm= mm-shm-cache-max-object-size-mb= mm-shm-cache-buffer-name=
         mm-encoder-tp-mode= mm-encoder-attn-backend= mm-encoder-attn-dtype= mm-tensor-ipc=
@@ -133,7 +133,7 @@ _REFUSED = {
         default-mm-loras= qlora-adapter-name-or-path= enable-prompt-adapter prompt-adapters=""",
     "the model's files say whether it embeds or scores, and how it pools. --task overrules": """
         runner=auto|generate|pooling convert=auto|none pooler-config= override-pooler-config=""",
-    "only text is served, not images or audio": """
+    "pictures and sound are sent as files, and encoded on prefill nodes": """
         enable-prompt-embeds enable-mm-embeds mm-encoder-only
         ec-transfer-config= ec-events-config= ec-manager-config= diffusion-config=""",
     "the tokenizer and config.json always come from MODEL, in Hugging Face's format": """

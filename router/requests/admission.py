@@ -25,6 +25,8 @@ PIECE_BYTES = 64 << 10
 # many. A reply can be a hundred times the size of its request.
 _LARGEST_BODIES = 32
 _LARGEST_BODIES_IN_REPLIES = 8
+_LARGEST_UPLOADS = 4  # which are on disk, but for their start
+UPLOAD_MEMORY_BYTES = 1 << 20
 _CANDIDATES = 64  # for an eviction, which must stay cheap with thousands open
 
 
@@ -32,6 +34,7 @@ class Resource(StrEnum):
     PLACES = "requests"  # one for each choice
     BYTES = "large requests"  # of bodies and of replies
     REPLY_BYTES = "unread replies"
+    UPLOAD_BYTES = "large uploads"
 
 
 @dataclass
@@ -46,11 +49,13 @@ class Admission:
     def __init__(self, settings: RouterSettings, clock: awake.Clock) -> None:
         self.clock = clock
         self.max_body_bytes = settings.max_body_bytes
+        self.max_upload_bytes = settings.max_upload_bytes
         self.max_reply_bytes = _LARGEST_BODIES_IN_REPLIES * settings.max_body_bytes
         self.waiting_for_client: dict[Ticket, float] = {}  # since when, oldest first
         self._limits = {
             Resource.PLACES: settings.max_concurrent_requests,
             Resource.BYTES: _LARGEST_BODIES * settings.max_body_bytes,
+            Resource.UPLOAD_BYTES: _LARGEST_UPLOADS * settings.max_upload_bytes,
         }
         self._held: Counter[Resource] = Counter()
         self._accounts: dict[str, _Account] = {}
@@ -59,9 +64,10 @@ class Admission:
     def open_requests(self) -> int:
         return self._held[Resource.PLACES]
 
-    def check_size(self, size: int) -> None:
-        if size > self.max_body_bytes:
-            raise TooLarge(self.max_body_bytes)
+    def check_size(self, size: int, *, upload: bool = False) -> None:
+        limit = self.max_upload_bytes if upload else self.max_body_bytes
+        if size > limit:
+            raise TooLarge(limit)
 
     @contextmanager
     def admit(self, arrival: Arrival) -> Iterator["Ticket"]:
@@ -153,6 +159,7 @@ class Ticket:
     def __init__(self, admission: Admission, arrival: Arrival) -> None:
         self.arrival = arrival
         self.key = arrival.api_key
+        self.max_upload_bytes = admission.max_upload_bytes
         self.held: Counter[Resource] = Counter()
         self.eviction: ApiError | None = None
         self.resources = ExitStack()  # released when the request ends
@@ -201,6 +208,15 @@ class Ticket:
         self._body_bytes += size
         self._admission.check_size(self._body_bytes)
         self._admission.take(self, Resource.BYTES, size)
+
+    def add_upload_bytes(self, size: int) -> None:
+        """Counts more of a body that has a recording, of which only the start is in memory."""
+        in_memory = min(size, UPLOAD_MEMORY_BYTES - self._body_bytes)
+        self._body_bytes += size
+        self._admission.check_size(self._body_bytes, upload=True)
+        self._admission.take(self, Resource.UPLOAD_BYTES, size)
+        if in_memory > 0:
+            self.add_derived_bytes(in_memory)
 
     def add_derived_bytes(self, size: int) -> None:
         """Counts what the body has grown into. Any one request finds room on an idle router."""

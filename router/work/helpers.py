@@ -14,10 +14,10 @@ import signal
 import socket
 import threading
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, suppress
 from io import BufferedRWPair
-from typing import Generic, NoReturn, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 from kvrelay.internal.errors import SetupError
 from router.errors import ApiError
@@ -48,7 +48,10 @@ class ForkServer:
 
 
 class HelperCall(Generic[T]):
-    """One call of `function(models)`. The function and its result must pickle."""
+    """One call of `function(models)`. The function and its result must pickle.
+
+    If the result is a generator, `items` reads it, and the helper runs one item ahead.
+    """
 
     def __init__(
         self, server: ForkServer, function: Callable[[Models], T], *, forks: bool = True
@@ -63,16 +66,22 @@ class HelperCall(Generic[T]):
 
     def result(self) -> T:
         """Blocks until the helper has ended. Pickle reads 64 KiB at a time, and frees the GIL."""
+        with closing(self.items()) as items:
+            result: T = next(items)
+            return result
+
+    def items(self) -> Generator[Any, None, None]:
+        """Yields what the helper sends, and blocks while it works on the next."""
         try:
             with self._socket, self._socket.makefile("rwb") as stream:
                 pickle.dump(self._function, stream)
                 stream.flush()
-                outcome: T | Exception = pickle.load(stream)
+                while not isinstance(item := pickle.load(stream), Exception):
+                    yield item
         except (EOFError, OSError, pickle.UnpicklingError) as error:
             raise HelperFailed("The helper ended without a result.") from error
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
+        if not isinstance(item, StopIteration):
+            raise item
 
     def stop(self) -> None:
         """Makes the helper exit, and so `result` fail."""
@@ -110,14 +119,23 @@ def _answer(call: socket.socket, models: Models) -> None:
 
 
 def _reply(stream: BufferedRWPair, function: Callable[[Models], object], models: Models) -> None:
+    for outcome in _outcomes(function, models):
+        pickle.dump(outcome, stream)
+        stream.flush()
+
+
+def _outcomes(function: Callable[[Models], object], models: Models) -> Iterator[object]:
+    """Yields the result, or a generator's items and then StopIteration. An error is the last."""
     try:
-        outcome = function(models)
+        result = function(models)
+        if isinstance(result, Generator):
+            yield from result
+            result = StopIteration()
+        yield result
     except (ApiError, SetupError) as error:
-        outcome = error
+        yield error
     except Exception:
-        outcome = HelperFailed(traceback.format_exc())
-    pickle.dump(outcome, stream)
-    stream.flush()
+        yield HelperFailed(traceback.format_exc())
 
 
 def _run_and_exit(function: Callable[[], object]) -> NoReturn:

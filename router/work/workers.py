@@ -2,8 +2,9 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncGenerator, Callable, Collection, Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from typing import TypeVar
 
@@ -45,6 +46,36 @@ class Lane:
         finally:
             call.stop()
 
+    async def stream(
+        self,
+        key: str,
+        server: ForkServer | None,
+        function: Callable[[Models], Generator[T, None, None]],
+    ) -> AsyncGenerator[T, None]:
+        """Yields the items of a generator that runs in a process, and keeps a seat until its end.
+
+        Without a server it runs in threads, and gets no models. No item may be None.
+        """
+        await self._turns.acquire(key)
+        with ExitStack() as cleanup:
+            cleanup.callback(self._turns.release, key)
+            if server:
+                call = HelperCall(server, function)
+                cleanup.callback(call.stop)
+                items = call.items()
+            else:
+                items = function({})
+            while True:
+                step: Future[T | None] = self._threads.submit(next, items, None)
+                try:
+                    item = await asyncio.wrap_future(step)
+                    if item is None:
+                        return
+                    yield item
+                except BaseException:  # a generator cannot be closed while a thread is in it
+                    step.add_done_callback(lambda _: items.close())
+                    raise
+
     async def _run_in_turn(self, key: str, function: Callable[[], T]) -> T:
         """Runs the function, and ends the turn when it returns, even if nobody waits any more."""
 
@@ -73,6 +104,7 @@ class Workers:
         self._small = Lane("small", 4)
         self._medium = Lane("medium", 4)
         self._large = Lane("large", 2)
+        self._recordings = Lane("recording", 16)  # most wait for the nodes to take their next piece
         self.grammars = Lane("grammar", 3)  # a small one too can take seconds, without the GIL
         self.replies = Lane("reply", 2)  # with logprobs, or with the prompt in them
 
@@ -85,6 +117,18 @@ class Workers:
     ) -> T:
         """Returns `function(model)`, which reads a request of `size` bytes."""
         return await self._run(key, size, partial(_on_model, model_key, function))
+
+    def stream(
+        self, key: str, generate: Callable[[], Generator[T, None, None]]
+    ) -> AsyncGenerator[T, None]:
+        """Yields the items of `generate()`, which decodes a recording in a helper of its own.
+
+        The function and its items must pickle. Closing the result ends the helper.
+        """
+        function = partial(_without_model, generate)
+        if self._fork_server:
+            function = partial(_off_cpus, self._streaming_cpus(), function)
+        return self._recordings.stream(key, self._fork_server, function)
 
     def add(self, model_key: str, model: Model) -> None:
         """Takes a model that the fork server has already."""

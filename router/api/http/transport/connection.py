@@ -27,6 +27,7 @@ class Connection:
 
     def __init__(self, request: Request, send: Send) -> None:
         self.ticket: Ticket = request.state.ticket
+        self.headers = request.headers
         self.has_started = False
         self.open_writes = 0  # one that was cut short stays open
         self._request = request
@@ -34,21 +35,24 @@ class Connection:
 
     async def read_body(self, max_bytes: int) -> bytes:
         """Returns the body, decompressed. Raises ClientDisconnect if it is cut short."""
-        encodings = self._request.headers.get("content-encoding", "").lower().replace(",", " ")
-        if not _OTHER_ENCODINGS.isdisjoint(encodings.split()):
-            error = UnsupportedEncoding("The Content-Encoding should be gzip, deflate or none.")
-            error.headers["accept-encoding"] = "gzip, deflate"
-            raise error
-        chunks = self._chunks()
-        if not _ZLIB_ENCODINGS.isdisjoint(encodings.split()):
-            chunks = _inflate(chunks, max_bytes)
         body = bytearray()
-        async with aclosing(chunks):
+        async with aclosing(self.body_chunks(max_bytes)) as chunks:
             async for chunk in chunks:
                 self.ticket.add_body_bytes(len(chunk))
                 body += chunk
         self.ticket.end_wait()
         return bytes(body)
+
+    def body_chunks(self, max_bytes: int) -> AsyncGenerator[bytes, None]:
+        """Returns the body as it comes, decompressed. The caller counts it in the budget."""
+        encodings = self.headers.get("content-encoding", "").lower().replace(",", " ")
+        if not _OTHER_ENCODINGS.isdisjoint(encodings.split()):
+            error = UnsupportedEncoding("The Content-Encoding should be gzip, deflate or none.")
+            error.headers["accept-encoding"] = "gzip, deflate"
+            raise error
+        if _ZLIB_ENCODINGS.isdisjoint(encodings.split()):
+            return self._chunks()
+        return _inflate(self._chunks(), max_bytes)
 
     async def until_disconnect(self, work: Coroutine[Any, Any, None]) -> None:
         """Does the work, and cancels it if the client leaves. The body must have been read."""

@@ -10,6 +10,7 @@ from router.service import Service
 from router.telemetry.report import report_refusal
 
 _OPEN_PATHS = ("/health", "/live", "/metrics", "/docs", "/openapi.json")
+UPLOAD_PATHS = ("/v1/audio/transcriptions", "/v1/audio/translations")
 
 
 class Guard:
@@ -35,7 +36,8 @@ class Guard:
             await self._app(scope, receive, send)
             return
         # int() refuses thousands of digits, even zeros.
-        service.admission.check_size(int(headers.get("content-length", "").lstrip("0") or 0))
+        size = int(headers.get("content-length", "").lstrip("0") or 0)
+        service.admission.check_size(size, upload=scope["path"] in UPLOAD_PATHS)
         with service.admit(Arrival.with_headers(headers)) as ticket:
             scope["state"]["ticket"] = ticket
             await self._app(scope, receive, send)
