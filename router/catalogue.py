@@ -78,6 +78,10 @@ class Catalogue:
         """Returns each deployment that has a name, by its first one."""
         return {name: each for name, each in self.by_name().items() if name == each.model.name}
 
+    def picture_models(self) -> list[str]:
+        """Returns the names of the models that take pictures."""
+        return [name for name, each in self.by_model_name().items() if each.model.pictures]
+
     def find(self, name: str, task: Task | None) -> Deployment:
         """Returns the named deployment, or without a name the first that can do the task.
 
@@ -171,7 +175,7 @@ class Catalogue:
         registry = Registry(model.fingerprint, listing.settings, self._pool.clock)
         self._workers.add(listing.key, model)
         metrics = Metrics(model.name, self._metrics)
-        return Deployment(listing, model, registry, metrics, self._workers)
+        return Deployment(listing, model, registry, metrics, self._workers, self.picture_models)
 
     def _wake_waiters(self) -> None:
         self._changed.set()

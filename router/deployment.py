@@ -10,7 +10,10 @@ from typing import TypeVar
 from router.answers.encoding import Encoding
 from router.answers.generation import Choice, Generation
 from router.answers.output import OutputProcessor
+from router.errors import PicturesNotTaken
 from router.lineup import Listing, ModelState
+from router.media.downloads import Downloads
+from router.media.pictures import PictureReader, PicturesPending
 from router.mesh.dispatch.dispatch import Dispatch
 from router.mesh.dispatch.encode import EncodeDispatch, Rows
 from router.mesh.dispatch.route_finder import RouteFinder
@@ -37,8 +40,15 @@ class Deployment:
     """A request stays with the deployment on which it began, whatever becomes of the name."""
 
     def __init__(
-        self, listing: Listing, model: Model, registry: Registry, metrics: Metrics, workers: Workers
+        self,
+        listing: Listing,
+        model: Model,
+        registry: Registry,
+        metrics: Metrics,
+        workers: Workers,
+        picture_models: Callable[[], list[str]],
     ) -> None:
+        """`picture_models` names the router's models that take pictures."""
         self.listing = listing
         self.model = model
         self.registry = registry
@@ -50,6 +60,7 @@ class Deployment:
         self.last_used = 0.0  # by time.monotonic()
         settings = listing.settings
         self._settings = settings
+        self._picture_models = picture_models
         rules = Rules(
             settings.disaggregate,
             settings.policy,
@@ -90,9 +101,30 @@ class Deployment:
         """Returns `function(model)`, which reads a request of `size` bytes, and must pickle."""
         return await self.workers.run_on_model(ticket.key, size, self.listing.key, function)
 
-    async def compute(self, ticket: Ticket, size: int, write: Callable[[Model], bytes]) -> bytes:
-        """Returns the reply to a request that needs no node. `write` must pickle."""
-        reply = await self.run(ticket, size, write)
+    async def run_with_pictures(self, ticket: Ticket, size: int, function: Callable[..., T]) -> T:
+        """Returns `function(model, pictures=reader)`, for a request that may have pictures.
+
+        It runs twice if they must first be fetched, or if so small a request is read in a thread.
+        """
+        max_bytes = ticket.max_picture_bytes
+        reader = PictureReader(max_bytes, downloads={} if size >= HELPER_BYTES else None)
+        try:
+            return await self.run(ticket, size, partial(function, pictures=reader))
+        except PicturesNotTaken as error:
+            able = " or ".join(map(repr, self._picture_models()))
+            advice = f"Use {able}." if able else "No model here takes any."
+            raise PicturesNotTaken(f"{error} {advice}", param=error.param) from None
+        except PicturesPending as pending:
+            urls = pending.urls
+        domains = self._settings.allowed_media_domains
+        files = await Downloads(domains, max_bytes, ticket.add_derived_bytes).fetch(urls)
+        size = max(size + sum(map(len, files.values())), HELPER_BYTES)
+        reader = PictureReader(max_bytes, files)
+        return await self.run(ticket, size, partial(function, pictures=reader))
+
+    async def compute(self, ticket: Ticket, size: int, write: Callable[..., bytes]) -> bytes:
+        """Returns the reply to a request that needs no node. `write` is run with pictures."""
+        reply = await self.run_with_pictures(ticket, size, write)
         ticket.check_reply(len(reply))
         return reply
 
@@ -109,7 +141,7 @@ class Deployment:
             max_choices=min(MAX_CHOICES, self._settings.max_concurrent_requests),
             large=size >= HELPER_BYTES,
         )
-        prepared = await self.run(ticket, size, job)
+        prepared = await self.run_with_pictures(ticket, size, job)
         if prepared.lacks_grammar:
             compile_grammar = partial(with_grammar, self.model, prepared)
             prepared = await self.workers.grammars.run(ticket.key, compile_grammar)

@@ -67,6 +67,11 @@ class InvalidMedia(InvalidRequest):
         super().__init__(message, param=param, code="invalid_media")
 
 
+class PicturesNotTaken(InvalidRequest):
+    def __init__(self, message: str, *, param: str | None) -> None:
+        super().__init__(message, param=param, code="model_not_supported")
+
+
 class MediaTooLarge(InvalidRequest):
     http_status = 413
 

@@ -134,9 +134,10 @@ async def _serve_grpc(
         async for can_serve in service.serving_changes():
             await server.set_serving(can_serve)
 
+    largest = service.admission.max_body_bytes
     services = {SERVICE_NAME: InferenceService(service).add_to}
     async with rpc.run_server(
-        settings.host, settings.grpc_port, services, service.keys, tls, settings.max_body_bytes
+        settings.host, settings.grpc_port, services, service.keys, tls, largest
     ) as server:
         reporter = asyncio.create_task(report_health())
         try:

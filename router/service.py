@@ -40,6 +40,7 @@ class Service:
         self.keys = AcceptedKeys(settings.api_key, "The API key is missing or wrong.")
         self.catalogue = Catalogue(self.pool, self.metrics, self.workers)
         self.catalogue.serve(models)
+        self._fit_admission()
         self.metrics.watch(self.catalogue.by_model_name)
         self._draining = False
 
@@ -64,6 +65,7 @@ class Service:
     async def update(self, lineup: Lineup) -> None:
         """Takes new models, nodes and keys. If it raises SetupError, nothing has changed."""
         await self.catalogue.update(lineup.listings)
+        self._fit_admission()
         self.keys.replace(lineup.settings.api_key)
 
     def check_serving(self) -> None:
@@ -93,6 +95,10 @@ class Service:
         self.begin_drain()
         self.catalogue.close()
         await self.pool.close()
+
+    def _fit_admission(self) -> None:
+        if self.catalogue.picture_models():
+            self.admission.allow_pictures()
 
     def _can_serve(self) -> bool:
         return any(each.state in IN_SERVICE for each in self.catalogue)

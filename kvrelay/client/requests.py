@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence, Set
+from pathlib import Path
 from typing import Any, TypeAlias, TypedDict
 
 from kvrelay.v1 import inference_pb2 as pb
@@ -184,7 +185,23 @@ def _message(message: Message) -> pb.ChatMessage:
         )
     names = ("role", "content", "reasoning", "tool_call_id")
     fields = {name: message[name] for name in names if name in message}
+    if not isinstance(fields.get("content") or "", str):
+        fields["parts"] = map(_part, fields.pop("content"))
     return pb.ChatMessage(**fields, tool_calls=map(_call, message.get("tool_calls") or ()))
+
+
+def _part(part: object) -> pb.ContentPart:
+    """Takes a part as in OpenAI's API, or a plain text, or a picture's bytes or path."""
+    match part:
+        case str(text) | {"type": "text", "text": str(text)}:
+            return pb.ContentPart(text=text)
+        case {"type": "image_url", "image_url": str(url) | {"url": str(url)}}:
+            return pb.ContentPart(image_url=url)
+        case bytes():
+            return pb.ContentPart(image=part)
+        case Path():
+            return pb.ContentPart(image=part.read_bytes())
+    raise TypeError("A content part is a text, an image_url, or a picture's bytes or Path.")
 
 
 def _call(call: Json) -> pb.ToolCall:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from router.errors import InvalidRequest
+from router.errors import InvalidRequest, PicturesNotTaken
+from router.media.pictures import PictureReader
 from router.model.preprocessing import checked_grammar, validate
 from router.model.served_model import Model
 from router.requests.chat import Chat
@@ -32,13 +33,21 @@ class Prepared:
 
 
 def prepare(
-    model: Model, *, read: Reader, arrival: Arrival, limit: int, max_choices: int, large: bool
+    model: Model,
+    *,
+    read: Reader,
+    pictures: PictureReader,
+    arrival: Arrival,
+    limit: int,
+    max_choices: int,
+    large: bool,
 ) -> Prepared:
     """Parses, checks and tokenises a request. A `large` one has its grammar compiled here too."""
     options, prompts = read()
     model.check_name(options.model)
     if len(prompts) * options.n > max_choices:
         raise InvalidRequest(f"Prompts times n must be at most {max_choices}.", param="n")
+    prompts = [with_pictures(model, each, pictures) for each in prompts]
     kept = _without_prompt(options)
     requests = [validate(model, arrival, each, kept, limit) for each in prompts]
     if large:  # a list takes ten times the memory, for as long as the request is open
@@ -48,6 +57,18 @@ def prepare(
     constrained = bool(options.structured_outputs or (tools and tools.enforced))
     prepared = Prepared(requests, chat, lacks_grammar=constrained)
     return with_grammar(model, prepared) if constrained and large else prepared
+
+
+def with_pictures(model: Model, prompt: Prompt, reader: PictureReader) -> Prompt:
+    """Returns the prompt with its pictures checked. For a model that takes none, they are notes."""
+    if not isinstance(prompt, Chat) or not (sources := prompt.picture_sources()):
+        return prompt
+    if model.pictures:
+        return prompt.with_pictures(reader.read(sources))
+    if refused := next((each for each in sources if each.refusable), None):
+        message = f"Pictures ({refused.kind}) are not supported by the model {model.name!r}."
+        raise PicturesNotTaken(message, param=refused.param)
+    return prompt
 
 
 def with_grammar(model: Model, prepared: Prepared) -> Prepared:

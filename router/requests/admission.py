@@ -25,6 +25,7 @@ PIECE_BYTES = 64 << 10
 # many. A reply can be a hundred times the size of its request.
 _LARGEST_BODIES = 32
 _LARGEST_BODIES_IN_REPLIES = 8
+_LARGEST_SETS_OF_PICTURES = 8  # on top of those
 _LARGEST_UPLOADS = 4  # which are on disk, but for their start
 UPLOAD_MEMORY_BYTES = 1 << 20
 _CANDIDATES = 64  # for an eviction, which must stay cheap with thousands open
@@ -49,6 +50,7 @@ class Admission:
     def __init__(self, settings: RouterSettings, clock: awake.Clock) -> None:
         self.clock = clock
         self.max_body_bytes = settings.max_body_bytes
+        self.max_picture_bytes = settings.max_picture_bytes
         self.max_upload_bytes = settings.max_upload_bytes
         self.max_reply_bytes = _LARGEST_BODIES_IN_REPLIES * settings.max_body_bytes
         self.waiting_for_client: dict[Ticket, float] = {}  # since when, oldest first
@@ -59,10 +61,19 @@ class Admission:
         }
         self._held: Counter[Resource] = Counter()
         self._accounts: dict[str, _Account] = {}
+        self._allows_pictures = False
 
     @property
     def open_requests(self) -> int:
         return self._held[Resource.PLACES]
+
+    def allow_pictures(self) -> None:
+        """Makes room for pictures in base64, from now on, in a body and in the budget."""
+        if not self._allows_pictures:
+            self._allows_pictures = True
+            room = self.max_picture_bytes * 4 // 3
+            self.max_body_bytes += room
+            self._limits[Resource.BYTES] += _LARGEST_SETS_OF_PICTURES * room
 
     def check_size(self, size: int, *, upload: bool = False) -> None:
         limit = self.max_upload_bytes if upload else self.max_body_bytes
@@ -159,6 +170,7 @@ class Ticket:
     def __init__(self, admission: Admission, arrival: Arrival) -> None:
         self.arrival = arrival
         self.key = arrival.api_key
+        self.max_picture_bytes = admission.max_picture_bytes
         self.max_upload_bytes = admission.max_upload_bytes
         self.held: Counter[Resource] = Counter()
         self.eviction: ApiError | None = None

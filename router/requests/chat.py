@@ -1,11 +1,16 @@
 """A chat as every front gives it, in OpenAI's terms, which are also those of chat templates."""
 
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import Any, Literal, Self
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import ConfigDict, Field, SkipValidation, field_validator, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
+from kvrelay.internal.pictures.picture import Picture
 from router.errors import InvalidRequest
-from router.requests.history import part_text, usable_messages
+from router.media.sources import PictureSource
+from router.requests.history import Part, joined_text, part_text, usable_messages
 from router.requests.json_body import read_json
 from router.requests.schema import FailFastList, Json, Schema
 from router.requests.tools import Tool, ToolUse
@@ -64,6 +69,19 @@ class Message(Schema):
     reasoning_content: str = ""
     tool_calls: FailFastList[ToolCall] = Field([])
     tool_call_id: str | None = None
+    # If it has pictures, its content in order: as it came, and then once they have been checked.
+    unread_parts: SkipJsonSchema[SkipValidation[Sequence[Any]]] = Field((), exclude=True)
+    parts: SkipJsonSchema[SkipValidation[Sequence[str | Picture]]] = Field((), exclude=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_pictures(cls, fields: Any) -> Any:
+        """Sets the last two fields, which no client can."""
+        if not isinstance(fields, dict):
+            return fields
+        content = fields.get("content")
+        has_pictures = isinstance(content, list) and PictureSource in map(type, content)
+        return fields | {"unread_parts": content if has_pictures else (), "parts": ()}
 
     @field_validator("role")
     @classmethod
@@ -73,7 +91,16 @@ class Message(Schema):
     @field_validator("content", mode="before", json_schema_input_type=str | list[Json])
     @classmethod
     def _join_parts(cls, content: Any) -> Any:
-        return "\n".join(map(_part_text, content)) if isinstance(content, list) else content
+        return joined_text(map(_as_part, content)) if isinstance(content, list) else content
+
+    def with_pictures(self, pictures: Iterator[Picture]) -> Self:
+        """Returns a copy in which each source has become the next of the pictures."""
+        parts: list[str | Picture] = []
+        for is_text, group in groupby(map(_as_part, self.unread_parts), _is_text):
+            run = list(group)
+            parts += [joined_text(run)] if is_text else [next(pictures) for _ in run]
+        content = "\n".join(part for part in parts if isinstance(part, str))
+        return self.model_copy(update={"content": content, "parts": parts, "unread_parts": ()})
 
     def for_template(self) -> Json:
         """Returns the message as a dict. An empty key is left out, since templates test for it."""
@@ -130,6 +157,16 @@ class Chat(Schema):
             )
         return self
 
+    def picture_sources(self) -> list[PictureSource]:
+        parts = (part for message in self.messages for part in message.unread_parts)
+        return [part for part in parts if isinstance(part, PictureSource)]
+
+    def with_pictures(self, pictures: Sequence[Picture]) -> Self:
+        """Returns a copy whose messages have `parts`, given a picture for each source."""
+        rest = iter(pictures)
+        messages = [m.with_pictures(rest) if m.unread_parts else m for m in self.messages]
+        return self.model_copy(update={"messages": messages})
+
     def tool_use(self) -> ToolUse | None:
         """Returns what the model may call in this answer, or None if it may call nothing."""
         choice = self.tool_choice
@@ -179,10 +216,16 @@ def read_arguments(text: str) -> Json:
         return {"unparsed_arguments": text}
 
 
-def _part_text(part: Any) -> str:
+def _is_text(part: Part) -> bool:
+    return isinstance(part, str)
+
+
+def _as_part(part: Any) -> Part:
+    if isinstance(part, PictureSource):
+        return part
     if (text := part_text(part)) is not None:
         return text
     match part:
         case {"type": str(kind)} if kind != "text":
-            raise ValueError(f"Only text parts are supported, and this one is {kind[:50]!r}")
+            raise ValueError(f"A part of the type {kind[:50]!r} is incomplete or not supported")
     raise ValueError('A content part should be {"type": "text", "text": "..."}')

@@ -3,10 +3,13 @@
 Only the newest turn's items may be refused, since its user can still change them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from router.media.sources import PictureSource, picture_url
 from router.requests.schema import Json
+
+Part = str | PictureSource  # of a message's content
 
 _INSTRUCTING_ROLES = ("system", "developer")
 
@@ -34,20 +37,34 @@ def part_text(part: Any) -> str | None:
     return None
 
 
+def picture_in(part: Any, param: str, *, refusable: bool) -> PictureSource | None:
+    """Returns a content part's picture, or None if it has none."""
+    url = picture_url(part)
+    return None if url is None else PictureSource(url, part["type"], param, refusable)
+
+
+def joined_text(parts: Iterable[Part]) -> str:
+    """Returns the parts as a model that takes no pictures reads them."""
+    return "\n".join(each if isinstance(each, str) else note_for(each.kind) for each in parts)
+
+
 def usable_messages(messages: list[Any]) -> list[Any]:
     """Returns OpenAI's chat messages with notes for odd parts, and older spellings made current."""
     newest = newest_turn(messages)
     return [
-        _usable(message, is_newest=index == newest) if isinstance(message, dict) else message
+        _usable(message, index, is_newest=index == newest) if isinstance(message, dict) else message
         for index, message in enumerate(messages)
     ]
 
 
-def _usable(message: Json, *, is_newest: bool) -> Json:
+def _usable(message: Json, index: int, *, is_newest: bool) -> Json:
     changes: Json = {}
     content = message.get("content")
-    if isinstance(content, list) and not (is_newest and message.get("role") == "user"):
-        changes["content"] = list(map(_part_or_note, content))
+    if isinstance(content, list):
+        param = f"messages.{index}.content"
+        refuses = is_newest and message.get("role") == "user"
+        parts = [picture_in(part, param, refusable=refuses) or part for part in content]
+        changes["content"] = parts if refuses else list(map(_part_or_note, parts))
     elif not content and isinstance(message.get("refusal"), str):
         changes["content"] = message["refusal"]
     if isinstance(calls := message.get("tool_calls"), list) and calls:

@@ -6,7 +6,9 @@ from kvrelay.v1 import inference_pb2 as pb
 from router.answers.delta import Delta
 from router.answers.generation import Generation
 from router.errors import InvalidRequest
+from router.media.sources import PictureSource
 from router.requests.chat import MAX_MESSAGES, MAX_TOOLS, Chat
+from router.requests.history import Part, newest_turn
 from router.requests.json_body import MAX_CONTAINERS, read_json
 from router.requests.options import Options
 from router.requests.request import Prompt
@@ -72,8 +74,13 @@ def usage(generation: Generation) -> pb.Usage:
 
 def _chat(conversation: pb.Conversation) -> Chat:
     _check_size(conversation)
+    newest = newest_turn([{"role": message.role} for message in conversation.messages])
+    messages = [
+        _message(message, index, is_newest=index == newest)
+        for index, message in enumerate(conversation.messages)
+    ]
     fields = set_fields(conversation) | {
-        "messages": [_message(message) for message in conversation.messages],
+        "messages": messages,
         "tools": [
             {"function": _with_json(set_fields(t), "parameters")} for t in conversation.tools
         ],
@@ -95,9 +102,23 @@ def _check_size(conversation: pb.Conversation) -> None:
         raise InvalidRequest(f"The messages have more than {MAX_CONTAINERS // 2} tool calls.")
 
 
-def _message(message: pb.ChatMessage) -> Json:
+def _message(message: pb.ChatMessage, index: int, *, is_newest: bool) -> Json:
     calls = [{"id": call.id, "function": set_fields(call)} for call in message.tool_calls]
-    return set_fields(message) | {"tool_calls": calls}
+    fields = set_fields(message) | {"tool_calls": calls}
+    if message.parts:
+        refusable = is_newest and message.role == "user"
+        parts = [_part(part, f"messages.{index}.parts", refusable) for part in message.parts]
+        fields["content"] = [message.content, *parts] if message.content else parts
+    return fields
+
+
+def _part(part: pb.ContentPart, param: str, refusable: bool) -> Part:
+    match kind := part.WhichOneof("part"):
+        case "text":
+            return part.text
+        case "image" | "image_url":
+            return PictureSource(getattr(part, kind), kind, param, refusable)
+    raise InvalidRequest(f"{param}: A part should have text, image or image_url.", param=param)
 
 
 def _with_json(fields: Json, name: str) -> Json:

@@ -24,6 +24,8 @@ from router.api.grpc.wire import parse
 from router.api.progress import stream_items
 from router.deployment import Deployment
 from router.errors import ApiError, drop_tracebacks
+from router.media.pictures import PictureReader
+from router.model.preparation import with_pictures
 from router.model.served_model import Model
 from router.requests.admission import PIECE_BYTES, Ticket
 from router.requests.encoding import EncodeOptions
@@ -88,7 +90,7 @@ class _Call:
         await self._context.send_initial_metadata(tuple(self.accepted.headers.items()))
         await self._write_whole(reply)
 
-    async def compute(self, write: Callable[[bytes, Model], bytes]) -> None:
+    async def compute(self, write: Callable[..., bytes]) -> None:
         async with self._ticket.evictable():
             deployment = await self._deployment(None)
             job = partial(write, self._raw)
@@ -190,15 +192,16 @@ def _read(request_type: _RequestType, raw: bytes) -> tuple[Options, Sequence[Pro
     return read_options(request), [read_prompt(request)]
 
 
-def _tokenize(raw: bytes, model: Model) -> bytes:
+def _tokenize(raw: bytes, model: Model, pictures: PictureReader) -> bytes:
     request = parse(pb.TokenizeRequest, raw)
     special = request.add_special_tokens if request.HasField("add_special_tokens") else None
     prompt = read_prompt(request)
     model.check_name(request.model)
+    prompt = with_pictures(model, prompt, pictures)
     return pb.TokenIds(ids=model.encode(prompt, None, special)).SerializeToString()
 
 
-def _detokenize(raw: bytes, model: Model) -> bytes:
+def _detokenize(raw: bytes, model: Model, pictures: PictureReader) -> bytes:
     request = parse(pb.DetokenizeRequest, raw)
     model.check_name(request.model)
     return pb.DetokenizeResponse(text=model.decode(request.token_ids)).SerializeToString()

@@ -3,6 +3,8 @@
 from pydantic_core import to_json
 
 from router.api.http.messages.body import MessagesBody
+from router.media.pictures import PictureReader
+from router.model.preparation import with_pictures
 from router.model.served_model import Model
 from router.requests.chat import Chat
 from router.requests.json_body import read_json
@@ -39,17 +41,21 @@ class DetokenizeBody(Schema):
     tokens: FailFastList[TokenId]
 
 
-def count_tokens(model: Model, *, raw: bytes, context_limit: int | None) -> bytes:
+def count_tokens(
+    model: Model, *, raw: bytes, pictures: PictureReader, context_limit: int | None
+) -> bytes:
     body = MessagesBody.read(raw)
     prompt = body.to_prompts()[0]
     model.check_name(body.model)
-    return to_json({"input_tokens": len(model.encode(prompt))})
+    return to_json({"input_tokens": len(model.encode(with_pictures(model, prompt, pictures)))})
 
 
-def tokenize(model: Model, *, raw: bytes, context_limit: int | None) -> bytes:
+def tokenize(
+    model: Model, *, raw: bytes, pictures: PictureReader, context_limit: int | None
+) -> bytes:
     body, prompt = TokenizeBody.read(raw)
     model.check_name(body.model)
-    token_ids = model.encode(prompt, None, body.add_special_tokens)
+    token_ids = model.encode(with_pictures(model, prompt, pictures), None, body.add_special_tokens)
     spellings = map(model.tokenizer.spelling, token_ids)
     reply = {
         "count": len(token_ids),
@@ -60,7 +66,9 @@ def tokenize(model: Model, *, raw: bytes, context_limit: int | None) -> bytes:
     return to_json(reply)
 
 
-def detokenize(model: Model, *, raw: bytes, context_limit: int | None) -> bytes:
+def detokenize(
+    model: Model, *, raw: bytes, pictures: PictureReader, context_limit: int | None
+) -> bytes:
     body = DetokenizeBody.parse(read_json(raw))
     model.check_name(body.model)
     return to_json({"prompt": model.decode(body.tokens)})

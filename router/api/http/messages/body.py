@@ -9,7 +9,7 @@ from router.api.http.base import unsupported
 from router.api.http.base.bodies import Body
 from router.errors import InvalidRequest
 from router.requests.chat import MAX_MESSAGES, Chat, thinking_switches
-from router.requests.history import note_for
+from router.requests.history import Part, joined_text, note_for, picture_in
 from router.requests.options import Stops
 from router.requests.request import Prompt
 from router.requests.schema import FailFastList, Json, Schema
@@ -105,22 +105,24 @@ class MessagesBody(Body):
         newest = max(spoken, default=None)
         param = "system"
         try:
-            texts = map(_text, [self.system] if isinstance(self.system, str) else self.system)
+            blocks = [self.system] if isinstance(self.system, str) else self.system
+            texts = (joined_text(_parts(block, param)) for block in blocks)
             if system := "\n".join(map(_without_billing, texts)).strip("\n"):
                 yield {"role": "system", "content": system}
             for index, turn in enumerate(self.messages):
                 param = f"messages.{index}.content"
-                yield from _messages_of(turn, refuses=index == newest and turn.role == "user")
+                refuses = index == newest and turn.role == "user"
+                yield from _messages_of(turn, param, refuses=refuses)
         except ValueError as error:
             raise InvalidRequest(f"{param}: {error}.", param=param) from error
 
 
-def _messages_of(turn: Turn, *, refuses: bool) -> Iterator[Json]:
+def _messages_of(turn: Turn, param: str, *, refuses: bool) -> Iterator[Json]:
     """Yields a turn as chat messages. Each tool result is one of its own, ahead of the rest.
 
     A block that the model cannot take becomes a note, unless the turn `refuses` it.
     """
-    texts = []
+    parts: list[Part] = []
     thoughts = []
     calls = []
     results = []
@@ -130,25 +132,24 @@ def _messages_of(turn: Turn, *, refuses: bool) -> Iterator[Json]:
     for block in turn.content:
         match block:
             case {"type": "tool_result", "tool_use_id": str(call_id)}:
-                content = _text(block.get("content") or "")
+                content = _parts(block.get("content") or "", param)
                 if block.get("is_error"):
-                    content = f"The tool failed: {content}"
+                    content = _as_failure(content)
                 results.append({"role": "tool", "tool_call_id": call_id, "content": content})
             case {"type": "tool_use", "id": str(call_id), "name": name, "input": arguments}:
                 calls.append({"id": call_id, "function": {"name": name, "arguments": arguments}})
             case {"type": "thinking", "thinking": str(thought)}:
                 thoughts.append(thought)
             case {"type": "mid_conv_system", "content": inner}:
-                notices.append({"role": "system", "content": _text(inner)})
+                notices.append({"role": "system", "content": _parts(inner, param)})
             case {"type": "redacted_thinking" | "fallback"}:
                 pass
             case _:
-                texts.append(_text(block, refuses=refuses))
+                parts += _parts(block, param, refuses=refuses)
     yield from results
-    if texts or calls or not (results or notices):
-        content = "\n".join(texts)
+    if parts or calls or not (results or notices):
         reasoning = "\n".join(thoughts)
-        yield {"role": turn.role, "content": content, "reasoning": reasoning, "tool_calls": calls}
+        yield {"role": turn.role, "content": parts, "reasoning": reasoning, "tool_calls": calls}
     yield from notices
 
 
@@ -156,8 +157,31 @@ def _without_billing(text: str) -> str:
     return text.partition("\n")[2] if text.startswith(_BILLING_HEADER) else text
 
 
-def _text(content: Any, *, refuses: bool = False) -> str:
+def _as_failure(parts: list[Part]) -> list[Part]:
+    if isinstance(parts[0], str):
+        return [f"The tool failed: {parts[0]}", *parts[1:]]
+    return ["The tool failed:", *parts]
+
+
+def _parts(content: Any, param: str, *, refuses: bool = False) -> list[Part]:
+    """Returns the content's texts and pictures, of which there is at least one."""
+    if picture := picture_in(content, param, refusable=refuses):
+        return [picture]
     match content:
+        case {"type": "document", "source": {"type": "text", "data": str(text)}}:
+            return [*_heading(content), text]
+        case {"type": "document", "source": {"type": "content", "content": inner}} | {
+            "type": "search_result",
+            "content": inner,
+        }:
+            return [*_heading(content), *_parts(inner, param, refuses=refuses)]
+        case list(blocks):
+            return [p for block in blocks for p in _parts(block, param, refuses=refuses)] or [""]
+    return [_text(content, refuses=refuses)]
+
+
+def _text(block: Any, *, refuses: bool) -> str:
+    match block:
         case str(text) | {"type": "text", "text": str(text)}:
             return text
         case {"type": "tool_reference", "tool_name": str(name)}:  # deferred tools are all offered
@@ -171,15 +195,6 @@ def _text(content: Any, *, refuses: bool = False) -> str:
             return f"You can no longer call {name}."
         case {"type": "compaction", "content": str(summary)}:
             return summary
-        case {"type": "document", "source": {"type": "text", "data": str(text)}}:
-            return _with_heading(content, text)
-        case {"type": "document", "source": {"type": "content", "content": inner}} | {
-            "type": "search_result",
-            "content": inner,
-        }:
-            return _with_heading(content, _text(inner, refuses=refuses))
-        case list(blocks):
-            return "\n".join(_text(block, refuses=refuses) for block in blocks)
         case {"type": str(kind)} if not refuses:
             return note_for(kind)
         case {"type": str(kind)}:
@@ -187,7 +202,7 @@ def _text(content: Any, *, refuses: bool = False) -> str:
     raise ValueError("Content should be a string or a list of blocks")
 
 
-def _with_heading(block: Json, text: str) -> str:
-    """Puts a document's or a search result's title, source and context ahead of its text."""
-    heading = [block.get(name) for name in ("title", "source", "context")]
-    return "\n".join([*(line for line in heading if isinstance(line, str)), text])
+def _heading(block: Json) -> list[str]:
+    """Returns a document's or a search result's title, source and context."""
+    lines = [block.get(name) for name in ("title", "source", "context")]
+    return [line for line in lines if isinstance(line, str)]

@@ -18,7 +18,7 @@ from router.api.http.responses.tools import (
 from router.errors import InvalidRequest
 from router.model.fitting import join_runs
 from router.requests.chat import Chat
-from router.requests.history import newest_turn, note_for
+from router.requests.history import Part, joined_text, newest_turn, note_for, picture_in
 from router.requests.options import TokenLimit
 from router.requests.request import Prompt
 from router.requests.schema import FailFastList, Json, Schema
@@ -92,11 +92,12 @@ class ResponsesBody(Body):
             yield {"role": "system", "content": self.instructions}
         newest = newest_turn(self.input)
         for index, item in enumerate(self.input):
+            param = f"input.{index}"
             try:
-                if message := _message(item, is_newest=index == newest):
+                if message := _message(item, param, is_newest=index == newest):
                     yield message
             except ValueError as error:
-                raise InvalidRequest(f"input.{index}: {error}.", param=f"input.{index}") from error
+                raise InvalidRequest(f"{param}: {error}.", param=param) from error
 
 
 def _tool_choice(choice: str | Json) -> str | Json:
@@ -109,15 +110,14 @@ def _tool_choice(choice: str | Json) -> str | Json:
     return choice
 
 
-def _message(item: Json, *, is_newest: bool) -> Json | None:
+def _message(item: Json, param: str, *, is_newest: bool) -> Json | None:
     """Returns an item as a chat message, or None if it has nothing for the model to read."""
     match {"type": "message"} | {name: value for name, value in item.items() if value is not None}:
         case {"type": "message", "role": str(role), "content": content}:
-            text = _text(content, refuses=is_newest and role == "user")
-            return {"role": "system" if role == "developer" else role, "content": text}
+            return _turn(role, _parts(content, param, refuses=is_newest and role == "user"))
         case {"type": "reasoning"}:
             thoughts = item.get("content") or item.get("summary") or ""
-            return {"role": "assistant", "reasoning": _text(thoughts)}
+            return {"role": "assistant", "reasoning": joined_text(_parts(thoughts, param))}
         case {"type": "function_call", "call_id": str()}:
             return _call(item, item.get("arguments"))
         case {"type": "custom_tool_call", "call_id": str(), "input": str(text)}:
@@ -127,19 +127,30 @@ def _message(item: Json, *, is_newest: bool) -> Json | None:
             "call_id": str(call_id),
             "output": output,
         }:
-            return {"role": "tool", "tool_call_id": call_id, "content": _text(output)}
+            return {"role": "tool", "tool_call_id": call_id, "content": _parts(output, param)}
         case {"type": "compaction"}:  # only its provider can decrypt it
             return {"role": "user", "content": "[Left out: the earlier part of this chat.]"}
         case {"type": str(kind)} if kind not in _KNOWN_ITEMS:
             if not is_newest or kind.endswith(("_call", "_output", "_tools")):
-                return _foreign_message(item, kind)
+                return _foreign_message(item, kind, param)
     raise ValueError(
         "An item should be a whole message, reasoning, or a tool's call or output, "
         f"and this one is {str(item.get('type', 'message'))[:50]!r}"
     )
 
 
-def _foreign_message(item: Json, kind: str) -> Json | None:
+def _turn(role: str, parts: list[Part]) -> Json:
+    """Returns a message. One of the assistant or the system is a text, to join its neighbours."""
+    if role == "assistant":
+        return {"role": role, "content": joined_text(parts)}
+    if role not in ("system", "developer"):
+        return {"role": role, "content": parts}
+    if all(isinstance(part, str) for part in parts):
+        return {"role": "system", "content": joined_text(parts)}
+    return {"role": "developer", "content": parts}  # with a picture, it stays apart
+
+
+def _foreign_message(item: Json, kind: str, param: str) -> Json | None:
     """Keeps what the model can use of another provider's item, such as a shell call."""
     match item:
         case {"call_id": str()} if kind.endswith("_call"):
@@ -149,10 +160,10 @@ def _foreign_message(item: Json, kind: str) -> Json | None:
             return {
                 "role": "tool",
                 "tool_call_id": call_id,
-                "content": _text(item.get("output") or ""),
+                "content": _parts(item.get("output") or "", param),
             }
         case {"content": str() | list() as content} | {"output": str() | list() as content}:
-            return {"role": "user", "content": _text(content)}
+            return {"role": "user", "content": _parts(content, param)}
     return None
 
 
@@ -161,17 +172,19 @@ def _call(item: Json, arguments: object) -> Json:
     return {"role": "assistant", "tool_calls": [{"id": item["call_id"], "function": function}]}
 
 
-def _text(content: Any, *, refuses: bool = False) -> str:
-    """Returns the content's text. Any other part becomes a note, unless it `refuses` those."""
+def _parts(content: Any, param: str, *, refuses: bool = False) -> list[Part]:
+    """Returns the content's texts and pictures. Any other part is a note, unless it `refuses`."""
+    if picture := picture_in(content, param, refusable=refuses):
+        return [picture]
     match content:
         case str(text) | {"text": str(text)} | {"refusal": str(text)}:
-            return text
-        case list(parts):
-            return "\n".join(_text(part, refuses=refuses) for part in parts)
+            return [text]
+        case list(items):
+            return [part for item in items for part in _parts(item, param, refuses=refuses)]
         case {"type": str(kind)} if not refuses:
-            return note_for(kind)
+            return [note_for(kind)]
         case dict() if not refuses:  # such as a shell's stdout and exit code
-            return json.dumps(content, ensure_ascii=False)
+            return [json.dumps(content, ensure_ascii=False)]
         case {"type": str(kind)}:
-            raise ValueError(f"Only text parts are supported, and this one is {kind[:50]!r}")
-    raise ValueError("Content should be a string or a list of text parts")
+            raise ValueError(f"A part of the type {kind[:50]!r} is incomplete or not supported")
+    raise ValueError("Content should be a string or a list of parts")
