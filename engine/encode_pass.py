@@ -12,6 +12,7 @@ from engine.full_pass import piece_rows, stage_pieces
 from engine.graph.backend import Backend, Capacity, Workspace
 from engine.graph.batch import Batch, Entry, SamplingParams
 from engine.graph.plan import StageKind
+from engine.graph.program import Program
 from engine.models.encoders.encoder import Encoder
 from kvrelay.internal.checkpoint.task import Pooling
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
@@ -41,10 +42,7 @@ class EncodePasses:
         self._threads = threads
         # A larger batch is no faster. One input may be longer, and is then a batch by itself.
         self.batch_tokens = _BATCH_TILES * piece_rows(threads)
-        program = backend.program
-        self._no_cache = torch.empty(
-            (1, 1, program.kv_heads, 2, BLOCK_TOKENS, program.head_dim), dtype=dtype
-        )
+        self._no_cache = no_cache(backend.program, dtype)
         self._idle: list[Workspace] = []
 
     def run(self, inputs: Sequence[EncoderInput]) -> Iterator[Outputs | None]:
@@ -56,7 +54,7 @@ class EncodePasses:
         workspace = self._idle.pop() if is_usual and self._idle else self._workspace(len(batch))
         try:
             self._load(workspace, batch, inputs)
-            yield from self._run_stages(workspace, batch)
+            yield from run_uncached(self._backend, workspace, batch, self._threads)
             yield workspace.view(self._backend.program.output)[: len(inputs)].numpy().copy()
         finally:
             if is_usual and len(self._idle) < _IDLE_WORKSPACES:
@@ -82,20 +80,30 @@ class EncodePasses:
             workspace.view(value).numpy()[: len(batch), 0] = ids
         workspace.load(batch, self._no_cache)
 
-    def _run_stages(self, workspace: Workspace, batch: Batch) -> Iterator[None]:
-        program = self._backend.program
-        *stages, pooled = self._backend.plan.stages
-        all_heads = range(program.kv_heads)
-        longest = int(np.diff(batch.starts).max())
-        tiles = [(rows, all_heads) for rows in _even_cuts(len(batch), piece_rows(self._threads))]
-        for stage in stages:
-            pieces = tiles
-            if stage.kind is StageKind.ATTENTION:
-                pieces = stage_pieces(stage, len(batch), longest, program, self._threads)
-            for rows, heads in pieces:
-                workspace.run(stage.ops, rows, heads)
-                yield
-        workspace.run(pooled.ops, range(len(batch)), all_heads)
+
+def no_cache(program: Program, dtype: torch.dtype) -> torch.Tensor:
+    """Returns the KV cache of a program that keeps none. It gives the heads' shape and type."""
+    return torch.empty((1, 1, program.kv_heads, 2, BLOCK_TOKENS, program.head_dim), dtype=dtype)
+
+
+def run_uncached(
+    backend: Backend, workspace: Workspace, batch: Batch, threads: int
+) -> Iterator[None]:
+    """Runs such a program over the batch that is loaded. It yields after each piece of its rows."""
+    program = backend.program
+    all_heads = range(program.kv_heads)
+    longest = int(np.diff(batch.starts).max())
+    tiles = [(rows, all_heads) for rows in _even_cuts(len(batch), piece_rows(threads))]
+    for stage in backend.plan.stages:
+        if stage.kind is StageKind.SAMPLES:
+            workspace.run(stage.ops, range(len(batch)), all_heads)
+            continue
+        pieces = tiles
+        if stage.kind is StageKind.ATTENTION:
+            pieces = stage_pieces(stage, len(batch), longest, program, threads)
+        for rows, heads in pieces:
+            workspace.run(stage.ops, rows, heads)
+            yield
 
 
 def _even_cuts(count: int, most: int) -> list[range]:

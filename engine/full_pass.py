@@ -1,11 +1,11 @@
 """Takes a whole prompt through one layer before the next, a short piece of work at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
-from engine.graph.backend import Backend, Capacity
+from engine.graph.backend import Backend, Capacity, Workspace
 from engine.graph.batch import BASE_MODEL, Batch, Entry
 from engine.graph.cache_layout import StateSlots
 from engine.graph.plan import Stage, StageKind
@@ -39,16 +39,21 @@ def full_pass(
     *,
     states: Tensor | None = None,
     state_slots: StateSlots | None = None,
+    fill_inputs: Callable[[Workspace], None] | None = None,
 ) -> Iterator[Progress]:
     """Adds `tokens` to a slot of the static cache, which holds the `first` before them.
 
-    It owns its activations, so it can rest at any yield.
+    It owns its activations, so it can rest at any yield. A program that takes pictures' features
+    needs `fill_inputs`, even for a prompt of text alone.
     """
     count = len(tokens)
     program = backend.program
     workspace = backend.workspace(
         Capacity(count, min(count, piece_rows(threads)), sequences=1, samples=0)
     )
+    if program.inputs:
+        assert fill_inputs, "the program has inputs"
+        fill_inputs(workspace)
     entry = Entry(tokens, first, [slot], state=state_slots, adapter=adapter)
     workspace.load(Batch([entry], states=states), kv)
     # The last layer's KV is all that is wanted of it.

@@ -81,6 +81,11 @@ class EngineSettings(CommonSettings):
         """Whether the node's KV cache is int8. A prefill node's never is."""
         return False
 
+    @property
+    def wants_tower(self) -> bool:
+        """Whether the node is to load its model's vision tower. A decode node never is."""
+        return False
+
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceSettings(EngineSettings):

@@ -98,6 +98,10 @@ class Speedometer:
         scale = self._recovery() / self._cores()
         return Cost(terms.fixed * scale, terms.linear * scale, terms.squared * scale)
 
+    def core_cost(self) -> Cost:
+        """Returns the estimate in core-seconds, as of the last timing."""
+        return self._latest[0]
+
     def observe(self, spans: Sequence[tuple[int, int]], core_seconds: float) -> None:
         """Updates the estimate with one timing. `spans` are the [begin, end) of its positions."""
         recovery = self._recovery()

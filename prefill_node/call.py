@@ -11,6 +11,7 @@ from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, Keys
 from kvrelay.v1.node_pb2 import NodeCounters
 from kvrelay.v1.prefill_pb2 import Commit, PrefillRequest
 from prefill_node.chain import Upstream
+from prefill_node.pictures import BadPictureError
 from prefill_node.runner import Pass, PassReport, PassRunner
 
 PAUSE_SECONDS = 30.0  # for which a pass without a caller is kept
@@ -68,6 +69,8 @@ class Call:
             stored_end=stored_end,
             on_report=on_report,
             adapter=request.adapter,
+            pictures=request.pictures,
+            cache_salt=request.cache_salt,
         )
         self._submit(partial(self._add, runner))
 
@@ -162,6 +165,8 @@ class Call:
         while True:
             if self._fetch and self._fetch.done():
                 self._fetch.result()  # raises its error
+            if self._report.failure:
+                raise BadPictureError(self._report.failure)
             if condition():
                 return
             await self._changed.wait()

@@ -14,6 +14,7 @@ from opentelemetry.trace import Span
 from engine.kv.static import StaticKv
 from engine.kv.transfer.receiver import BadTransferError, Receiver
 from kvrelay.internal.node.failed_links import LINK_FAULTS, failed_link_of
+from kvrelay.internal.scheduling.pictures import outside_pictures, overlapping
 from kvrelay.internal.settings import parse_address
 from kvrelay.internal.telemetry import traces
 from kvrelay.v1.common_pb2 import NodeIdentity
@@ -42,6 +43,8 @@ def check_chain(request: PrefillRequest, own: NodeIdentity) -> None:
     if any(begin >= end for begin, end in itertools.pairwise(bounds)):
         raise ValueError("Every node of a chain must get at least one token, in order.")
     for index, link in enumerate(request.chain):
+        if outside_pictures(request.pictures, link.end) != link.end:
+            raise ValueError(f"Link {index} of the chain ends inside a picture.")
         if link.expected.fingerprint != own.fingerprint:
             raise ValueError(f"Link {index} of the chain has another model's fingerprint.")
         try:
@@ -71,6 +74,7 @@ class Upstream:
             chain=earlier,
             from_link=True,
             fork_points=request.fork_points,
+            pictures=overlapping(request.pictures, 0, link.end),
         )
 
     async def fetch(

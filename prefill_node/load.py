@@ -96,7 +96,7 @@ def _queue(jobs: list[Job], cost: Cost) -> tuple[tuple[Rank, float, bytes], ...]
             seconds = each.seconds_left(cost)
             if not each.lease:
                 begin = held_blocks(each.keys, ahead) * BLOCK_TOKENS
-                seconds = min(seconds, cost.seconds(begin, len(each.tokens)))
+                seconds = min(seconds, each.seconds_from(begin, cost))
             queue[each] = (rank, seconds, job.tenant)
             if len(queue) <= _KEYED_JOBS:
                 ahead.update(each.keys)

@@ -2,9 +2,13 @@
 
 import copy
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
+
+from torch import Tensor
 
 from engine.full_pass import full_pass
 from engine.graph.cache_layout import ZERO_STATE
@@ -12,9 +16,13 @@ from engine.kv.state_pool import StatePool
 from engine.kv.static import StaticKv
 from engine.kv.store.store import KvStore
 from engine.loading.loaded_model import LoadedModel
+from engine.picture_pass import fill_decoder_inputs
 from kvrelay.internal.node.snapshot import Publisher
+from kvrelay.internal.pictures.processor import Pixels
+from kvrelay.internal.scheduling.pictures import overlapping
 from kvrelay.v1.node_pb2 import NodeCounters
 from prefill_node.load import Load, take_snapshot
+from prefill_node.pictures import BadPictureError, PictureEncoder, Step
 from prefill_node.scheduler import Job, Scheduler
 from prefill_node.slots import SlotPool
 from prefill_node.store import SlotStore
@@ -22,6 +30,8 @@ from prefill_node.store import SlotStore
 SLOTS = 256
 # Evicted slots that the store is still writing may take this much memory beyond the cache's size.
 _LINGERING_BYTES = 64 << 20
+_FEATURES_SHARE = 1 / 4  # the size of the cache of pictures' features, beside that of the KV cache
+_FINISHED = object()
 
 
 class PassReport(NamedTuple):
@@ -29,6 +39,7 @@ class PassReport(NamedTuple):
 
     slot: int | None = None
     refused: bool = False
+    failure: str = ""
     cached_tokens: int = 0
     copying: bool = False  # its cached prefix is not in its slot yet
     loading: bool = False  # its call is to load the stored prefix, after that
@@ -47,6 +58,7 @@ class Pass(Job):
     # Called when it begins, is refused, has copied its prefix, or has completed a layer's KV.
     on_report: Callable[[PassReport], None]
     adapter: str = ""  # the digest of its LoRA adapter
+    cache_salt: bytes = b""
     layers: int = 0
     compute_seconds: float = 0.0
 
@@ -55,10 +67,13 @@ class Snapshot(NamedTuple):
     load: Load
     counters: NodeCounters
     piece_seconds: float  # the length of the piece that a random moment falls in
+    cached_pictures: tuple[int, ...]
 
 
 class PassRunner:
-    def __init__(self, engine: LoadedModel, precision: str, store: KvStore | None) -> None:
+    def __init__(
+        self, engine: LoadedModel, precision: str, store: KvStore | None, *, caching: bool = True
+    ) -> None:
         self.precision = precision
         self._engine = engine
         self._num_layers = engine.cache_spec.layers
@@ -70,7 +85,14 @@ class PassRunner:
         self.scheduler = Scheduler[Pass](slots, engine.speed.cost)
         self._counters = NodeCounters()
         self._piece_seconds = 0.0
-        self._pieces: dict[Pass, Iterator[None]] = {}  # these own the activations
+        self._pieces: dict[Pass, Iterator[Step]] = {}  # these own the activations
+        self._pictures = None
+        if engine.tower:
+            kv_bytes = budget.tokens * engine.cache_spec.full_token_bytes
+            cache_bytes = int(kv_bytes * _FEATURES_SHARE) if caching else 0
+            self._pictures = PictureEncoder(engine.tower, cache_bytes, engine.host.pool.width)
+        # Has a command run between two steps, from any thread. Whoever runs the steps sets it.
+        self.submit: Callable[[Callable[[], None]], None] = lambda command: command()
         self.snapshots = Publisher(self._take_snapshot, lambda: self.scheduler.version)
 
     def publish(self) -> None:
@@ -80,6 +102,8 @@ class PassRunner:
         """Queues the job and returns it, or else the paused pass that does the same work."""
         paused = self.scheduler.take_up(job)
         if paused is None:
+            if self._pictures:
+                job.picture_seconds = self._pictures.predict(job.cache_salt, job.pictures)
             self.scheduler.add(job)
             return job
         paused.on_report = job.on_report
@@ -117,15 +141,23 @@ class PassRunner:
         self.snapshots.publish_if_stale()
 
         started = time.monotonic()
-        finished = next(self._pieces[job], True)
+        try:
+            step = next(self._pieces[job], _FINISHED)
+        except BadPictureError as error:
+            del self._pieces[job]
+            scheduler.fail(job, str(error))
+            self._report(job)
+            return True
         self._charge(job, time.monotonic() - started)
-        if finished:
+        if isinstance(step, Future):
+            self._await_pixels(job, step)
+        elif step is _FINISHED:
             del self._pieces[job]
             self._finish(job)
             self._complete_layers(job, self._num_layers)
         return True
 
-    def _run(self, job: Pass) -> Iterator[None]:
+    def _run(self, job: Pass) -> Iterator[Step]:
         """Copies the job's cached prefix and computes the rest. It yields after each piece."""
         engine = self._engine
         lease = job.lease
@@ -144,6 +176,10 @@ class PassRunner:
         if not tokens:
             return
 
+        features = yield from self._encode_pictures(job)
+        encoded_share = job.tower_share(engine.speed.cost())
+        program = engine.backend.program
+        prompt = job.tokens, job.begin, job.pictures, features
         job.needed_layers = engine.backend.plan.stages[0].needs
         if job.blocked:
             yield
@@ -159,9 +195,10 @@ class PassRunner:
             engine.adapter_number(job.adapter),
             states=self.kv.states,
             state_slots=lease.states.slots if lease.states else None,
+            fill_inputs=partial(fill_decoder_inputs, engine.config.decoder, program, *prompt),
         ):
             core_seconds += (time.monotonic() - started) * engine.host.pool.width()
-            job.progress = progress.share
+            job.progress = encoded_share + (1 - encoded_share) * progress.share
             job.needed_layers = progress.needs
             if progress.layers < self._num_layers:  # the last waits until the prefix is cached
                 self._complete_layers(job, progress.layers)
@@ -171,6 +208,25 @@ class PassRunner:
         self._counters.computed_tokens += len(tokens)
         while job.fetching:  # nothing is cached before the link before has committed
             yield
+
+    def _encode_pictures(self, job: Pass) -> Generator[Step, None, list[Tensor]]:
+        """Returns the features of the pictures that reach into the pass."""
+        features = []
+        job.encoding = True
+        for picture in overlapping(job.pictures, job.begin, len(job.tokens)):
+            assert self._pictures
+            features.append((yield from self._pictures.features(job.cache_salt, picture)))
+        job.encoding = False
+        return features
+
+    def _await_pixels(self, job: Pass, pixels: Future[Pixels]) -> None:
+        """Gives the job's turn to others until its picture has been decoded."""
+
+        def resume() -> None:
+            job.awaits_pixels = False
+
+        job.awaits_pixels = True
+        pixels.add_done_callback(lambda _: self.submit(resume))
 
     def _finish(self, job: Pass) -> None:
         """Caches a pass's prefix, and then has the store write it, snapshots included."""
@@ -210,6 +266,7 @@ class PassRunner:
         report = PassReport(
             slot=lease.slot.index if lease else None,
             refused=job.refused,
+            failure=job.failure,
             cached_tokens=lease.cached if lease else 0,
             copying=bool(lease and lease.source),
             loading=job.loading,
@@ -223,6 +280,7 @@ class PassRunner:
         job.on_report(report)
 
     def _take_snapshot(self) -> Snapshot:
-        return Snapshot(
-            take_snapshot(self.scheduler), copy.copy(self._counters), self._piece_seconds
-        )
+        counters = copy.copy(self._counters)
+        counters.encoded_pictures = self._pictures.num_encoded if self._pictures else 0
+        cached = self._pictures.cached if self._pictures else ()
+        return Snapshot(take_snapshot(self.scheduler), counters, self._piece_seconds, cached)

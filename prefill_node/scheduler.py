@@ -14,6 +14,7 @@ from typing import ClassVar, Generic, Self, TypeVar
 
 from kvrelay.internal.scheduling.cost import Cost
 from kvrelay.internal.scheduling.fair_share import ComputeShares
+from kvrelay.internal.scheduling.pictures import Pictures
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, Keys, held_blocks
 from kvrelay.internal.scheduling.queueing import Rank, after_running, find_leader, rank
 from kvrelay.internal.scheduling.snapshots import resumable_blocks, snapshot_positions
@@ -37,6 +38,11 @@ class Job:
     priority: int = 0
     tenant: bytes = b""  # the digest of its API key
     fork_points: Sequence[int] = ()  # where later prompts may part from it
+    pictures: Pictures = ()
+    picture_seconds: Sequence[float] = ()  # that each was predicted to take in the tower
+    encoding: bool = False  # its pictures, which come before any of its layers
+    awaits_pixels: bool = False  # another thread is decoding its next picture
+    failure: str = ""  # why it cannot go on
     lease: Lease | None = None  # from the start of its pass until its KV has been sent
     progress: float = 0.0  # the share of the pass that has run
     run_seconds: float = 0.0  # that this share took
@@ -72,7 +78,9 @@ class Job:
 
     @property
     def blocked(self) -> bool:
-        """Whether its next piece needs KV that has not come from the store or the link before."""
+        """Whether its next piece needs what has not come: KV from elsewhere, or pixels."""
+        if self.awaits_pixels or self.failure:
+            return True
         if self.loading:
             return self.awaits_load
         return self.fetching and self.upstream_layers < self.needed_layers
@@ -81,12 +89,27 @@ class Job:
     def tokens_left(self) -> int:
         return round((len(self.tokens) - self.begin) * (1 - self.progress))
 
+    @property
+    def work(self) -> object:
+        """What is equal for two jobs that compute the same KV. Keys omit the last few tokens."""
+        return self.upstream_end, self.keys, self.tokens, [each.digest for each in self.pictures]
+
+    def seconds_from(self, begin: int, cost: Cost) -> float:
+        """Predicts the time of a pass that begins there, with the pictures that reach into it."""
+        pictures = zip(self.pictures, self.picture_seconds, strict=True)
+        in_tower = sum(seconds for each, seconds in pictures if each.positions.end > begin)
+        return in_tower + cost.seconds(begin, len(self.tokens))
+
+    def tower_share(self, cost: Cost) -> float:
+        """Predicts the share of the pass that goes on its pictures."""
+        return 1 - cost.seconds(self.begin, len(self.tokens)) / self.seconds_from(self.begin, cost)
+
     def seconds_left(self, cost: Cost) -> float:
-        return cost.seconds(self.begin, len(self.tokens)) * (1 - self.progress)
+        return self.seconds_from(self.begin, cost) * (1 - self.progress)
 
     def seconds_left_at_pace(self, cost: Cost) -> float:
         """Corrects the prediction by the time that the pass has taken so far."""
-        predicted = cost.seconds(self.begin, len(self.tokens))
+        predicted = self.seconds_from(self.begin, cost)
         whole = (self.run_seconds + _TRUSTED_SHARE * predicted) / (self.progress + _TRUSTED_SHARE)
         return whole * (1 - self.progress)
 
@@ -119,8 +142,7 @@ class Scheduler(Generic[J]):
         """
         if not (job.feeds_link or job.upstream_end):
             return None
-        work = job.upstream_end, job.keys, job.tokens
-        paused = next((p for p in self.paused if (p.upstream_end, p.keys, p.tokens) == work), None)
+        paused = next((each for each in self.paused if each.work == job.work), None)
         if paused is None:
             return None
         paused.request_id = job.request_id
@@ -162,6 +184,10 @@ class Scheduler(Generic[J]):
     def charge(self, job: J, seconds: float, now: float) -> None:
         """Takes the time that a pass has run from what it and its followers earned by waiting."""
         job.run_seconds += seconds
+        if job.encoding:  # a tower does not say how far it is
+            cost = self.cost()
+            expected = job.run_seconds / job.seconds_from(job.begin, cost)
+            job.progress = min(expected, job.tower_share(cost))
         for each in self.jobs:
             if job in (each, each.leader):
                 each.waiting_since = after_running(each.waiting_since, seconds, now)
@@ -198,12 +224,19 @@ class Scheduler(Generic[J]):
             self._drop(job)
         self._plan(self.jobs)
 
+    def fail(self, job: J, reason: str) -> None:
+        """Stops a pass for good. It keeps its slot until it is removed, and leads no other."""
+        job.failure = reason
+        if job in self.paused:
+            self._drop(job)
+        self._plan(self.jobs)
+
     def remove(self, job: J) -> None:
         """Removes a job whose caller has gone. A pass in progress pauses, since a retry is likely.
 
         One that is fetching leads no other, because its call to the link before has ended too.
         """
-        if job.lease and job.keys and not (job.computed or job.loading):
+        if job.lease and job.keys and not (job.computed or job.loading or job.failure):
             self.paused = [*self.paused, job]
         elif job.lease:
             self.slots.free(job.lease)
@@ -244,7 +277,7 @@ class Scheduler(Generic[J]):
         """Makes these the queue: finds each waiting job's prefix, and sorts them."""
         self.version += 1
         able = [*jobs, *(job for job in self.paused if not job.fetching)]
-        passes = [job for job in able if job.lease and not job.computed]
+        passes = [job for job in able if job.lease and not (job.computed or job.failure)]
         for job in jobs:
             if not job.lease:
                 self._plan_prefix(job, passes)

@@ -1,5 +1,6 @@
 """The Prefill RPC: queues a pass, and sends each layer as soon as its KV is there."""
 
+import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
@@ -38,6 +39,7 @@ from prefill_node.call import Call, NoRoomError
 from prefill_node.chain import LinkError, Upstream, check_chain
 from prefill_node.links import Links, core_pool, filler
 from prefill_node.load import describe
+from prefill_node.pictures import BadPictureError, check_pictures
 from prefill_node.runner import PassRunner
 from prefill_node.settings import PrefillSettings
 
@@ -47,7 +49,7 @@ class PrefillNode(Node, PrefillServicer):
         self._engine = engine
         precision = precision_name(engine.precision, settings.kv_wire_dtype)
         store = KvStore.open(settings, engine.fingerprint, precision, engine.cache_spec)
-        self._runner = PassRunner(engine, precision, store)
+        self._runner = PassRunner(engine, precision, store, caching=settings.enable_prefix_caching)
         self._calls: set[Call] = set()
         self._counters = NodeCounters()  # of what the event loop does
         super().__init__(
@@ -61,6 +63,7 @@ class PrefillNode(Node, PrefillServicer):
             store=store,
             adapters=engine.adapters,
         )
+        self._runner.submit = self.compute.submit
         self._links = Links(self.membership, engine.cache_spec.full_token_bytes)
         self._core_pool = core_pool(settings)
 
@@ -73,6 +76,10 @@ class PrefillNode(Node, PrefillServicer):
         now = time.monotonic()
         status = describe(snapshot.load, self._engine.speed.cost(), now)
         self._links.add_to(status.prefill, now)
+        if tower := self._engine.tower:
+            status.prefill.picture_cost.CopyFrom(tower.speed.cost().message())
+        status.prefill.picture_refusal = self._engine.picture_refusal
+        status.prefill.cached_pictures.extend(snapshot.cached_pictures)
         status.core_pool = self._core_pool
         status.prompt_step_seconds = snapshot.piece_seconds
         status.state_tokens = self._engine.cache_spec.state_tokens
@@ -92,11 +99,13 @@ class PrefillNode(Node, PrefillServicer):
         await self.check_call(context, request, tokens, len(tokens))
         try:
             _check_wanted(request, self._runner.kv.spec.layout)
+            await self._check_pictures(request)
             check_chain(request, self.identity)
         except ValueError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         salt = prefix_salt(request.cache_salt, request.adapter)
-        keys = block_keys(tokens, salt) if self.settings.enable_prefix_caching else ()
+        caching = self.settings.enable_prefix_caching
+        keys = block_keys(tokens, salt, pictures=request.pictures) if caching else ()
         store = self._runner.store
         stored_end = await store.find(keys, self._engine.speed.cost()) if store else 0
         # Nothing waits from here until the call is counted, or a burst would pass these checks.
@@ -109,6 +118,8 @@ class PrefillNode(Node, PrefillServicer):
                 await write_all(context, self._responses(request, keys, stored_end, span))
         except NoRoomError as error:
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
+        except BadPictureError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         except LinkError as error:
             # Not the link's own code, for which the caller would take this node to be at fault.
             blame = ((FAILED_LINK_KEY, error.address),)
@@ -130,6 +141,16 @@ class PrefillNode(Node, PrefillServicer):
 
     async def Filler(self, request: FillerRequest, context: Context) -> None:  # type: ignore[override]
         await write_all(context, filler())
+
+    async def _check_pictures(self, request: PrefillRequest) -> None:
+        """Raises ValueError unless the node can encode them. It hashes their files, on a thread."""
+        if not request.pictures:
+            return
+        tower = self._engine.tower
+        if tower is None:
+            raise ValueError(f"This node takes no pictures. {self._engine.picture_refusal}".strip())
+        preprocessing = tower.preprocessing
+        await asyncio.to_thread(check_pictures, preprocessing, request.pictures, request.token_ids)
 
     async def _responses(
         self, request: PrefillRequest, keys: Keys, stored_end: int, span: Span

@@ -56,6 +56,14 @@ class Server:
             body = json.load(reply)
         return Answer(time.perf_counter() - started, body, dict(reply.headers))
 
+    def chat(self, messages: list[Any]) -> Answer:
+        """Asks for one token, so its time is the time to first token."""
+        started = time.perf_counter()
+        asked = {"messages": messages, "max_tokens": 1, "temperature": 0}
+        with self._send("/v1/chat/completions", asked) as reply:
+            body = json.load(reply)
+        return Answer(time.perf_counter() - started, body, dict(reply.headers))
+
     def embed(self, texts: list[str]) -> Answer:
         started = time.perf_counter()
         with self._send("/v1/embeddings", {"input": texts, "encoding_format": "base64"}) as reply:

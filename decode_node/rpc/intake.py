@@ -9,6 +9,7 @@ from engine.sampling.guide import GrammarGuide
 from engine.sampling.params import LogitsParams
 from engine.sampling.processor import LogitsProcessor
 from kvrelay.internal.grammar.compiler import GrammarError, Grammars
+from kvrelay.internal.scheduling.pictures import check_places
 from kvrelay.v1.decode_pb2 import DecodeRequest
 
 _MOST_PROMPT_ALTERNATIVES = 100  # they are all held until the first token
@@ -32,8 +33,14 @@ class Intake:
         if request.HasField("top_prompt_logprobs"):
             if request.HasField("prefill") or request.emitted_token_ids:
                 return "top_prompt_logprobs goes with neither prefill nor emitted_token_ids."
+            if request.pictures:
+                return "top_prompt_logprobs does not go with pictures."
             if request.top_prompt_logprobs > _MOST_PROMPT_ALTERNATIVES:
                 return f"top_prompt_logprobs must be at most {_MOST_PROMPT_ALTERNATIVES}."
+        try:
+            check_places(request.pictures, len(request.prompt_token_ids) - 1)
+        except ValueError as error:
+            return str(error)
         return _logits_params(request).fault(self._vocab_size)
 
     async def logits_processor(

@@ -17,7 +17,7 @@ from decode_node.scheduling.scheduler import SchedulerConfig
 from decode_node.scheduling.sequence import Transfer
 from decode_node.settings import DecodeSettings
 from decode_node.step.core import EngineCore
-from decode_node.step.stream import Failure, Mailbox, NotFiniteError, Stream
+from decode_node.step.stream import Failure, Mailbox, NotFiniteError, StagingTooSmallError, Stream
 from engine.kv.store.file_format import precision_name
 from engine.kv.store.store import KvStore
 from engine.loading.loaded_model import LoadedModel
@@ -112,7 +112,7 @@ class DecodeNode(Node, DecodeServicer):
             except GrammarError as error:
                 reason = f"The grammar cannot be followed: {error}"
                 await context.abort(grpc.StatusCode.INVALID_ARGUMENT, reason)
-            except NotFiniteError as error:  # any other node would find the same
+            except (NotFiniteError, StagingTooSmallError) as error:  # as on any node like it
                 await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
 
     async def _responses(

@@ -118,6 +118,7 @@ class Fetcher:
             held_tokens=transfer.positions.start,
             group_begins=transfer.group_begins,
             fork_points=request.fork_points,
+            pictures=request.pictures,
             age_seconds=time.monotonic() - arrival,
             priority=request.priority,
             tenant=request.tenant,

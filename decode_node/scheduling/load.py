@@ -182,6 +182,7 @@ def _describe_decode(load: Load, now: float) -> DecodeLoad:
         streaming=len(load.request_ids) - len(load.prompts),
         step_seconds=load.step_seconds,
         step_tokens=load.step_tokens,
+        relays_pictures=True,
         hold_seconds=load.hold_seconds,
         room_requests=load.max_num_seqs - len(load.request_ids),
         window=load.windows.message() if load.windows.size else None,

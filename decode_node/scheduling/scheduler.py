@@ -14,6 +14,7 @@ from engine.kv.block_table import BlockTable
 from engine.kv.state_pool import StatePool
 from kvrelay.internal.scheduling.cost import Cost
 from kvrelay.internal.scheduling.fair_share import ComputeShares, find_victim, in_turns
+from kvrelay.internal.scheduling.pictures import pictures_end
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, block_keys
 from kvrelay.internal.scheduling.queueing import Rank, find_leader, rank
 from kvrelay.internal.scheduling.snapshots import prompt_end, resumable_blocks, snapshot_positions
@@ -32,7 +33,7 @@ class SchedulerConfig(NamedTuple):
 class SchedulerOutput(NamedTuple, Generic[S]):
     batch: list[tuple[S, int]]  # each sequence, and how many of its tokens to run
     preempted: list[S]
-    refused: list[S]  # the queue had no room for them
+    refused: list[S]  # the queue had no room for them, or they lack their pictures' KV
     transfers: list[S]  # have just got their pages, and may now fetch their KV
 
 
@@ -56,6 +57,7 @@ class Scheduler(Generic[S]):
         self.version = 0  # grows whenever a sequence comes, begins its output, or changes status
         self._has_windows = pool.layout.windows.share > 0
         self._new_transfers: list[S] = []
+        self._lacking_pictures: list[S] = []
         self._shares = ComputeShares()
         self._turned_away: S | None = None  # the first for which the last admission had no room
         self._admission_due = False  # a long queue is too costly to go through at every step
@@ -86,7 +88,9 @@ class Scheduler(Generic[S]):
         table = sequence.block_table
         complete = sequence.num_computed // BLOCK_TOKENS
         if complete > len(sequence.keys) and sequence.salt is not None:
-            sequence.keys = block_keys(sequence.tokens, sequence.salt, sequence.keys)
+            sequence.keys = block_keys(
+                sequence.tokens, sequence.salt, sequence.keys, sequence.pictures
+            )
         if sequence.state:
             sequence.state.advance(sequence.num_computed, sequence.keys, foreign=table.foreign)
         if complete > table.num_cached_blocks and sequence.salt is not None:
@@ -130,7 +134,8 @@ class Scheduler(Generic[S]):
         if self._admission_due:
             self._admit()
         preempted += self._take_fair_share()
-        refused = self._refuse_overflow()
+        refused = self._lacking_pictures + self._refuse_overflow()
+        self._lacking_pictures = []
         transfers = self._new_transfers
         self._new_transfers = []
         return SchedulerOutput(self._batch(), preempted, refused, transfers)
@@ -248,6 +253,12 @@ class Scheduler(Generic[S]):
             self.free(sequence)
         return refused
 
+    def _refuse_for_pictures(self, sequence: S) -> None:
+        """Ends a waiting sequence that would have to compute a picture's positions here."""
+        sequence.lacks_pictures = True
+        self.free(sequence)
+        self._lacking_pictures.append(sequence)
+
     def _in_turns(self, waiting: list[S]) -> list[S]:
         return in_turns(waiting, (each for each in self.sequences if each.is_active))
 
@@ -292,6 +303,9 @@ class Scheduler(Generic[S]):
                 sequence.has_followed = True
                 continue
             fetched, spans = self._plan_start(sequence)
+            if fetched.stop < pictures_end(sequence.pictures):
+                self._refuse_for_pictures(sequence)
+                continue
             prefix = sequence.keys[: fetched.start // BLOCK_TOKENS]
             new_pages = pool.count_new(spans, len(prefix))
             # A spare block for each of the others, or this one would soon be preempted again.
@@ -339,7 +353,7 @@ class Scheduler(Generic[S]):
         begin = sequence.num_cached
         end = begin
         if sequence.remote:
-            usual = self.pool.layout.windows.transfer_end(len(sequence.tokens))
+            usual = self.pool.layout.windows.transfer_end(len(sequence.tokens), sequence.pictures)
             end = self.landing.transfer_end(sequence, max(sequence.fetch_end or usual, begin))
         # From the start of the block, so that another sequence can resume there too.
         spans = self._spans(sequence, end - end % BLOCK_TOKENS)

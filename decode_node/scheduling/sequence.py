@@ -11,6 +11,7 @@ from decode_node.scheduling.states import SequenceState
 from engine.graph.cache_layout import ZERO_STATE
 from engine.kv.block_pool import Spans
 from engine.kv.block_table import BlockTable
+from kvrelay.internal.scheduling.pictures import Pictures
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 from kvrelay.internal.scheduling.queueing import after_running
 
@@ -53,6 +54,8 @@ class Sequence:
     remote: bool = False  # its KV comes from a prefill node
     fetch_end: int | None = None  # where its transfer must end, if not at the usual place
     fork_points: abc.Sequence[int] = ()  # where later prompts may part from it
+    pictures: Pictures = ()  # whose positions it must get from the cache or from its transfer
+    lacks_pictures: bool = False  # it could get them from neither, and has been refused
     resumed: bool = False  # its output began elsewhere, so it must not be turned away
     max_stall: float = math.inf  # seconds that prompts may add to one of its steps
     expected_at: float = 0.0  # its first token, by the router's prediction

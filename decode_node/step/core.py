@@ -16,7 +16,13 @@ from decode_node.step.outbox import Outbox
 from decode_node.step.pages import allocate_pages
 from decode_node.step.scheduled import ScheduledStream, assign_rows, reserve_states
 from decode_node.step.speculator import Speculator
-from decode_node.step.stream import Failure, NotFiniteError, Stream, TransferResult
+from decode_node.step.stream import (
+    Failure,
+    NotFiniteError,
+    StagingTooSmallError,
+    Stream,
+    TransferResult,
+)
 from engine.loading.loaded_model import LoadedModel
 from kvrelay.internal.grammar.compiler import GrammarError
 from kvrelay.internal.node.snapshot import Publisher
@@ -93,7 +99,7 @@ class EngineCore:
             self._release_drafts(stream)
             self._report_preemption(stream)
         for stream in refused:
-            self._interrupt(stream, Interruption.CAUSE_FULL)
+            self._report_refusal(stream)
         self.snapshots.publish_if_stale()  # before any event, so that no status contradicts one
         if not batch:
             self._outbox.flush()
@@ -190,6 +196,14 @@ class EngineCore:
     def _fail(self, stream: Stream, error: Failure) -> None:
         self._free(stream)
         self._outbox.put(stream, error)
+
+    def _report_refusal(self, stream: Stream) -> None:
+        if not stream.lacks_pictures:
+            self._interrupt(stream, Interruption.CAUSE_FULL)
+        elif stream.remote:
+            self._outbox.put(stream, StagingTooSmallError())
+        else:
+            self._interrupt(stream, Interruption.CAUSE_NEEDS_PREFILL)
 
     def _report_preemption(self, stream: Stream) -> None:
         self._counters.preemptions += 1

@@ -65,7 +65,7 @@ class ScheduledStream:
         tokens = stream.tokens[begin : begin + self.num_tokens]
         table = stream.block_table.pages
         state = stream.state.slots if stream.state else None
-        entry = partial(Entry, state=state, adapter=stream.adapter)
+        entry = partial(Entry, state=state, adapter=stream.adapter, rope_shift=stream.rope_shift)
         if not self.draft:
             sampling = stream.sampling if self.num_rows else None
             return [entry(tokens, begin, table, sampling, self.num_rows)]

@@ -11,6 +11,7 @@ from decode_node.step.prompt_logprobs import PromptLogprobs
 from engine.graph.batch import BASE_MODEL, SamplingParams
 from engine.sampling.processor import LogitsProcessor
 from kvrelay.internal.grammar.compiler import GrammarError
+from kvrelay.internal.scheduling.pictures import rope_shift
 from kvrelay.internal.scheduling.prefix_keys import block_keys, prefix_salt
 from kvrelay.v1 import common_pb2
 from kvrelay.v1.decode_pb2 import DecodeRequest, DecodeResponse
@@ -23,7 +24,14 @@ class NotFiniteError(Exception):
         return "The model's logits for this request are not finite. Serve it in a wider --dtype."
 
 
-Failure = GrammarError | NotFiniteError
+class StagingTooSmallError(Exception):
+    """A GPU node's host pages cannot hold a prompt's KV up to the end of its pictures."""
+
+    def __str__(self) -> str:
+        return "The KV of the prompt's pictures is more than --kv-staging-bytes holds. Raise it."
+
+
+Failure = GrammarError | NotFiniteError | StagingTooSmallError
 # What a call is told: a response to send, an error to end with, or KV to fetch.
 Event = DecodeResponse | Failure | Transfer
 
@@ -54,6 +62,7 @@ class Stream(Sequence):
     sampling: SamplingParams
     top_logprobs: int | None
     adapter: int = BASE_MODEL  # the number of its LoRA adapter
+    rope_shift: int = 0  # of its positions after its pictures
     prompt_logprobs: PromptLogprobs | None = None  # until they are sent
     processor: LogitsProcessor | None = None  # None while its logits are sampled as they are
     transfer_result: TransferResult = field(default_factory=TransferResult)
@@ -83,12 +92,14 @@ class Stream(Sequence):
             priority=request.priority,
             tenant=request.tenant,
             salt=salt if caching else None,
-            keys=block_keys(tokens, salt) if caching else [],
+            keys=block_keys(tokens, salt, pictures=request.pictures) if caching else [],
             resumed=bool(request.emitted_token_ids),
             max_stall=request.max_stall_seconds or math.inf,
             expected_at=now + request.expected_seconds,
             remote=request.HasField("prefill"),
             fork_points=list(request.fork_points),
+            pictures=request.pictures,
+            rope_shift=rope_shift(request.pictures),
             mailbox=mailbox,
             prompt_length=prompt_length,
             sampling=SamplingParams(given.temperature, given.top_p, given.seed, given.choice),

@@ -13,8 +13,10 @@ from engine.kv.spec import CacheSpec
 from engine.loading.host import Host
 from engine.loading.kv_budget import KvBudget
 from engine.models.config import ModelConfig
+from engine.picture_pass import PicturePasses
 from engine.speed import Speedometer
 from engine.weights.formats.precision import Precision
+from kvrelay.internal.pictures.preprocessing import Preprocessing
 from kvrelay.v1.common_pb2 import Fingerprint
 
 
@@ -43,6 +45,15 @@ class LoadedDraft:
 
 
 @dataclass(frozen=True)
+class LoadedTower:
+    """What turns a picture's file into features."""
+
+    preprocessing: Preprocessing
+    passes: PicturePasses
+    speed: Speedometer  # whose spans are a picture's tiles
+
+
+@dataclass(frozen=True)
 class LoadedModel:
     config: ModelConfig
     backend: Backend
@@ -55,6 +66,8 @@ class LoadedModel:
     gpu: OnGpu | None
     draft: LoadedDraft | None = None
     adapters: tuple[str, ...] = ()  # the digests of its LoRA adapters
+    tower: LoadedTower | None = None  # only on a prefill node
+    picture_refusal: str = ""  # why such a node has none, if its model does
 
     @property
     def device(self) -> str:

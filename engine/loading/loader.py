@@ -1,5 +1,7 @@
 """From settings to a model that is ready to run."""
 
+import logging
+
 from engine.backends.ranks.link import Followers
 from engine.graph.backend import Capacity
 from engine.loading.loaded_model import LoadedModel
@@ -8,6 +10,9 @@ from engine.loading.targets.gpu import GpuTarget
 from engine.loading.targets.protocol import Target
 from engine.loading.targets.ranks import RanksTarget
 from engine.settings import DeviceSettings, EngineSettings
+from kvrelay.internal.errors import SetupError
+
+log = logging.getLogger(__name__)
 
 
 def load_model(settings: EngineSettings, followers: Followers | None = None) -> LoadedModel:
@@ -25,6 +30,15 @@ def _load(target: Target) -> LoadedModel:
     target.check_fit()
     backend = target.load_weights()
     speed = target.calibrate(backend)
+    tower = None
+    refusal = target.model.picture_refusal
+    try:
+        if isinstance(target, CpuTarget):
+            tower = target.load_tower(backend, speed)
+    except SetupError as error:
+        refusal = str(error)
+    if refusal:
+        log.warning("This node takes no pictures. %s", refusal)
     cache = target.plan_cache()
     target.host.pool.rest()  # lends its cores until the first request
     return LoadedModel(
@@ -38,4 +52,6 @@ def _load(target: Target) -> LoadedModel:
         precision=target.model.precision,
         gpu=cache.gpu,
         adapters=target.model.adapters,
+        tower=tower,
+        picture_refusal=refusal,
     )

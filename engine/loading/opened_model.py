@@ -9,6 +9,7 @@ import torch
 
 from engine.graph.program import Program
 from engine.kv.spec import CacheSpec
+from engine.loading.opened_tower import OpenedTower
 from engine.models import encoder_error, read_config
 from engine.models.config import ModelConfig
 from engine.models.decoder import LM_HEAD, Decoder
@@ -25,6 +26,7 @@ from kvrelay.internal.checkpoint.adapters import open_adapters
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.checkpoint.task import task_of
 from kvrelay.internal.checkpoint.weight_files import sample_digest
+from kvrelay.internal.errors import SetupError
 from kvrelay.internal.paths import user_path
 from kvrelay.v1.common_pb2 import Fingerprint
 
@@ -41,6 +43,8 @@ class OpenedModel:
     cache: DiskCache
     has_int8_kv: bool = False
     adapters: tuple[str, ...] = ()  # the digests of those in the program, in their order there
+    tower: OpenedTower | None = None  # only on a prefill node
+    picture_refusal: str = ""  # why such a node has none, if its model does
 
     @classmethod
     def of(cls, settings: EngineSettings) -> Self:
@@ -60,6 +64,15 @@ class OpenedModel:
             config = config.with_decoder(_tied_as_stored(config.decoder, source))
         precision = choose_precision(settings, checkpoint, config)
         cache = open_weight_cache(settings)
+        tower = None
+        refusal = ""
+        try:
+            if settings.wants_tower:
+                tower = OpenedTower.of(settings, checkpoint, source, precision)
+        except SetupError as error:  # its text is still served
+            refusal = str(error)
+        if tower:
+            config = config.with_decoder(tower.tower.adapt(config.decoder))
         program = config.record()
         if isinstance(source, GgufSource):
             source.refuse_unused(program)
@@ -67,8 +80,18 @@ class OpenedModel:
                 program = unfuse_mixed(program, source)
         adapters = {each.digest: each for each in open_adapters(settings.lora_modules)}
         program = with_adapters(program, list(adapters.values()))
-        has_int8_kv = settings.has_int8_kv
-        return cls(checkpoint, config, program, source, precision, cache, has_int8_kv, (*adapters,))
+        return cls(
+            checkpoint=checkpoint,
+            config=config,
+            program=program,
+            source=source,
+            precision=precision,
+            cache=cache,
+            has_int8_kv=settings.has_int8_kv,
+            adapters=tuple(adapters),
+            tower=tower,
+            picture_refusal=refusal,
+        )
 
     def log_widened(self, *, keeps_blocks: bool) -> None:
         """Says what it costs if a GGUF file's types are held in wider formats."""

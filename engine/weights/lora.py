@@ -22,11 +22,7 @@ log = logging.getLogger(__name__)
 
 # What comes before `layers` differs between a multimodal model, its text model alone and a GGUF
 # file, and between releases of transformers. An adapter of any of them fits the others.
-_WRAPPERS = re.compile(r"^((model|language_model)\.)+")
-# target_modules such as q_proj match in these too. Text never goes through them.
-_NOT_FOR_TEXT = re.compile(
-    r"(vision_tower|vision_model|visual|audio_tower|multi_modal_projector|embed_(vision|audio))\."
-)
+_WRAPPERS = re.compile(r"^((model|language_model|text_model)\.)+")
 
 
 class _AdapterTensors:
@@ -108,13 +104,9 @@ def _terms_of(adapter: Adapter, number: int, program: Program) -> list[tuple[int
 
 
 def _text_modules(adapter: Adapter) -> dict[str, LoraModule]:
-    modules = {
-        name: module
-        for name, module in adapter.modules.items()
-        if not _NOT_FOR_TEXT.match(_unwrapped(name))
-    }
+    modules = adapter.text_modules
     if not modules:
-        raise adapter.error("changes only the parts for pictures or sound, which are not served.")
+        raise adapter.error("changes only the parts for pictures or sound, which take no LoRA.")
     if unused := len(adapter.modules) - len(modules):
         message = "The adapter %s changes %d linears for pictures or sound, which text does not use"
         log.info(message, adapter.name, unused)

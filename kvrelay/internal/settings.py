@@ -114,6 +114,9 @@ class CommonSettings:
     task: Literal["auto", "generate", "embed", "score"] = flag(
         "auto", "What the model is used for. auto goes by its files."
     )
+    language_model_only: bool = flag(
+        False, "Serve a vision-language model's text alone, and load no vision tower."
+    )
     lora_modules: tuple[str, ...] = flag(
         (),
         "LoRA adapters as NAME=PATH, each served as a model name. PATH is a folder or an id.",

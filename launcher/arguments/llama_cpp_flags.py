@@ -67,7 +67,8 @@ _ADVICE = {
     "For more hosts, use `kvrelay prefill`, `decode` and `router`": "rpc",
     "Set HF_TOKEN": "hft",
     "Set HF_HUB_OFFLINE=1": "offline",
-    "Leave it out, since only text is served": "mm mmu mmproj mmproj-* image-m??-tokens",
+    "Leave it out. For pictures, serve the model's safetensors, which have its tower": """
+        mm mmu mmproj mmproj-* image-m??-tokens""",
     "Leave it out, since it is always on": "jinja fa flash-attn metrics reasoning-format repack",
     "Leave it out, since nothing here needs it": """
         mmap mlock lm load-mode swa-full slots props ui webui threads-http prio poll

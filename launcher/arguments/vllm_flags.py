@@ -102,7 +102,7 @@ _IGNORED = {
         fingerprint-value= cohere-is-reasoning-model cohere-format=
         enable-flash-late-interaction""",
     "pictures follow the model's config. See --max-picture-bytes and --allowed-media-domains": """
-        language-model-only=true limit-mm-per-prompt= allowed-local-media-path= media-io-kwargs=
+        limit-mm-per-prompt= allowed-local-media-path= media-io-kwargs=
         trust-request-mm-kwargs mm-processor-kwargs= mm-processor-cache-gb=
         mm-processor-cache-type= mm-processor-device= disable-mm-preprocessor-cache
         mm-hasher-algorithm= mm-shm-cache-max-object-size-mb= mm-shm-cache-buffer-name=

@@ -29,6 +29,7 @@ from launcher.doctor import first_token, fit, host
 from launcher.doctor.encoder import describe_encoder
 from launcher.doctor.gpus import describe_gpus
 from launcher.doctor.kernels import report_kernels
+from launcher.doctor.pictures import describe_pictures
 from launcher.doctor.report import Report, Row
 from launcher.doctor.settings import DoctorSettings
 from launcher.doctor.software import describe_software
@@ -135,6 +136,8 @@ def _plan_model(
         taken = f"{format_size(draft.memory_bytes)} on each decode node, with its KV"
         facts.append(Row("Draft model", f"{config.model}, as {draft.format}: {taken}"))
     report.section(f"A prompt of {context:,} tokens", facts)
+    if pictures := list(describe_pictures(settings, model, cpu)):
+        report.section("Pictures", pictures)
     title = f"Estimated room on each CPU node of `serve`, in {format_size(free)} of free memory"
     cpu_settings = settings if gpu else beside_draft
     report.section(title, fit.fit_on_cpu(cpu_settings, model, context, mesh, free))

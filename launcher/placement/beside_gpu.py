@@ -12,6 +12,7 @@ from engine.settings import GPU_KERNELS
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.host.cgroup import free_memory_bytes
+from kvrelay.internal.pictures.preprocessing import read_preprocessing
 from launcher.placement.nodes import place_node
 from launcher.placement.topology import Topology
 from launcher.settings import ServeSettings
@@ -50,7 +51,7 @@ def _check_shares(settings: ServeSettings, probe: Probe) -> None:
 def count_prefill_nodes(settings: ServeSettings, probe: Probe) -> ServeSettings:
     """Turns prefill nodes off where they would not help. `settings.model` is a folder by now."""
     prefill_nodes = settings.prefill_nodes
-    if prefill_nodes is None and settings.disaggregate != "always":
+    if prefill_nodes is None and settings.disaggregate != "always" and not _has_tower(settings):
         paths = Checkpoint(Path(settings.model)).weight_paths()
         weights = sum(path.stat().st_size for path in paths if path.exists())
         if reason := _against_prefill(settings, probe, weights, free_memory_bytes()):
@@ -59,6 +60,15 @@ def count_prefill_nodes(settings: ServeSettings, probe: Probe) -> ServeSettings:
         else:
             log.info("Prefill on the CPU is predicted to help: it has %s.", _speeds(probe))
     return dataclasses.replace(settings, prefill_nodes=prefill_nodes)
+
+
+def _has_tower(settings: ServeSettings) -> bool:
+    """Whether the model takes pictures, which only a prefill node encodes."""
+    checkpoint = Checkpoint(Path(settings.model), settings.hf_overrides)
+    try:
+        return read_preprocessing(checkpoint, settings) is not None
+    except SetupError:
+        return False
 
 
 def _against_prefill(settings: ServeSettings, probe: Probe, weights: int, free: int) -> str | None:

@@ -10,7 +10,7 @@ from decode_node.speculation.loading import open_draft
 from engine.loading.encoder import activation_bytes, open_encoder
 from engine.loading.kv_budget import sequence_bytes
 from engine.loading.opened_model import OpenedModel
-from engine.loading.targets.cpu import CpuWeights
+from engine.loading.targets.cpu import CpuWeights, tower_weights
 from engine.settings import EngineSettings
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.checkpoint.task import encoder_spec
@@ -31,6 +31,8 @@ def node_size(settings: EngineSettings) -> NodeSize:
     context = settings.max_model_len or min(model.config.max_positions, _LEAST_CONTEXT)
     least_kv = sequence_bytes(settings, model.cache_spec, context + BLOCK_TOKENS)
     own_bytes = model.adapter_bytes
+    if tower := tower_weights(settings.kernels, model):
+        own_bytes += tower.private_bytes
     if isinstance(settings, DecodeSettings):
         draft = draft_model_config(settings.speculative_config)
         own_bytes += open_draft(settings, draft, settings.step_tokens).memory_bytes if draft else 0

@@ -16,7 +16,7 @@ _PROCESS_BYTES = 384 << 20  # Python, torch and a step's activations
 
 class NodeSize(NamedTuple):
     weight_bytes: int  # which the nodes that hold them in one format share
-    own_bytes: int  # adapters and a draft model, or an encoder's activations
+    own_bytes: int  # adapters, a draft model and a vision tower, or an encoder's activations
     least_kv_bytes: int
 
 

@@ -32,6 +32,10 @@ class ControlTokens:
         others = {name: _seamed(variables[name], self._any) for name in ("tools", "documents")}
         return variables | others | {"messages": messages}
 
+    def as_text_throughout(self, variables: Json) -> Json:
+        """Returns a template's variables with a seam in every control token, trusted or not."""
+        return {name: _seamed(value, self._any) for name, value in variables.items()}
+
     def seamed(self, text: str) -> str:
         """Returns an untrusted text with a seam in every control token."""
         return str(_seamed(text, self._any))

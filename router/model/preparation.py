@@ -67,7 +67,7 @@ def with_pictures(model: Model, prompt: Prompt, reader: PictureReader) -> Prompt
         return prompt.with_pictures(reader.read(sources))
     if refused := next((each for each in sources if each.refusable), None):
         message = f"Pictures ({refused.kind}) are not supported by the model {model.name!r}."
-        raise PicturesNotTaken(message, param=refused.param)
+        raise PicturesNotTaken(f"{message} {model.picture_refusal}".strip(), param=refused.param)
     return prompt
 
 

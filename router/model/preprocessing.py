@@ -3,7 +3,9 @@
 import secrets
 from dataclasses import replace
 
+from kvrelay.internal.checkpoint.adapters import MERGE_INSTEAD, Adapter
 from kvrelay.internal.grammar.compiler import GrammarError
+from kvrelay.internal.scheduling.pictures import pictures_end
 from kvrelay.v1.decode_pb2 import Sampling
 from router.errors import ContextExceeded, InvalidRequest
 from router.model.fork_points import fork_points
@@ -29,22 +31,29 @@ def validate(
     model.check_token_ids(list(options.logit_bias), "logit_bias")
     model.check_token_ids(options.stop_token_ids, "stop_token_ids")
     truncates = bool(options.truncate_prompt_tokens)
-    whole = model.encode(prompt, None if truncates else limit, options.add_special_tokens)
-    if not whole:
+    whole = model.encode_with_pictures(
+        prompt, None if truncates else limit, options.add_special_tokens
+    )
+    if not whole.token_ids:
         param = "messages" if isinstance(prompt, Chat) else "prompt"
         raise InvalidRequest("The prompt is empty.", param=param)
-    token_ids = whole[-_truncated_length(options, limit) :] if truncates else whole
+    token_ids, pictures = whole.truncated(_truncated_length(options, limit)) if truncates else whole
+    adapter = model.adapters.get(options.model)
+    if pictures:
+        _check_goes_with_pictures(options, adapter)
+    is_whole_text = isinstance(prompt, str) and len(token_ids) == len(whole.token_ids)
+    forks = fork_points(token_ids, model.eos_token_ids, model.tokenizer.token_bytes)
     max_tokens = _fit_max_tokens(len(token_ids), options.max_tokens, limit)
     if options.min_tokens > max_tokens:
         raise InvalidRequest(f"min_tokens is over the {max_tokens} allowed.", param="min_tokens")
     eos = frozenset() if options.ignore_eos else model.eos_token_ids
-    adapter = model.adapters.get(options.model)
     return ValidRequest(
         arrival=arrival,
         options=options,
         prompt_token_ids=token_ids,
-        fork_points=fork_points(token_ids, model.eos_token_ids, model.tokenizer.token_bytes),
-        prompt_text=prompt if isinstance(prompt, str) and len(token_ids) == len(whole) else None,
+        fork_points=[pictures_end(pictures), *forks] if pictures else forks,
+        pictures=pictures,
+        prompt_text=str(prompt) if is_whole_text else None,
         continues_prompt=not isinstance(prompt, Chat) or prompt.continue_final_message,
         sampling=_sampling(options, model),
         max_tokens=max_tokens,
@@ -93,6 +102,17 @@ def as_choice(request: ValidRequest, choice: int, index: int) -> ValidRequest:
     sampling.MergeFrom(request.sampling)
     arrival = replace(request.arrival, id=f"{request.arrival.id}-{index}")
     return replace(request, arrival=arrival, sampling=sampling)
+
+
+def _check_goes_with_pictures(options: Options, adapter: Adapter | None) -> None:
+    if options.echo and options.top_logprobs is not None:  # a decode node would compute them all
+        raise InvalidRequest("A prompt with pictures has no logprobs.", param="echo")
+    if adapter and adapter.changes_tower:
+        raise InvalidRequest(
+            f"The adapter {adapter.name} changes the vision tower, which takes no LoRA, so it "
+            f"serves only text. {MERGE_INSTEAD}",
+            param="model",
+        )
 
 
 def _sampling(options: Options, model: Model) -> Sampling:

@@ -9,14 +9,22 @@ from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.checkpoint.limits import text_model
 from kvrelay.internal.checkpoint.task import Task, encoder_spec
 from kvrelay.internal.checkpoint.weight_files import sample_digest
+from kvrelay.internal.errors import SetupError
 from kvrelay.internal.grammar.compiler import Grammars
-from kvrelay.internal.pictures.preprocessing import Preprocessing
+from kvrelay.internal.pictures.preprocessing import Preprocessing, read_preprocessing
 from kvrelay.v1.common_pb2 import Fingerprint
 from router.errors import ContextExceeded, InvalidRequest, NotFound
 from router.model.control_tokens import SEAM, ControlTokens
 from router.model.dialect import Dialect, read_back
 from router.model.encoder import Encoder
 from router.model.long_text import decode_in_slices
+from router.model.pictures import (
+    EncodedPrompt,
+    PromptPictures,
+    picture_tokens,
+    pictures_of,
+    with_marks,
+)
 from router.model.sampling_defaults import sampling_defaults, suppressed_token_ids
 from router.model.template import ChatTemplate
 from router.model.tokenizer import Tokenizer
@@ -53,6 +61,7 @@ class Model:
     max_positions: int | None
     encoder: Encoder | None  # None if it generates
     pictures: Preprocessing | None  # None if it takes none
+    picture_refusal: str  # why not, if its family does
 
     @classmethod
     def load(cls, settings: RouterSettings) -> "Model":
@@ -66,8 +75,12 @@ class Model:
         )
         tokenizer = Tokenizer.load(checkpoint)
         grammars = Grammars(checkpoint)
-        template = ChatTemplate.load(checkpoint, settings.chat_template)
-        tool_template = None if settings.chat_template else ChatTemplate.load_for_tools(checkpoint)
+        pictures, picture_refusal = _read_pictures(checkpoint, settings, tokenizer)
+        placeholder = pictures.processor.placeholder if pictures else ""
+        template = ChatTemplate.load(checkpoint, settings.chat_template, placeholder)
+        tool_template = None
+        if not settings.chat_template:
+            tool_template = ChatTemplate.load_for_tools(checkpoint, placeholder)
         sources = "\n".join(each.source for each in (template, tool_template) if each)
         parsers = settings.tool_call_parser, settings.reasoning_parser
         dialect = Dialect.detect(sources, tokenizer, *parsers)
@@ -89,7 +102,8 @@ class Model:
             suppressed_token_ids=suppressed_token_ids(checkpoint, grammars.vocab_size),
             max_positions=spec.max_tokens if spec else text_model(checkpoint.config).context_limit,
             encoder=Encoder(spec, checkpoint, tokenizer, settings) if spec else None,
-            pictures=None,
+            pictures=pictures,
+            picture_refusal=picture_refusal,
         )
         if template or tool_template:
             dialect = read_back.checked(dialect, model.render, named=bool(parsers[0]))
@@ -135,6 +149,11 @@ class Model:
             or (text in framing and text not in markers and not text.isspace())
         ]
         spellings += [text for text in markers if any(t.cuts_text_at(text) for t in templates)]
+        if self.pictures:
+            spellings += [
+                self.pictures.processor.placeholder,
+                self.pictures.processor.feature_token,
+            ]
         return ControlTokens(spellings, markers)
 
     def check_name(self, name: str) -> None:
@@ -162,21 +181,39 @@ class Model:
 
         It is slow for a long prompt, and safe to call from any thread.
         """
+        return self.encode_with_pictures(prompt, limit, add_special_tokens).token_ids
+
+    def encode_with_pictures(
+        self, prompt: Prompt, limit: int | None = None, add_special_tokens: bool | None = None
+    ) -> EncodedPrompt:
+        """Does the same, and also says where a chat's pictures lie."""
         if isinstance(prompt, list):
             self.check_token_ids(prompt, "prompt")
-            return prompt
-        is_text = isinstance(prompt, str)
-        pieces = (
-            [prompt] if isinstance(prompt, str) else self.render(self.dialect, prompt).split(SEAM)
-        )
+            return EncodedPrompt(prompt)
+        if add_special_tokens is None:
+            add_special_tokens = isinstance(prompt, str)  # a template writes its own BOS
+        if isinstance(prompt, str):
+            return EncodedPrompt(self._tokenize([prompt], limit, add_special_tokens))
+        text = self.render(self.dialect, prompt)
+        if not (self.pictures and (pictures := pictures_of(prompt))):
+            return EncodedPrompt(self._tokenize(text.split(SEAM), limit, add_special_tokens))
+        placed = PromptPictures(self.pictures, pictures, text)
+        if limit and placed.num_features > limit:
+            raise ContextExceeded(limit, f"The pictures alone take {placed.num_features}.")
+        token_ids = self._tokenize(placed.text.split(SEAM), limit, add_special_tokens)
+        feature_id = self.tokenizer.token_id(self.pictures.processor.feature_token)
+        assert feature_id is not None
+        return EncodedPrompt(token_ids, placed.locate(token_ids, feature_id))
+
+    def _tokenize(
+        self, pieces: list[str], limit: int | None, add_special_tokens: bool
+    ) -> list[int]:
         text = "".join(pieces)
         most = limit or _MAX_TOKENS
         if len(pieces) > most or self.tokenizer.surely_exceeds(text, most):
             if limit:
                 raise ContextExceeded(limit, f"A prompt of {len(text)} characters has more.")
             raise InvalidRequest(f"The prompt has more than {_MAX_TOKENS} tokens.")
-        if add_special_tokens is None:
-            add_special_tokens = is_text  # a template writes its own BOS
         if not text:
             return []
         return self.tokenizer.encode_pieces(pieces, add_special_tokens=add_special_tokens)
@@ -196,7 +233,7 @@ class Model:
     def render(self, dialect: Dialect, chat: Chat) -> str:
         """Returns the chat's prompt, with its past calls as that dialect has them.
 
-        It has a SEAM inside each control token that must stay text.
+        It has a SEAM inside each control token that must stay text, and a mark for each picture.
         """
         template = self.tool_template if chat.tools and self.tool_template else self.template
         if template is None:
@@ -207,6 +244,9 @@ class Model:
             )
         variables = self.template_defaults | chat.template_variables()
         continues = chat.continue_final_message
+        if self.pictures and pictures_of(chat):
+            variables = with_marks(variables, chat)
+            variables = picture_tokens(self.pictures.processor).as_text_throughout(variables)
         if self.control_tokens:
             variables = self.control_tokens.as_text(variables, continue_final_message=continues)
         if isinstance(effort := variables.get("reasoning_effort"), str):
@@ -216,6 +256,19 @@ class Model:
         if variables.get("enable_thinking") is False and variables["add_generation_prompt"]:
             return dialect.without_thought(prompt)
         return prompt
+
+
+def _read_pictures(
+    checkpoint: Checkpoint, settings: RouterSettings, tokenizer: Tokenizer
+) -> tuple[Preprocessing | None, str]:
+    """Returns how the model takes pictures, or else why one that has a tower does not."""
+    try:
+        pictures = read_preprocessing(checkpoint, settings)
+    except SetupError as error:  # its text is still served
+        return None, str(error)
+    if pictures and tokenizer.token_id(pictures.processor.feature_token) is None:
+        return None, f"Its tokenizer lacks the token {pictures.processor.feature_token}."
+    return pictures, ""
 
 
 def _open_adapters(settings: RouterSettings, *, generates: bool) -> dict[str, Adapter]:

@@ -23,11 +23,13 @@ from router.errors import InvalidRequest
 from router.model import fitting
 from router.model.contents import Content, MarkedChat
 from router.model.fitting import Step
+from router.model.pictures import TemplateParts
 from router.requests.schema import Json
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
+    def __init__(self, source: str, special_tokens: dict[str, str], placeholder: str = "") -> None:
+        """`placeholder` is what it writes for a picture, if the model takes any."""
         self.source = source
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
@@ -35,13 +37,14 @@ class ChatTemplate:
         environment.filters["tojson"] = _to_json
         helpers = {"raise_exception": _refuse, "strftime_now": _format_now}
         try:
-            self._template = environment.from_string(source, {**helpers, **special_tokens})
+            template = environment.from_string(source, {**helpers, **special_tokens})
             self._takes_tools = "tools" in meta.find_undeclared_variables(environment.parse(source))
         except jinja2.TemplateSyntaxError as error:
             raise SetupError(
                 f"The chat template has an error on line {error.lineno}: {error.message} "
                 "Give a working one with --chat-template."
             ) from error
+        self._template = TemplateParts(template.render, placeholder)
         # Tried out, since a template may drop a system message without a word.
         plain = self._keeps("user")
         self._lacks_system = plain and not self._keeps("system", "user")
@@ -51,16 +54,18 @@ class ChatTemplate:
         )
 
     @classmethod
-    def load(cls, checkpoint: Checkpoint, file: str | None) -> "ChatTemplate | None":
+    def load(
+        cls, checkpoint: Checkpoint, file: str | None, placeholder: str = ""
+    ) -> "ChatTemplate | None":
         """Loads the template in `file`, or else the model's own. A base model has none."""
         source = _read(user_path(file)) if file else _own_template(checkpoint)
-        return None if source is None else cls(source, special_tokens(checkpoint))
+        return None if source is None else cls(source, special_tokens(checkpoint), placeholder)
 
     @classmethod
-    def load_for_tools(cls, checkpoint: Checkpoint) -> "ChatTemplate | None":
+    def load_for_tools(cls, checkpoint: Checkpoint, placeholder: str = "") -> "ChatTemplate | None":
         """Loads the second template that some models, such as Hermes, have for chats with tools."""
         source = _own_template(checkpoint, "tool_use")
-        return None if source is None else cls(source, special_tokens(checkpoint))
+        return None if source is None else cls(source, special_tokens(checkpoint), placeholder)
 
     def render(self, variables: Json, *, continue_final_message: bool = False) -> str:
         """Returns the prompt's text. `variables` has at least `messages` and `tools`.
@@ -172,7 +177,7 @@ class ChatTemplate:
         marks = {uuid.uuid4().hex: role for role in roles}
         messages = [{"role": role, "content": mark + ending} for mark, role in marks.items()]
         try:
-            text = self._template.render(messages=messages, add_generation_prompt=True)
+            text = self._template.render({"messages": messages, "add_generation_prompt": True})
         except Exception:
             return False
         return all(mark in text for mark in marks)

@@ -12,6 +12,7 @@ from typing import Self
 from kvrelay.internal.net.keys import presented_key
 from kvrelay.internal.telemetry import traces
 from kvrelay.v1.decode_pb2 import Sampling
+from kvrelay.v1.prefill_pb2 import PromptPicture
 from router.requests.chat import Chat
 from router.requests.options import Options
 
@@ -63,6 +64,7 @@ class ValidRequest:
     options: Options
     prompt_token_ids: Sequence[int]
     fork_points: Sequence[int] = ()  # as in DecodeRequest
+    pictures: Sequence[PromptPicture] = ()
     prompt_text: str | None = None  # if it came as plain text, and is whole
     continues_prompt: bool  # a chat's answer is a text of its own
     sampling: Sampling

@@ -17,7 +17,8 @@ from engine.graph.plan import Stage, StageKind
 from engine.kv.paged import PagedKv
 from engine.kv.spec import CacheSpec
 from engine.kv.states import trial_batch
-from engine.speed import Speedometer, guess_from_rates
+from engine.speed import Speedometer, flops, guess_from_rates
+from kvrelay.internal.scheduling.cost import Cost
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 
 _CONTEXT = 2048  # the positions before the timed tokens
@@ -35,6 +36,8 @@ def time_layers(
     cache = PagedKv(cache_spec.without_windows(), num_pages)
     workspace = backend.workspace(Capacity(rows, rows, sequences=1, samples=1))
 
+    for value in backend.program.inputs:  # as for text
+        workspace.view(value).zero_()
     one_token = trial_batch(cache_spec.layout, Entry([0], 0, [0], SamplingParams()))
     step = partial(run_whole, backend, workspace, one_token)
     steps: list[float] = []
@@ -62,6 +65,12 @@ def time_layers(
     if step_tokens:  # each of its steps counts the fixed term, which the timed rows included
         guess = guess._replace(linear=max(guess.linear - guess.fixed / rows, guess.linear / 2))
     return Speedometer(guess, pool.width)
+
+
+def tower_guess(tile_flops: Cost, decoder: Backend, decoder_cost: Cost) -> Cost:
+    """Estimates a tile's core-seconds from the decoder's, as if a flop took as long in both."""
+    per_flop = decoder_cost.linear / flops(decoder.program, decoder.plan).linear
+    return Cost(decoder_cost.fixed, per_flop * tile_flops.linear, per_flop * tile_flops.squared)
 
 
 def _lower_quartile(timings: list[float]) -> float:

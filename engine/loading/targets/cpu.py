@@ -1,6 +1,7 @@
 """Loads a model onto this process's CPUs."""
 
 import logging
+from collections.abc import Mapping
 
 from engine.backends.cpu import _native
 from engine.backends.cpu.backend import NativeBackend
@@ -14,11 +15,13 @@ from engine.kv.spec import CacheSpec
 from engine.loading.host import Host
 from engine.loading.kernel_sets import CpuKernels
 from engine.loading.kv_budget import KvBudget, log_states
+from engine.loading.loaded_model import LoadedTower
 from engine.loading.opened_model import OpenedModel
 from engine.loading.selection import REFERENCE, choose_kernels
 from engine.loading.self_check import first_fault
-from engine.loading.targets.calibration import time_layers
+from engine.loading.targets.calibration import time_layers, tower_guess
 from engine.loading.targets.protocol import CachePlan
+from engine.picture_pass import PicturePasses
 from engine.settings import EngineSettings
 from engine.speed import Speedometer
 from engine.weights.disk_cache import DiskCache
@@ -41,25 +44,49 @@ class CpuTarget:
         self._weights = CpuWeights(
             self._kernels, self.model.program, self.model.source, self.model.precision
         )
+        self._tower_weights = tower_weights(self._kernels, self.model)
 
     def check_fit(self) -> None:
         """Assumes that the weights will be mapped from the cache, and so shared by local nodes."""
         packed = self._weights.packed
         copy = packed.copy_name(str(self.model.checkpoint.folder), self.host.cpus[0])
-        weight_bytes = packed.bytes * self._settings.weight_copies
+        tower_bytes = self._tower_weights.packed.bytes if self._tower_weights else 0
+        weight_bytes = (packed.bytes + tower_bytes) * self._settings.weight_copies
         self._budget = self.host.claim_memory(self.model, weight_bytes, shared_as=copy)
 
     def load_weights(self) -> Backend:
         weights = self._weights
         log.info("Loading %s weights", " and ".join(sorted(set(weights.packed.formats.values()))))
-        if not weights.map_cached(self.model.cache, self.model.fingerprint.weights, self.host):
-            weight_bytes = weights.private_bytes * self._settings.local_nodes
+        parts = list(filter(None, [weights, self._tower_weights]))
+        digest = self.model.fingerprint.weights
+        are_mapped = [each.map_cached(self.model.cache, digest, self.host) for each in parts]
+        if not all(are_mapped):
+            weight_bytes = sum(each.private_bytes for each in parts) * self._settings.local_nodes
             self._budget = self.host.claim_memory(self.model, weight_bytes)
         return weights.start_backend(self.host, self.model.cache)
 
     def calibrate(self, backend: Backend) -> Speedometer:
         step_tokens = self._settings.paged_chunk_tokens
         return time_layers(backend, self.model.cache_spec, self.host.pool, step_tokens)
+
+    def load_tower(self, decoder: Backend, speed: Speedometer) -> LoadedTower | None:
+        """Raises SetupError if the kernels cannot run it. `speed` is the decoder's."""
+        tower = self.model.tower
+        weights = self._tower_weights
+        if not (tower and weights):
+            return None
+        host = self.host
+        dtype = self.model.wire_spec.dtype
+        if not weights.in_torch:
+            kernels = CpuKernels(self._kernels, host.pool)
+            precision = tower.precision.on_cpu()
+            if fault := first_fault(kernels, tower.joined, self.model.source, precision, dtype):
+                raise SetupError(f"The {self._kernels} kernels cannot run the tower. {fault}.")
+        backends = weights.start_backends(tower.programs, host, self.model.cache)
+        threads = len(host.cpus) + len(self._settings.borrow_cpus or ())
+        passes = PicturePasses(tower.tower, backends, dtype, threads)
+        guess = tower_guess(tower.tile_flops, decoder, speed.core_cost())
+        return LoadedTower(tower.preprocessing, passes, Speedometer(guess, host.pool.width))
 
     def plan_cache(self) -> CachePlan:
         log_choices(self._kernels, str(self.host.cpus), self.model.cache_spec, self._budget)
@@ -94,15 +121,31 @@ class CpuWeights:
 
     def start_backend(self, host: Host, cache: DiskCache) -> Backend:
         """Reads them, unless they are mapped, and gives the host's CPUs to the back end."""
+        return self.start_backends({"": self._program}, host, cache)[""]
+
+    def start_backends(
+        self, programs: Mapping[str, Program], host: Host, cache: DiskCache
+    ) -> dict[str, Backend]:
+        """Does the same for several programs, whose matrices are all among these weights."""
         if self.in_torch:
             backend_type = _TORCH_BACKENDS[self._kernels]
             host.compute_in_torch()
-            return backend_type(self._program, self.packed.source, self._precision)
+            source = self.packed.source
+            return {name: backend_type(p, source, self._precision) for name, p in programs.items()}
         if not self._is_mapped:
             self.packed.load_private()
         host.compute_in_pool()
         crossovers = find_crossovers(self.packed.formats.values(), self._kernels, cache)
-        return NativeBackend(self._program, self.packed, self._kernels, host.pool, crossovers)
+        return {
+            name: NativeBackend(program, self.packed, self._kernels, host.pool, crossovers)
+            for name, program in programs.items()
+        }
+
+
+def tower_weights(kernels: str, model: OpenedModel) -> CpuWeights | None:
+    """A tower is packed apart, so that a prefill node shares the rest with decode nodes."""
+    tower = model.tower
+    return tower and CpuWeights(kernels, tower.joined, model.source, tower.precision)
 
 
 def choose_cpu_kernels(wanted: str, model: OpenedModel, host: Host) -> str:

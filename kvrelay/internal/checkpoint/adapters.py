@@ -23,6 +23,11 @@ _CONFIG = "adapter_config.json"
 _WEIGHTS = "adapter_model.safetensors"
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 _FLOATS = ("F32", "BF16", "F16")
+# target_modules such as q_proj match in these too. Text never goes through them.
+_FOR_PICTURES = re.compile(
+    r"(model\.)*(vision_tower|vision_model|visual|multi_modal_projector|connector|embed_vision)\."
+)
+_FOR_SOUND = re.compile(r"(model\.)*(audio_tower|embed_audio)\.")
 
 # PEFT's variants of LoRA are each turned on by a `use_` switch or a `_config`, or by one of these.
 _OTHER_VARIANTS = {
@@ -57,6 +62,19 @@ class Adapter:
     modules: Mapping[str, LoraModule]  # by the names of their linears in transformers
     digest: str  # of all that decides its results. Routers and nodes know it by this
     stamp: object = None  # of its weights, from before the digest was taken
+
+    @property
+    def text_modules(self) -> dict[str, LoraModule]:
+        """The modules of the language model, which are the only ones that are applied."""
+        return {
+            name: module
+            for name, module in self.modules.items()
+            if not (_FOR_PICTURES.match(name) or _FOR_SOUND.match(name))
+        }
+
+    @property
+    def changes_tower(self) -> bool:
+        return any(map(_FOR_PICTURES.match, self.modules))
 
     def check_unchanged(self) -> None:
         """Raises if its weights may no longer be those of its digest, by which KV is shared."""

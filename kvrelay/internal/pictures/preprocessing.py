@@ -9,6 +9,7 @@ from kvrelay.internal.errors import SetupError
 from kvrelay.internal.pictures.families import PROCESSORS
 from kvrelay.internal.pictures.picture import Picture
 from kvrelay.internal.pictures.processor import Processor
+from kvrelay.internal.settings import CommonSettings
 
 
 class Preprocessing(NamedTuple):
@@ -20,13 +21,15 @@ class Preprocessing(NamedTuple):
         return sha256(self.settings_digest + picture.digest).digest()
 
 
-def read_preprocessing(checkpoint: Checkpoint) -> Preprocessing | None:
-    """Returns None for a model of text alone. Raises SetupError if its settings are unusable."""
+def read_preprocessing(checkpoint: Checkpoint, flags: CommonSettings) -> Preprocessing | None:
+    """Returns None for a model of text alone. Raises SetupError if it cannot take pictures here."""
     read = PROCESSORS.get(str(checkpoint.config.get("model_type")))
     if read is None:
         return None
+    if flags.language_model_only:
+        raise SetupError("It was started with --language-model-only.")
     if checkpoint.gguf:
-        raise SetupError("A GGUF file has no vision tower. Serve the model's safetensors.")
+        raise SetupError("A GGUF file has no tower, and no mmproj is read. Serve the safetensors.")
     settings = _settings(checkpoint)
     try:
         processor = read(checkpoint.config, settings)

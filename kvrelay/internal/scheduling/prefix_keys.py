@@ -6,6 +6,8 @@ from bisect import bisect_left
 from collections.abc import Container, Sequence
 from hashlib import sha256
 
+from kvrelay.internal.scheduling.pictures import Pictures
+
 # What a key covers, a page of the paged cache, and the run that kernels take to be contiguous.
 BLOCK_TOKENS = 32
 
@@ -23,17 +25,27 @@ def prefix_salt(cache_salt: bytes, adapter: str) -> bytes:
     return b"lora " + adapter.encode() + cache_salt if adapter else cache_salt
 
 
-def block_keys(tokens: Sequence[int], salt: bytes, known: Keys = ()) -> list[bytes]:
+def block_keys(
+    tokens: Sequence[int], salt: bytes, known: Keys = (), pictures: Pictures = ()
+) -> list[bytes]:
     """Returns a key for each whole block, which depends on the salt and every token up to its end.
 
+    It also depends on each picture that has begun by then, since all pictures have the same tokens.
     `known` are the leading keys, if they have been computed before.
     """
+    digests: dict[int, bytes] = {}  # by block
+    for picture in pictures:
+        begin = picture.positions.begin
+        block = begin // BLOCK_TOKENS
+        digests[block] = digests.get(block, b"") + _little_endian([begin]) + picture.digest
     keys = list(known)
     key = keys[-1] if keys else sha256(salt).digest()
     data = _little_endian(tokens[len(keys) * BLOCK_TOKENS :])
     size = 4 * BLOCK_TOKENS
     for end in range(size, len(data) + 1, size):
-        key = sha256(key + data[end - size : end]).digest()[:_KEY_BYTES]
+        key = sha256(key + data[end - size : end] + digests.get(len(keys), b"")).digest()[
+            :_KEY_BYTES
+        ]
         keys.append(key)
     return keys
 

@@ -3,6 +3,7 @@
 from collections.abc import Container
 from typing import NamedTuple, Self
 
+from kvrelay.internal.scheduling.pictures import Pictures, pictures_end
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, Keys, held_blocks
 from kvrelay.internal.scheduling.snapshots import prompt_end
 from kvrelay.v1.node_pb2 import SlidingWindow
@@ -57,13 +58,16 @@ class Windows(NamedTuple):
                 return end
             end = gap  # the window of any later end would have this gap too
 
-    def transfer_end(self, num_tokens: int) -> int:
+    def transfer_end(self, num_tokens: int, pictures: Pictures = ()) -> int:
         """Returns the position up to which a prompt is fetched. The decode node computes the rest.
 
         That is the last token, for its logits. With recurrent layers it is a few more, so that the
-        state which comes is the snapshot of the prompt's end, on both nodes.
+        state which comes is the snapshot of the prompt's end, on both nodes. It is never
+        one of a picture's.
         """
-        return prompt_end(num_tokens) if self.is_state else num_tokens - 1
+        if self.is_state:
+            return max(prompt_end(num_tokens), pictures_end(pictures))
+        return num_tokens - 1
 
     def min_shared_blocks(self, num_tokens: int) -> int:
         """Returns the shortest prefix that is usable after a prompt's KV has been transferred.

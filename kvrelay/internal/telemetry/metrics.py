@@ -20,6 +20,7 @@ _OF_A_NODE: list[tuple[str, str, Callable[[NodeStatus], float]]] = [
     ("kv_tokens_capacity", "KV room in all.", lambda s: s.kv_tokens_total),
     ("kv_bytes_total", "KV sent or received.", lambda s: s.counters.kv_bytes),
     ("computed_tokens_total", "Positions computed.", lambda s: s.counters.computed_tokens),
+    ("encoded_pictures_total", "Pictures encoded.", lambda s: s.counters.encoded_pictures),
     ("preemptions_total", "Sequences given up for room.", lambda s: s.counters.preemptions),
     ("busy_seconds_total", "Time spent computing.", lambda s: s.counters.busy_seconds),
     ("prompt_seconds_total", "Time spent on prompts.", lambda s: s.counters.prompt_seconds),

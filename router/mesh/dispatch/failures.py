@@ -12,10 +12,11 @@ from router.mesh.nodes.call import Hung, Interrupted
 from router.mesh.nodes.expectation import Role
 from router.mesh.routing.candidate import Candidate
 
-# These three count failures with no progress between them.
+# These four count failures with no progress between them.
 MAX_NODE_FAILURES = 3  # and the request fails
 MAX_CHAIN_FAILURES = 3  # and one source does all the work
 MAX_SOURCE_FAILURES = 2  # and the node does the work itself
+MAX_PICTURE_FAILURES = 4  # of sources, which pictures cannot do without, and the request fails
 MAX_NODE_FAILURES_IN_ALL = 8
 MAX_FULL_NODES = 4  # the first ones tried were the likeliest to have room
 # Long enough for a dead or restarted node's status to catch up.
@@ -36,7 +37,9 @@ class Failures:
         # (source, node) addresses. Pairs, since the link between two healthy nodes can be cut.
         self.broken_links: set[tuple[str, str]] = set()
         self.barred_nodes: set[str] = set()  # the addresses of the sources that have failed a chain
+        self.needs_prefill = False  # a node lacked the pictures' KV that its status had promised
         self._role = role
+        self._last_source_failure = ""
         # These sets hold boot ids, so that a restarted node has a clean record.
         self._failed: set[str] = set()
         self._hung: set[str] = set()  # failed, but forgiven if they come back to life
@@ -57,6 +60,14 @@ class Failures:
     def sources_exhausted(self) -> bool:
         """Whether the next attempt should do without a source."""
         return self._source_failures >= MAX_SOURCE_FAILURES
+
+    def check_sources(self) -> None:
+        """Raises if a request that cannot do without a source has had too many fail."""
+        if self._source_failures >= MAX_PICTURE_FAILURES:
+            raise RetriesExhausted(
+                f"Prefill nodes failed {self._source_failures} times on this request's pictures. "
+                f"Last: {self._last_source_failure}"
+            )
 
     def nodes_to_try(self, ready: Sequence[Candidate]) -> list[Sequence[Candidate]]:
         """Returns sets of nodes to choose from, best first. One that failed is a last resort."""
@@ -95,6 +106,7 @@ class Failures:
             self._chain_failures = 0
             self._source_failures = 0
             self._node_failures = 0
+            self.needs_prefill = False
             self._full.clear()
             self._hung.clear()
         if cause != Interruption.CAUSE_FULL:
@@ -110,7 +122,11 @@ class Failures:
             return _PAUSE_SECONDS if self._was_accepted else 0
         if cause == Interruption.CAUSE_PREEMPTED:
             return 0 if progressed else _PAUSE_SECONDS
+        if cause == Interruption.CAUSE_NEEDS_PREFILL and not sources:
+            self.needs_prefill = True
+            return 0
         if cause in _SOURCE_CAUSES and sources:
+            self._last_source_failure = describe(stop.interruption)
             self._record_source_failure(node, sources, stop.interruption.failed_link)
             return _PAUSE_SECONDS
         return self._record_node_failure(node, stop)

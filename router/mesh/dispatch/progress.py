@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
+from kvrelay.internal.scheduling.pictures import announced, features_key
 from kvrelay.internal.scheduling.prefix_keys import block_keys, prefix_salt
 from kvrelay.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, TokenLogprobs
 from kvrelay.v1.decode_pb2 import DecodeRequest, PrefillTarget, Tokens
-from kvrelay.v1.prefill_pb2 import ChainLink
+from kvrelay.v1.prefill_pb2 import ChainLink, PromptPicture
 from router.mesh.nodes.call import Interrupted
 from router.mesh.routing.candidate import BrokenChain, Demand
 from router.mesh.routing.estimate import Route
@@ -67,6 +68,7 @@ class Progress:
             top_logprobs=request.options.top_logprobs,
             top_prompt_logprobs=self.top_prompt_logprobs,
             prefill=target,
+            pictures=request.pictures if target else list(map(_without_file, request.pictures)),
             fork_points=request.fork_points if route.decode.node.state_tokens else (),
             age_seconds=request.arrival.age_seconds,
             priority=request.options.priority,
@@ -103,12 +105,22 @@ class Progress:
         # Few open-ended answers reach the end of the context, so a small node may begin one.
         output = len(self.output_token_ids) + 1 if request.open_ended else request.max_tokens
         salt = prefix_salt(request.salt, request.adapter)
+        is_scored = self.top_prompt_logprobs is not None
         return Demand(
             tokens=self.num_tokens,
             length=len(request.prompt_token_ids) + output,
-            keys=block_keys(cacheable, salt) if self.top_prompt_logprobs is None else (),
+            keys=() if is_scored else block_keys(cacheable, salt, pictures=request.pictures),
+            pictures=request.pictures,
+            picture_keys=[announced(features_key(request.salt, p)) for p in request.pictures],
             adapter=request.adapter,
             arrival=request.arrival.at,
             priority=request.options.priority,
             tenant=request.arrival.tenant,
         )
+
+
+def _without_file(picture: PromptPicture) -> PromptPicture:
+    """Returns what a decode node needs of a picture whose KV it has."""
+    return PromptPicture(
+        positions=picture.positions, digest=picture.digest, rope_positions=picture.rope_positions
+    )

@@ -1,10 +1,12 @@
 """Gives the routing policy the mesh as it is now, less what has failed for the request."""
 
+import itertools
 import time
 from dataclasses import replace
 
 from router.errors import Overloaded
 from router.mesh.dispatch.failures import Failures
+from router.mesh.nodes.expectation import Role
 from router.mesh.nodes.registry import Registry
 from router.mesh.routing.candidate import Candidate, Demand, Rules
 from router.mesh.routing.estimate import Route
@@ -21,19 +23,26 @@ class RouteFinder:
     def find(
         self, demand: Demand, failures: Failures, *, local_only: bool, leader: Route | None
     ) -> Route | None:
-        """Returns the best route, or None if no decode node can take the request now.
+        """Returns the best route, or None if no nodes can take the request now.
 
         `leader` is a route on which the same prompt has just been computed.
         """
         rules = self.rules
+        if demand.pictures:
+            failures.check_sources()
         if local_only or failures.sources_exhausted:
             rules = rules._replace(disaggregate="never")
         if failures.chains_exhausted:
             rules = rules._replace(max_chain=1)
         broken_links = failures.broken_links | self.registry.broken_links()
-        demand = replace(demand, broken_links=broken_links, barred_nodes=failures.barred_nodes)
-        prefills = self.registry.candidates("prefill", demand.adapter)
-        decodes = self.registry.candidates("decode", demand.adapter)
+        demand = replace(
+            demand,
+            broken_links=broken_links,
+            barred_nodes=failures.barred_nodes,
+            needs_prefill=failures.needs_prefill,
+        )
+        prefills = self._able_nodes("prefill", demand)
+        decodes = self._able_nodes("decode", demand)
         now = time.monotonic()
         turn = next(self.registry.turns)
 
@@ -41,11 +50,15 @@ class RouteFinder:
             # The node's status may not show the prompt yet, so the policy could go elsewhere.
             identity = leader.decode.node.identity
             holders = [n for n in decodes if n.identity == identity and n.caches_prefixes]
-            if route := choose_route(demand, [], holders, rules, now, turn):
+            sources = prefills if demand.pictures else []
+            if route := choose_route(demand, sources, holders, rules, now, turn):
                 return route
         failures.forgive_recovered(decodes)
-        for nodes in failures.nodes_to_try(decodes):
-            if route := choose_route(demand, prefills, nodes, rules, now, turn):
+        demands = [demand]
+        if demand.pictures and broken_links:  # with no local route, such a link is a last resort
+            demands.append(replace(demand, broken_links=frozenset()))
+        for each, nodes in itertools.product(demands, failures.nodes_to_try(decodes)):
+            if route := choose_route(each, prefills, nodes, rules, now, turn):
                 return route
         return None
 
@@ -60,8 +73,11 @@ class RouteFinder:
         return None
 
     def check_worth_waiting(self, demand: Demand, failures: Failures) -> None:
-        """Raises unless a decode node for the request may yet become ready."""
+        """Raises unless nodes for the request may yet become ready."""
         self.registry.check_expected(demand.length, demand.adapter)
+        if demand.pictures:
+            self.registry.check_expected_for_pictures("decode", demand.length, demand.adapter)
+            self.registry.check_expected_for_pictures("prefill", demand.tokens - 1, demand.adapter)
         if not failures.num_attempts and self.rules.ttft_slo is not None:
             self.registry.check_serving()  # rather than wait past the limit
 
@@ -75,3 +91,8 @@ class RouteFinder:
                 code="ttft_slo_exceeded",
                 retry_seconds=predicted_ttft - slo,
             )
+
+    def _able_nodes(self, role: Role, demand: Demand) -> list[Candidate]:
+        """Returns the ready nodes that have the request's adapter, and that take its pictures."""
+        nodes = self.registry.candidates(role, demand.adapter)
+        return [node for node in nodes if node.takes_pictures] if demand.pictures else nodes

@@ -55,6 +55,10 @@ class Ledger:
         return len(self._cached_window_keys) if self.status.state_tokens else None
 
     @property
+    def takes_pictures(self) -> bool:
+        return self.status.prefill.HasField("picture_cost") or self.status.decode.relays_pictures
+
+    @property
     def links(self) -> DecodeLoad | PrefillLoad:
         """What the node reports of its links from prefill nodes."""
         return self.status.prefill if self.status.HasField("prefill") else self.status.decode
@@ -212,4 +216,7 @@ class Ledger:
             windows=Windows.of_state() if status.state_tokens else Windows.of(decode.window),
             state_tokens=status.state_tokens,
             cached_window_keys=self._cached_window_keys,
+            takes_pictures=self.takes_pictures,
+            picture_cost=Cost.of(status.prefill.picture_cost),
+            cached_pictures=frozenset(status.prefill.cached_pictures),
         )

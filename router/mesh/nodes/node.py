@@ -63,6 +63,7 @@ class Node:
         self.weights = ""
         self.adapters = {""}  # the digests of those that it can apply. "" is the base model
         self.max_model_len = 0
+        self.takes_pictures = False
         self.last_up = -math.inf  # by `clock`
 
         self._state: State = "down"
@@ -172,6 +173,7 @@ class Node:
         self.weights = status.identity.fingerprint.weights
         self.adapters = {"", *status.adapters}
         self.max_model_len = status.max_model_len
+        self.takes_pictures = self.ledger.takes_pictures
         for peer in set(self.failed_links) - failed_before:
             reason = self.failed_links[peer]
             logger.warning("The link from %s to prefill %s fails: %s", self.address, peer, reason)

@@ -8,7 +8,7 @@ from functools import partial
 from kvrelay.internal.host import awake
 from kvrelay.v1.common_pb2 import Fingerprint
 from kvrelay.v1.node_pb2 import NodeStatus
-from router.errors import ShuttingDown, Unavailable
+from router.errors import InvalidRequest, ShuttingDown, Unavailable
 from router.mesh.nodes.expectation import Expectation, Role
 from router.mesh.nodes.link_survey import survey_links
 from router.mesh.nodes.node import Node
@@ -33,6 +33,7 @@ class Registry:
         self._nodes: dict[Place, Node] = {}
         # When a serving node that has gone was last up, by its size and each of its adapters.
         self._departed: dict[tuple[int, str], float] = {}
+        self._departed_with_pictures: dict[Role, float] = {}  # the same, if it took those
         self._closed = False
         self._survey = None
         if settings.max_prefill_chain > 1 and not own.encoder:
@@ -102,6 +103,25 @@ class Registry:
                 f"{self._model_name}. GET /mesh says why."
             )
 
+    def check_expected_for_pictures(self, role: Role, length: int, adapter: str) -> None:
+        """Raises unless it is worth waiting for a node that takes pictures in so many tokens."""
+        if not any(named == role for named, _ in self.names):
+            raise _no_pictures("They are encoded on prefill nodes, and it has none.")
+        since = self.clock.now() - self._resume_seconds
+        if self._departed_with_pictures.get(role, since) > since:
+            return
+        recent = [n for n in self if n.role == role and (n.state == "ready" or n.last_up > since)]
+        able = [node for node in recent if node.takes_pictures]
+        if recent and not able:
+            refusal = recent[0].ledger.status.prefill.picture_refusal
+            reason = refusal or "Its release is too old, or it is restarting."
+            raise _no_pictures(f"The {role} node {recent[0].address} takes none. {reason}")
+        if not any(adapter in node.adapters and length <= node.max_model_len for node in able):
+            raise Unavailable(
+                f"No {role} node that can take this request's pictures is ready for "
+                f"{self._model_name}. GET /mesh says why."
+            )
+
     def check_serving(self) -> None:
         """Raises unless a new request could be served at once."""
         if not self.can_serve:
@@ -125,6 +145,7 @@ class Registry:
             self._remove(node)
         if not self.names:  # it has been unloaded, and its next nodes may have another size
             self._departed.clear()
+            self._departed_with_pictures.clear()
 
     def set_member(self, node: Node, status: NodeStatus, is_member: bool) -> bool:
         """Adds or removes a node, and returns whether that changed anything."""
@@ -146,6 +167,9 @@ class Registry:
 
     def _remove(self, node: Node) -> None:
         del self._nodes[node.role, node.address]
+        if node.takes_pictures:
+            last_up = self._departed_with_pictures.get(node.role, node.last_up)
+            self._departed_with_pictures[node.role] = max(node.last_up, last_up)
         if node.role == self.serving_role:  # its successor may come at another address
             for adapter in node.adapters:
                 kind = node.max_model_len, adapter
@@ -157,3 +181,9 @@ class Registry:
         # A prefill node is only refused for its weights at its first status after a decode node's.
         ready = (node for node in self if node.role == role and node.state == "ready")
         return [node for node in ready if node.weights == self.expected.weights]
+
+
+def _no_pictures(reason: str) -> InvalidRequest:
+    """It is no 503, since trying again would not help."""
+    message = f"This mesh cannot take pictures. {reason}"
+    return InvalidRequest(message, param="messages", code="pictures_not_served")

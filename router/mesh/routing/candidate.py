@@ -1,17 +1,21 @@
 """What the policy is given: the nodes, the request and the rules. Times are on one clock."""
 
-from collections.abc import Container, Mapping, Sequence, Set
+from collections.abc import Container, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvrelay.internal.scheduling.cost import Cost
+from kvrelay.internal.scheduling.pictures import Pictures, tower_seconds
 from kvrelay.internal.scheduling.prefix_keys import Keys
 from kvrelay.internal.scheduling.queueing import Rank
 from kvrelay.internal.scheduling.stored_prefixes import StoredPrefixes
 from kvrelay.internal.scheduling.windows import Windows
 from kvrelay.v1.common_pb2 import NodeIdentity
 from kvrelay.v1.node_pb2 import PassStatus, TenantLoad, Waiters
+from kvrelay.v1.prefill_pb2 import Range
 from router.settings import Disaggregate, Policy
+
+_FREE = Cost(0, 0, 0)
 
 
 class PendingPrefix(NamedTuple):
@@ -53,6 +57,9 @@ class Candidate:
     core_pool: str  # the same for nodes that borrow each other's cores
     passes: Sequence[PassStatus]
     state_tokens: float  # the size of its model's recurrent state, in tokens of KV
+    takes_pictures: bool = False  # a prefill node encodes them, and a decode node passes them on
+    picture_cost: Cost = _FREE
+    cached_pictures: Container[int] = frozenset()  # the announced keys of their features
 
     # The rest describes a decode node only.
     num_streaming: int  # requests that have had their first token
@@ -94,12 +101,36 @@ class Demand:
     length: int  # that the decode node must be able to hold
     keys: Keys = ()  # of all those tokens but the last, which is never taken from a cache
     adapter: str = ""  # the digest of a LoRA adapter, which all its nodes must have
+    pictures: Pictures = ()  # which only a prefill node can compute
+    picture_keys: Sequence[int] = ()  # of their features, as statuses announce them
+    needs_prefill: bool = False  # whatever a decode node's status says that it has cached
     arrival: float = 0.0
     priority: int = 0
     tenant: bytes = b""
     broken_links: Set[tuple[str, str]] = frozenset()  # (sender, receiver) addresses
     barred_nodes: Set[str] = frozenset()  # the addresses of nodes that have failed its chains
     broken_chain: BrokenChain | None = None
+
+    def transfer_end(self, node: Candidate) -> int:
+        """Returns the position up to which a prefill node would compute it."""
+        return node.windows.transfer_end(self.tokens, self.pictures)
+
+    def towers_on(self, node: Candidate, begin: int) -> Iterator[tuple[Range, float]]:
+        """Yields each picture that ends after `begin`, with its seconds in the node's tower."""
+        for picture, key in zip(self.pictures, self.picture_keys, strict=True):
+            if picture.positions.end > begin:
+                is_cached = key in node.cached_pictures
+                yield (
+                    picture.positions,
+                    0 if is_cached else tower_seconds(node.picture_cost, picture),
+                )
+
+    def seconds_on(self, node: Candidate, begin: int, end: int) -> float:
+        """Predicts the time for a node to compute positions [begin, end), and their pictures."""
+        seconds = node.cost.seconds(begin, end)
+        if not (self.pictures and seconds):
+            return seconds
+        return seconds + sum(each for span, each in self.towers_on(node, begin) if span.begin < end)
 
 
 class Rules(NamedTuple):

@@ -5,10 +5,12 @@ holds a prefix serves any other as a first link with nothing to compute.
 """
 
 import math
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
+from kvrelay.internal.scheduling.pictures import outside_pictures
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 from kvrelay.v1.node_pb2 import PassStatus
 from router.mesh.routing.candidate import Candidate, Demand
@@ -42,10 +44,11 @@ def plan_fetches(
 ) -> Iterator[Chain]:
     """Yields chains whose first link only sends the longest cached prefix."""
     holder = _best_holder(legs)
-    if not 0 < holder.cached_tokens < holder.end:
+    held = outside_pictures(demand.pictures, holder.cached_tokens)
+    if not 0 < held < holder.end:
         return
-    source = prefill_leg(holder.node, demand, now, end=holder.cached_tokens)
-    lacking = [leg for leg in legs if leg.cached_tokens < holder.cached_tokens]
+    source = prefill_leg(holder.node, demand, now, end=held)
+    lacking = [leg for leg in legs if leg.cached_tokens < held]
     others = _partners(demand, source, lacking, most_links - 1)
     for count in range(1, len(others) + 1):
         order = sorted(others[:count], key=lambda leg: _slowest_link_first(leg, decode))
@@ -160,12 +163,11 @@ def _cut(demand: Demand, order: list[Leg], begin: int, now: float) -> Chain | No
     enough = max(leg.wait_seconds for leg in order) + order[-1].compute_seconds
     for _ in range(_BISECTIONS):
         middle = (too_soon + enough) / 2
-        if _reach(order, begin, middle)[-1] >= last:
+        if _reach(demand, order, begin, middle)[-1] >= last:
             enough = middle
         else:
             too_soon = middle
-    # Whole blocks, since only those are cached.
-    cuts = [round(end / BLOCK_TOKENS) * BLOCK_TOKENS for end in _reach(order, begin, enough)[:-1]]
+    cuts = [_rounded(demand, end) for end in _reach(demand, order, begin, enough)[:-1]]
     spans = list(pairwise([begin, *cuts, last]))
     if any(first >= end for first, end in spans):
         return None
@@ -175,22 +177,38 @@ def _cut(demand: Demand, order: list[Leg], begin: int, now: float) -> Chain | No
     )
 
 
-def _reach(order: list[Leg], begin: int, seconds: float) -> list[int]:
+def _rounded(demand: Demand, end: int) -> int:
+    """Rounds a link's end to a block, since only those are cached, unless that cuts a picture."""
+    rounded = round(end / BLOCK_TOKENS) * BLOCK_TOKENS
+    return rounded if outside_pictures(demand.pictures, rounded) == rounded else end
+
+
+def _reach(demand: Demand, order: list[Leg], begin: int, seconds: float) -> list[int]:
     """Returns the furthest position that each link can compute, and send on, within that time."""
     ends = []
     start = 0.0
     for leg, following in zip(order, [*order[1:], None], strict=True):
         start = max(start, leg.wait_seconds)
         left = max(seconds - start, 0)
-        cost = leg.node.cost
-        first = max(begin, leg.cached_tokens)
-        end = first + cost.tokens_within(max(left - cost.fixed, 0), first)
+        end = _computable(demand, leg.node, max(begin, leg.cached_tokens), left)
         if following:
             hop = following.node.token_seconds_from(leg.node)
             end = int(min(end, following.cached_tokens + left / hop if hop else math.inf))
-        begin = max(begin, end)
+        begin = max(begin, outside_pictures(demand.pictures, end))
         ends.append(begin)
     return ends
+
+
+def _computable(demand: Demand, node: Candidate, first: int, seconds: float) -> int:
+    """Returns the position up to which a node can compute in that time, pictures included."""
+    cost = node.cost
+    limit = sys.maxsize  # the start of the first picture that it has no time for
+    for span, in_tower in demand.towers_on(node, first):
+        if cost.seconds(first, span.end) + in_tower > seconds:
+            limit = span.begin
+            break
+        seconds -= in_tower
+    return min(first + cost.tokens_within(max(seconds - cost.fixed, 0), first), limit)
 
 
 def _survivor(
@@ -201,7 +219,7 @@ def _survivor(
     leg = prefill_leg(node, demand, now, begin=begin, end=end)
     for each in node.passes:
         if (each.request_id, each.end) == (call_id, end):
-            left = node.cost.seconds(each.begin, end) * (1 - each.share)
+            left = demand.seconds_on(node, each.begin, end) * (1 - each.share)
             # It does not wait for that pass, as another request would. It is that pass.
             is_queued = leg.awaits_leader or each.state == PassStatus.STATE_COMPUTING
             wait = 0.0 if is_queued else leg.wait_seconds

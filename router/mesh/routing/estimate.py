@@ -58,7 +58,7 @@ def prefill_leg(
 ) -> Leg:
     """Predicts the whole prompt on a prefill node, or a link's positions [begin, end) of it."""
     if end is None:
-        end = node.windows.transfer_end(demand.tokens)
+        end = demand.transfer_end(node)
     leg = _leg(node, demand, now, begin=begin, end=end, room_wait=0.0)
     if leg.num_overtaken:  # only once the running piece has ended
         return leg._replace(wait_seconds=max(leg.wait_seconds, node.prompt_step_seconds / 2))
@@ -165,7 +165,7 @@ def _leg(
 ) -> Leg:
     """Predicts what it takes the node to have the KV of positions [begin, end)."""
     keys = demand.keys[: end // BLOCK_TOKENS]
-    feeds_link = end < node.windows.transfer_end(demand.tokens)
+    feeds_link = end < demand.transfer_end(node)
     leaders = [
         each
         for each in node.pending_prefixes
@@ -178,7 +178,7 @@ def _leg(
     blocks, leader = find_leader(keys, end, max(usable, begin // BLOCK_TOKENS), leaders)
     cached = (blocks if leader else usable) * BLOCK_TOKENS
     leader_wait = max(leader.ends_at - now, 0.0) if leader else 0.0
-    compute = node.cost.seconds(max(cached, begin), end)
+    compute = demand.seconds_on(node, max(cached, begin), end)
     ready = max(leader_wait, room_wait)
     wait = ready
     overtaken = 0

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from kvrelay.internal.scheduling.pictures import pictures_end
 from router.mesh.routing.candidate import Candidate, Demand, Rules
 from router.mesh.routing.chain import Chain, as_one_leg, mend_chain, plan_chains, plan_fetches
 from router.mesh.routing.estimate import (
@@ -47,7 +48,7 @@ def choose_route(
     now: float,
     turn: int = 0,
 ) -> Route | None:
-    """Returns the route with the lowest score, or None if no decode node can hold the request.
+    """Returns the route with the lowest score, or None if no nodes can serve the request.
 
     `turn` counts the router's choices, for the policies that take turns.
     """
@@ -57,8 +58,8 @@ def choose_route(
 
     routes: list[_Scored] = []
     # A decode node that lacks only what it must compute itself has nothing to fetch.
-    lacking = [leg for leg in decode_legs if _lacks_kv(leg, demand)]
-    if lacking and rules.disaggregate != "never":
+    lacks = _lacks_pictures if rules.disaggregate == "never" else _lacks_kv
+    if lacking := [leg for leg in decode_legs if lacks(leg, demand)]:
         usable = _usable_prefills(prefills, lacking, demand)
         sources = pick_by_policy(usable, rules.policy, turn)
         sources = shortlist(sources, demand, now, lacking[0].node.link_token_seconds)
@@ -68,7 +69,7 @@ def choose_route(
             routes += _chain_routes(demand, usable, routes, rules, now)
     if routes and rules.disaggregate == "always":
         decode_legs = [leg for leg in decode_legs if not _lacks_kv(leg, demand)]
-    routes += _local_routes(decode_legs, rules)
+    routes += _local_routes([leg for leg in decode_legs if not _lacks_pictures(leg, demand)], rules)
     if not routes:
         return None
 
@@ -90,7 +91,12 @@ def choose_encoder(
 
 
 def _lacks_kv(decode: Leg, demand: Demand) -> bool:
-    return decode.cached_tokens < decode.node.windows.transfer_end(demand.tokens)
+    return demand.needs_prefill or decode.cached_tokens < demand.transfer_end(decode.node)
+
+
+def _lacks_pictures(decode: Leg, demand: Demand) -> bool:
+    """Whether a decode node would have to compute a picture's positions, which it cannot."""
+    return demand.needs_prefill or decode.cached_tokens < pictures_end(demand.pictures)
 
 
 def _prefer_timely(routes: list[_Scored], seconds_left: float) -> list[_Scored]:

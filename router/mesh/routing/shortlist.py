@@ -1,5 +1,6 @@
 """Narrows the nodes of one kind to those that are worth a full prediction."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 from kvrelay.internal.scheduling.prefix_keys import held_blocks
@@ -58,7 +59,16 @@ def shortlist(
             or node.stored.match_prefix(demand.keys) > blocks
         ]
         count = _NUM_HOLDERS
+    if demand.pictures:
+        addresses = {node.address for node in picked}
+        picked += _picture_holders([n for n in nodes if n.address not in addresses], demand)
     return picked
+
+
+def _picture_holders(nodes: Sequence[Candidate], demand: Demand) -> list[Candidate]:
+    """Returns a few nodes that have a picture's features, whatever the words before it."""
+    holders = (n for n in nodes if any(key in n.cached_pictures for key in demand.picture_keys))
+    return list(itertools.islice(holders, _NUM_HOLDERS))
 
 
 def _held_blocks(node: Candidate, demand: Demand) -> int:

@@ -1,0 +1,1 @@
+"""A picture's first token beside transformers and llama.cpp, and live chats meanwhile."""
