@@ -1,11 +1,15 @@
 import os
+import shutil
 
 import grpc
 import pytest
+from huggingface_hub import constants
 from hypothesis import settings
 
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from tests.support.checkpoints import SMOLLM2, save_quick_llama, save_tiny_llama
+
+MOST_CACHE_BYTES = 1 << 30
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -19,10 +23,25 @@ def pytest_configure():
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Keeps packed weights out of the user's own cache folder."""
+    """Stands in for ~/.cache, and gives the weight cache's folder. Only downloads are shared.
+
+    Settings that a test makes itself read no flag's variable, so the default has to move too.
+    """
+    root = tmp_path_factory.mktemp("user-cache")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("KVRELAY_CACHE_DIR", str(tmp_path_factory.mktemp("packed")))
-        yield
+        patch.setenv("HF_HOME", constants.HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(root))
+        patch.setenv("KVRELAY_CACHE_DIR", str(root / "kvrelay"))
+        patch.setenv("TRITON_CACHE_DIR", str(root / "triton"))
+        yield root / "kvrelay"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def bounded_cache(private_cache):
+    """Empties the weight cache after a file of tests, if it has grown large."""
+    yield
+    if sum(path.stat().st_size for path in private_cache.glob("*")) > MOST_CACHE_BYTES:
+        shutil.rmtree(private_cache)
 
 
 @pytest.fixture(scope="session", autouse=True)
