@@ -5,7 +5,8 @@ key (16 bytes) and the content's XXH3-64. A file that does not check out is buil
 folder never needs migrating, and deleting it is always safe.
 
 A file is read-only, and its modification time never changes. So a node can tell from that time
-alone that its mapping was written to. The access time says when a file was last used.
+alone that its mapping was written to. The access time says when a file was last used, and a shared
+lock that a node has it mapped.
 """
 
 import contextlib
@@ -22,6 +23,8 @@ from pathlib import Path
 
 import xxhash
 
+from kvrelay.internal.units import format_size
+
 log = logging.getLogger(__name__)
 
 # It also covers the layouts in packing.py and the rounding in formats/. It is part of a file's
@@ -31,6 +34,10 @@ _TRAILER = struct.Struct("<8sI16sQ")
 _MAGIC = b"kvrelay\0"
 _SUFFIX = ".kvrelay"
 _UNFINISHED = ".kvrelay-unfinished"
+# A disk is short of room if it has less free than this share of it, and less than these bytes.
+_SPARE_SHARE = 0.1
+_MOST_SPARE_BYTES = 10 << 30
+_SMALL_BYTES = 1 << 20  # such an entry is a digest or a timing, and not worth another's place
 
 
 def default_folder() -> Path:
@@ -82,7 +89,10 @@ class DiskCache:
                 # Another node may have built it while we waited.
                 content = _map(path, key, size)
                 if not content:
-                    self._make_room(path, size + _TRAILER.size)
+                    for stale in (path, *self._folder.glob(f"*{_UNFINISHED}")):
+                        stale.unlink(missing_ok=True)
+                    self._make_room_under_cap(size + _TRAILER.size)
+                    self._make_room_on_disk(size + _TRAILER.size)
                     _write(path, key, build())
                     content = _map(path, key, size)
                 return content
@@ -100,23 +110,61 @@ class DiskCache:
         finally:
             os.close(descriptor)
 
-    def _make_room(self, path: Path, size: int) -> None:
-        """Deletes the least recently used entries, until `size` more bytes fit.
+    def _make_room_under_cap(self, size: int) -> None:
+        """Deletes entries until `size` more bytes are within the cap.
 
-        It deletes only files of ours. A node that has one mapped keeps its copy.
+        Those in use go last. A node that has one mapped keeps its copy.
         """
         if size > self._max_bytes:
             raise OSError(f"{size:,} bytes are more than --cache-max-bytes")
-        for stale in (path, *self._folder.glob(f"*{_UNFINISHED}")):
-            stale.unlink(missing_ok=True)
-        entries = sorted(self._folder.glob(f"*{_SUFFIX}"), key=lambda p: p.stat().st_atime_ns)
-        excess = sum(entry.stat().st_size for entry in entries) + size - self._max_bytes
+        entries = sorted(self._oldest_first(), key=_is_in_use)
+        excess = _total_bytes(entries) + size - self._max_bytes
+        self._delete(entries, excess, "to stay within --cache-max-bytes")
+
+    def _make_room_on_disk(self, size: int) -> None:
+        """Deletes entries that are not in use, until `size` more bytes leave the disk spare room.
+
+        Raises OSError, and deletes nothing, if the disk would be all but full even without them.
+        """
+        if size < _SMALL_BYTES:
+            return
+        disk = shutil.disk_usage(self._folder)
+        spare = min(int(disk.total * _SPARE_SHARE), _MOST_SPARE_BYTES)
+        unused = [entry for entry in self._oldest_first() if not _is_in_use(entry)]
+        if disk.free + _total_bytes(unused) - size < spare // 10:
+            raise OSError(f"{format_size(size)} would fill the disk")
+        large = [entry for entry in unused if entry.stat().st_size >= _SMALL_BYTES]
+        self._delete(large, size + spare - disk.free, "since the disk is short of room")
+
+    def _oldest_first(self) -> list[Path]:
+        """Returns the entries, least recently used first. The folder may have other files too."""
+        return sorted(self._folder.glob(f"*{_SUFFIX}"), key=lambda entry: entry.stat().st_atime_ns)
+
+    def _delete(self, entries: list[Path], wanted_bytes: int, reason: str) -> None:
+        """Deletes the first entries, until they add up to `wanted_bytes`."""
+        deleted_bytes = 0
         for entry in entries:
-            if excess > 0:
-                excess -= entry.stat().st_size
-                entry.unlink()
-        if size > shutil.disk_usage(self._folder).free:
-            raise OSError(f"the disk has no room for {size:,} bytes")
+            if deleted_bytes >= wanted_bytes:
+                break
+            deleted_bytes += entry.stat().st_size
+            entry.unlink()
+        if deleted_bytes:
+            amount = format_size(deleted_bytes)
+            log.info("Deleted the least recently used %s in %s, %s", amount, self._folder, reason)
+
+
+def _total_bytes(entries: list[Path]) -> int:
+    return sum(entry.stat().st_size for entry in entries)
+
+
+def _is_in_use(path: Path) -> bool:
+    """Whether any process has the entry mapped."""
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def _map(path: Path, key: bytes, size: int) -> memoryview | None:
@@ -141,6 +189,8 @@ def _open_mapping(path: Path) -> _Mapping:
         mapping = _Mapping(file.fileno(), 0, prot=mmap.PROT_READ)
         mapping.descriptor = os.dup(file.fileno())
     weakref.finalize(mapping, os.close, mapping.descriptor).atexit = False
+    with contextlib.suppress(OSError):  # not every file system has locks
+        fcntl.flock(mapping.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
     mapping.path = path
     mapping.stamp = _stamp(mapping.descriptor)  # before the checksum, so that no write goes unseen
     return mapping

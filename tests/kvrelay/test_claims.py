@@ -69,3 +69,13 @@ def test_a_folder_that_cannot_be_used_is_named(tmp_path):
     claims = Claims(tmp_path / "file", "things")
     with pytest.raises(SetupError, match=r"--claims-dir: cannot use .*file"), claims.deciding():
         pass
+
+
+def test_a_full_disk_costs_only_the_claim(tmp_path, caplog):
+    (tmp_path / "things").mkdir()
+    (tmp_path / "things/draft").symlink_to("/dev/full")
+    claims = Claims(tmp_path, "things")
+    with claims.deciding():
+        claims.hold({"count": 1})
+    assert counts(tmp_path) == []
+    assert "is full, so other nodes cannot count this one" in caplog.text

@@ -4,22 +4,28 @@ A claim is a file in a shared folder. It counts while its process holds a lock o
 node strands nothing.
 """
 
+import errno
 import fcntl
 import json
+import logging
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, Any
 
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.paths import user_path
 
+log = logging.getLogger(__name__)
+
 # New keys need no new version. A node does not start beside a claim that it cannot count.
 FORMAT_VERSION = 1
 
 Claim = dict[str, Any]
+
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 class Claims:
@@ -41,9 +47,7 @@ class Claims:
         Raises SetupError if one has another format. To skip it would overcommit the host.
         """
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            with (self._folder / "lock").open("a") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)
+            with self._lock():
                 others = {name: claim for name, claim in self._all().items() if name != self.name}
                 for name, claim in others.items():
                     if not _is_understood(claim):
@@ -55,21 +59,41 @@ class Claims:
             ) from error
 
     def hold(self, claim: Claim) -> None:
-        """Publishes this process's claim. Call it inside `deciding`.
+        """Publishes this process's claim, unless the disk is full. Call it inside `deciding`.
 
         The claim lasts until `release`, or as long as this object.
         """
         self.release()
-        draft = self._folder / "draft"
-        file = draft.open("w")
-        fcntl.flock(file, fcntl.LOCK_EX)
-        print(json.dumps({"format_version": FORMAT_VERSION, **claim}), file=file, flush=True)
-        draft.rename(self._folder / f"{self.name}.json")  # so that it is never seen unlocked
-        self._held = file
+        try:
+            self._held = self._publish(claim)
+        except OSError as error:
+            if error.errno not in _DISK_FULL:
+                raise
+            log.warning("%s is full, so other nodes cannot count this one", self._folder)
 
     def release(self) -> None:
         if self._held:
             self._held.close()
+
+    def _lock(self) -> AbstractContextManager[object]:
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            lock = (self._folder / "lock").open("a")
+        except OSError as error:
+            if error.errno not in _DISK_FULL:
+                raise
+            return nullcontext()  # without a lock file, no one has made a claim
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return lock
+
+    def _publish(self, claim: Claim) -> IO[str]:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        draft = self._folder / "draft"
+        draft.write_text(json.dumps({"format_version": FORMAT_VERSION, **claim}) + "\n")
+        file = draft.open("r+")
+        fcntl.flock(file, fcntl.LOCK_EX)
+        draft.rename(self._folder / f"{self.name}.json")  # so that it is never seen unlocked
+        return file
 
     def _all(self) -> dict[str, Claim]:
         found = {path.stem: _read_if_held(path) for path in sorted(self._folder.glob("*.json"))}

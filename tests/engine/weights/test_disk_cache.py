@@ -1,5 +1,6 @@
 import errno
 import os
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -22,6 +23,7 @@ from engine.weights.sources.source import RandomWeights
 from engine.weights.sources.tensor_files import FileTensor
 
 CONTENT = bytes(range(250)) * 4
+MIB = 1 << 20
 
 
 class Builder:
@@ -94,6 +96,58 @@ def test_the_cap_drops_the_least_recently_used_and_nothing_else(tmp_path):
     get(tmp_path, build, "a", max_bytes=2100)
     assert build.calls == 3
     assert get(tmp_path, build, "too large", max_bytes=500) is None
+
+
+@pytest.fixture
+def add_to_small_disk(tmp_path, monkeypatch):
+    """Adds entries of so many MiB. The disk has 100, of which other files take 70."""
+
+    def disk_usage(_):
+        used = 70 * MIB + sum(path.stat().st_size for path in tmp_path.iterdir())
+        return SimpleNamespace(total=100 * MIB, free=100 * MIB - used)
+
+    def add(mebibytes):
+        time.sleep(0.02)
+        size = int(mebibytes * MIB)
+        return DiskCache(tmp_path, 1 << 40).get(str(size), size, lambda: [memoryview(bytes(size))])
+
+    monkeypatch.setattr(shutil, "disk_usage", disk_usage)
+    return add
+
+
+def mebibytes_in(folder):
+    return sorted(path.stat().st_size // MIB for path in folder.iterdir())
+
+
+def test_a_short_disk_loses_the_oldest_files_that_no_node_has_open(
+    add_to_small_disk, tmp_path, caplog
+):
+    caplog.set_level("INFO")
+    add_to_small_disk(0.01)
+    held = add_to_small_disk(6)
+    for size in (4, 5, 4):
+        add_to_small_disk(size)
+    assert (mebibytes_in(tmp_path), caplog.text) == ([0, 4, 5, 6], "")
+    assert add_to_small_disk(7)
+    assert mebibytes_in(tmp_path) == [0, 4, 6, 7]
+    assert "Deleted the least recently used 5.0 MiB" in caplog.text
+    del held
+    add_to_small_disk(8)
+    assert mebibytes_in(tmp_path) == [0, 4, 7, 8]
+
+
+def test_the_cache_may_take_the_spare_room_but_never_the_last_of_it(
+    add_to_small_disk, tmp_path, caplog
+):
+    assert add_to_small_disk(25)
+    assert add_to_small_disk(0.01)
+    assert add_to_small_disk(29.5) is None
+    assert "29.5 MiB would fill the disk" in caplog.text
+    assert mebibytes_in(tmp_path) == [0, 25]
+
+
+def test_the_tests_own_default_is_not_the_users_folder(tmp_path_factory):
+    assert disk_cache.default_folder().is_relative_to(tmp_path_factory.getbasetemp())
 
 
 def test_a_disk_that_fills_up_leaves_nothing_behind(tmp_path, caplog):
