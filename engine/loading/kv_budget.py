@@ -1,6 +1,7 @@
 """How much KV a node holds, and so how long a sequence can be."""
 
 import logging
+import math
 from typing import NamedTuple
 
 from engine.kv.spec import CacheSpec
@@ -32,6 +33,7 @@ class KvBudget(NamedTuple):
     max_model_len: int
     state_slots: int = 0
     state_bytes: int = 0  # of those slots
+    why_shrunk: str = ""  # for the log, if memory and no flag keeps max_model_len below the model's
 
 
 def plan_budget(
@@ -86,7 +88,14 @@ def plan_budget(
             f"and one sequence may need {wanted:,}. "
             "Raise --kv-cache-memory-bytes, or lower --max-model-len."
         )
-    return KvBudget(tokens, wanted, state_slots, state_bytes)
+    why_shrunk = ""
+    if wanted < model_limit and not settings.max_model_len:
+        why_shrunk = (
+            f"The context is {wanted:,} tokens, and not the model's {model_limit:,}, because a KV "
+            f"cache of {format_size(allowed)} holds no more. Raise --kv-cache-memory-bytes: the "
+            f"whole context needs {_mebibytes_for(settings, spec, model_limit)}MiB."
+        )
+    return KvBudget(tokens, wanted, state_slots, state_bytes, why_shrunk)
 
 
 def log_states(budget: KvBudget) -> None:
@@ -103,6 +112,13 @@ def and_draft(settings: EngineSettings) -> str:
 def sequence_bytes(settings: EngineSettings, spec: CacheSpec, length: int) -> int:
     """Returns the smallest budget that takes a sequence this long."""
     return _kv_bytes(settings, spec, length) + _bytes_of_slots(spec, _LEAST_STATE_SLOTS)
+
+
+def _mebibytes_for(settings: EngineSettings, spec: CacheSpec, length: int) -> int:
+    """Returns a budget that gives a context this long without --max-model-len."""
+    kv_share = 1 - _STATE_SHARE if spec.state_bytes else 1
+    beside_states = _kv_bytes(settings, spec, length) / kv_share
+    return math.ceil(max(beside_states, sequence_bytes(settings, spec, length)) / 2**20)
 
 
 def _state_slots(settings: EngineSettings, spec: CacheSpec, allowed: int) -> int:

@@ -14,6 +14,8 @@ from kvrelay.internal.errors import SetupError
 
 log = logging.getLogger(__name__)
 
+log = logging.getLogger(__name__)
+
 
 def load_model(settings: EngineSettings, followers: Followers | None = None) -> LoadedModel:
     """Loads a model on the CPU. With `followers`, this process is rank 0 of several."""
@@ -40,6 +42,8 @@ def _load(target: Target) -> LoadedModel:
     if refusal:
         log.warning("This node takes no pictures. %s", refusal)
     cache = target.plan_cache()
+    if cache.budget.why_shrunk:
+        log.warning("%s", cache.budget.why_shrunk)
     target.host.pool.rest()  # lends its cores until the first request
     return LoadedModel(
         config=target.model.config,

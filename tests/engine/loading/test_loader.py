@@ -116,6 +116,18 @@ def test_local_nodes_share_half_of_what_the_weights_leave():
     assert budget(20 * GIB, kv_cache_memory_bytes=GIB, max_model_len=100)[:2] == (8192, 100)
 
 
+def test_a_context_that_memory_has_shrunk_says_why_and_what_raises_it(tiny_model, load, caplog):
+    whole = load(tiny_model).budget.max_model_len
+    load(tiny_model, kv_cache_memory_bytes=40_000, max_model_len=32)
+    assert "context is" not in caplog.text
+    shrunk = load(tiny_model, kv_cache_memory_bytes=40_000).budget.max_model_len
+    assert f"context is {shrunk:,} tokens, and not the model's {whole:,}, because" in caplog.text
+    assert budget(6 * GIB).why_shrunk.endswith(
+        "Raise --kv-cache-memory-bytes: the whole context needs 4096MiB."
+    )
+    assert not budget(20 * GIB, kv_cache_memory_bytes=4096 << 20).why_shrunk
+
+
 @pytest.mark.parametrize(
     ("free", "settings", "complaint"),
     [
