@@ -11,7 +11,13 @@ from typing import Any, Self, Unpack
 import grpc
 
 from kvrelay.client import requests
-from kvrelay.client.connection import CHANNEL_OPTIONS, call_options, credentials, typed_errors
+from kvrelay.client.connection import (
+    CHANNEL_OPTIONS,
+    call_options,
+    check_address,
+    credentials,
+    typed_errors,
+)
 from kvrelay.client.requests import (
     ChatOptions,
     EmbedOptions,
@@ -36,6 +42,7 @@ class AsyncClient:
         api_key: str | None = None,
         tls: bool | str | Path = False,
     ) -> None:
+        check_address(address)
         if secure := credentials(tls):
             self._channel = grpc.aio.secure_channel(address, secure, CHANNEL_OPTIONS)
         else:

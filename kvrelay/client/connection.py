@@ -9,6 +9,7 @@ import grpc
 
 # A long prompt's logprobs pass the default limit of 4 MB.
 CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
+_WHICH_PORT = "Give HOST:PORT with the router's --grpc-port, such as localhost:8001."
 
 
 class KvrelayError(Exception):
@@ -31,6 +32,14 @@ class KvrelayError(Exception):
         return f"{self.code.name}: {self.message}"
 
 
+def check_address(address: str) -> None:
+    if address.lower().startswith(("http://", "https://")):
+        raise ValueError(
+            f"{address} is a URL, but this client speaks gRPC. {_WHICH_PORT} "
+            "For TLS, add tls=True. For the HTTP port, use the openai package."
+        )
+
+
 def credentials(tls: bool | str | Path) -> grpc.ChannelCredentials | None:
     if not tls:
         return None
@@ -50,5 +59,8 @@ def typed_errors() -> Iterator[None]:
         trailers: Any = error.trailing_metadata() or ()
         fields = dict(iter(trailers))
         retry_after = float(fields["retry-after"]) if "retry-after" in fields else None
-        message, request_id = error.details() or "", fields.get("x-request-id")
+        request_id = fields.get("x-request-id")
+        message = error.details() or ""
+        if message.startswith("failed to connect"):
+            message = f"No gRPC server answers there. {_WHICH_PORT} gRPC says: {message}"
         raise KvrelayError(message, error.code(), request_id, retry_after) from error

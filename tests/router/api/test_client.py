@@ -134,3 +134,13 @@ def test_the_options_are_the_protos_and_a_wrong_one_is_named():
             client.generate("Hi", max_token=1)
         with pytest.raises(TypeError, match="only one"):
             client.generate("Hi", regex="a", choice=["b"])
+
+
+@pytest.mark.parametrize("kind", [kvrelay.AsyncClient, Threaded])
+async def test_a_url_or_the_http_port_is_told_which_port_to_use(rig, node, kind):
+    with pytest.raises(ValueError, match=r"is a URL.*--grpc-port"):
+        kind(rig.endpoints.url)
+    client = kind(rig.endpoints.url.removeprefix("http://"))
+    with pytest.raises(kvrelay.KvrelayError, match=r"No gRPC server answers there.*--grpc-port"):
+        await client.models()
+    await client.close()
