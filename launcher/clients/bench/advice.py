@@ -8,11 +8,14 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from kvrelay.internal.scheduling.cost import Cost
+from kvrelay.internal.units import format_seconds
 from launcher.clients.api import Json
 from launcher.clients.bench.outcome import Outcome, Targets
 
 _ENOUGH = 0.9  # of the requests are within the targets
 _PROMPT_BOUND = 0.3  # of a decode node's compute goes on prompts
+_PROMPTS_STALL = 0.03  # the same, which is enough to stall a stream now and then
+_HEADROOM = "Raise --request-rate to find the limit."
 
 
 class Advice(NamedTuple):
@@ -52,11 +55,11 @@ def advise(outcomes: Sequence[Outcome], targets: Targets, usage: Usage) -> Advic
     refused = sum(each.status == 429 for each in outcomes)
     if not served or len(served) + refused < _ENOUGH * len(outcomes):
         return None
-    if sum(each.meets(targets) for each in served) >= _ENOUGH * (len(served) + refused):
-        return Advice("none", "nothing", "Raise --request-rate to find the limit.")
     late = [each for each in served if each.ttft > targets.ttft]
-    if sum(each.mean_gap > targets.gap for each in served) > len(late) + refused:
-        advice = _for_gaps(targets, usage)
+    if sum(each.meets(targets) for each in served) >= _ENOUGH * (len(served) + refused):
+        advice = _for_stalls(served, targets, usage)
+    elif sum(each.mean_gap > targets.gap for each in served) > len(late) + refused:
+        advice = _for_gaps(targets, usage, _PROMPT_BOUND)
     else:
         advice = _for_first_tokens(late, targets, usage)
     if advice.bottleneck == "prefill" and not usage.nodes("prefill"):
@@ -64,11 +67,26 @@ def advise(outcomes: Sequence[Outcome], targets: Targets, usage: Usage) -> Advic
     return advice
 
 
-def _for_gaps(targets: Targets, usage: Usage) -> Advice:
+def _for_stalls(served: Sequence[Outcome], targets: Targets, usage: Usage) -> Advice:
+    """Judges a run that met its targets by its single gaps, which a mean hides."""
+    stalls = [each.worst_gap for each in served if each.worst_gap > targets.gap]
+    if not stalls:
+        return Advice("none", "nothing", _HEADROOM)
+    seen = (
+        f"Mean gaps are within the target, but {len(stalls)} of {len(served)} streams "
+        f"stalled for longer, the worst for {format_seconds(max(stalls))}."
+    )
+    if len(served) - len(stalls) >= _ENOUGH * len(served):
+        return Advice("none", "nothing", f"{seen} That is too few to show a cause. {_HEADROOM}")
+    advice = _for_gaps(targets, usage, _PROMPTS_STALL)
+    return advice._replace(reason=f"{seen} {advice.reason}")
+
+
+def _for_gaps(targets: Targets, usage: Usage, prompt_bound: float) -> Advice:
     if (alone := usage.seconds_alone(0, 1, "decode")) > targets.gap:
         reason = f"Even one stream alone needs {1000 * alone:.0f} ms a token."
         return Advice("decode", "cores", f"{reason} --quantization helps too.")
-    if (share := usage.prompt_share_on_decode()) >= _PROMPT_BOUND:
+    if (share := usage.prompt_share_on_decode()) >= prompt_bound:
         reason = f"Decode nodes spent {share:.0%} of their compute on prompts, between tokens."
         return Advice("prefill", "replicas", f"{reason} A lower --max-stall-ms helps too.")
     return Advice("decode", "replicas", "Too many streams share each step.")

@@ -41,6 +41,10 @@ class Outcome:
     def mean_gap(self) -> float:
         return (self.arrivals[-1] - self.arrivals[0]) / max(self.output_tokens - 1, 1)
 
+    @property
+    def worst_gap(self) -> float:
+        return max(self.gaps, default=0)
+
     def meets(self, targets: Targets) -> bool:
         return not self.error and self.ttft <= targets.ttft and self.mean_gap <= targets.gap
 

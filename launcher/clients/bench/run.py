@@ -57,7 +57,7 @@ def run(settings: BenchSettings) -> None:
     title = f"{settings.served_model_name}: {settings.load}, {settings.request_rate:g} a second"
     try:
         Path(f"{stem}.json").write_text(json.dumps(result, indent=1) + "\n")
-        plot(outcomes, targets, title, Path(f"{stem}.png"))
+        plot(outcomes, targets, title).savefig(f"{stem}.png")
     except OSError as error:
         raise SetupError(f"Cannot write {error.filename or stem}: {error.strerror}.") from error
     print(f"Wrote {stem}.json and {stem}.png")

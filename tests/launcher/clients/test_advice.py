@@ -52,3 +52,15 @@ def test_only_what_happened_in_the_run_counts_even_across_a_restart():
     before = [node("prefill", waited=500), node("decode", waited=500)]
     usage = Usage(before, [node("prefill", waited=502), node("decode", waited=7)], 100)
     assert [usage.grown("waited_seconds", role) for role in ("prefill", "decode")] == [2, 7]
+
+
+@pytest.mark.parametrize(
+    ("stalled", "prompt", "expected"), [(5, 5, "prefill"), (5, 0, "decode"), (1, 5, "none")]
+)
+def test_stalls_that_the_mean_gap_hides_are_named(stalled, prompt, expected):
+    arrivals = [1 + 0.01 * index + 0.399 * (index > 50) for index in range(100)]
+    stalls = Outcome(kind="chat", sent=0, arrivals=arrivals, output_tokens=100)
+    usage = Usage([], [node("prefill"), node("decode", busy=50, prompt=prompt)], 100)
+    advice = advise([stalls] * stalled + [request()] * (10 - stalled), Targets(5, 0.1), usage)
+    assert advice.bottleneck == expected
+    assert f"{stalled} of 10 streams stalled for longer, the worst for 409ms" in advice.reason
