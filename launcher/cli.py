@@ -11,7 +11,7 @@ import typer
 import kvrelay
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.net import open_files
-from launcher.arguments.files_command import FilesCommand
+from launcher.arguments.client_command import ClientCommand
 from launcher.arguments.flags import as_command
 from launcher.arguments.server_command import ServerCommand
 from launcher.clients import commands
@@ -34,19 +34,19 @@ _SERVERS = {
     "decode": as_command(roles.run_decode, config=True),
     "router": as_command(roles.run_router, config=True),
 }
-_TOOLS = {
-    "status": as_command(commands.run_status),
-    "chat": as_command(commands.run_chat),
-    "warm": as_command(commands.run_warm),
-    "bench": as_command(commands.run_bench),
-    "doctor": as_command(run_doctor, leave_out=DoctorSettings.not_offered()),
+_CLIENTS = {
+    "status": as_command(commands.run_status, config=True),
+    "chat": as_command(commands.run_chat, config=True),
+    "warm": as_command(commands.run_warm, config=True),
+    "bench": as_command(commands.run_bench, config=True),
 }
+_DOCTOR = as_command(run_doctor, leave_out=DoctorSettings.not_offered())
+_TAKES_EXTRA = {"allow_extra_args": True}  # so that a command can refuse them in its own words
 for _name, _command in _SERVERS.items():
     app.command(_name, cls=ServerCommand)(_command)
-for _name, _command in _TOOLS.items():
-    _class = FilesCommand if _name == "warm" else None
-    _takes_extra = {"allow_extra_args": True}  # so that it can refuse them in its own words
-    app.command(_name, cls=_class, context_settings=_takes_extra)(_command)
+for _name, _command in _CLIENTS.items():
+    app.command(_name, cls=ClientCommand, context_settings=_TAKES_EXTRA)(_command)
+app.command("doctor", context_settings=_TAKES_EXTRA)(_DOCTOR)
 app.command("rank", hidden=True)(as_command(ranks.run_rank))
 
 

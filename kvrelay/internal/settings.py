@@ -22,6 +22,7 @@ class Flag:
     # Reads the typed text, or raises ValueError. It must take back str() of its own result.
     parse: Callable[[str], Any] | None = None
     positional: bool = False
+    spelling: str = ""  # such as --model, if it has one beside the field's name
     paths: bool = False  # its values may have commas, which otherwise separate them
     hidden: bool = False  # set by `serve` for its children
     secret: bool = False  # never printed, and never on a child's command line

@@ -17,6 +17,10 @@ S = TypeVar("S")
 REPEATED = tuple[str, ...]
 CONFIG_VARIABLE = "KVRELAY_CONFIG"
 
+_EXTRA_ARGUMENT = (
+    "There is an extra argument. Quote words that belong together. "
+    "To give a flag two values, repeat the flag."
+)
 _CONFIG_OPTION = typer.Option(
     metavar="FILE", envvar=CONFIG_VARIABLE, help="YAML settings. Flags and variables win over them."
 )
@@ -50,7 +54,7 @@ def as_command(
 ) -> Callable[..., None]:
     """Wraps `run(settings)` in a function for typer, with a parameter for each of the settings.
 
-    `config` shows `--config` in the help. ServerCommand reads it. A `run` that serves several
+    `config` shows `--config` in the help. The command's class reads it. A `run` that serves several
     models takes `configuration` in place of `settings`.
     """
     hints = typing.get_type_hints(run)
@@ -62,7 +66,7 @@ def as_command(
 
     def command(call: typer.Context, **values: Any) -> None:
         if call.args:  # not quoted, since it may be a second key
-            call.fail("There is an extra argument. To give a flag two values, repeat the flag.")
+            call.fail(_EXTRA_ARGUMENT)
         run(call.obj if takes_several else settings_from(settings_class, values))
 
     # typer reads a command's flags from its signature, and its help from its docstring.
@@ -131,6 +135,7 @@ def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
         )
 
     option = typer.Option(
+        *([flag.spelling, flag_name(field.name)] if flag.spelling else []),
         envvar=variable,
         help=flag.help,
         min=flag.minimum,

@@ -28,7 +28,7 @@ from launcher.settings import ServeSettings
 
 log = logging.getLogger(__name__)
 
-_NAMES = FlagNames(dataclasses.fields(ServeSettings))
+NAMES = FlagNames(dataclasses.fields(ServeSettings))
 _ONE_MODEL = "A node runs one model, and the file lists several. Give one of them as MODEL."
 _NO_MODEL = "The file names no model. It needs `model:`, or an entry under `models:`."
 
@@ -107,7 +107,7 @@ class ServerCommand(TyperCommand):
         """Returns typer's values, and adds to `warnings`."""
         own = self.context_class(self, ctx.parent, ctx.info_name)
         defaults = {name: setting for name, setting in defaults.items() if name not in typed}
-        checker = SettingChecker(own, _NAMES, defaults | typed)
+        checker = SettingChecker(own, NAMES, defaults | typed)
         accepted = checker.accept_all(defaults)
         own.default_map = {name: value for name, value in accepted.items() if value is not None}
         accepted = checker.accept_all(typed)
@@ -120,16 +120,16 @@ class ServerCommand(TyperCommand):
 
 def _gather(arguments: list[str]) -> tuple[dict[str, RawSetting], list[str], list[RawSetting]]:
     """Returns the command line's flags, the MODELs that it or the variable gives, and the file."""
-    line = command_line.split(arguments, _NAMES)
+    line = command_line.split(arguments, NAMES)
     paths = line.values_of("config") or [*filter(None, [os.environ.get(CONFIG_VARIABLE)])]
     if len(paths) > 1:
         raise BadSetting("--config takes one file.")
-    in_file = config_file.read(paths[0], _NAMES) if paths else []
+    in_file = config_file.read(paths[0], NAMES) if paths else []
     if os.environ.get(variable_name("api_key"), "").isspace():  # typer would find no keys in it
         raise BadSetting(f"{variable_name('api_key')} is blank.")
     if line.runs and not line.values_of("model"):
         _find_model(line, in_file=any(setting.name == "model" for setting in in_file))
-    typed = by_name(line.settings, _NAMES.repeating)
+    typed = by_name(line.settings, NAMES.repeating)
     typed.pop("config", None)
     given = line.values_of("model") or [*filter(None, [os.environ.get(variable_name("model"))])]
     return typed, list(dict.fromkeys(given)), in_file
@@ -148,7 +148,7 @@ def _find_model(line: command_line.CommandLine, in_file: bool) -> None:
     """
     runs = [line.settings[index] for index in line.runs]
     in_variable = os.environ.get(variable_name("model"))
-    lists = {name for name in _NAMES.repeating if not _NAMES.is_secret(name)}
+    lists = {name for name in NAMES.repeating if not NAMES.is_secret(name)}
     if not (in_file or in_variable) and len(runs) == 1:
         line.take_model_from_run()
     elif in_variable or not in_file or any(run.name not in lists for run in runs):

@@ -1,1 +1,1 @@
-"""The commands that talk to a running server: `status`, `chat` and `bench`."""
+"""The commands that talk to a running server: `status`, `chat`, `warm` and `bench`."""

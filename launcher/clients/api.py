@@ -26,6 +26,11 @@ class RequestFailed(SetupError):
         super().__init__(printable(message))
         self.status = status
 
+    @property
+    def blames_content(self) -> bool:
+        """Whether the server refused what the request holds, such as too many tokens."""
+        return self.status in (400, 413)
+
 
 class Chunk(NamedTuple):
     text: str

@@ -1,110 +1,156 @@
 """`kvrelay chat`: a conversation in the terminal. Answers go to stdout, and all else to stderr."""
 
 import asyncio
-import codecs
 import contextlib
+import shlex
 import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from rich.console import Console
-
 from kvrelay.internal.errors import SetupError
-from kvrelay.internal.paths import user_path
 from kvrelay.internal.units import format_seconds
 from launcher.clients.api import Api, Json, RequestFailed
+from launcher.clients.documents import (
+    MOST_BYTES,
+    Document,
+    decode_text,
+    parse_document,
+    read_documents,
+)
+from launcher.clients.messages import system_messages, user_message
+from launcher.clients.notes import console, note
 from launcher.clients.progress_bar import ProgressBar
 from launcher.clients.settings import ChatSettings
 from launcher.terminal import printable
 
 _HELP = "/file PATH adds a file, /clear starts again, and /quit or Ctrl-D ends."
-_MOST_FILE_BYTES = 64 << 20
-
-_notes = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def run(settings: ChatSettings) -> None:
     chat = _Chat(settings)
-    typed = sys.stdin.isatty()
-    if typed:
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401 (gives input() editing and history)
-        _notes.print(f"Chatting with {printable(chat.model)}. {_HELP}", style="dim")
-    while True:
-        line = _read_line("\n> " if typed else "")
+    if settings.question is not None:
+        _ask_once(chat, settings.question, settings.encoding)
+    elif sys.stdin.isatty():
+        _converse(chat)
+    else:
+        _follow_script(chat, settings.encoding)
+
+
+def _ask_once(chat: "_Chat", question: str, encoding: str | None) -> None:
+    """Asks one question. What is piped in is a document, as in `git diff | kvrelay chat ...`."""
+    if not question.strip():
+        raise SetupError("The question is empty.")
+    piped = b"" if sys.stdin.isatty() else sys.stdin.buffer.read(MOST_BYTES + 1)
+    if piped.strip():
+        chat.add(parse_document(piped, Path("stdin"), encoding))
+    chat.ask(question)
+
+
+def _follow_script(chat: "_Chat", encoding: str | None) -> None:
+    """Takes each line of a pipe. An error ends it: a script must not go on without its answer."""
+    for data in sys.stdin.buffer:
+        line = decode_text(data, "stdin", encoding).strip()
         if line == "/quit":
             return
+        chat.take(line)
+
+
+def _converse(chat: "_Chat") -> None:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401 (gives input() editing and history)
+    note(f"Chatting with {chat.model}. {_HELP}")
+    while (line := _read_line()) != "/quit":
         try:
             chat.take(line)
         except SetupError as error:
-            if not typed:  # a script must not go on without its answer
-                raise
-            _notes.print(str(error), style="red")
+            note(str(error), "red")
+            if isinstance(error, RequestFailed) and error.blames_content:
+                chat.recover_from(error, line)
         except KeyboardInterrupt:
-            if not typed:
-                raise
-            _notes.print("Stopped.", style="dim")
+            note("Stopped.")
 
 
-def _read_line(prompt: str) -> str:
+def _read_line() -> str:
     try:
-        return input(prompt).strip()
+        return input("\n> ").strip()
     except EOFError:
         return "/quit"
+
+
+def _unquoted(path: str) -> str:
+    """Undoes the quotes or backslashes that a terminal adds to a file that is dragged into it."""
+    with contextlib.suppress(ValueError):
+        if len(words := shlex.split(path)) == 1:
+            return words[0]
+    return path.strip("'\"")
 
 
 class _Chat:
     def __init__(self, settings: ChatSettings) -> None:
         self._settings = settings
-        self._asks_for_progress = _notes.is_terminal
+        self._asks_for_progress = console.is_terminal
         self._clear()
-        if settings.file:
-            self._add_file(settings.file)
+        for name in settings.file:
+            self._add_files(name)
         self.model = settings.served_model_name or asyncio.run(self._first_model())
 
     def take(self, line: str) -> None:
+        """Runs a command, or asks a question."""
         command, _, argument = line.partition(" ")
         if line == "/clear":
             self._clear()
         elif command == "/file" and argument:
-            self._add_file(argument.strip().strip("'\""))
+            self._add_files(_unquoted(argument.strip()))
         elif command.startswith("/") and command[1:].isalpha() and not argument:
             raise SetupError(_HELP)
         elif line:
-            asyncio.run(self._ask(line))
+            self.ask(line)
+
+    def add(self, document: Document) -> None:
+        self._unsent.append(document)
+        note(f"Read {document.describe()}.")
+
+    def ask(self, question: str) -> None:
+        """Prints an answer, and keeps what came of it. A question that got none is forgotten."""
+        asked = [*self._messages, user_message(self._unsent, question)]
+        pieces: list[str] = []
+        try:
+            summary = asyncio.run(self._answer(asked, pieces))
+        finally:
+            if any(pieces):
+                print(flush=True)
+                self._messages = [*asked, {"role": "assistant", "content": "".join(pieces)}]
+                self._unsent = []
+        note(summary)
+
+    def recover_from(self, refusal: RequestFailed, question: str) -> None:
+        """Drops the file that a refusal is likeliest about, or every question would fail too."""
+        is_too_long = refusal.status == 413 or "context" in str(refusal)
+        if is_too_long:
+            suspects = [each for each in self._unsent if len(each.content) > len(question)]
+        else:
+            suspects = [each for each in self._unsent if each.is_picture]
+        if suspects:
+            largest = max(suspects, key=lambda each: len(each.content))
+            self._unsent.remove(largest)
+            note(f"Dropped {largest.name}. Ask again to go on without it.", "yellow")
+        elif is_too_long:
+            note("Ask a shorter question, or start again with /clear.", "yellow")
 
     def _clear(self) -> None:
         self._messages = system_messages(self._settings.system)
-        self._files: list[str] = []  # they go before the next question, and so stay a prefix
+        self._unsent: list[Document] = []  # they go with the next question
 
-    def _add_file(self, name: str) -> None:
-        path = user_path(name)
-        text = read_text(path)
-        self._files.append(file_in_prompt(path, text))
-        _notes.print(f"Read {path.name}: {len(text):,} characters.", style="dim")
+    def _add_files(self, name: str) -> None:
+        for document in read_documents(name, self._settings.encoding):
+            self.add(document)
 
     async def _first_model(self) -> str:
         async with Api(self._settings) as api:
             return await api.first_model()
 
-    async def _ask(self, question: str) -> None:
-        """Prints an answer, and keeps what came of it. A question that got none is forgotten."""
-        asked = [
-            *self._messages,
-            {"role": "user", "content": "\n\n".join([*self._files, question])},
-        ]
-        pieces: list[str] = []
-        try:
-            summary = await self._answer(asked, pieces)
-        finally:
-            if any(pieces):
-                print(flush=True)
-                self._messages = [*asked, {"role": "assistant", "content": "".join(pieces)}]
-                self._files = []
-        _notes.print(printable(summary), style="dim")
-
-    async def _answer(self, messages: list[dict[str, str]], pieces: list[str]) -> str:
+    async def _answer(self, messages: list[Json], pieces: list[str]) -> str:
         try:
             return await self._stream(messages, pieces)
         except RequestFailed as error:
@@ -113,7 +159,7 @@ class _Chat:
         self._asks_for_progress = False  # some servers refuse a field that they do not know
         return await self._stream(messages, pieces)
 
-    async def _stream(self, messages: list[dict[str, str]], pieces: list[str]) -> str:
+    async def _stream(self, messages: list[Json], pieces: list[str]) -> str:
         settings = self._settings
         options = {"temperature": settings.temperature, "max_tokens": settings.max_tokens}
         body: Json = {name: value for name, value in options.items() if value is not None}
@@ -125,7 +171,7 @@ class _Chat:
             began = time.perf_counter()
             chunks = api.chat(body | {"model": self.model, "messages": messages})
             async with contextlib.aclosing(chunks):
-                with ProgressBar(_notes) as bar:
+                with ProgressBar(console) as bar:
                     async for chunk in chunks:
                         if chunk.progress:
                             bar.update(chunk.progress)
@@ -153,33 +199,3 @@ def _summary(times: list[float], usage: Json, headers: Mapping[str, str]) -> str
         prefill = headers.get("x-kvrelay-prefill-chain") or headers.get("x-kvrelay-prefill", "")
         route = f"\nRoute: prefill {prefill.replace(',', ' > ')}, decode {decode}"
     return ", ".join(parts) + route
-
-
-def system_messages(system: str | None) -> list[dict[str, str]]:
-    return [{"role": "system", "content": system}] if system else []
-
-
-def file_in_prompt(path: Path, text: str) -> str:
-    """Words a file for the model. Other words would miss the KV that users have stored."""
-    return f"The file {path.name}:\n\n{text}"
-
-
-def read_text(path: Path) -> str:
-    """Reads a text file: UTF-8, UTF-16 with its mark, or else Windows' code page."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(_MOST_FILE_BYTES + 1)
-    except OSError as error:
-        raise SetupError(f"Cannot read {path}: {error.strerror}.") from error
-    if len(data) > _MOST_FILE_BYTES:
-        raise SetupError(f"{path} is larger than {_MOST_FILE_BYTES >> 20} MiB.")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    if "\0" in text or text.startswith("%PDF"):
-        raise SetupError(f"{path} is not plain text. Convert it first.")
-    if not text.strip():
-        raise SetupError(f"{path} is empty.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from launcher.clients.settings import BenchSettings, ChatSettings, StatusSettings, WarmSettings
+from launcher.clients.settings import BenchSettings, ChatSettings, DocumentSettings, StatusSettings
 
 
 def run_status(settings: StatusSettings) -> None:
@@ -17,14 +17,14 @@ def run_status(settings: StatusSettings) -> None:
 
 
 def run_chat(settings: ChatSettings) -> None:
-    """Chat with a server in the terminal."""
+    """Chat with a server, or ask it one question: kvrelay chat [URL] 'Why is the sky blue?'"""
     from launcher.clients.chat import run
 
     with _interruptible():
         run(settings)
 
 
-def run_warm(settings: WarmSettings) -> None:
+def run_warm(settings: DocumentSettings) -> None:
     """Compute documents now, so that questions on them start at once."""
     from launcher.clients.warm import run
 

@@ -18,6 +18,14 @@ def parse_rate(text: str) -> float:
     return rate
 
 
+def parse_encoding(text: str) -> str:
+    try:
+        "a".encode(text)
+    except (LookupError, ValueError):
+        raise ValueError("expected an encoding, such as cp1251, shift-jis or gb18030") from None
+    return text
+
+
 @dataclass(frozen=True, kw_only=True)
 class ClientSettings:
     url: str = flag(
@@ -38,23 +46,30 @@ class StatusSettings(ClientSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class GeneratingSettings(ClientSettings):
-    served_model_name: str | None = flag(None, "The model to ask. Default: the server's first.")
+    # Not named `model`, whose variable is the server's MODEL, and may be a folder.
+    served_model_name: str | None = flag(
+        None, "The model to ask. Default: the server's first.", spelling="--model"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChatSettings(GeneratingSettings):
-    file: str | None = flag(None, "A text file to ask about.")
+class DocumentSettings(GeneratingSettings):
+    """What decides how a prompt begins, and so must be the same for `warm` and `chat`."""
+
+    file: tuple[str, ...] = flag(
+        (), "Text files, PDFs, pictures, or folders of them. Repeats.", paths=True
+    )
+    encoding: str | None = flag(
+        None, "Of text that is not Unicode, such as cp1251 or shift-jis.", parse=parse_encoding
+    )
     system: str | None = flag(None, "A system message.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatSettings(DocumentSettings):
+    question: str | None = flag(None, "Ask this, and end. The word --question may be left out.")
     temperature: float | None = flag(None, "Default: the server's.", minimum=0)
     max_tokens: int | None = flag(None, "Longest answer. Default: the server's.", parse=parse_size)
-
-
-@dataclass(frozen=True, kw_only=True)
-class WarmSettings(GeneratingSettings):
-    file: tuple[str, ...] = flag(
-        (), "Text files to compute, each as a prompt of its own.", paths=True
-    )
-    system: str | None = flag(None, "The system message that questions on them will have.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,55 +4,51 @@ import asyncio
 import contextlib
 import sys
 import time
-
-from rich.console import Console
+from pathlib import Path
 
 from kvrelay.internal.errors import SetupError
-from kvrelay.internal.paths import user_path
 from kvrelay.internal.units import format_seconds
 from launcher.clients.api import Api, Json, RequestFailed
-from launcher.clients.chat import file_in_prompt, read_text, system_messages
+from launcher.clients.documents import find_files, read_document
+from launcher.clients.messages import system_messages, user_message
+from launcher.clients.notes import console, note
 from launcher.clients.progress_bar import ProgressBar
-from launcher.clients.settings import WarmSettings
+from launcher.clients.settings import DocumentSettings
 from launcher.terminal import printable
 
-_REFUSED = (400, 413)  # for what is in one file, such as too many tokens
 
-_notes = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-
-
-def run(settings: WarmSettings) -> None:
-    if not settings.file:
+def run(settings: DocumentSettings) -> None:
+    paths = [path for name in settings.file for path in find_files(name)]
+    if not paths:
         raise SetupError("Give the documents to compute, as in --file report.txt.")
-    num_failed = asyncio.run(_warm_all(settings))
+    num_failed = asyncio.run(_warm_all(paths, settings))
     if num_failed:
-        _notes.print(f"{num_failed} of {len(settings.file)} files failed.", style="red")
+        note(f"{num_failed} of {len(paths)} files failed.", "red")
         sys.exit(1)
 
 
-async def _warm_all(settings: WarmSettings) -> int:
+async def _warm_all(paths: list[Path], settings: DocumentSettings) -> int:
     """Goes on past a bad file, since nobody may be watching. Returns how many there were."""
     num_failed = 0
     async with Api(settings) as api:
         model = settings.served_model_name or await api.first_model()
-        for number, name in enumerate(settings.file, 1):
+        for number, path in enumerate(paths, 1):
             try:
-                body = _request(name, settings) | {"model": model}
-                summary = await _warm(api, body, f"{number}/{len(settings.file)} {name}")
+                body = _request(path, settings) | {"model": model}
+                summary = await _warm(api, body, f"{number}/{len(paths)} {path}")
             except SetupError as error:
-                if isinstance(error, RequestFailed) and error.status not in _REFUSED:
+                if isinstance(error, RequestFailed) and not error.blames_content:
                     raise
-                _notes.print(printable(f"{name}: {error}"), style="red")
+                note(f"{path}: {error}" if isinstance(error, RequestFailed) else str(error), "red")
                 num_failed += 1
             else:
-                print(printable(f"{name}: {summary}"), flush=True)
+                print(printable(f"{path}: {summary}"), flush=True)
     return num_failed
 
 
-def _request(name: str, settings: WarmSettings) -> Json:
+def _request(path: Path, settings: DocumentSettings) -> Json:
     """Writes the request with which `chat --file` would begin, up to its question."""
-    path = user_path(name)
-    message = {"role": "user", "content": file_in_prompt(path, read_text(path))}
+    message = user_message([read_document(path, settings.encoding)])
     return {
         "messages": [*system_messages(settings.system), message],
         "max_tokens": 0,  # which also asks for the lowest priority
@@ -65,7 +61,7 @@ async def _warm(api: Api, body: Json, label: str) -> str:
     began = time.perf_counter()
     usage: Json = {}
     async with contextlib.aclosing(api.chat(body)) as chunks:
-        with ProgressBar(_notes, label) as bar:
+        with ProgressBar(console, label) as bar:
             async for chunk in chunks:
                 if chunk.progress:
                     bar.update(chunk.progress)

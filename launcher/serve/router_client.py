@@ -11,10 +11,9 @@ from typing import Any
 
 from kvrelay.internal.checkpoint.task import Task
 from kvrelay.internal.errors import SetupError
-from kvrelay.internal.net.sockets import join_address
+from kvrelay.internal.net.sockets import address_to_reach
 from router.settings import RouterSettings
 
-_LOOPBACK_OF_WILDCARD = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
 _FAILURES = (OSError, http.client.HTTPException, json.JSONDecodeError)
 _EXAMPLES: dict[Task, dict[str, dict[str, Any]]] = {
     # A model without a chat template refuses the first.
@@ -53,8 +52,7 @@ class RouterClient:
 
     @property
     def _address(self) -> str:
-        host = self.settings.host
-        return join_address(_LOOPBACK_OF_WILDCARD.get(host, host), self.settings.port)
+        return address_to_reach(self.settings.host, self.settings.port)
 
     def _curl(self, path: str, body: dict[str, Any]) -> str:
         header = "content-type: application/json"

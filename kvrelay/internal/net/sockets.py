@@ -5,9 +5,16 @@ import socket
 
 from kvrelay.internal.errors import SetupError
 
+_LOOPBACK_OF_WILDCARD = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
+
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def address_to_reach(host: str, port: int) -> str:
+    """Returns where this machine reaches a server that listens there, perhaps on a wildcard."""
+    return join_address(_LOOPBACK_OF_WILDCARD.get(host, host), port)
 
 
 def is_loopback(host: str) -> bool:

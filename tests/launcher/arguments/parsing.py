@@ -1,4 +1,4 @@
-"""Runs a server's command line up to the point where it has its settings."""
+"""Runs a command line up to the point where it has its settings."""
 
 import logging
 import os
@@ -12,7 +12,7 @@ from launcher.arguments.flags import as_command
 from launcher.arguments.server_command import ServerCommand
 
 
-def invoke(settings_class, *arguments, **variables):
+def invoke(settings_class, *arguments, command_class=ServerCommand, **variables):
     """The settings, or None if they were refused, and what was printed."""
     received = [None]
 
@@ -24,7 +24,7 @@ def invoke(settings_class, *arguments, **variables):
 
     command = run_several if typing.get_origin(settings_class) else run  # Configuration[...]
     app = typer.Typer(rich_markup_mode=None, add_completion=False)
-    app.command(cls=ServerCommand)(as_command(command, config=True))
+    app.command(cls=command_class)(as_command(command, config=True))
     unset = dict.fromkeys(name for name in os.environ if name.startswith(("KVRELAY_", "VLLM_")))
     with mock.patch.object(logging.root, "handlers", []):  # a warning sets up its own
         result = CliRunner().invoke(app, arguments, env=unset | variables, catch_exceptions=False)

@@ -13,13 +13,14 @@ class Ran(NamedTuple):
     err: str
 
 
-async def kvrelay(*words, typed="", **variables):
+async def kvrelay(*words, typed="", terminal=None, **variables):
+    """Pipes `typed` in, unless stdin is to be a `terminal`."""
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-m", "launcher", *map(str, words)),
         env=os.environ | variables,
-        stdin=PIPE,
+        stdin=terminal or PIPE,
         stdout=PIPE,
         stderr=PIPE,
     )
-    out, err = await process.communicate(typed.encode())
+    out, err = await process.communicate(None if terminal else typed.encode())
     return Ran(process.returncode, out.decode(), err.decode())

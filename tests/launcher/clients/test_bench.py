@@ -8,6 +8,7 @@ from starlette.routing import Route
 
 from kvrelay.internal.net.http_server import serve_http
 from launcher.clients.bench.outcome import Outcome, Targets, summarise
+from launcher.clients.bench.plot import plot
 from launcher.clients.bench.workload import plan
 from launcher.clients.settings import BenchSettings
 from tests.launcher.clients.conftest import kvrelay
@@ -42,7 +43,7 @@ async def test_another_server_gets_no_advice_and_its_cut_streams_count_as_failed
 
     app = Starlette(routes=[Route("/v1/chat/completions", answer, methods=["POST"])])
     async with serve_http(app, "127.0.0.1", 0) as url:
-        flags = "--served-model-name=m", "--document-tokens=900", f"--output={tmp_path}/run"
+        flags = "--model=m", "--document-tokens=900", f"--output={tmp_path}/run"
         await kvrelay("bench", url, *QUICK, *flags)
     result = json.loads((tmp_path / "run.json").read_text())
     assert result["advice"] is None
@@ -60,6 +61,17 @@ def test_goodput_counts_only_requests_within_both_targets():
     assert figures["output_tokens_per_second"] == 0.9
     assert figures["ttft_seconds"] == pytest.approx({"p50": 1, "p90": 2.6, "p99": 2.96, "max": 3})
     assert figures["gap_seconds"]["max"] == pytest.approx(1)
+
+
+@pytest.mark.parametrize("ttfts", [(0.6, 0.9), (0.97, 0.98), (0.02, 300)])
+def test_the_picture_labels_times_as_plain_numbers(ttfts):
+    outcomes = [Outcome(kind="chat", sent=0, arrivals=[ttft, ttft + 0.06]) for ttft in ttfts]
+    figure = plot(outcomes, Targets(1, 0.1), "title")
+    figure.draw_without_rendering()
+    for axes in figure.axes:
+        low, high = axes.get_ylim()
+        labels = [label.get_text() for label in axes.get_yticklabels(which="both")]
+        assert len([label for label in labels if label and low <= float(label) <= high]) >= 2
 
 
 def test_a_load_has_its_rate_and_its_mix_and_asks_again_about_documents():

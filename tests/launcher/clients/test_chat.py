@@ -1,12 +1,14 @@
 import asyncio
+import os
 
-import pytest
+from PIL import Image
 
-from kvrelay.internal.errors import SetupError
-from launcher.clients.chat import read_text
 from router.api.progress import REPORT_SECONDS
 from tests.launcher.clients.conftest import kvrelay
 from tests.router.conftest import ANSWER, EOS
+from tests.support.paths import ROOT
+
+RUSSIAN = "Шифр"
 
 
 def prompts(rig, node):
@@ -61,18 +63,29 @@ async def test_a_script_stops_at_a_refusal(rig, node):
     assert "400" in ran.err
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-def test_a_file_is_read_as_its_editor_saved_it(tmp_path, encoding):
-    (tmp_path / "f").write_bytes("Café €5\r\nend".encode(encoding))
-    assert read_text(tmp_path / "f") == "Café €5\nend"
+async def test_one_question_gets_every_file_and_what_is_piped_in(rig, node, tmp_path):
+    (first := tmp_path / "a.txt").write_bytes(RUSSIAN.encode("cp1251"))
+    files = "--file", first, "--file", ROOT / "examples/documents/ferry.pdf"
+    flags = "--encoding", "cp1251", "--model", "smol"
+    ran = await kvrelay("chat", rig.endpoints.url, *files, "Which?", *flags, typed="One\nTwo")
+    assert (ran.status, ran.out) == (0, f"{ANSWER}\n")
+    [prompt] = prompts(rig, node)
+    assert f"The file a.txt:\n\n{RUSSIAN}\n\nThe file ferry.pdf:\n\nThe Skarn ferry" in prompt
+    assert "The file stdin:\n\nOne\nTwo\n\nWhich?" in prompt
 
 
-@pytest.mark.parametrize(
-    ("content", "reason"),
-    [(None, "No such"), (b" \n", "empty"), (b"%PDF-1.7", "not plain"), (b"PK\3\4\0", "not plain")],
-)
-def test_a_file_that_is_no_text_is_refused(tmp_path, content, reason):
-    if content:
-        (tmp_path / "f").write_bytes(content)
-    with pytest.raises(SetupError, match=reason):
-        read_text(tmp_path / "f")
+async def test_a_file_that_the_server_refuses_is_dropped_and_the_others_stay(rig, node, tmp_path):
+    (tmp_path / "my notes.txt").write_text("The key is under the mat.")
+    (tmp_path / "long.txt").write_text("word " * 2000)
+    Image.new("RGB", (8, 8)).save(tmp_path / "dot.png")
+    lines = [f"/file {tmp_path}/long.txt", rf"/file {tmp_path}/my\ notes.txt", "Where?"]
+    lines += [f"/file '{tmp_path}/dot.png'", "Where?", "Where?", "/quit"]
+    keyboard, terminal = os.openpty()
+    os.write(keyboard, "".join(f"{line}\n" for line in lines).encode())
+    ran = await kvrelay("chat", rig.endpoints.url, terminal=terminal)
+    os.close(keyboard)
+    os.close(terminal)
+    dropped = [line.split()[1] for line in ran.err.splitlines() if line.startswith("Dropped")]
+    assert dropped == ["long.txt.", "dot.png."]
+    [prompt] = prompts(rig, node)
+    assert "under the mat.\n\nWhere?" in prompt

@@ -27,13 +27,15 @@ async def test_the_table_has_each_nodes_figures_and_why_one_is_down(rig):
     assert (await kvrelay("status", rig.endpoints.url)).status == 1
 
 
-async def test_a_missing_key_or_server_gets_one_clear_line(rig):
+async def test_a_missing_key_or_server_gets_one_clear_line(rig, tmp_path):
     await rig.add("decode")
     await rig.start(api_key=("key",))
     refused = await kvrelay("status", rig.endpoints.url)
     assert (refused.status, refused.err.count("\n")) == (1, 1)
     assert "--api-key" in refused.err
     assert (await kvrelay("status", rig.endpoints.url, KVRELAY_API_KEY="key")).status == 0
+    (config := tmp_path / "mesh.yaml").write_text(f"api-key: key\nport: {rig.http.base_url.port}")
+    assert (await kvrelay("status", "--config", config)).status == 0
     with reserved_port("127.0.0.1") as port:
         absent = await kvrelay("status", f"http://127.0.0.1:{port}")
     assert (absent.status, absent.err.count("\n")) == (1, 1)
