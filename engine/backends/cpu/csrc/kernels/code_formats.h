@@ -83,8 +83,9 @@ struct BlockWeights : Codes {
     if constexpr (!has_minimums) return F32{};
     return -half_of(line, column, 1) * multipliers(line, column, kRuns + run);
   }
-  INLINE static U32 bytes(const Line* line, int column, int group, int quad) {
-    return Codes::bytes(line + kLines - (kParts / kGroup - group) * Codes::kBits, column, quad);
+  INLINE static U32 bytes(const Line* line, int column, long group, int quad) {
+    constexpr int kScaleLines = kLines - kParts / kGroup * Codes::kBits;
+    return Codes::bytes(line + kScaleLines + group * Codes::kBits, column, quad);
   }
   INLINE static F32 values(const Line* line, int column, int part) {
     return dequantized<BlockWeights>(line, column, part);

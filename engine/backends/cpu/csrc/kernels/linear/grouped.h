@@ -16,10 +16,10 @@ struct NextWeights {
   long step;
 };
 
-// Adds the products of one group of inputs, which is number `group` of those that start at `b`.
+// Adds the first term for one group of inputs, which is number `group` of those that start at `b`.
 template <class Weights, int rows, int vectors>
 INLINE void add_group(F32 (&sums)[rows][vectors], const InputGroup* x, long stride,
-                      Strip<const Line> b, int group) {
+                      Strip<const Line> b, long group) {
   using Sums = SumsFor<Weights>;
   constexpr int kRuns = kGroup / Weights::kRun, kQuads = Weights::kRun / 4;
   static_assert(kRuns == 1 || !Weights::kHasOffsets);
@@ -45,14 +45,28 @@ INLINE void add_group(F32 (&sums)[rows][vectors], const InputGroup* x, long stri
     UNROLL for (int v = 0; v < vectors; v++) {
       const Line* line = b.line(0, v * kLanes);
       const F32 scale = Weights::scales(line, v * kLanes % kPanelColumns, group * kRuns + run);
-      F32 offset = Weights::offsets(line, v * kLanes % kPanelColumns, group);
-      if constexpr (Sums::kBias != Weights::kBias) offset += scale * float{Sums::kBias};
       UNROLL for (int r = 0; r < rows; r++) {
         const InputGroup& input = x[r * stride];
         const F32 dot = to_float(dots[r][v].total(input));
         sums[r][v] = multiply_add(sums[r][v], scale * input.scale, dot);
-        if constexpr (Weights::kHasOffsets) sums[r][v] += offset * input.sum;
       }
+    }
+  }
+}
+
+// Adds the second term for the `count` groups that start at `b`. In a loop of its own, its sums
+// stay in registers.
+template <class Weights, int rows, int vectors>
+INLINE void add_offsets(F32 (&sums)[rows][vectors], const InputGroup* x, long stride,
+                        Strip<const Line> b, long count) {
+  constexpr float kExtraBias = SumsFor<Weights>::kBias - Weights::kBias;
+  _Pragma("GCC unroll 1") for (long group = 0; group < count; group++) {
+    UNROLL for (int v = 0; v < vectors; v++) {
+      const Line* line = b.line(0, v * kLanes);
+      const int column = v * kLanes % kPanelColumns;
+      F32 offset = Weights::offsets(line, column, group);
+      if constexpr (kExtraBias != 0) offset += Weights::scales(line, column, group) * kExtraBias;
+      UNROLL for (int r = 0; r < rows; r++) sums[r][v] += offset * x[r * stride + group].sum;
     }
   }
 }
@@ -61,15 +75,20 @@ INLINE void add_group(F32 (&sums)[rows][vectors], const InputGroup* x, long stri
 template <class Weights, int fetches, int rows, int vectors>
 [[gnu::noinline]] void integer_tile(const InputGroup* x, long groups, Strip<const Line> b,
                                     Strip<Line> c, NextWeights next) {
-  constexpr unsigned long kGroups = Weights::kParts / kGroup;
+  constexpr long kGroups = Weights::kParts / kGroup;
   const char* fetch = reinterpret_cast<const char*>(next.weights.lines);
   F32 sums[rows][vectors] = {};
-  for (long g = 0; g < groups; g++, fetch += next.step) {
-    UNROLL for (int i = 0; i < vectors * kLanes; i += kPanelColumns) {
-      const char* first = fetch + i / kPanelColumns * next.weights.panel_stride * sizeof(Line);
-      UNROLL for (int k = 0; k < fetches; k++) prefetch(first + k * sizeof(Line));
+  for (long left = groups; left > 0; left -= kGroups, b = b.from(Weights::kLines)) {
+    const long count = kGroups == 1 ? 1 : std::min(left, kGroups);
+    _Pragma("GCC unroll 1") for (long g = 0; g < count; g++, fetch += next.step) {
+      UNROLL for (int i = 0; i < vectors * kLanes; i += kPanelColumns) {
+        const char* first = fetch + i / kPanelColumns * next.weights.panel_stride * sizeof(Line);
+        UNROLL for (int k = 0; k < fetches; k++) prefetch(first + k * sizeof(Line));
+      }
+      add_group<Weights>(sums, x + g, groups, b, g);
     }
-    add_group<Weights>(sums, x + g, groups, b.from(g / kGroups * Weights::kLines), g % kGroups);
+    if constexpr (Weights::kHasOffsets) add_offsets<Weights>(sums, x, groups, b, count);
+    x += count;
   }
   UNROLL for (int r = 0; r < rows; r++) {
     UNROLL for (int v = 0; v < vectors; v++) store(c.at(r, v * kLanes), sums[r][v]);
