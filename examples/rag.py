@@ -1,19 +1,23 @@
-"""Answers a question from text files: ingest, retrieve, rerank and answer, all through one URL.
+"""Answers a question from your documents: ingest, retrieve, rerank and answer, all through one URL.
 
     kvrelay serve HuggingFaceTB/SmolLM2-1.7B-Instruct \
         sentence-transformers/all-MiniLM-L6-v2 cross-encoder/ms-marco-MiniLM-L6-v2
-    pip install openai numpy
-    python examples/rag.py "What does a router do when a node fails?" docs/*.md
+    pip install openai numpy pypdf
+    python examples/rag.py "What does a router do when a node fails?" docs
 """
 
 import argparse
+import codecs
 import os
+import sys
 import textwrap
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from openai import OpenAI
+from openai import APIError, OpenAI
+from pypdf import PdfReader
 
 PASSAGE_CHARACTERS = 600
 BATCH = 256  # passages in a request
@@ -28,13 +32,44 @@ class Passage(NamedTuple):
     text: str
 
 
-def read_passages(paths: list[Path]) -> list[Passage]:
-    return [
-        Passage(path, text)
-        for path in paths
-        for paragraph in path.read_text(encoding="utf-8-sig", errors="replace").split("\n\n")
-        for text in textwrap.wrap(paragraph, PASSAGE_CHARACTERS)
-    ]
+def find_files(paths: list[Path]) -> Iterator[Path]:
+    """Yields the files, and all in the folders that are not hidden."""
+    for path in paths:
+        if path.is_dir():
+            yield from find_files(sorted(path.glob("[!.]*")))
+        else:
+            yield path
+
+
+def read_text(path: Path, encoding: str | None) -> str:
+    data = path.read_bytes()
+    if data.startswith(b"%PDF-"):
+        return "\n\n".join(page.extract_text() for page in PdfReader(path).pages)
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        if not encoding:
+            raise ValueError("it is not Unicode. If it is text, give its --encoding") from None
+        text = data.decode(encoding)
+    if "\0" in text:
+        raise ValueError("it is not text")
+    return "\n".join(line.strip() for line in text.splitlines())
+
+
+def read_passages(paths: Iterable[Path], encoding: str | None) -> list[Passage]:
+    passages = []
+    for path in paths:
+        try:
+            paragraphs = read_text(path, encoding).split("\n\n")
+        except Exception as error:  # a damaged PDF can raise any kind
+            print(f"Skipped {path}: {error}", file=sys.stderr)
+            continue
+        texts = [text for each in paragraphs for text in textwrap.wrap(each, PASSAGE_CHARACTERS)]
+        if not texts:
+            print(f"Skipped {path}: it has no text", file=sys.stderr)
+        passages += [Passage(path, text) for text in texts]
+    return passages
 
 
 def embed(client: OpenAI, texts: list[str]) -> np.ndarray:
@@ -77,12 +112,13 @@ def answer(client: OpenAI, question: str, passages: list[Passage]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("question")
-    parser.add_argument("files", type=Path, nargs="+")
-    parser.add_argument("--url", default="http://localhost:8000")
+    parser.add_argument("files", type=Path, nargs="+", help="text files, PDFs or folders of them")
+    parser.add_argument("--url", default=os.getenv("KVRELAY_URL") or "http://localhost:8000")
+    parser.add_argument("--encoding", help="of text that is not Unicode, such as cp1251")
     args = parser.parse_args()
 
     client = OpenAI(base_url=f"{args.url}/v1", api_key=os.getenv("KVRELAY_API_KEY") or "none")
-    passages = read_passages(args.files)
+    passages = read_passages(find_files(args.files), args.encoding)
     if not passages:
         parser.error("the files have no text")
     best = rerank(client, args.question, retrieve(client, args.question, passages))
@@ -93,4 +129,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except APIError as error:
+        sys.exit(f"{error.request.url}: {error.message}")
