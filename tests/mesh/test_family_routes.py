@@ -7,9 +7,9 @@ from decode_node.step.model_runner import capacity_for
 from engine.loading.loader import load_gpu_model
 from kvrelay.v1.prefill_pb2 import ChainLink
 from tests.engine.harness import slow_but
-from tests.states import test_nodes
+from tests.states import conftest as of_states
 from tests.states.harness import OTHER, VOCABULARY, save_hybrid, tokens
-from tests.states.test_nodes import STEP_TOKENS, WARM, ask, computed, decoder, prefill_node
+from tests.states.nodes import STEP_TOKENS, WARM, ask, computed, decoder, prefill_node
 from tests.support.gpu_stand_in.device import standing_in
 from tests.support.scripted import until
 
@@ -26,9 +26,9 @@ def folder(request, tmp_path_factory):
 
 
 # These fixtures build on `folder`.
-settings = test_nodes.settings
-engine = test_nodes.engine
-check = test_nodes.check
+settings = of_states.settings
+engine = of_states.engine
+check = of_states.check
 
 
 @pytest.fixture(scope="module")

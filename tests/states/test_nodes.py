@@ -1,129 +1,31 @@
 """Recurrent state between real nodes over gRPC, against transformers.
 
-Every test also counts the tokens that were computed, since a cache that is only reported is no use.
+The tests also count the tokens that were computed, since a cache that is only reported is no use.
 """
 
 import asyncio
-import functools
-import json
 import random
-from contextlib import asynccontextmanager
-from dataclasses import replace
 
 import pytest
-import tokenizers
-import torch
 
-from decode_node.server import load_models
-from decode_node.settings import DecodeSettings
-from decode_node.speculation import draft_model
-from decode_node.speculation.draft_runner import DraftRunner
-from decode_node.speculation.ngram import NgramDrafter
 from decode_node.step.model_runner import capacity_for
 from engine.loading.loader import load_gpu_model, load_model
 from kvrelay.internal.errors import SetupError
 from kvrelay.v1.prefill_pb2 import ChainLink
 from prefill_node.service import PrefillNode
-from prefill_node.settings import PrefillSettings
-from tests.decode_node.sampling.harness import Answer, decode_node
+from tests.decode_node.sampling.harness import Answer
 from tests.engine.harness import slow_but
 from tests.states.harness import (
     OTHER,
     PROMPT,
     PROMPT_END,
-    TOLERANCE,
     VOCABULARY,
-    save_hybrid,
     tokens,
 )
-from tests.support.checkpoints import load_oracle, oracle_logprobs
-from tests.support.drafts import cheap_prices
+from tests.states.nodes import STEP_TOKENS, WARM, ask, computed, decoder, prefill_node, with_room
 from tests.support.gpu_stand_in.device import standing_in
-from tests.support.logprobs import dense_logprobs
-from tests.support.scripted import until
 
-STEP_TOKENS = 200  # so that snapshots fall within steps
-WARM = {"temperature": 1, "seed": 5}
 both_routes = pytest.mark.parametrize("route", ["remote", "local"])
-
-
-# Granite's first and last layers are recurrent, and Qwen's last is not.
-@pytest.fixture(
-    scope="module",
-    params=slow_but(["qwen3_5_text", "granite_hybrid"], ["qwen3_5_text"]),
-)
-def folder(request, tmp_path_factory):
-    folder = save_hybrid(tmp_path_factory.mktemp("hybrid"), request.param)
-    words = tokenizers.models.WordLevel({str(n): n for n in range(VOCABULARY)}, unk_token="0")
-    tokenizers.Tokenizer(words).save(str(folder / "tokenizer.json"))
-    return folder
-
-
-@pytest.fixture(scope="module")
-def settings(folder):
-    usual = {"model": str(folder), "dtype": "float32", "max_model_len": 1400, "device": "cpu"}
-    usual |= {"cpus": (0,), "pin_threads": False, "max_num_batched_tokens": STEP_TOKENS}
-    return lambda **more: DecodeSettings(**usual | {"kv_cache_memory_bytes": 32 << 20} | more)
-
-
-@pytest.fixture(scope="module")
-def engine(settings):
-    """Nodes that run at once need a copy each."""
-    return functools.cache(lambda copy: load_model(settings()))
-
-
-@pytest.fixture(scope="module")
-def check(folder):
-    """Asserts that an answer has transformers' logprobs for the whole vocabulary."""
-    oracle = load_oracle(folder)
-
-    def check(answer, prompt, tolerance=TOLERANCE):
-        ours = dense_logprobs(answer, VOCABULARY)
-        expected = oracle_logprobs(oracle, prompt, answer.tokens)
-        torch.testing.assert_close(ours, expected, rtol=0, atol=tolerance)
-
-    return check
-
-
-@asynccontextmanager
-async def prefill_node(engine, kind=PrefillNode, **settings):
-    node = kind(engine, PrefillSettings(model="", **settings))
-    async with node.serving("127.0.0.1", 0) as address:
-        node.target = {"address": address, "expected": node.identity}
-        yield node
-        await until(lambda: not node.unfinished_work())
-
-
-@pytest.fixture
-async def prefill(engine):
-    async with prefill_node(engine(1)) as node:
-        yield node
-
-
-def decoder(engine, **settings):
-    return decode_node(engine, None, max_num_batched_tokens=STEP_TOKENS, **settings)
-
-
-@pytest.fixture
-async def decode(engine):
-    async with decoder(engine(0)) as client:
-        yield client
-
-
-def ask(decode, prompt=PROMPT, prefill=None, sampling=None, **fields):
-    usual = {"max_tokens": 4, "top_logprobs": VOCABULARY, "prefill": prefill and prefill.target}
-    return decode.generate(sampling, prompt_token_ids=prompt, **usual | fields)
-
-
-async def computed(*nodes):
-    """Counts the tokens that the nodes have computed, once they are idle."""
-    nodes = [getattr(each, "node", each) for each in nodes]
-    await until(lambda: not any(node.load().request_ids for node in nodes))
-    return sum(node.load().counters.computed_tokens for node in nodes)
-
-
-def with_room(engine, **budget):
-    return replace(engine, budget=engine.budget._replace(**budget))
 
 
 @pytest.fixture
@@ -269,99 +171,6 @@ async def test_the_state_goes_along_with_int8_kv(settings, engine, check):
         following = await ask(decode, PROMPT + OTHER)
     assert following.messages[0].cached_tokens >= PROMPT_END
     check(following, PROMPT + OTHER, tolerance=0.1)
-
-
-async def test_drafts_that_are_partly_right_change_no_bit(engine, decode, check, monkeypatch):
-    plain = await ask(decode, OTHER, max_tokens=100)
-    whole = OTHER + plain.tokens
-
-    def propose(self, limits):
-        """Gets from none to all of a draft's tokens right."""
-        drafts = {}
-        for stream, limit in limits.items():
-            length = len(stream.tokens)
-            right = whole[length : length + length % 11]
-            drafts[stream] = (right + [9] * limit)[:limit]
-        return drafts
-
-    monkeypatch.setattr(NgramDrafter, "propose", propose)
-    config = '{"method": "ngram", "num_speculative_tokens": 10}'
-    async with decoder(engine(1), speculative_config=config) as other:
-        answer = await ask(other, OTHER, max_tokens=100)
-        following = await ask(other, whole + OTHER)
-    assert answer.logprobs == plain.logprobs
-    counts = [message.speculation for message in answer.messages]
-    assert 50 < sum(c.accepted_tokens for c in counts) < sum(c.draft_tokens for c in counts)
-    assert following.messages[0].cached_tokens == 160
-    check(following, whole + OTHER)
-
-
-@pytest.mark.slow
-async def test_a_recurrent_draft_model_goes_back_to_its_last_right_guess(
-    folder, settings, decode, monkeypatch
-):
-    def guess(self, contexts, edits, guess=DraftRunner.guess):
-        """The draft model is the target, so its guesses are right but for those spoilt here."""
-        (right,) = guess(self, contexts, edits)
-        spoilt.append(len(contexts[0].tokens) % 5 == 0)
-        if contexts[0].tokens == whole[: len(contexts[0].tokens)]:
-            assert right.token == whole[len(contexts[0].tokens)]
-        return [right._replace(token=9) if spoilt[-1] else right]
-
-    whole = OTHER + (await ask(decode, OTHER, max_tokens=60)).tokens
-    spoilt = []
-    monkeypatch.setattr(draft_model, "Prices", cheap_prices)
-    monkeypatch.setattr(DraftRunner, "guess", guess)
-    config = json.dumps({"model": str(folder), "quantization": "none"})
-    loaded = load_models(settings(speculative_config=config))
-    async with decoder(loaded, speculative_config=config) as other:
-        answer = await ask(other, OTHER, max_tokens=60)
-    assert OTHER + answer.tokens == whole
-    assert sum(spoilt) > 3
-    assert sum(message.speculation.accepted_tokens for message in answer.messages) > 10
-
-
-@pytest.fixture(params=slow_but(["prefill", "decode"], ["prefill"]))
-def restarted(request, engine, check, tmp_path):
-    """Answers on new nodes, of which one has the store. Returns the answer's cached tokens."""
-
-    async def restarted(prompt, **fields):
-        store = {"kv_store_dir": str(tmp_path)}
-        remote = request.param == "prefill"
-        async with (
-            prefill_node(engine(1), **store if remote else {}) as prefill,
-            decoder(engine(0), **{} if remote else store) as decode,
-        ):
-            answer = await ask(decode, prompt, prefill if remote else None, **fields)
-            check(answer, prompt)
-            cached = answer.messages[0].cached_tokens
-            assert await computed(decode, prefill) == len(prompt) + len(answer.tokens) - 1 - cached
-            await until(lambda: not decode.node.unfinished_work())
-        return cached
-
-    return restarted
-
-
-def stored_snapshots(store):
-    return {32 * (int(path.stem.split("-")[1]) + 1): path for path in store.glob("v1/*/*/*-1.kv")}
-
-
-async def test_snapshots_are_restored_from_disk_and_a_bad_one_is_passed_over(restarted, tmp_path):
-    assert await restarted(PROMPT, max_tokens=1) == 0
-    assert stored_snapshots(tmp_path).keys() == {512, 1024, PROMPT_END}
-    assert await restarted(PROMPT, max_tokens=1) == PROMPT_END
-    assert await restarted(PROMPT[:700] + OTHER) == 512
-
-    path = stored_snapshots(tmp_path)[PROMPT_END]
-    path.write_bytes(path.read_bytes()[:-4] + b"\1\2\3\4")
-    assert await restarted(PROMPT) == 1024
-
-
-async def test_only_the_last_snapshot_of_an_answer_is_stored(engine, tmp_path):
-    async with decoder(engine(0), kv_store_dir=str(tmp_path)) as decode:
-        await ask(decode, OTHER, max_tokens=150)
-        await until(lambda: not decode.node.unfinished_work())
-    assert stored_snapshots(tmp_path).keys() == {64, 224}
 
 
 @pytest.mark.parametrize("staging_bytes", slow_but([None, 128 << 10], [None]))

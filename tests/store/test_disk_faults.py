@@ -1,4 +1,4 @@
-"""Writers that are killed, and disks that hang. test_nodes.py has the faults that answers show."""
+"""Writers that are killed, and disks that hang. test_node_faults.py has those that answers show."""
 
 import asyncio
 import os

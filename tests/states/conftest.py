@@ -1,0 +1,69 @@
+"""A tiny model, its nodes and its oracle. All build on `folder`."""
+
+import functools
+
+import pytest
+import tokenizers
+import torch
+
+from decode_node.settings import DecodeSettings
+from engine.loading.loader import load_model
+from tests.engine.harness import slow_but
+from tests.states.harness import (
+    TOLERANCE,
+    VOCABULARY,
+    save_hybrid,
+)
+from tests.states.nodes import STEP_TOKENS, decoder, prefill_node
+from tests.support.checkpoints import load_oracle, oracle_logprobs
+from tests.support.logprobs import dense_logprobs
+
+
+# Granite's first and last layers are recurrent, and Qwen's last is not.
+@pytest.fixture(
+    scope="module",
+    params=slow_but(["qwen3_5_text", "granite_hybrid"], ["qwen3_5_text"]),
+)
+def folder(request, tmp_path_factory):
+    folder = save_hybrid(tmp_path_factory.mktemp("hybrid"), request.param)
+    words = tokenizers.models.WordLevel({str(n): n for n in range(VOCABULARY)}, unk_token="0")
+    tokenizers.Tokenizer(words).save(str(folder / "tokenizer.json"))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def settings(folder):
+    usual = {"model": str(folder), "dtype": "float32", "max_model_len": 1400, "device": "cpu"}
+    usual |= {"cpus": (0,), "pin_threads": False, "max_num_batched_tokens": STEP_TOKENS}
+    return lambda **more: DecodeSettings(**usual | {"kv_cache_memory_bytes": 32 << 20} | more)
+
+
+@pytest.fixture(scope="module")
+def engine(settings):
+    """Nodes that run at once need a copy each."""
+    return functools.cache(lambda copy: load_model(settings()))
+
+
+@pytest.fixture(scope="module")
+def check(folder):
+    """Asserts that an answer has transformers' logprobs for the whole vocabulary."""
+    oracle = load_oracle(folder)
+
+    def check(answer, prompt, tolerance=TOLERANCE):
+        ours = dense_logprobs(answer, VOCABULARY)
+        expected = oracle_logprobs(oracle, prompt, answer.tokens)
+        torch.testing.assert_close(ours, expected, rtol=0, atol=tolerance)
+
+    return check
+
+
+@pytest.fixture
+async def prefill(engine):
+    async with prefill_node(engine(1)) as node:
+        yield node
+
+
+@pytest.fixture
+async def decode(engine):
+    async with decoder(engine(0)) as client:
+        yield client
