@@ -7,14 +7,13 @@ hide from a percentile, so the worst gaps are given too.
 
 import itertools
 import statistics
-import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from benchmarks.gpu.setup import Row, Setup, model_folder, random_prompt
-from benchmarks.lib.client import Arrivals, Server, kvrelay_server
+from benchmarks.lib.background import live_chats
+from benchmarks.lib.client import Server, kvrelay_server
 from engine.backends.gpu.device import Device
 from kvrelay.internal.host.cgroup import free_memory_bytes
 
@@ -69,23 +68,15 @@ def _gaps_during(
     server: Server, prompt: list[int], event: Callable[[], None]
 ) -> tuple[list[float], float]:
     """In milliseconds, and the seconds that the event took."""
-    chats: list[Arrivals] = [[] for _ in range(_STREAMS)]
-    stop = threading.Event()
-    with ThreadPoolExecutor(_STREAMS) as pool:
-        running = [pool.submit(server.stream, prompt, _MOST_TOKENS, c, stop) for c in chats]
-        try:
-            while min(map(len, chats)) < 10 and not any(each.done() for each in running):
-                time.sleep(0.05)
-            began = time.perf_counter()
-            event()
-            ended = time.perf_counter()
-            time.sleep(0.2)  # for the gaps that span its end
-            outlasted = not any(each.done() for each in running)
-        finally:
-            stop.set()
-        for chat in running:
-            chat.result()
+    with live_chats(server, [prompt] * _STREAMS, _MOST_TOKENS) as live:
+        while min(map(len, live.arrivals)) < 10 and not live.any_has_ended():
+            time.sleep(0.05)
+        began = time.perf_counter()
+        event()
+        ended = time.perf_counter()
+        time.sleep(0.2)  # for the gaps that span its end
+        outlasted = not live.any_has_ended()
     if not outlasted:
         raise RuntimeError("the streams ended before the prompt was prefilled")
-    pairs = (pair for chat in chats for pair in itertools.pairwise(chat))
+    pairs = (pair for chat in live.arrivals for pair in itertools.pairwise(chat))
     return [1e3 * (b - a) for (a, _), (b, _) in pairs if began < b and a < ended], ended - began

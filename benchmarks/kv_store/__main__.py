@@ -9,7 +9,6 @@ import itertools
 import os
 import statistics
 import tempfile
-import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +19,8 @@ import grpc
 import psutil
 
 from benchmarks.lib import report
-from benchmarks.lib.client import Arrivals, Server, kvrelay_node, kvrelay_server, random_prompt
+from benchmarks.lib.background import live_chats
+from benchmarks.lib.client import Server, kvrelay_node, kvrelay_server, random_prompt
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 from kvrelay.v1.node_pb2 import NodeStatus, WatchRequest
 from kvrelay.v1.node_pb2_grpc import NodeStub
@@ -170,22 +170,14 @@ def drop_from_page_cache(files: list[Path]) -> None:
 
 def prompts_beside_chats(server: Server, tokens: int) -> tuple[float, list[float]]:
     """Returns the prompts' seconds, and the chats' gaps until the last prompt is written."""
-    chats: list[Arrivals] = [[] for _ in range(CHATS)]
-    stop = threading.Event()
-    with ThreadPoolExecutor(CHATS) as pool:
-        running = [pool.submit(server.stream, random_prompt(32), 8000, c, stop) for c in chats]
-        try:
-            time.sleep(1)
-            began = time.perf_counter()
-            for _ in range(PROMPTS_A_TURN):
-                server.complete(random_prompt(tokens))
-            seconds = time.perf_counter() - began
-            wait_for_writes(server)
-        finally:
-            stop.set()
-        for chat in running:
-            chat.result()
-    pairs = (pair for chat in chats for pair in itertools.pairwise(chat))
+    with live_chats(server, [random_prompt(32) for _ in range(CHATS)], 8000) as live:
+        time.sleep(1)
+        began = time.perf_counter()
+        for _ in range(PROMPTS_A_TURN):
+            server.complete(random_prompt(tokens))
+        seconds = time.perf_counter() - began
+        wait_for_writes(server)
+    pairs = (pair for chat in live.arrivals for pair in itertools.pairwise(chat))
     return seconds, [later - at for (at, _), (later, _) in pairs if at > began]
 
 

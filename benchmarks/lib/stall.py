@@ -2,13 +2,12 @@
 
 import itertools
 import statistics
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from benchmarks.lib.client import Arrivals, Server, random_prompt
+from benchmarks.lib.background import live_chats
+from benchmarks.lib.client import Server, random_prompt
 
 CHATS, LONG_PROMPT = 4, 4096
 
@@ -40,18 +39,10 @@ def measure_stall(
     server: Server, load: Callable[[], float] | None = None, chats: int = CHATS
 ) -> Stall:
     """`load` takes the long prompt's place, and returns the seconds that it lasted."""
-    streams: list[Arrivals] = [[] for _ in range(chats)]
-    stop = threading.Event()
-    with ThreadPoolExecutor(chats) as pool:
-        running = [pool.submit(server.stream, random_prompt(32), 8000, s, stop) for s in streams]
-        try:
-            time.sleep(3)
-            began = time.perf_counter()
-            ttft = load() if load else server.first_token_seconds(LONG_PROMPT)
-            time.sleep(2)
-        finally:
-            stop.set()
-        for chat in running:
-            chat.result()
-    pairs = (pair for chat in streams for pair in itertools.pairwise(chat))
+    with live_chats(server, [random_prompt(32) for _ in range(chats)], 8000) as live:
+        time.sleep(3)
+        began = time.perf_counter()
+        ttft = load() if load else server.first_token_seconds(LONG_PROMPT)
+        time.sleep(2)
+    pairs = (pair for chat in live.arrivals for pair in itertools.pairwise(chat))
     return Stall(ttft, [Gap(a - began, b - a, n - m) for (a, m), (b, n) in pairs if n > m])

@@ -5,14 +5,15 @@ import sys
 
 import pytest
 
+from benchmarks import GROUPS
 from tests.support.paths import ROOT
 
 FOLDER = ROOT / "benchmarks"
-MODULES = [path.stem for path in FOLDER.glob("[a-z]*.py")]
+MODULES = [path.stem for folder in (FOLDER, *GROUPS) for path in folder.glob("[a-z]*.py")]
 PACKAGES = [path.parent.name for path in FOLDER.glob("*/__main__.py")]
 
 
-# Benchmarks import each other, which is harmless here.
+# Other benchmarks import dummy_model, which is harmless here.
 @pytest.mark.filterwarnings("ignore:.* found in sys.modules:RuntimeWarning")
 @pytest.mark.parametrize("name", sorted(MODULES + PACKAGES))
 def test_a_benchmark_prints_its_help(name, monkeypatch, capsys):

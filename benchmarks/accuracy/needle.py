@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 
 from benchmarks.lib import report
 from benchmarks.lib.client import Server, kvrelay_server
+from benchmarks.lib.documents import ask_about
 
 
 class Needle(NamedTuple):
@@ -42,14 +43,11 @@ def hide_needles(text: str) -> str:
 
 
 def ask(server: Server, tokenizer: Any, document: str, needle: Needle) -> dict[str, Any]:
-    chat = [{"role": "user", "content": f"{document}\n\nWhat is {needle.subject}?"}]
-    rendered = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-    prompt = tokenizer.encode(rendered, add_special_tokens=False)
-    reply = server.complete(prompt, max_tokens=40, ignore_eos=False)
+    reply = ask_about(server, tokenizer, document, f"What is {needle.subject}?")
     answer = reply.body["choices"][0]["text"]
     return {
         "depth": needle.depth,
-        "prompt_tokens": len(prompt),
+        "prompt_tokens": reply.body["usage"]["prompt_tokens"],
         "cached_tokens": reply.cached_tokens,
         "seconds": reply.seconds,
         "answer": answer,

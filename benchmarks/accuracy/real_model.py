@@ -5,7 +5,6 @@ Exits with 1 if float32 disagrees with transformers, or if the fact is not found
 
 import argparse
 import sys
-from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
 import torch
@@ -13,9 +12,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.lib import report
 from benchmarks.lib.client import Server, kvrelay_server
+from benchmarks.lib.documents import TEXT, ask_about
 
 PROMPT_LENGTHS, NEW_TOKENS, FLOAT32_TOLERANCE = (20, 200, 1100), 16, 0.005
-TEXT = "\n".join(topics[name] for name in sorted(topics))  # Python's language reference
 ANSWER = "48213"
 FACT = f"\n\nThe access code of the Heron Street warehouse is {ANSWER}.\n\n"
 QUESTION = "What is the access code of the Heron Street warehouse?"
@@ -68,13 +67,10 @@ def agreement(server: Server, expected: list[Continuation]) -> dict[str, Any]:
 def buried_fact(server: Server, tokenizer: Any, length: int) -> dict[str, Any]:
     text = tokenizer.encode(TEXT[: 10 * length], add_special_tokens=False)[:length]
     document = FACT.join(map(tokenizer.decode, (text[: length // 2], text[length // 2 :])))
-    chat = [{"role": "user", "content": f"{document}\n\n{QUESTION}"}]
-    rendered = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-    prompt = tokenizer.encode(rendered, add_special_tokens=False)
-    reply = server.complete(prompt, max_tokens=40, ignore_eos=False)
+    reply = ask_about(server, tokenizer, document, QUESTION)
     answer = reply.body["choices"][0]["text"]
     return {
-        "prompt_tokens": len(prompt),
+        "prompt_tokens": reply.body["usage"]["prompt_tokens"],
         "prefill": reply.headers["x-kvrelay-prefill"],
         "answer": answer,
         "found": ANSWER in answer,

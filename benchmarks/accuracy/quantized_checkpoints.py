@@ -18,12 +18,12 @@ from tokenizers import Tokenizer
 
 from benchmarks.lib import report
 from benchmarks.lib.client import kvrelay_server
-from benchmarks.real_model import TEXT
+from benchmarks.lib.documents import TEXT
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 
 # The flag that names each kind's Python. That of llm-compressor is one of its presets.
 TOOLS = {"AWQ": "autoawq", "GPTQ": "gptqmodel", "W4A16_ASYM": "llmcompressor"}
-_SCRIPT = Path(__file__).parent / "lib/peers/on_quantizers.py"
+_SCRIPT = Path(__file__).parents[1] / "lib/peers/on_quantizers.py"
 _TEXT_TOKENS = 512  # that are scored. The tools calibrate on others
 _NEW_TOKENS = 32
 

@@ -8,15 +8,14 @@ import itertools
 import os
 import random
 import statistics
-import subprocess
-import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any, get_args
 
 from benchmarks.lib import report
+from benchmarks.lib.background import busy_loop
 from benchmarks.lib.client import Answer, Server, kvrelay_node, kvrelay_router, random_prompt
 from benchmarks.simulator.costs import Speeds, Wire, fit_prompt_cost
 from benchmarks.simulator.mesh import Mesh, simulate
@@ -28,16 +27,6 @@ from router.settings import Policy
 LENGTHS = [64] * 4 + [256] * 3 + [768] * 2 + [2048]
 LOAD = 0.7  # of the two nodes' capacity
 ALWAYS = "--disaggregate=always"
-
-
-@contextmanager
-def busy_loop(cpu: int) -> Iterator[None]:
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as process:
-        try:
-            os.sched_setaffinity(process.pid, [cpu])
-            yield
-        finally:
-            process.kill()
 
 
 def times_alone(router: Server) -> dict[int, list[float]]:

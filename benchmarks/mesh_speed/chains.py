@@ -14,9 +14,9 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 from benchmarks.lib import report
+from benchmarks.lib.background import busy_loop
 from benchmarks.lib.client import Server, kvrelay_node, kvrelay_router, random_prompt
 from benchmarks.link.namespaces import inside, limit_rate, star, star_address
-from benchmarks.routing import busy_loop
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 
 TARGET_GAINS = {"equal": 1.7, "half-speed": 1.3, "namespaces": 1.6}

@@ -1,0 +1,1 @@
+"""The speed and memory of kernels, of loading, and of one node."""
