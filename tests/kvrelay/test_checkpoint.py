@@ -219,6 +219,15 @@ def test_a_cached_model_that_is_up_to_date_costs_only_the_bounded_look_up(hub, m
     assert start("org/model") == paths
 
 
+def test_only_a_download_draws_progress_bars(hub, capfd):
+    hub.repos["org/model"] = SMALL | sharded("a", "b") | {"README.md": b"Unwanted"}
+    start("org/model")
+    assert "Fetching" in capfd.readouterr().err
+    start("org/model")
+    Checkpoint.find("org/model", weights=False)
+    assert not capfd.readouterr().err
+
+
 def test_a_path_in_nobodys_home_is_named():
     with pytest.raises(SetupError, match="~no-such-user/model begins with a home folder"):
         Checkpoint.find("~no-such-user/model", weights=False)
