@@ -95,7 +95,7 @@ def _kv_values(program: Program, context: float) -> float:
 
 
 def _shares(ops: Sequence[Instruction]) -> dict[Matrix, float]:
-    """For each matrix, the share of tokens that use it."""
+    """Returns, for each matrix, the share of tokens that use it."""
     shares: dict[Matrix, float] = {}
     for instruction in ops:
         shares |= dict.fromkeys(instruction.matrices, cost_of(instruction).used_share)

@@ -50,7 +50,7 @@ def time_sums(rank: int, ranks: int, store: str, width: int, repeats: int) -> li
 
 
 def time_model(model: str, ranks: int, runs: int, flags: list[str]) -> dict[str, Any]:
-    """One decode node on all the CPUs, which also computes the prompt."""
+    """Times one decode node on all the CPUs, which also computes the prompt."""
     with kvrelay_server(
         model, "--prefill-nodes=0", "--decode-nodes=1", f"-tp={ranks}", *flags
     ) as server:

@@ -101,7 +101,7 @@ def _status_bytes(key: str) -> int:
 
 
 def measure(settings: EngineSettings) -> dict[str, Any]:
-    """In a new process, whose allocator holds nothing spare."""
+    """Measures one load. Call it in a new process, whose allocator holds nothing spare."""
     Path("/proc/self/clear_refs").write_text("5")  # starts the peak anew
     before, started = _status_bytes("VmRSS"), time.process_time()
     load_model(settings)

@@ -98,7 +98,7 @@ def _scaling(times: dict[int, list[float]]) -> Iterator[Row]:
 
 @functools.cache
 def _spread(count: int) -> CpuList:
-    """So many CPUs, on as many cores as there are."""
+    """Picks so many CPUs, on as many cores as there are."""
     cpus = read_topology().cpus
     ordered = sorted(cpus, key=lambda cpu: (cpu.number != cpu.core, cpu.numa_node, cpu.number))
     return CpuList(sorted(cpu.number for cpu in ordered[:count]))

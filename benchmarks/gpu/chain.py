@@ -117,7 +117,7 @@ def cut(work: Cost, tokens: int, speeds: Sequence[float]) -> list[int]:
 
 
 def _choose_cpus() -> list[int]:
-    """One CPU of each core, if there are enough. Otherwise a core's CPUs go to the same node."""
+    """Picks one CPU of each core, if there are enough, or else keeps a core to one node."""
     topology = read_topology()
     cpus = sorted(topology.cpus, key=lambda cpu: (cpu.numa_node, cpu.core))
     cores = list({cpu.core: cpu for cpu in cpus}.values())

@@ -67,7 +67,7 @@ def _prefill(server: Server, prompt: list[int]) -> None:
 def _gaps_during(
     server: Server, prompt: list[int], event: Callable[[], None]
 ) -> tuple[list[float], float]:
-    """In milliseconds, and the seconds that the event took."""
+    """Returns the token gaps during the event, in milliseconds, and its length in seconds."""
     with live_chats(server, [prompt] * _STREAMS, _MOST_TOKENS) as live:
         while min(map(len, live.arrivals)) < 10 and not live.any_has_ended():
             time.sleep(0.05)

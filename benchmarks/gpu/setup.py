@@ -66,7 +66,7 @@ class Setup(NamedTuple):
 
 @contextmanager
 def model_folder(config: dict[str, Any]) -> Iterator[Path]:
-    """For `--load-format dummy`. Its tokenizer spells each token as its number."""
+    """Makes a folder for `--load-format dummy`. Its tokenizer spells a token as its number."""
     words = {str(token): token for token in range(config["vocab_size"])}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="0"))
     with tempfile.TemporaryDirectory() as name:

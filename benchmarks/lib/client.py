@@ -50,7 +50,7 @@ class Server:
     pid: int
 
     def complete(self, prompt: list[int], **fields: Any) -> Answer:
-        """One token unless told otherwise, so its time is the time to first token."""
+        """Asks for one token unless told otherwise, so its time is the time to first token."""
         started = time.perf_counter()
         with self._post({"prompt": prompt, "max_tokens": 1} | fields) as reply:
             body = json.load(reply)
@@ -80,7 +80,7 @@ class Server:
             return list(json.load(reply)["nodes"])
 
     def pss_mb(self) -> float:
-        """Of all its processes, with shared pages counted once."""
+        """Returns the memory of all its processes, with shared pages counted once."""
         parent = psutil.Process(self.pid)
         processes = (parent, *parent.children(recursive=True))
         return sum(each.memory_full_info().pss for each in processes) / 1e6

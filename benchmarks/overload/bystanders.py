@@ -80,7 +80,7 @@ class Bystanders:
         return time.perf_counter() - started
 
     def memory_mib(self) -> float:
-        """Of the router and its helpers."""
+        """Returns the memory of the router and its helpers."""
         with suppress(psutil.NoSuchProcess):  # a helper has just ended
             return self._router.pss_mb() * 1e6 / greedy.MIB
         return 0

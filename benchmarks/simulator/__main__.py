@@ -42,7 +42,7 @@ def build(setup: Setup, nodes: int, speeds: Speeds, wire: Wire) -> Mesh:
 
 
 def served(mesh: Mesh, traffic: Traffic, rate: float) -> list[Outcome] | None:
-    """None if too many requests miss a target."""
+    """Runs the traffic at one rate. Returns None if too many requests miss a target."""
     warm_up = traffic.warm_up_seconds
     trace = traffic.trace(rate, warm_up + max(warm_up, _LEAST_REQUESTS / rate))
     drain = traffic.ttft_target + traffic.gap_target * max(request.output for request in trace)

@@ -45,14 +45,14 @@ class Wire(NamedTuple):
 
 
 def fit_prompt_cost(seconds: Mapping[int, float], fixed: float) -> Cost:
-    """From the times of prompts of several lengths, with the least relative error."""
+    """Fits a cost to the times of prompts of several lengths, with the least relative error."""
     rows = [[n / t, n * n / t] for n, t in seconds.items()]
     linear, squared = np.linalg.lstsq(rows, [1 - fixed / t for t in seconds.values()])[0]
     return Cost(fixed, float(linear), max(float(squared), 0.0))
 
 
 def measure_speeds(model: str) -> Speeds:
-    """Of one node on all of this machine's cores."""
+    """Times one node on all of this machine's cores."""
     with over_http(kvrelay_server(model, "--prefill-nodes=0")) as measure:
 
         def seconds(work: Work) -> float:

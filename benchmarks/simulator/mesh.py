@@ -46,7 +46,7 @@ def simulate(mesh: Mesh, trace: Sequence[Request], drain_seconds: float) -> list
 def simulate_nodes(
     mesh: Mesh, trace: Sequence[Request], drain_seconds: float
 ) -> tuple[list[Outcome], list[PrefillNode]]:
-    """Also returns the prefill nodes, as the trace has left them."""
+    """Plays the trace, and also returns the prefill nodes as it has left them."""
     clock = Clock()
     prefills = {f"p{i}": PrefillNode(clock, s, mesh.wire) for i, s in enumerate(mesh.prefill)}
     decodes = {f"d{i}": DecodeNode(clock, s, mesh.wire) for i, s in enumerate(mesh.decode)}

@@ -77,7 +77,7 @@ class Sequence:
 
     @property
     def tokens_left(self) -> int:
-        """Those without KV. For a live stream that is 1, its newest token."""
+        """Counts the tokens without KV. For a live stream that is 1, its newest token."""
         return len(self.tokens) - self.num_computed
 
     @property

@@ -48,7 +48,7 @@ class NgramConfig(SpeculativeConfig):
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> Self:
-        """If only one of the two lookup lengths is given, the other makes room for it."""
+        """Reads the keys. If only one lookup length is given, the other makes room for it."""
         config = super().of(given)
         most = given.get("prompt_lookup_max", max(cls.prompt_lookup_max, config.prompt_lookup_min))
         least = given.get("prompt_lookup_min", min(cls.prompt_lookup_min, most))

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from kvrelay.internal.paths import read_or_empty
+
 GpuKind = Literal["cuda", "xpu"]
 
 _KINDS: dict[str, GpuKind] = {"0x10de": "cuda", "0x8086": "xpu"}  # by PCI vendor
@@ -25,7 +27,9 @@ class Card(NamedTuple):
 def find_cards(root: Path = Path("/")) -> list[Card]:
     cards = []
     for folder in sorted(root.glob("sys/bus/pci/devices/*")):
-        category, vendor, model = (_read(folder / name) for name in ("class", "vendor", "device"))
+        category, vendor, model = (
+            read_or_empty(folder / name) for name in ("class", "vendor", "device")
+        )
         if category.startswith(_DISPLAY_CLASS) and (kind := _KINDS.get(vendor)):
             link = folder / "driver"
             driver = link.readlink().name if link.is_symlink() else ""
@@ -36,10 +40,3 @@ def find_cards(root: Path = Path("/")) -> list[Card]:
     if any(map(Path.exists, signs)) and not any(card.kind == "cuda" for card in cards):
         cards.append(Card("cuda", "", "nvidia"))
     return cards
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""

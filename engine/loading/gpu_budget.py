@@ -72,7 +72,7 @@ def staging_blocks(
     free_host_bytes: int,
     largest_tensor: int | None = None,
 ) -> int:
-    """By default two of the longest prompts, so that one does not shut out the others."""
+    """Sizes the staging: by default two of the longest prompts, so that one leaves room."""
     given = settings.kv_staging_bytes
     if given and given > free_host_bytes:
         raise SetupError(

@@ -34,7 +34,7 @@ def describe_gpus(cards: list[Card], probes: dict[GpuKind, Probe]) -> Iterator[R
 
 
 def _describe_card(kind: GpuKind, index: int) -> str:
-    """Without its UUID, which would identify the machine."""
+    """Describes a card, without its UUID, which would identify the machine."""
     facts = torch.get_device_module(kind).get_device_properties(index)
     detail = (
         f"compute capability {facts.major}.{facts.minor}"
@@ -45,7 +45,7 @@ def _describe_card(kind: GpuKind, index: int) -> str:
 
 
 def _triton_needs(kind: GpuKind) -> Iterator[Row]:
-    """It compiles its launchers when they are first used."""
+    """Checks for what Triton needs to compile its launchers, which it does at their first use."""
     compilers = ("g++", "clang++", "icpx") if kind == "xpu" else ("gcc", "clang")
     chosen = os.environ.get("CXX" if kind == "xpu" else "CC")
     if not chosen and not any(map(shutil.which, compilers)):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from kvrelay.internal.host.cgroup import cpu_quota
 from kvrelay.internal.host.cpus import CpuList
+from kvrelay.internal.paths import read_or_empty
 
 _FULL_CAPACITY = 1024  # the top of the kernel's scale
 _PROCESSOR_FIELD = 36  # of /proc/self/stat, counted from after the command's name
@@ -47,19 +48,12 @@ def _read_cpu(root: Path, number: int) -> Cpu:
     siblings = _read_cpus(folder / "topology/thread_siblings_list")
     numa_nodes = [int(link.name.removeprefix("node")) for link in folder.glob("node[0-9]*")]
     # Arm tells its little cores by their capacity. Intel lists its efficiency cores apart.
-    speed = int(_read(folder / "cpu_capacity") or _FULL_CAPACITY)
+    speed = int(read_or_empty(folder / "cpu_capacity") or _FULL_CAPACITY)
     if number in _read_cpus(root / "sys/devices/cpu_atom/cpus"):
         speed //= 2
     return Cpu(number, min(siblings, default=number), min(numa_nodes, default=0), speed)
 
 
 def _read_cpus(path: Path) -> CpuList:
-    text = _read(path)
+    text = read_or_empty(path)
     return CpuList.parse(text) if text else CpuList()
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""

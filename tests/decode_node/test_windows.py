@@ -4,6 +4,7 @@ The model has Gemma 3's shape, with five windowed layers in six. The prompt is e
 """
 
 import asyncio
+import functools
 import random
 from contextlib import asynccontextmanager
 
@@ -22,9 +23,9 @@ from kvrelay.v1.prefill_pb2_grpc import PrefillStub
 from prefill_node.service import PrefillNode
 from prefill_node.settings import PrefillSettings
 from tests.decode_node.sampling.harness import decode_node
-from tests.support.checkpoints import load_oracle, oracle_logprobs, save_tiny
+from tests.support.checkpoints import load_oracle, save_tiny
 from tests.support.gpu_stand_in.device import standing_in
-from tests.support.logprobs import dense_logprobs
+from tests.support.logprobs import assert_equals_oracle
 
 WINDOW, VOCABULARY, STEP_TOKENS = 128, 301, 32
 PROMPT = random.Random(0).choices(range(VOCABULARY), k=8 * WINDOW)
@@ -56,15 +57,7 @@ def engines(settings):
 
 @pytest.fixture(scope="module")
 def check(folder):
-    """Asserts that an answer has transformers' logprobs for the whole vocabulary."""
-    oracle = load_oracle(folder)
-
-    def check(answer, prompt, tolerance=1e-3):
-        ours = dense_logprobs(answer, VOCABULARY)
-        expected = oracle_logprobs(oracle, prompt, answer.tokens)
-        torch.testing.assert_close(ours, expected, rtol=0, atol=tolerance)
-
-    return check
+    return functools.partial(assert_equals_oracle, load_oracle(folder), tolerance=1e-3)
 
 
 @pytest.fixture

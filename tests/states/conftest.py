@@ -4,7 +4,6 @@ import functools
 
 import pytest
 import tokenizers
-import torch
 
 from decode_node.settings import DecodeSettings
 from engine.loading.loader import load_model
@@ -15,8 +14,8 @@ from tests.states.harness import (
     save_hybrid,
 )
 from tests.states.nodes import STEP_TOKENS, decoder, prefill_node
-from tests.support.checkpoints import load_oracle, oracle_logprobs
-from tests.support.logprobs import dense_logprobs
+from tests.support.checkpoints import load_oracle
+from tests.support.logprobs import assert_equals_oracle
 
 
 # Granite's first and last layers are recurrent, and Qwen's last is not.
@@ -46,15 +45,7 @@ def engine(settings):
 
 @pytest.fixture(scope="module")
 def check(folder):
-    """Asserts that an answer has transformers' logprobs for the whole vocabulary."""
-    oracle = load_oracle(folder)
-
-    def check(answer, prompt, tolerance=TOLERANCE):
-        ours = dense_logprobs(answer, VOCABULARY)
-        expected = oracle_logprobs(oracle, prompt, answer.tokens)
-        torch.testing.assert_close(ours, expected, rtol=0, atol=tolerance)
-
-    return check
+    return functools.partial(assert_equals_oracle, load_oracle(folder), tolerance=TOLERANCE)
 
 
 @pytest.fixture

@@ -51,7 +51,7 @@ class _SharedMemory(Reservation):
         ]
 
     def populate(self, start: int, size: int) -> None:
-        """For one unit. Memory lies where it is first touched, so each rank's CPUs touch its own.
+        """Touches one unit, each rank's part from its own CPUs, so that it lies beside them.
 
         Reading is enough to give shared memory a page.
         """

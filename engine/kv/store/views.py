@@ -79,5 +79,5 @@ def _layers(spec: CacheSpec, group: int, cache_layers: Bytes, count: int) -> Byt
 
 
 def _as_bytes(tensor: Tensor) -> Bytes:
-    """In NumPy, which copies without the GIL and starts no threads."""
+    """Views the bytes in NumPy, which copies without the GIL and starts no threads."""
     return tensor.view(torch.uint8).numpy()

@@ -6,6 +6,8 @@
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+from kvrelay.internal.paths import read_or_empty
+
 # Per cgroup version: the limit's file, the usage's file, and the prefix of memory.stat's keys.
 # All three count the cgroups below too.
 _MEMORY_FILES = [
@@ -19,9 +21,9 @@ def cpu_quota(root: Path = Path("/")) -> float | None:
     quotas = []
     for folder in _enclosing_cgroups(root, "cpu"):
         # Version 2 has both numbers in one file. No quota reads as "max" there, and -1 in v1.
-        quota, period = _read(folder / "cpu.max").split() or (
-            _read(folder / "cpu.cfs_quota_us"),
-            _read(folder / "cpu.cfs_period_us"),
+        quota, period = read_or_empty(folder / "cpu.max").split() or (
+            read_or_empty(folder / "cpu.cfs_quota_us"),
+            read_or_empty(folder / "cpu.cfs_period_us"),
         )
         if quota.isdigit():
             quotas.append(int(quota) / int(period))
@@ -37,7 +39,7 @@ def free_memory_bytes(root: Path = Path("/")) -> int:
     free = host_free_bytes(root)
     for folder in _enclosing_cgroups(root, "memory"):
         for limit_file, usage_file, prefix in _MEMORY_FILES:
-            limit, usage = _read(folder / limit_file), _read(folder / usage_file)
+            limit, usage = read_or_empty(folder / limit_file), read_or_empty(folder / usage_file)
             if limit.isdigit() and usage.isdigit():
                 # File cache counts as free, as in MemAvailable. Another node's mapping of the same
                 # weights is file cache, and must not be charged to this one a second time.
@@ -50,14 +52,14 @@ def free_memory_bytes(root: Path = Path("/")) -> int:
 def _enclosing_cgroups(root: Path, controller: str) -> Iterator[Path]:
     """Yields the folders of this process's cgroup and its visible ancestors. All limits apply."""
     own: dict[str, PurePosixPath] = {}
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in read_or_empty(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers:
             own["cgroup2"] = PurePosixPath(path)
         elif controller in controllers.split(","):
             own["cgroup"] = PurePosixPath(path)
 
-    for line in _read(root / "proc/self/mountinfo").splitlines():
+    for line in read_or_empty(root / "proc/self/mountinfo").splitlines():
         mount, _, filesystem = line.partition(" - ")
         mounted_cgroup, mount_point = mount.split()[3:5]
         kind, *_, options = filesystem.split()
@@ -72,13 +74,5 @@ def _enclosing_cgroups(root: Path, controller: str) -> Iterator[Path]:
 
 
 def _read_table(path: Path) -> dict[str, int]:
-    rows = (line.split() for line in _read(path).splitlines())
+    rows = (line.split() for line in read_or_empty(path).splitlines())
     return {row[0]: int(row[1]) for row in rows}
-
-
-def _read(path: Path) -> str:
-    """Returns "" if the file is missing, as it is wherever a controller is not enabled."""
-    try:
-        return path.read_text(errors="surrogateescape").strip()
-    except OSError:
-        return ""

@@ -34,7 +34,7 @@ class Outcome:
 
     @property
     def gaps(self) -> list[float]:
-        """As a reader sees them: tokens that come together have none between them."""
+        """The times between chunks, as a reader sees them. A chunk may have several tokens."""
         return [after - before for before, after in itertools.pairwise(self.arrivals)]
 
     @property

@@ -1,4 +1,3 @@
-import json
 import logging
 import shutil
 
@@ -15,6 +14,7 @@ from engine.weights.formats.format import WeightFormat
 from engine.weights.formats.precision import round_to
 from kvrelay.internal.errors import SetupError
 from tests.engine.harness import BUILDS, randn
+from tests.engine.weights import quantized
 from tests.support.checkpoints import save_tiny_llama
 from tests.support.kv import spec_of_size
 
@@ -40,11 +40,7 @@ def test_the_fingerprint_follows_the_content_alone(tmp_path, load):
 
 
 def edit_config(**changes):
-    def edit(folder):
-        path = folder / "config.json"
-        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-    return edit
+    return lambda folder: quantized.edit_config(folder, **changes)
 
 
 def cut_weights(folder):

@@ -32,7 +32,7 @@ def _best_above(
     key: tl.tensor,
     NOISY: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Of tokens that tie, the first. Token 0 if none is above the floor."""
+    """Returns the best token above the floor: the first of any that tie, or 0 if none is."""
     records, holders = tl.full([BLOCK], -float("inf"), tl.float32), tl.zeros([BLOCK], tl.int32)
     for start in range(0, width, BLOCK):
         tokens = start + tl.arange(0, BLOCK)
