@@ -4,15 +4,14 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any, Literal, Self
 
-from pydantic import ConfigDict, Field, SkipValidation, field_validator, model_validator
-from pydantic.json_schema import SkipJsonSchema
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from kvrelay.internal.pictures.picture import Picture
 from router.errors import InvalidRequest
 from router.media.sources import PictureSource
 from router.requests.history import Part, joined_text, part_text, usable_messages
 from router.requests.json_body import read_json
-from router.requests.schema import FailFastList, Json, Schema
+from router.requests.schema import FailFastList, Json, Schema, Unparsed
 from router.requests.tools import Tool, ToolUse
 
 MAX_MESSAGES = 10_000
@@ -70,8 +69,8 @@ class Message(Schema):
     tool_calls: FailFastList[ToolCall] = Field([])
     tool_call_id: str | None = None
     # If it has pictures, its content in order: as it came, and then once they have been checked.
-    unread_parts: SkipJsonSchema[SkipValidation[Sequence[Any]]] = Field((), exclude=True)
-    parts: SkipJsonSchema[SkipValidation[Sequence[str | Picture]]] = Field((), exclude=True)
+    unread_parts: Unparsed[Sequence[Any]] = Field((), exclude=True)
+    parts: Unparsed[Sequence[str | Picture]] = Field((), exclude=True)
 
     @model_validator(mode="before")
     @classmethod

@@ -3,8 +3,16 @@
 from itertools import filterfalse
 from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
-from pydantic_core import ErrorDetails
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    GetPydanticSchema,
+    ValidationError,
+    model_validator,
+)
+from pydantic.json_schema import SkipJsonSchema
+from pydantic_core import ErrorDetails, core_schema
 
 from router.errors import InvalidRequest
 
@@ -13,6 +21,10 @@ _Item = TypeVar("_Item")
 Json = dict[str, Any]
 # Stops at the first wrong item: describing a million would hold up every stream for seconds.
 FailFastList = Annotated[list[_Item], Field(fail_fast=True)]
+# A field that the router sets itself. It is neither validated nor shown in the OpenAPI description.
+Unparsed = Annotated[
+    _Item, GetPydanticSchema(lambda *_: core_schema.any_schema()), SkipJsonSchema()
+]
 
 
 class Schema(BaseModel):

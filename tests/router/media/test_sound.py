@@ -28,7 +28,6 @@ KINDS = [
     ("ipod", "aac", 48_000),
     ("ipod", "alac", 22_050),
     ("flac", "flac", 192_000),
-    ("ogg", "vorbis", 44_100),
     ("ogg", "libopus", 48_000),
     ("webm", "libopus", 48_000),
     ("adts", "aac", 32_000),
@@ -58,6 +57,12 @@ def test_stereo_at_any_rate_becomes_the_mean_at_16_khz(format, codec, rate):
     assert [loudness(samples, hertz) for hertz in (440, 700, 1000)] == pytest.approx(
         [0.25, 0, 0.25], abs=0.03
     )
+
+
+def test_ogg_vorbis_is_read():
+    # FFmpeg's own encoder blurs two channels that differ.
+    file = sound_file([tone(1.5, 44_100)] * 2, 44_100, "ogg", "vorbis")
+    assert loudness(samples_of(file), 440) == pytest.approx(0.5, abs=0.03)
 
 
 def test_16_khz_mono_is_read_exactly():
