@@ -115,9 +115,9 @@ class Deployment:
             advice = f"Use {able}." if able else "No model here takes any."
             raise PicturesNotTaken(f"{error} {advice}", param=error.param) from None
         except PicturesPending as pending:
-            urls = pending.urls
+            remote = pending.remote
         domains = self._settings.allowed_media_domains
-        files = await Downloads(domains, max_bytes, ticket.add_derived_bytes).fetch(urls)
+        files = await Downloads(domains, max_bytes, ticket.add_derived_bytes).fetch(remote)
         size = max(size + sum(map(len, files.values())), HELPER_BYTES)
         reader = PictureReader(max_bytes, files)
         return await self.run(ticket, size, partial(function, pictures=reader))

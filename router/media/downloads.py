@@ -1,7 +1,8 @@
 """Fetches a request's pictures, from the hosts of --allowed-media-domains alone."""
 
 import asyncio
-from collections.abc import Callable, Collection, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from contextlib import aclosing
 from functools import cache
 
@@ -10,7 +11,7 @@ import httpx
 import kvrelay
 from kvrelay.internal.host import awake
 from router.errors import ApiError, InvalidMedia
-from router.media.pictures import too_many_bytes
+from router.media.pictures import RemotePicture, too_many_bytes
 
 FETCH_SECONDS = 30.0  # for all of a request's files
 MAX_REDIRECTS = 5
@@ -37,14 +38,17 @@ class Downloads:
         self._max_bytes = max_bytes
         self._count = count
         self._received = 0
+        self._uses: Counter[str] = Counter()
 
-    async def fetch(self, urls: Mapping[str, str]) -> dict[str, bytes]:
-        """Returns the file at each URL. `urls` gives each one's `param`, for an error."""
-        for url, param in urls.items():
+    async def fetch(self, pictures: Sequence[RemotePicture]) -> dict[str, bytes]:
+        """Returns the file at each URL. One that repeats is fetched once, and counted each time."""
+        for url, param in pictures:
             if problem := self._problem_with(url):
                 raise _refusal(param, problem)
-        if not urls:
+        if not pictures:
             return {}
+        params = dict(reversed(pictures))  # each URL's first
+        self._uses.update(each.url for each in pictures)
         async with httpx.AsyncClient(
             headers=_HEADERS,
             verify=await asyncio.to_thread(_certificates),
@@ -53,7 +57,10 @@ class Downloads:
         ) as client:
             try:
                 async with asyncio.TaskGroup() as group:
-                    tasks = {u: group.create_task(self._get(client, u, urls[u])) for u in urls}
+                    tasks = {
+                        url: group.create_task(self._get(client, url, param))
+                        for url, param in params.items()
+                    }
             except* ApiError as errors:
                 raise errors.exceptions[0] from None
         return {url: task.result() for url, task in tasks.items()}
@@ -80,7 +87,7 @@ class Downloads:
     async def _get(self, client: httpx.AsyncClient, url: str, param: str) -> bytes:
         try:
             async with awake.timeout(FETCH_SECONDS):
-                return await self._follow(client, client.build_request("GET", url))
+                return await self._follow(client, url)
         except TimeoutError:
             raise _refusal(param, f"could not be fetched in {FETCH_SECONDS:g} s") from None
         except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
@@ -89,26 +96,28 @@ class Downloads:
         except _NotFetched as error:
             raise _refusal(param, str(error)) from None
 
-    async def _follow(self, client: httpx.AsyncClient, request: httpx.Request) -> bytes:
+    async def _follow(self, client: httpx.AsyncClient, url: str) -> bytes:
         """Follows the redirects, and checks each against the list before it connects."""
+        request = client.build_request("GET", url)
         for _ in range(1 + MAX_REDIRECTS):
             async with aclosing(await client.send(request, stream=True)) as response:
                 if response.next_request is None:
-                    return await self._read(response)
+                    return await self._read(response, self._uses[url])
             request = response.next_request
             if problem := self._problem_with(str(request.url)):
                 raise _NotFetched(f"is redirected, and the new one {problem}")
         raise _NotFetched(f"is redirected more than {MAX_REDIRECTS} times")
 
-    async def _read(self, response: httpx.Response) -> bytes:
+    async def _read(self, response: httpx.Response, uses: int) -> bytes:
         if not response.is_success:
             raise _NotFetched(f"was answered with the status {response.status_code}")
-        self._check_room(int(response.headers.get("content-length", 0)))
+        self._check_room(uses * int(response.headers.get("content-length", 0)))
         file = bytearray()
         async for chunk in response.aiter_raw():
-            self._check_room(len(chunk))
-            self._count(len(chunk))
-            self._received += len(chunk)
+            size = uses * len(chunk)
+            self._check_room(size)
+            self._count(size)
+            self._received += size
             file += chunk
         return bytes(file)
 

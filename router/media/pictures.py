@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kvrelay.internal.pictures import decoding
 from kvrelay.internal.pictures.picture import Picture
@@ -17,12 +18,17 @@ _MEMORY_BYTES = 2 << 30  # the largest WebP takes 1.3 GB
 _CPU_SECONDS = 30
 
 
+class RemotePicture(NamedTuple):
+    url: str
+    param: str
+
+
 class PicturesPending(InvalidRequest):
     """Asks for the request to be read again, in a helper, and with these files fetched."""
 
-    def __init__(self, urls: Mapping[str, str]) -> None:
+    def __init__(self, remote: Sequence[RemotePicture]) -> None:
         super().__init__("The pictures have not been fetched.")
-        self.urls = urls  # each with its `param`
+        self.remote = remote
 
 
 @dataclass(frozen=True)
@@ -47,9 +53,9 @@ class PictureReader:
         return [checked[file] for file in files]
 
     def _files(self, sources: Sequence[PictureSource]) -> list[bytes]:
-        urls = {url: each.param for each in sources if (url := each.remote_url) is not None}
-        if self.downloads is None or urls.keys() - self.downloads.keys():
-            raise PicturesPending(urls)
+        remote = [RemotePicture(s.remote_url, s.param) for s in sources if s.remote_url is not None]
+        if self.downloads is None or any(each.url not in self.downloads for each in remote):
+            raise PicturesPending(remote)
         files = []
         for index, source in enumerate(sources):
             url = source.remote_url

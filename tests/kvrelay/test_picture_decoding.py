@@ -14,6 +14,8 @@ from kvrelay.internal.pictures.decoding import (
 )
 from tests.support.media import plain_picture, png_chunk, png_that_claims, saved
 
+pytestmark = pytest.mark.filterwarnings("ignore:::PIL.Image", "ignore:::PIL.TiffImagePlugin")
+
 Turn = Image.Transpose
 # What a camera did to the scene, by the orientation that it wrote.
 STORED = {
@@ -120,6 +122,11 @@ def test_an_unreadable_file_is_explained(file, words):
 def test_too_many_pixels_are_refused_from_the_header(side):
     with pytest.raises(OversizedPicture, match="80,000,000 pixels"):
         check_picture(png_that_claims(side, side))
+
+
+def test_an_endless_line_of_pixels_is_refused():
+    with pytest.raises(OversizedPicture, match="a side"):
+        check_picture(png_that_claims(1, 70_000))
 
 
 def test_a_jpeg_of_endless_scans_is_refused():

@@ -12,6 +12,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from kvrelay.internal.pictures.picture import Picture
 
 MAX_PIXELS = 80_000_000  # an A3 page at 600 dpi has 70 million
+MAX_SIDE = 65_535  # as in JPEG. Resizing a longer line of pixels would take gigabytes
 
 # Never all of Pillow's formats: for some it runs other programs, such as Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "BMP", "TIFF")
@@ -73,8 +74,10 @@ def _open(data: bytes) -> Image.Image:
         raise UnreadablePicture("is not JPEG, PNG, WebP, GIF, AVIF, BMP or TIFF") from None
     except Image.DecompressionBombError:
         raise OversizedPicture(f"has more than the limit of {MAX_PIXELS:,} pixels") from None
+    size = f"{image.width} x {image.height}"
+    if max(image.size) > MAX_SIDE:
+        raise OversizedPicture(f"is {size}, and the limit for a side is {MAX_SIDE:,} pixels")
     if image.width * image.height > MAX_PIXELS:
-        size = f"{image.width} x {image.height}"
         raise OversizedPicture(f"is {size}, which is more than the limit of {MAX_PIXELS:,} pixels")
     if image.format in ("JPEG", "MPO") and len(_START_OF_SCAN.findall(data)) > _MAX_SCANS:
         raise OversizedPicture(f"is a JPEG with more than the limit of {_MAX_SCANS} scans")

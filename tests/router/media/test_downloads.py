@@ -11,6 +11,7 @@ import trustme
 from router.errors import InvalidMedia, MediaTooLarge, Overloaded
 from router.media import downloads
 from router.media.downloads import Downloads
+from router.media.pictures import RemotePicture
 from router.settings import parse_media_domain
 from tests.support.file_host import FileHost, redirect
 
@@ -31,7 +32,8 @@ async def host(start_host):
 
 
 async def fetch(domains, *urls, max_bytes=1000, count=lambda size: None):
-    files = await Downloads(domains, max_bytes, count).fetch(dict.fromkeys(urls, "input.0"))
+    pictures = [RemotePicture(url, "input.0") for url in urls]
+    files = await Downloads(domains, max_bytes, count).fetch(pictures)
     return [files[url] for url in urls]
 
 
@@ -125,7 +127,7 @@ async def test_the_files_share_one_limit_and_the_routers_budget(host):
     packed = gzip.compress(bytes(100_000))
     host.replies |= {"/a": bytes(600), "/b": bytes(600), "/zip": compressed}
     host.replies |= {"/endless": endless, "/announced": announced}
-    for paths in (["/a", "/b"], ["/endless"], ["/announced"]):
+    for paths in (["/a", "/b"], ["/a", "/a"], ["/endless"], ["/announced"]):
         with pytest.raises(MediaTooLarge, match="--max-picture-bytes"):
             await fetch([host.address], *map(host.url, paths))
     assert await fetch([host.address], host.url("/zip")) == [packed]
