@@ -9,7 +9,6 @@ import pytest
 from tests.mesh.tiny import TOKEN_BYTES, flags
 from tests.pictures.harness import ask, encoded_pictures, noise, request_body, user
 from tests.support import gpu_stand_in
-from tests.support.drafts import save_draft
 from tests.support.faults.cluster import cluster
 from tests.support.serve import STATUS_SECONDS, serve
 from tests.support.waiting import wait_for
@@ -77,8 +76,7 @@ def test_a_mesh_without_a_prefill_node_says_so_and_serves_text(tiny_smolvlm, ora
 
 def test_a_stored_picture_outlives_the_nodes_and_serves_no_other(tiny_smolvlm, oracle, tmp_path):
     words = "What is it? " * 40
-    draft = save_draft(tiny_smolvlm, tmp_path / "draft", noise=0.01)
-    config = json.dumps({"model": str(draft), "num_speculative_tokens": 3})
+    config = json.dumps({"model": str(tiny_smolvlm), "num_speculative_tokens": 3})
     more = *flags(2048), f"--kv-store-dir={tmp_path}/store", f"--speculative-config={config}"
     with serve(tiny_smolvlm, *more) as first:
         ask(first, [user(FIRST, words)], cache_salt="")

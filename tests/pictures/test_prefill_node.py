@@ -209,5 +209,5 @@ def test_the_tower_in_other_precisions(tiny_smolvlm, oracle, flags, tolerance):
         while True:
             next(pieces)
     pixels = oracle.inputs([user(FIRST)]).pixel_values
-    expected = oracle.model.get_image_features(pixels).pooler_output.flatten(0, -2)
+    expected = oracle.model.get_image_features(pixels).pooler_output[0].flatten(0, -2)
     assert (end.value.value - expected).norm() / expected.norm() < tolerance
