@@ -444,7 +444,9 @@ class PrefillLoad(_message.Message):
     def failed_links(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
     def picture_cost(self) -> Global___CostModel:
-        """Set if the node encodes pictures. A tile of n patches takes as long as positions 0 to n would."""
+        """Set if the node encodes pictures. Each takes fixed_seconds, and for each of its tiles of n
+        patches what positions 0 to n would add to that.
+        """
 
     @_builtins.property
     def cached_pictures(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -675,6 +677,7 @@ class StoreStatus(_message.Message):
     WRITTEN_BYTES_FIELD_NUMBER: _builtins.int
     DROPPED_WRITES_FIELD_NUMBER: _builtins.int
     FAULTS_FIELD_NUMBER: _builtins.int
+    LIMIT_BYTES_FIELD_NUMBER: _builtins.int
     stored_bytes: _builtins.int
     """Of the whole folder, which other nodes and models may share."""
     max_bytes: _builtins.int
@@ -689,6 +692,8 @@ class StoreStatus(_message.Message):
     written_bytes: _builtins.int
     dropped_writes: _builtins.int
     faults: _builtins.int
+    limit_bytes: _builtins.int
+    """The size at which it evicts: max_bytes, or less if the disk was short at the last write."""
     @_builtins.property
     def added(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Changes to the stored blocks, each as the first 8 bytes of its key, read as little-endian. A
@@ -712,10 +717,11 @@ class StoreStatus(_message.Message):
         written_bytes: _builtins.int = ...,
         dropped_writes: _builtins.int = ...,
         faults: _builtins.int = ...,
+        limit_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "dropped_writes", b"dropped_writes", "failure", b"failure", "faults", b"faults", "load_token_seconds", b"load_token_seconds", "max_bytes", b"max_bytes", "pending_writes", b"pending_writes", "read_bytes", b"read_bytes", "removed", b"removed", "stored_bytes", b"stored_bytes", "written_bytes", b"written_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "dropped_writes", b"dropped_writes", "failure", b"failure", "faults", b"faults", "limit_bytes", b"limit_bytes", "load_token_seconds", b"load_token_seconds", "max_bytes", b"max_bytes", "pending_writes", b"pending_writes", "read_bytes", b"read_bytes", "removed", b"removed", "stored_bytes", b"stored_bytes", "written_bytes", b"written_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 from kvrelay.internal.telemetry.metrics import NodeCollector, process_registry
 from kvrelay.v1.decode_pb2 import Speculation
 from kvrelay.v1.node_pb2 import NodeStatus
-from router.lineup import ModelState
+from router.lineup import Listing, ModelState
 from router.mesh.dispatch.failures import CAUSE_NAMES
 from router.mesh.nodes.expectation import Role
 from router.mesh.nodes.node import State
@@ -25,11 +25,13 @@ _STEPS = (1, 1.5, 2, 3, 5, 7.5)
 # From 1 ms to 2 hours: a CPU can take that long over a prompt.
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 4) for step in _STEPS]
 _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+_STATUSES = ("200", "400", "401", "404", "408", "413", "429", "499", "500", "503")
 _LINKS = (1, 2, 3, 4, 6, 8, 12, 16)
 _RATIOS = (0.02, 0.05, 0.1, 0.15, 0.2, 0.35, 0.5, 0.75, 1, 2, 5)
 
 
 class ServedModel(Protocol):
+    listing: Listing
     registry: Registry
 
     @property
@@ -66,8 +68,7 @@ class RouterMetrics:
                 made.labels(value)
             return made
 
-        statuses = ["200", "400", "401", "404", "408", "413", "429", "499", "500", "503"]
-        self.requests = counter("requests", "Requests, by how they ended.", "status", statuses)
+        self.requests = counter("requests", "Requests, by how they ended.", "status", _STATUSES)
         self.routes = counter(
             "routes", "Where prompts were computed.", "route", ["local", "remote"]
         )
@@ -99,6 +100,8 @@ class Metrics:
         self._requests = router.family(
             Counter, "kvrelay_model_requests", "A model's requests, by how they ended.", "status"
         )
+        for status in _STATUSES:  # a rate misses the event that creates a series
+            self._requests.labels(model_name, status)
         self._add_vllm_metrics()
 
     def count_request(self, status: int) -> None:
@@ -171,13 +174,20 @@ class _ModelCollector(Collector):
         usage = gauge("vllm:kv_cache_usage_perc", "Share of decode nodes' KV that is held, 0 to 1.")
         states = gauge("kvrelay_model_state", "1 for the state that a model is in.", "state")
         nodes = gauge("kvrelay_node_info", "1 for each node of a model.", "role", "address")
+        links = gauge("kvrelay_failed_links", "Links that bring a node no KV.", "role", "address")
+        targets = gauge("kvrelay_ttft_slo_seconds", "The model's --ttft-slo, if it has one.")
         for name, model in self.models().items():
             usage.add_metric([name], _kv_usage(model.registry))
             for state in get_args(ModelState):
                 states.add_metric([name, state], model.state == state)
+            receivers = [receiver for _, receiver in model.registry.failed_links()]
             for node in model.registry:
-                nodes.add_metric([name, node.role, node.address], 1)
-        yield from (usage, states, nodes)
+                labels = [name, node.role, node.address]
+                nodes.add_metric(labels, 1)
+                links.add_metric(labels, receivers.count(node.address))
+            if target := model.listing.settings.ttft_slo:
+                targets.add_metric([name], target)
+        yield from (usage, states, nodes, links, targets)
 
 
 def _statuses(pool: NodePool) -> dict[str, NodeStatus]:

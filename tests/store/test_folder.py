@@ -72,6 +72,8 @@ def test_the_store_stops_growing_before_the_disk_is_full(tmp_path, monkeypatch):
         monkeypatch.setattr(shutil, "disk_usage", lambda _: nearly_full)
         store.save(keys_of(4, 5))
         assert {entry.key for entry in store.entries()} == {*keys_of(1), *keys_of(4, 5)}
+        status = store.status()
+        assert status.limit_bytes == 3 * FILE_BYTES < status.max_bytes
 
 
 async def test_a_decode_node_needs_only_the_last_window_and_a_prefill_node_all(tmp_path):

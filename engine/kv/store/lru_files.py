@@ -44,6 +44,7 @@ class LruFiles:
 
     def __init__(self, folder: Folder, max_bytes: int, keys: StoredKeys, faults: Faults) -> None:
         self.scanned_up_to: int | None = None  # the `changed_at` at which `keys` was right
+        self.limit = max_bytes  # less while the disk is short of room. Any thread may read it
         self._folder = folder
         self._max_bytes = max_bytes
         self._keys = keys
@@ -53,7 +54,6 @@ class LruFiles:
         # These describe the lock that is held.
         self.usage = Usage()
         self._descriptor = -1
-        self._limit = max_bytes
         self._in_use: set[str] = set()
 
     @contextlib.contextmanager
@@ -105,12 +105,12 @@ class LruFiles:
 
     def make_room(self, size: int) -> None:
         """Evicts until `size` more bytes fit, or raises NoRoomError."""
-        while self.usage.size + size > self._limit:
+        while self.usage.size + size > self.limit:
             if self._victims:
                 self._evict(self._victims.pop())
                 continue
             self.recount()
-            if not self._victims and self.usage.size + size > self._limit:
+            if not self._victims and self.usage.size + size > self.limit:
                 raise NoRoomError
 
     def recount(self) -> None:
@@ -145,7 +145,7 @@ class LruFiles:
             self._faults.note("had a write that was cut short, which is discarded")
         disk = shutil.disk_usage(self._folder.files)
         reserve = min(_RESERVE_BYTES, int(_RESERVE_SHARE * disk.total))
-        self._limit = min(self._max_bytes, self.usage.size + max(disk.free - reserve, 0))
+        self.limit = min(self._max_bytes, self.usage.size + max(disk.free - reserve, 0))
 
     def _evict(self, victim: _Victim) -> None:
         """Deletes a file, unless it has gone or been used since it was lined up."""

@@ -43,10 +43,10 @@ class KvStore:
         folder = Folder(root, namespace)
         format = FileFormat(namespace, spec)
         damaged: set[str] = set()
-        files = LruFiles(folder, max_bytes, self.keys, self._faults)
+        self._files = LruFiles(folder, max_bytes, self.keys, self._faults)
         self.reader = Reader(folder, format, damaged, self._faults)
-        self.writer = Writer(folder, format, files, damaged, self._faults)
-        self._scanner = Scanner(folder, self.keys, files, self.writer, self._faults)
+        self.writer = Writer(folder, format, self._files, damaged, self._faults)
+        self._scanner = Scanner(folder, self.keys, self._files, self.writer, self._faults)
 
     @classmethod
     def open(
@@ -111,6 +111,7 @@ class KvStore:
         return StoreStatus(
             stored_bytes=self._scanner.usage.size,
             max_bytes=self._max_bytes,
+            limit_bytes=self._files.limit,
             load_token_seconds=self._token_seconds,
             read_bytes=self.reader.read_bytes,
             written_bytes=self.writer.written_bytes,

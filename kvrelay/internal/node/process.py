@@ -4,7 +4,6 @@ import asyncio
 import faulthandler
 import logging
 import signal
-import socket
 import sys
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
@@ -51,8 +50,7 @@ def _http(node: Node, address: str) -> AbstractAsyncContextManager[object]:
         return nullcontext()
     from kvrelay.internal.node.http import serve_node_http  # most nodes need no HTTP library
 
-    name = node.advertised_address or f"{socket.gethostname()}:{address.rpartition(':')[2]}"
-    return serve_node_http(node, name, port)
+    return serve_node_http(node, int(address.rpartition(":")[2]), port)
 
 
 async def _die_if_hung(node: Node, set_hang_timer: HangTimer) -> None:

@@ -35,6 +35,8 @@ _OF_A_NODE: list[tuple[str, str, Callable[[NodeStatus], float]]] = [
     ("peer_hit_tokens_total", "Tokens that a peer had.", lambda s: s.counters.peer_hit_tokens),
     ("store_bytes", "KV in the store's folder.", lambda s: s.store.stored_bytes),
     ("store_capacity_bytes", "That folder's cap.", lambda s: s.store.max_bytes),
+    ("store_limit_bytes", "The cap, or what its disk allows.", lambda s: s.store.limit_bytes),
+    ("store_failing", "1 if the last write failed.", lambda s: bool(s.store.failure)),
     ("store_read_bytes_total", "KV loaded from it.", lambda s: s.store.read_bytes),
     ("store_written_bytes_total", "KV written to it.", lambda s: s.store.written_bytes),
     ("store_pending_writes", "Prefixes that wait to be written.", lambda s: s.store.pending_writes),

@@ -93,6 +93,7 @@ def _store(status: StoreStatus) -> Json:
     return {
         "stored_bytes": status.stored_bytes,
         "max_bytes": status.max_bytes,
+        "limit_bytes": status.limit_bytes,
         "load_token_seconds": status.load_token_seconds,
         "read_bytes": status.read_bytes,
         "written_bytes": status.written_bytes,

@@ -50,19 +50,22 @@ class Registry:
         distinct = {node.boot_id: node for node in self._ready(role) if adapter in node.adapters}
         return [node.ledger.candidate() for node in distinct.values()]
 
-    def broken_links(self) -> set[tuple[str, str]]:
-        """Returns the (sender, receiver) addresses of the links that cannot be used.
-
-        Those are the ones reported as failed, and those from a prefill node on loopback to one that
-        is not, which would call its own host.
-        """
+    def failed_links(self) -> set[tuple[str, str]]:
+        """Returns the (sender, receiver) addresses of the failed links whose sender is ready."""
         failed = [(peer, node.address) for node in self for peer in node.failed_links]
+        named = {node.ledger.peer_address: node.address for node in self._ready("prefill")}
+        return {(named[peer], receiver) for peer, receiver in failed if peer in named}
+
+    def broken_links(self) -> set[tuple[str, str]]:
+        """Returns the links that cannot be used.
+
+        Those are the failed ones, and those from a prefill node on loopback to one that is not,
+        which would call its own host.
+        """
         prefills = self._ready("prefill")
-        named = {node.ledger.peer_address: node.address for node in prefills}
-        reported = {(named[peer], receiver) for peer, receiver in failed if peer in named}
         local = [node.address for node in prefills if node.is_on_loopback]
         remote = [node.address for node in prefills if not node.is_on_loopback]
-        return reported.union(itertools.product(local, remote))
+        return self.failed_links().union(itertools.product(local, remote))
 
     def longest_sequence(self, adapter: str = "") -> int:
         """Returns the largest max_model_len of the serving nodes that are ready or may return.

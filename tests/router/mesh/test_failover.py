@@ -147,8 +147,11 @@ async def test_a_link_that_a_node_reports_is_named_and_avoided(rig, caplog):
     assert (await rig.complete()).headers["x-kvrelay-prefill"] == slow.address
     assert f"from {decode.address} to prefill inner:1 fails: no route" in caplog.text
     await rig.sees(decode, failed_links={"inner:1": "no route"})
+    assert (await rig.scrape()).by("address", "kvrelay_failed_links") == {decode.address: 1}
     decode.status.decode.failed_links.clear()
-    await rig.sees(decode, failed_links={})
+    decode.status.decode.failed_links["gone:1"] = "no route"  # a node that has left is no alarm
+    await rig.sees(decode, failed_links={"gone:1": "no route"})
+    assert (await rig.scrape()).sum("kvrelay_failed_links") == 0
     assert (await rig.complete()).headers["x-kvrelay-prefill"] == broken.address
 
 
