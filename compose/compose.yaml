@@ -17,6 +17,8 @@ x-node: &node
   <<: *member
   extends: {file: services.yaml, service: node}
   depends_on: *after-secret
+  networks:
+    default: {aliases: [nodes]} # by which Prometheus finds the nodes of every model
   environment:
     <<: *token
     KVRELAY_METRICS_PORT: "9100"

@@ -1,11 +1,11 @@
-# Adds Prometheus, and Grafana with the dashboard at http://localhost:3000.
+# Adds Prometheus with the alert rules, and Grafana with the dashboard at http://localhost:3000.
 services:
   prometheus:
     image: ${PROMETHEUS_IMAGE:-docker.io/prom/prometheus:v3.5.0}
     restart: unless-stopped
-    command: [--config.file=/etc/prometheus/prometheus.yaml, --storage.tsdb.path=/prometheus]
+    command: [--config.file=/etc/prometheus/kvrelay/prometheus.yaml, --storage.tsdb.path=/prometheus]
     volumes:
-      - ./monitoring/prometheus.yaml:/etc/prometheus/prometheus.yaml:ro
+      - ./monitoring:/etc/prometheus/kvrelay:ro
       - prometheus:/prometheus
     ports:
       - 127.0.0.1:${PROMETHEUS_PORT:-9090}:9090
@@ -18,6 +18,13 @@ services:
       GF_AUTH_ANONYMOUS_ENABLED: "true"
       GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/kvrelay.json
+      # It calls nobody but Prometheus.
+      GF_ANALYTICS_CHECK_FOR_PLUGIN_UPDATES: "false"
+      GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_NEWS_NEWS_FEED_ENABLED: "false"
+      GF_PLUGINS_PREINSTALL_DISABLED: "true"
+      GF_PLUGINS_PUBLIC_KEY_RETRIEVAL_DISABLED: "true"
     volumes:
       - ./monitoring/datasource.yaml:/etc/grafana/provisioning/datasources/kvrelay.yaml:ro
       - ./monitoring/provider.yaml:/etc/grafana/provisioning/dashboards/kvrelay.yaml:ro

@@ -102,7 +102,7 @@ def mesh(quick_model, tmp_path_factory):
             sizes = "--dtype=float32", "--kv-cache-memory-bytes=16M", f"--cpus={POOL}"
             mesh.start(role, f"--port={port}", *sizes)
         nodes = [f"--{role}=127.0.0.1:{port}" for role, port in ports.items()]
-        mesh.start("router", "--grpc-port=0", "--disaggregate=always", *nodes)
+        mesh.start("router", "--grpc-port=0", "--disaggregate=always", "--ttft-slo=600", *nodes)
         wait_for(lambda: len(mesh.ready_nodes()) == 2, START_SECONDS)
         body = {"prompt": PROMPT, "max_tokens": 4, "ignore_eos": True}
         headers = {"traceparent": f"00-{TRACE_ID}-{CLIENT_SPAN}-01"}
@@ -149,8 +149,14 @@ def test_nodes_count_the_same_kv_and_leave_vllms_names_to_the_router(mesh):
     assert mesh.metrics("router").by("route", "kvrelay_routes_total") == {"remote": 1}
 
 
-def test_every_metric_that_a_dashboard_or_autoscaler_names_exists(mesh):
-    files = "monitoring/dashboard.json", "kubernetes/autoscaling/autoscalers.yaml"
+def test_a_node_and_its_router_give_it_the_same_address(mesh):
+    [own] = mesh.metrics("decode").by("address", "kvrelay_kv_tokens_capacity")
+    assert mesh.metrics("router").sum("kvrelay_node_info", role="decode", address=own) == 1
+
+
+def test_every_metric_that_a_dashboard_alert_or_autoscaler_names_exists(mesh):
+    files = ["monitoring/dashboard.json", "monitoring/alerts.yaml"]
+    files.append("kubernetes/autoscaling/autoscalers.yaml")
     text = "".join((COMPOSE / name).read_text() for name in files)
     named = set(re.findall(r"(?:vllm:|kvrelay_)\w+", text))
     assert len(named) > 20
