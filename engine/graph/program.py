@@ -72,10 +72,10 @@ class Vector:
 
 @dataclass(frozen=True)
 class Table:
-    """A checkpoint tensor of [rows, width] whose rows are looked up. Always held in float32."""
+    """A checkpoint tensor of any shape, such as one whose rows are looked up. Held in float32."""
 
     name: str
-    shape: tuple[int, int]
+    shape: tuple[int, ...]
     rows: tuple[int, ...] = ()  # if set, the table is these rows of the tensor, in this order
 
 

@@ -36,6 +36,7 @@ _LINE_FLOATS = 16  # a cache line
 PANEL_COLUMNS = 16
 MAX_RECURRENT_DIM = 256
 MAX_TAPS = 8
+ZERO_COLUMNS = -1  # in the order of gather_columns, a run of zeros
 Activation = Literal["silu", "gelu", "clamped_swiglu"]
 
 
@@ -169,13 +170,14 @@ class Ops:
         window: int = 0,
         chunked: bool = False,
         sinks: Vector | None = None,
+        both_ways: Value | None = None,
     ) -> Value:
         kind = self._kinds[layer]
         if isinstance(kind, Window) and not 0 < window <= kind.size:
             raise ValueError(f"Layer {layer} attends further back than its cache keeps")
         layer = self._cache.cache_layer(layer)
         args = {"layer": layer, "scale": scale, "window": window}
-        options = _given(chunked=chunked, sinks=sinks)
+        options = _given(chunked=chunked, sinks=sinks, both_ways=both_ways)
         return self._compute("attention", queries.width, queries=queries, **args, **options)
 
     def sigmoid_mul(self, gate: Value, x: Value) -> Value:
@@ -257,6 +259,9 @@ class Ops:
     def tanh(self, x: Value) -> Value:
         return self._compute("tanh", x.width, x=x)
 
+    def clamp(self, x: Value, low: Table, high: Table) -> Value:
+        return self._compute("clamp", x.width, x=x, low=low, high=high)
+
     def add_rows(self, x: Value, table: Table, indices: Value) -> Value:
         return self._compute("add_rows", x.width, x=x, table=table, indices=indices)
 
@@ -274,6 +279,7 @@ class Ops:
         window: int = 0,
         causal: bool = False,
         bias: Table | None = None,
+        key_counts: Value | None = None,
     ) -> Value:
         return self._compute(
             "self_attention",
@@ -285,6 +291,7 @@ class Ops:
             window=window,
             causal=causal,
             bias=bias,
+            **_given(key_counts=key_counts),
         )
 
     def mean_rows(self, x: Value) -> Value:

@@ -25,8 +25,10 @@ def run(
     plain = reference.ForwardContext(batch, context.kv, range(len(batch)), context.kv_shapes)
     if op in _REPLACED:
         result = _REPLACED[op](context, **args)
+    elif op == "attention" and "both_ways" not in args:  # which only a prefill node has
+        result = attention(plain, **args)
     else:
-        result = (attention if op == "attention" else getattr(reference, op))(plain, **args)
+        result = getattr(reference, op)(plain, **args)
     if out is not None:
         out.copy_(result)
 

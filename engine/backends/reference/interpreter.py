@@ -85,7 +85,7 @@ class InterpreterWorkspace:
                 name: self._rows(arg, rows) if isinstance(arg, Value) else arg
                 for name, arg in args.items()
             }
-            operands |= {name: self.view(args[name]) for name in spec.whole}
+            operands |= {name: self.view(args[name]) for name in spec.whole if name in args}
             result = self._backend.op(instruction.op)(context, **operands)
             if instruction.out:
                 self._rows(instruction.out, rows).copy_(result)

@@ -87,7 +87,7 @@ class IpexBackend(Interpreter):
         window: int = 0,
         **options: Any,
     ) -> Tensor:
-        if options:  # IPEX has neither chunks nor sinks
+        if options:  # IPEX has none of them
             return attention(context, queries, layer, scale, window, **options)
         keys, values, tables = _pages(context, layer)
         heads = queries.unflatten(1, (-1, keys.shape[-1])).to(self._dtype).contiguous()

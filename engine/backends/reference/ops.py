@@ -237,17 +237,23 @@ def attention(
     window: int,
     chunked: bool = False,
     sinks: Tensor | None = None,
+    both_ways: Tensor | None = None,
 ) -> Tensor:
     """Each query attends to its own position and those before it, which are in the cache.
 
     With a `window`, to that many positions at most, its own included. If it is `chunked`, the
     window does not slide: the next one begins where it ends. `sinks` has a score for each head,
     which takes its share of the softmax and has no value.
+
+    `both_ways` is positive in some of the batch's rows. A run of those in one sequence, such as a
+    picture's, also attends to all of itself that lies ahead.
     """
     unit = context.kv.shape[-2]
     out = torch.empty_like(queries)
+    ahead = None if both_ways is None else _rows_ahead(context, both_ways)
     for rows, positions, table in context.sequences(layer):
-        end = int(positions[-1]) + 1
+        newest = positions if ahead is None else positions + ahead[rows]
+        end = int(newest[-1]) + 1
         reach = window or end
         past = torch.arange(max(0, int(positions[0]) + 1 - reach), end, device=out.device)
         both = context.units(layer)[table[past // unit], :, :, past % unit].movedim(0, 2)
@@ -256,6 +262,7 @@ def attention(
         heads = queries[rows].reshape(1, len(positions), -1, context.dim_of(layer)).transpose(1, 2)
         # An explicit mask, because is_causal is wrong after a cached prefix.
         seen = sees(positions[:, None], past, reach, chunked)
+        seen |= (positions[:, None] < past) & (past <= newest[:, None])
         if sinks is not None:  # one more key and value, both zero, and the mask adds its score
             keys, values = (functional.pad(each, (0, 0, 0, 1)) for each in (keys, values))
             mask = torch.where(seen, 0.0, -torch.inf).expand(len(sinks), -1, -1)
@@ -265,6 +272,17 @@ def attention(
         )
         out[rows] = mixed[0].transpose(0, 1).flatten(1)
     return out
+
+
+def _rows_ahead(context: ForwardContext, both_ways: Tensor) -> Tensor:
+    """Counts, for each row that is being run, the later rows of its run of marked ones."""
+    marked = (both_ways[:, 0] > 0).tolist()
+    ahead = [0] * len(context.batch)
+    for start, stop in itertools.pairwise(context.batch.starts.tolist()):
+        for row in reversed(range(start, stop - 1)):
+            if marked[row] and marked[row + 1]:
+                ahead[row] = ahead[row + 1] + 1
+    return torch.tensor(ahead[context.rows.start : context.rows.stop], device=both_ways.device)
 
 
 def sees(query: Tensor, key: Tensor, window: int, chunked: bool) -> Tensor:
@@ -279,8 +297,12 @@ def sigmoid_mul(context: ForwardContext, gate: Tensor, x: Tensor) -> Tensor:
 
 
 def gather_columns(context: ForwardContext, x: Tensor, run: int, order: Sequence[int]) -> Tensor:
-    """Cuts each row into runs of `run` columns, and returns those that `order` numbers."""
-    return torch.unflatten(x, 1, (-1, run))[:, list(order)].flatten(1)
+    """Cuts each row into runs of `run` columns, and returns those that `order` numbers.
+
+    The number -1 gives a run of zeros.
+    """
+    runs = functional.pad(torch.unflatten(x, 1, (-1, run)), (0, 0, 0, 1))
+    return runs[:, list(order)].flatten(1)
 
 
 def layer_norm(
@@ -308,6 +330,11 @@ def tanh(context: ForwardContext, x: Tensor) -> Tensor:
     return torch.tanh(x)
 
 
+def clamp(context: ForwardContext, x: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """Each bound is a single number."""
+    return x.clamp(low, high)
+
+
 def add_rows(context: ForwardContext, x: Tensor, table: Tensor, indices: Tensor) -> Tensor:
     """Adds to each row the table's row that `indices` names, or else the nearest that it has."""
     return x + table[indices[:, 0].clamp(0, len(table) - 1).long()]
@@ -332,12 +359,16 @@ def self_attention(
     window: int,
     causal: bool,
     bias: Tensor | None,
+    key_counts: Tensor | None = None,
 ) -> Tensor:
     """Each query attends to the rows of its own sequence, with no cache.
 
     With a `window`, only to those less than that far from it. `bias` is [distance, head], and is
     added to the scores. Its middle row is for a query's own key, and later rows for earlier keys.
     A distance beyond either end gets that end's row.
+
+    In a sequence's first row, `key_counts` says how many of its rows are keys. The rows after those
+    attend, and are not attended to.
     """
 
     def as_heads(x: Tensor) -> Tensor:
@@ -351,6 +382,8 @@ def self_attention(
             continue
         distances = torch.arange(begin, end)[:, None] - torch.arange(start, stop)
         hidden = (distances.abs() >= (window or stop)) | ((distances < 0) & causal)
+        if key_counts is not None:
+            hidden[:, max(1, int(key_counts[start])) :] = True
         added = torch.zeros(distances.shape).masked_fill(hidden, -torch.inf)
         if bias is not None:
             added = added + bias.T[:, (distances + len(bias) // 2).clamp(0, len(bias) - 1)]

@@ -39,6 +39,11 @@ def _sample_attention(
     return ops.attention(queries, 0, heads.dim**-0.5, window, chunked, sinks)
 
 
+def _sample_both_ways(ops: Ops, heads: HeadShape) -> Value:
+    queries = ops.input(heads.group * heads.kv_width)
+    return ops.attention(queries, 0, heads.dim**-0.5, window=24, both_ways=ops.input(1))
+
+
 def _sample_store_kv(ops: Ops, heads: HeadShape) -> Value:
     """Attention reads back what was stored."""
     keys, values = ops.input(2 * heads.kv_width).split(heads.kv_width, heads.kv_width)
@@ -68,9 +73,11 @@ OPS: dict[str, OpSpec] = {
             "windowed attention": partial(_sample_attention, window=24),
             "chunked attention": partial(_sample_attention, window=24, chunked=True),
             "attention with sinks": partial(_sample_attention, window=24, has_sinks=True),
+            "attention both ways": _sample_both_ways,
         },
-        options=("chunked", "sinks"),
+        options=("chunked", "sinks", "both_ways"),
         mixes_rows=True,
+        whole=("both_ways",),
         cache=CacheAccess.READS,
         sharding=Sharding.HEADS,
         cost=attention_cost,

@@ -45,6 +45,16 @@ def _sample_self_attention(
     return ops.self_attention(queries, keys, values, heads.dim**-0.5, window, causal, bias)
 
 
+def _sample_key_counts(ops: Ops, heads: HeadShape) -> Value:
+    queries, keys, values = ops.input(3 * heads.kv_width).split(*[heads.kv_width] * 3)
+    counts = ops.scale_add(ops.input(1), 64)
+    return ops.self_attention(queries, keys, values, heads.dim**-0.5, key_counts=counts)
+
+
+def _sample_clamp(ops: Ops, heads: HeadShape) -> Value:
+    return ops.clamp(ops.input(WIDTH), Table("low", ()), Table("high", ()))
+
+
 OPS: dict[str, OpSpec] = {
     "layer_norm": OpSpec(
         arguments=("x", "weight", "bias", "eps"), samples={"layer_norm": _sample_layer_norm}
@@ -71,6 +81,7 @@ OPS: dict[str, OpSpec] = {
         arguments=("gate", "up"), samples={"erf_gelu_mul": partial(sample_gate, Ops.erf_gelu_mul)}
     ),
     "tanh": OpSpec(arguments=("x",), samples={"tanh": lambda ops, _: ops.tanh(ops.input(WIDTH))}),
+    "clamp": OpSpec(arguments=("x", "low", "high"), samples={"clamp": _sample_clamp}),
     "add_rows": OpSpec(arguments=("x", "table", "indices"), samples={"add_rows": _sample_add_rows}),
     "self_attention": OpSpec(
         arguments=("queries", "keys", "values", "scale", "window", "causal", "bias"),
@@ -78,9 +89,11 @@ OPS: dict[str, OpSpec] = {
             "self_attention": _sample_self_attention,
             "causal self_attention": partial(_sample_self_attention, causal=True),
             "local self_attention": partial(_sample_self_attention, window=24, biased=True),
+            "self_attention to some keys": _sample_key_counts,
         },
+        options=("key_counts",),
         mixes_rows=True,
-        whole=("keys", "values"),
+        whole=("keys", "values", "key_counts"),
         cost=_self_attention_cost,
     ),
     "mean_rows": OpSpec(

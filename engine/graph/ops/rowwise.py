@@ -6,7 +6,7 @@ from functools import partial
 from engine.graph.ops.samples import WIDE, WIDTH, sample_gate, sample_matrix, sample_vector
 from engine.graph.ops.spec import HeadShape, OpSpec, Sharding
 from engine.graph.program import Value
-from engine.graph.recorder import Ops
+from engine.graph.recorder import ZERO_COLUMNS, Ops
 
 
 def _sample_gated_linear(
@@ -74,6 +74,10 @@ OPS: dict[str, OpSpec] = {
     ),
     "gather_columns": OpSpec(
         arguments=("x", "run", "order"),
-        samples={"gather_columns": lambda ops, _: ops.gather_columns(ops.input(96), 24, [3, 0, 2])},
+        samples={
+            "gather_columns": lambda ops, _: ops.gather_columns(
+                ops.input(96), 24, [3, 0, ZERO_COLUMNS, 2]
+            )
+        },
     ),
 }

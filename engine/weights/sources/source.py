@@ -86,6 +86,8 @@ class RandomWeights:
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         generator = torch.Generator().manual_seed(xxhash.xxh32_intdigest(name.encode()))
+        if not shape:
+            return torch.empty(shape).uniform_(-1.5, 1.5, generator=generator)
         if len(shape) == 1:
             return torch.empty(shape).uniform_(0.5, 1.5, generator=generator)
         bound = (3 / shape[-1]) ** 0.5

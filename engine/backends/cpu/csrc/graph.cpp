@@ -260,18 +260,20 @@ void Graph::store_kv(Value keys, Value values, long layer) {
 }
 
 void Graph::attention(Value out, Value queries, long layer, float scale, long window, bool chunked,
-                      std::optional<Vector> sinks) {
+                      std::optional<Vector> sinks, std::optional<Value> both_ways) {
   const KvShape shape = shape_of(layer);
   query_heads_ = std::max(query_heads_, queries.width / shape.dim);
   const bool fit = out.width == queries.width && out.width % (shape.heads * shape.dim) == 0 &&
                    !sampled(out) && layer >= 0 && layer < layers_ && window >= 0 &&
-                   absent_or_of(sinks, queries.width / shape.dim);
-  add({out, queries}, fit, [=, this](const KernelContext& c, const Workspace& w) {
-    const KvCache kv = c.kv.as(shape);
-    const KernelContext own = on_layer(c, kv);
-    if (!own.heads.size()) return;
-    kernels_.attention(own, w[out], w[queries], layer, scale, window, chunked, data_of(sinks));
-  });
+                   absent_or_of(sinks, queries.width / shape.dim) && absent_or_column(both_ways);
+  add({out, queries, both_ways.value_or(out)}, fit,
+      [=, this](const KernelContext& c, const Workspace& w) {
+        const KvCache kv = c.kv.as(shape);
+        const KernelContext own = on_layer(c, kv);
+        if (!own.heads.size()) return;
+        kernels_.attention(own, w[out], w[queries], layer, scale, window, chunked, data_of(sinks),
+                           both_ways ? w.every_row(*both_ways) : Rows{});
+      });
 }
 
 void Graph::sigmoid_mul(Value out, Value gate, Value x) {
@@ -282,7 +284,9 @@ void Graph::sigmoid_mul(Value out, Value gate, Value x) {
 }
 
 void Graph::gather_columns(Value out, Value x, long run, std::vector<long> order) {
-  auto is_inside = [&](long index) { return index >= 0 && (index + 1) * run <= x.width; };
+  auto is_inside = [&](long index) {
+    return index >= kZeroColumns && (index + 1) * run <= x.width;
+  };
   const bool fit = out.width == run * std::ssize(order) && std::ranges::all_of(order, is_inside);
   add({out, x}, fit, [=, this](const KernelContext& c, const Workspace& w) {
     kernels_.gather_columns(c, w[out], w[x], order);
@@ -316,7 +320,8 @@ void Graph::add_features(Value out, Value x, Value features, Value mask, bool re
 }
 
 void Graph::self_attention(Value out, Value queries, Value keys, Value values, float scale,
-                           long window, bool causal, std::optional<Vector> bias) {
+                           long window, bool causal, std::optional<Vector> bias,
+                           std::optional<Value> key_counts) {
   const long kv_width = kv_heads_ * head_dim_;
   const SelfAttention options{scale, window, causal, bias.value_or(Vector{})};
   const long distances = options.bias.size / kv_heads_;
@@ -324,9 +329,13 @@ void Graph::self_attention(Value out, Value queries, Value keys, Value values, f
                          distances % 2 == 1 && distances <= kMaxBiasDistances;
   const bool fit = out.width == queries.width && out.width % kv_width == 0 &&
                    keys.width == kv_width && values.width == kv_width && has_every_row(keys) &&
-                   has_every_row(values) && window >= 0 && (!bias || bias_fits);
-  add({out, queries, keys, values}, fit, [=, this](const KernelContext& c, const Workspace& w) {
-    kernels_.self_attention(c, w[out], w[queries], w.every_row(keys), w.every_row(values), options);
+                   has_every_row(values) && window >= 0 && (!bias || bias_fits) &&
+                   absent_or_column(key_counts) && !(key_counts && window);
+  const std::vector<Value> operands{out, queries, keys, values, key_counts.value_or(out)};
+  add(operands, fit, [=, this](const KernelContext& c, const Workspace& w) {
+    SelfAttention op = options;
+    if (key_counts) op.key_counts = w.every_row(*key_counts);
+    kernels_.self_attention(c, w[out], w[queries], w.every_row(keys), w.every_row(values), op);
   });
 }
 

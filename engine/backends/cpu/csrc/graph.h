@@ -69,7 +69,7 @@ class Graph {
   void rope(Value out, Value x, Value angles, bool interleaved, long head_dim);
   void store_kv(Value keys, Value values, long layer);
   void attention(Value out, Value queries, long layer, float scale, long window, bool chunked,
-                 std::optional<Vector> sinks);
+                 std::optional<Vector> sinks, std::optional<Value> both_ways);
   void sigmoid_mul(Value out, Value gate, Value x);
   void gather_columns(Value out, Value x, long run, std::vector<long> order);
   void causal_conv(Value out, Value x, Vector weight, std::optional<Vector> bias, long state);
@@ -83,7 +83,7 @@ class Graph {
   void add_rows(Value out, Value x, Vector table, Value indices);
   void add_features(Value out, Value x, Value features, Value mask, bool replaces);
   void self_attention(Value out, Value queries, Value keys, Value values, float scale, long window,
-                      bool causal, std::optional<Vector> bias);
+                      bool causal, std::optional<Vector> bias, std::optional<Value> key_counts);
   void mean_rows(Value out, Value x);
 
  private:
@@ -99,6 +99,10 @@ class Graph {
   bool sampled(Value value) const { return buffers_.at(value.buffer).extent == Extent::kSamples; }
   bool has_every_row(Value value) const {
     return buffers_.at(value.buffer).extent == Extent::kBatch;
+  }
+  // Whether an option that has one number for each of the batch's rows fits.
+  bool absent_or_column(const std::optional<Value>& value) const {
+    return !value || (value->width == 1 && has_every_row(*value));
   }
 
   const Kernels& kernels_;

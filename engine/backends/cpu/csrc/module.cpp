@@ -212,7 +212,7 @@ void bind_graph(nb::module_& m) {
            "replaces"_a)
       .def("add_rows", &Graph::add_rows, "out"_a, "x"_a, "table"_a, "indices"_a)
       .def("self_attention", &Graph::self_attention, "out"_a, "queries"_a, "keys"_a, "values"_a,
-           "scale"_a, "window"_a, "causal"_a, "bias"_a.none())
+           "scale"_a, "window"_a, "causal"_a, "bias"_a.none(), "key_counts"_a = nb::none())
       .def("mean_rows", &Graph::mean_rows, "out"_a, "x"_a)
       .def("add_lora", &Graph::add_lora, "y"_a, "x"_a, "lora"_a)
       .def("route", &Graph::route, "out"_a, "logits"_a, "count"_a, "normalize"_a,
@@ -226,7 +226,7 @@ void bind_graph(nb::module_& m) {
       .def("rope", &Graph::rope, "out"_a, "x"_a, "angles"_a, "interleaved"_a, "head_dim"_a)
       .def("store_kv", &Graph::store_kv, "keys"_a, "values"_a, "layer"_a)
       .def("attention", &Graph::attention, "out"_a, "queries"_a, "layer"_a, "scale"_a, "window"_a,
-           "chunked"_a = false, "sinks"_a = nb::none())
+           "chunked"_a = false, "sinks"_a = nb::none(), "both_ways"_a = nb::none())
       .def("sigmoid_mul", &Graph::sigmoid_mul, "out"_a, "gate"_a, "x"_a)
       .def("gather_columns", &Graph::gather_columns, "out"_a, "x"_a, "run"_a, "order"_a)
       .def("causal_conv", &Graph::causal_conv, "out"_a, "x"_a, "weight"_a, "bias"_a.none(),

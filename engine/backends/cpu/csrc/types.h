@@ -53,6 +53,8 @@ constexpr int kRotatedBlock = 64;  // inputs are padded to this
 constexpr int kOctetNorm = 208;    // the most that any octet of integers has
 constexpr int kLowestTwiceZero = 8;
 
+constexpr long kZeroColumns = -1;  // in the order of gather_columns, a run of zeros
+
 enum class Gate { kNone, kSilu, kGelu };
 enum class Gelu { kNone, kErf, kTanh };
 
@@ -228,7 +230,15 @@ struct SelfAttention {
   float scale;
   long window;
   bool causal;
-  Vector bias;  // [distance, head], or empty
+  Vector bias;        // [distance, head], or empty
+  Rows key_counts{};  // for all of the batch's rows, or empty
+
+  // How many of a sequence's first rows are keys. NaN means one.
+  long keys_of(Range rows) const {
+    if (!key_counts.data) return rows.size();
+    const float count = key_counts[rows.begin][0];
+    return count >= rows.size() ? rows.size() : count > 1 ? static_cast<long>(count) : 1;
+  }
 };
 constexpr long kMaxBiasDistances = 1025;
 

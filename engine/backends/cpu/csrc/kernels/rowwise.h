@@ -86,6 +86,15 @@ inline void scale_by_position(const KernelContext& context, Rows out, Rows x, fl
   });
 }
 
+inline void clamp(const KernelContext& context, Rows out, Rows x, Vector low, Vector high) {
+  const float lowest = low.data[0], highest = high.data[0];
+  for_rows(context, x.count, [&](long r) {
+    const float* __restrict in = x[r];
+    float* __restrict to = out[r];
+    for (long i = 0; i < x.width; i++) to[i] = std::min(std::max(in[i], lowest), highest);
+  });
+}
+
 INLINE F32 times_sigmoid(F32 x, F32 of) { return x / (1 + exp2(-max(splat(-100), of * kLog2e))); }
 inline F32 silu(F32 x) { return times_sigmoid(x, x); }
 // The tanh form, since (1 + tanh(u)) / 2 = sigmoid(2u). The first factor is 2 * sqrt(2 / pi).
@@ -138,6 +147,7 @@ inline constexpr RowwiseKernel kRowwiseKernels[] = {
     rowwise_kernel<scale_add>("scale_add", "x", "factor", "residual"),
     rowwise_kernel<scale_by>("scale_by", "x", "weight"),
     rowwise_kernel<scale_by_position>("scale_by_position", "x", "growth", "period", "shift"),
+    rowwise_kernel<clamp>("clamp", "x", "low", "high"),
     rowwise_kernel<soft_cap>("soft_cap", "x", "cap"),
     rowwise_kernel<gated<silu>>("silu_mul", "gate", "up"),
     rowwise_kernel<gated<gelu>>("gelu_mul", "gate", "up"),
@@ -166,7 +176,10 @@ inline void gather_columns(const KernelContext& context, Rows out, Rows x,
   const long run = out.width / order.size();
   for_rows(context, x.count, [&](long r) {
     float* to = out[r];
-    for (const long index : order) to = std::copy_n(x[r] + index * run, run, to);
+    for (const long index : order) {
+      to = index == kZeroColumns ? std::fill_n(to, run, 0.f)
+                                 : std::copy_n(x[r] + index * run, run, to);
+    }
   });
 }
 

@@ -7,11 +7,13 @@
 namespace kvrelay::KVRELAY_BUILD {
 
 inline void attention(const KernelContext& context, Rows out, Rows queries, long layer, float scale,
-                      long window, bool chunked, const float* sinks) {
+                      long window, bool chunked, const float* sinks, Rows both_ways) {
   const Reach reach{window ? std::min<long>(window, INT32_MAX) : INT32_MAX, chunked};
   const Batch& batch = context.batch;
   const long end = context.first_row + queries.count;
-  auto is_short = [&](long s) { return batch.starts[s + 1] - batch.starts[s] <= kMaxDecodeRows; };
+  auto is_short = [&](long s) {
+    return !both_ways.data && batch.starts[s + 1] - batch.starts[s] <= kMaxDecodeRows;
+  };
   with_kv_type(context.kv, [&]<class T>(T) {
     for (Range rows{context.first_row, context.first_row}; rows.end < end;) {
       const long sequence = batch.sequence_of(rows.end);
@@ -24,9 +26,15 @@ inline void attention(const KernelContext& context, Rows out, Rows queries, long
                            sinks)
             .run();
       } else {
-        prefill_attention<T>(context, batch.layer_table(sequence, layer, context.kv),
-                             {queries.part(part), out.part(part),
-                              batch.position(sequence, rows.begin), scale, reach, sinks});
+        const Range rest{rows.begin, batch.starts[sequence + 1]};
+        const Queries own{.in = queries.part(part),
+                          .out = out.part(part),
+                          .first_position = batch.position(sequence, rows.begin),
+                          .scale = scale,
+                          .reach = reach,
+                          .sinks = sinks,
+                          .both_ways = both_ways.data ? both_ways.part(rest) : Rows{}};
+        prefill_attention<T>(context, batch.layer_table(sequence, layer, context.kv), own);
       }
     }
   });

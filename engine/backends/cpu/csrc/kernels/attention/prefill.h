@@ -19,6 +19,14 @@ struct Queries {
   const float* sinks;  // a score for each query head, or null
   // It also sees so many after its own, but none from `end` on.
   long ahead = 0, end = INT32_MAX;
+  // Or it sees to the end of its run of marked rows. These go on to the end of the sequence.
+  Rows both_ways{};
+
+  // The last row of the run that `row` is in, or `row` itself if it is in none.
+  long end_of_run(long row) const {
+    while (row + 1 < both_ways.count && both_ways[row][0] > 0 && both_ways[row + 1][0] > 0) row++;
+    return row;
+  }
 };
 
 // The keys and values of one sequence in the cache. self_attention.h has another such source.
@@ -94,19 +102,22 @@ class QueryTile {
     return rows[column / group_] + (head_ * group_ + column % group_) * dim_;
   }
   long oldest_of(long column) const { return oldest_[column]; }
-  long newest_of(long column) const {
-    return std::min(positions_[column] + queries_.ahead, queries_.end - 1);
-  }
+  long newest_of(long column) const { return newest_[column]; }
   Strip<Line> output_lines() { return {outputs_t_, dim_}; }
 
   // Columns past the end repeat the last one.
   void load_queries(long padded_columns) {
     float room[kMaxHeadDim];
+    long last_row = 0;  // that the column before sees in its run
     for (long column = 0; column < padded_columns; column++) {
       const long source = std::min(column, columns_.size() - 1);
       const float* query = as_keys_are<T>(head_of(queries_.in, source), dim_, room);
       products_.load_query(column, query, queries_.scale * kLog2e);
-      positions_[column] = queries_.first_position + (columns_.begin + source) / group_;
+      const long row = (columns_.begin + source) / group_;
+      last_row = queries_.end_of_run(std::max(row, last_row));
+      positions_[column] = queries_.first_position + row;
+      newest_[column] =
+          std::min(queries_.first_position + last_row + queries_.ahead, queries_.end - 1);
       oldest_[column] = queries_.reach.oldest(positions_[column]);
       maxima_[column] = kLowestScore;
       totals_[column] = 0;
@@ -153,11 +164,10 @@ class QueryTile {
   // Turns one vector of columns' scores into weights, in place, and rescales what came before.
   void soften(float* scores, long column, long first, long keys, bool begun) {
     auto score = [&](long key) { return scores + key * kPanelColumns; };
-    const I32 last = read<I32>(positions_ + column) - static_cast<int>(first);
-    keys_.add_bias(scores, keys, last[0]);
+    keys_.add_bias(scores, keys, positions_[column] - first);
     for (long key = std::max(0L, newest_of(column) + 1 - first); key < keys; key++) {
-      const long least = first + key < queries_.end ? key - queries_.ahead : INT32_MAX;
-      store(score(key), last < static_cast<int>(least) ? splat(-kInfinity) : load(score(key)));
+      const auto hidden = read<I32>(newest_ + column) < static_cast<int>(first + key);
+      store(score(key), hidden ? splat(-kInfinity) : load(score(key)));
     }
     for (int key = 0; key < std::min(keys, oldest_of(column + kLanes - 1) - first); key++) {
       const auto hidden = read<I32>(oldest_ + column) > static_cast<int>(first) + key;
@@ -207,7 +217,7 @@ class QueryTile {
   Line outputs_t_[kColumns / kPanelColumns * kWideHeadDim];  // [panel, dim]
   Line scores_[2 * kBlockKeys];                              // [panel, key]
   alignas(64) float maxima_[kColumns], totals_[kColumns];
-  alignas(64) int32_t positions_[kColumns], oldest_[kColumns];
+  alignas(64) int32_t positions_[kColumns], oldest_[kColumns], newest_[kColumns];
 };
 
 // All threads finish one KV head before the next, so that it stays in cache. The longest tiles go

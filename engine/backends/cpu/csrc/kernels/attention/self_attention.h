@@ -108,7 +108,7 @@ void self_attention_as(const KernelContext& context, Rows out, Rows queries, Row
                       .reach = {reach, /*chunked=*/false},
                       .sinks = nullptr,
                       .ahead = ahead,
-                      .end = all.size()};
+                      .end = op.keys_of(all)};
     QueryTile(kv, source, own, head, {tile * width, std::min(columns, (tile + 1) * width)}).run();
   };
   context.pool.run(sequences.size() * most_tiles * heads, 4, [&](Range tasks) {
