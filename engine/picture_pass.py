@@ -9,7 +9,7 @@ from engine.encode_pass import no_cache, run_uncached
 from engine.full_pass import piece_rows
 from engine.graph.backend import Backend, Capacity, Workspace
 from engine.graph.batch import Batch, Entry
-from engine.graph.program import Program, Value
+from engine.graph.program import Program, Table, Value
 from engine.models.decoder import Decoder
 from engine.models.vision.tower import Pieces, Tower
 from kvrelay.internal.pictures.processor import Pixels
@@ -20,9 +20,15 @@ class PicturePasses:
     """Runs a tower's programs. Several pictures may be under way, each with its own activations."""
 
     def __init__(
-        self, tower: Tower, backends: Mapping[str, Backend], dtype: torch.dtype, threads: int
+        self,
+        tower: Tower,
+        backends: Mapping[str, Backend],
+        tables: Mapping[Table, Tensor],
+        dtype: torch.dtype,
+        threads: int,
     ) -> None:
         """`backends` are by the names of their programs. Attention is as exact as `dtype`."""
+        self.tables = tables
         self._tower = tower
         self._backends = backends
         self._dtype = dtype
@@ -30,9 +36,10 @@ class PicturePasses:
 
     def encode(self, pixels: Pixels) -> Pieces:
         """Yields after each piece, and returns the features, [feature token, width]."""
-        return self._tower.encode(self._run, torch.from_numpy(pixels))
+        return self._tower.encode(self, torch.from_numpy(pixels))
 
-    def _run(self, name: str, inputs: Sequence[Tensor], lengths: Sequence[int] = ()) -> Pieces:
+    def __call__(self, name: str, inputs: Sequence[Tensor], lengths: Sequence[int] = ()) -> Pieces:
+        """Runs one program, as the tower's `Run`."""
         backend = self._backends[name]
         program = backend.program
         rows = len(inputs[0])
@@ -44,6 +51,18 @@ class PicturePasses:
         workspace.load(batch, no_cache(program, self._dtype))
         yield from run_uncached(backend, workspace, batch, self._threads)
         return workspace.view(program.output).clone()
+
+
+def embedded_ids(decoder: Decoder, tokens: Sequence[int], pictures: Pictures) -> Sequence[int]:
+    """Returns the ids that a decoder looks up for a prompt's tokens."""
+    if decoder.feature_row_id is None or not pictures:
+        return tokens
+    ids = list(tokens)
+    for picture in pictures:
+        span = slice(picture.positions.begin, picture.positions.end)
+        feature_id = ids[span.start]
+        ids[span] = [decoder.feature_row_id if each == feature_id else each for each in ids[span]]
+    return ids
 
 
 def fill_decoder_inputs(

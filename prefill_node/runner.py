@@ -16,7 +16,7 @@ from engine.kv.state_pool import StatePool
 from engine.kv.static import StaticKv
 from engine.kv.store.store import KvStore
 from engine.loading.loaded_model import LoadedModel
-from engine.picture_pass import fill_decoder_inputs
+from engine.picture_pass import embedded_ids, fill_decoder_inputs
 from kvrelay.internal.node.snapshot import Publisher
 from kvrelay.internal.pictures.processor import Pixels
 from kvrelay.internal.scheduling.pictures import overlapping
@@ -172,7 +172,7 @@ class PassRunner:
         if job.loading:
             job.awaits_load = True
             yield
-        tokens = job.tokens[job.begin :]
+        tokens = embedded_ids(engine.config.decoder, job.tokens, job.pictures)[job.begin :]
         if not tokens:
             return
 

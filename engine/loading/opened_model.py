@@ -22,9 +22,10 @@ from engine.weights.sources.gguf_source import GgufSource
 from engine.weights.sources.scheme import parse_scheme, quantization_at_load
 from engine.weights.sources.source import RandomWeights, Safetensors, Source
 from engine.weights.unfusing import unfuse_mixed
-from kvrelay.internal.checkpoint.adapters import open_adapters
+from kvrelay.internal.checkpoint.adapters import Adapter, open_adapters
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.checkpoint.task import task_of
+from kvrelay.internal.checkpoint.vision_lora import open_vision_lora
 from kvrelay.internal.checkpoint.weight_files import sample_digest
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.paths import user_path
@@ -69,16 +70,17 @@ class OpenedModel:
         try:
             if settings.wants_tower:
                 tower = OpenedTower.of(settings, checkpoint, source, precision)
+            if tower:
+                config = config.with_decoder(tower.tower.adapt(config.decoder))
         except SetupError as error:  # its text is still served
+            tower = None
             refusal = str(error)
-        if tower:
-            config = config.with_decoder(tower.tower.adapt(config.decoder))
         program = config.record()
         if isinstance(source, GgufSource):
             source.refuse_unused(program)
             if settings.tensor_parallel_size == 1:  # ranks divide Q, K and V as one linear
                 program = unfuse_mixed(program, source)
-        adapters = {each.digest: each for each in open_adapters(settings.lora_modules)}
+        adapters = {each.digest: each for each in _adapters(settings, checkpoint)}
         program = with_adapters(program, list(adapters.values()))
         return cls(
             checkpoint=checkpoint,
@@ -154,6 +156,13 @@ def choose_precision(
 def open_weight_cache(settings: EngineSettings) -> DiskCache:
     folder = user_path(settings.cache_dir) if settings.cache_dir else default_folder()
     return DiskCache(folder, settings.cache_max_bytes)
+
+
+def _adapters(settings: EngineSettings, checkpoint: Checkpoint) -> list[Adapter]:
+    """Opens those of --lora-modules, and the model's own for pictures, if the node may get any."""
+    takes_pictures = not settings.language_model_only and settings.tensor_parallel_size == 1
+    own = open_vision_lora(checkpoint) if takes_pictures else None
+    return [*open_adapters(settings.lora_modules), *filter(None, [own])]
 
 
 def _tied_as_stored(decoder: Decoder, source: Safetensors) -> Decoder:

@@ -5,15 +5,17 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
+from torch import Tensor
+
 from engine.graph.plan import Plan
-from engine.graph.program import Program
+from engine.graph.program import Program, Table, Vector
 from engine.models.vision import TOWERS
 from engine.models.vision.tower import Tower
 from engine.settings import EngineSettings
 from engine.speed import flops
 from engine.weights.formats.precision import Precision
 from engine.weights.held import held_formats
-from engine.weights.sources.source import Source
+from engine.weights.sources.source import Source, read_table, read_vector
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.pictures.preprocessing import Preprocessing, read_preprocessing
@@ -25,6 +27,7 @@ class OpenedTower:
     tower: Tower
     preprocessing: Preprocessing
     programs: Mapping[str, Program]
+    tables: Mapping[Table, Tensor]
     precision: Precision
 
     @classmethod
@@ -44,20 +47,38 @@ class OpenedTower:
         programs = {name: network.record() for name, network in tower.networks.items()}
         # A tower is bound by arithmetic, so 4 bits would lose accuracy and gain no time.
         precision = replace(precision, quantization=precision.quantization and "int8")
-        opened = cls(tower, preprocessing, programs, precision)
-        held_formats(opened.joined, source, precision)  # which finds a matrix that is missing
+        tables = {table: read_table(source, table) for table in tower.tables}
+        opened = cls(tower, preprocessing, programs, tables, precision)
+        _require_tensors(opened.joined, source, precision)
         return opened
 
     @property
     def joined(self) -> Program:
         """All of its programs as one, which is packed and checked, and never runs."""
-        programs = list(self.programs.values())
-        attending = next(each for each in programs if each.calls("self_attention"))
+        programs = self.programs.values()
         instructions = (instruction for each in programs for instruction in each.instructions)
-        return replace(attending, instructions=tuple(instructions))
+        return replace(self._per_patch[0], instructions=tuple(instructions))
+
+    @property
+    def _per_patch(self) -> list[Program]:
+        """The programs that attend, or all of them if none does."""
+        programs = list(self.programs.values())
+        return [each for each in programs if each.calls("self_attention")] or programs
 
     @cached_property
     def tile_flops(self) -> Cost:
         """The arithmetic of a tile's patches. A projector has far fewer rows, and is left out."""
-        works = [flops(p, Plan(p)) for p in self.programs.values() if p.calls("self_attention")]
-        return Cost(0, sum(each.linear for each in works), sum(each.squared for each in works))
+        works = [flops(program, Plan(program)) for program in self._per_patch]
+        squared = max(1, sum(each.squared for each in works))  # the speedometer takes logarithms
+        return Cost(0, sum(each.linear for each in works), squared)
+
+
+def _require_tensors(program: Program, source: Source, precision: Precision) -> None:
+    """Raises SetupError if one is missing or has another shape. It reads all but the matrices."""
+    held_formats(program, source, precision)
+    for instruction in program.instructions:
+        for arg in instruction.args.values():
+            if isinstance(arg, Vector):
+                read_vector(source, arg)
+            elif isinstance(arg, Table):
+                read_table(source, arg)

@@ -54,7 +54,7 @@ def first_fault(
     used = dict.fromkeys(instruction.op for instruction in program.instructions)
     options = _options_of(program)
     variants = precision.variants(held_formats(program, source, precision).values())
-    first, *others = _head_shapes(program)
+    first, *others = _head_shapes(program) or [HeadShape()]
     on_the_cache = [op for op in used if OPS[op].sharding is Sharding.HEADS]
     checks = [check_kernels(kernels, v, first, kv_dtype, product, used, options) for v in variants]
     checks += [
@@ -130,7 +130,7 @@ def _batches(prompt_rows: Sequence[int]) -> list[list[Entry]]:
     stream_pages = [4, 0, 2, 5]
     stream = Entry(
         [7], 99, stream_pages, SamplingParams(1.0), state=StateSlots(1, {100: 1}), adapter=2
-    )
+    )._replace(rope_shift=-40)
     batches = []
     for rows in prompt_rows:
         first = 20  # within a page

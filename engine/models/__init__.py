@@ -12,7 +12,7 @@ from engine.models.families.glm import glm, glm4_moe
 from engine.models.families.granite import granite, granite_hybrid
 from engine.models.families.llama import idefics3, llama, llama4
 from engine.models.families.mistral import mistral, mistral3
-from engine.models.families.qwen import qwen, qwen3_5
+from engine.models.families.qwen import qwen, qwen3_5, qwen_vl
 from kvrelay.internal.checkpoint.limits import text_model
 from kvrelay.internal.checkpoint.task import BIDIRECTIONAL
 from kvrelay.internal.errors import SetupError
@@ -30,6 +30,9 @@ ARCHITECTURES: dict[str, Family] = {
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
     "qwen3_moe": qwen.qwen3_moe,
+    "qwen2_5_vl": qwen_vl.qwen2_5_vl,
+    "qwen3_vl": multimodal(qwen_vl.qwen3_vl_text),
+    "qwen3_vl_moe": multimodal(qwen_vl.qwen3_vl_moe_text),
     "qwen3_next": qwen3_5.qwen3_next,
     "qwen3_5_text": qwen3_5.qwen3_5_text,
     "qwen3_5": multimodal(qwen3_5.qwen3_5_text),
@@ -39,6 +42,8 @@ ARCHITECTURES: dict[str, Family] = {
     "granitemoe": granite.granite_moe,
     "granitemoehybrid": granite_hybrid.granite_moe_hybrid,
     "phi3": phi.phi3,
+    "phi4mm": phi.phi4_multimodal,
+    "phi4_multimodal": phi.phi4_multimodal,
     "glm": glm.glm,
     "glm4": glm.glm4,
     "glm4_moe": glm4_moe.glm4_moe,

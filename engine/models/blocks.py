@@ -92,6 +92,7 @@ class Attention:
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: RmsNorm | None = None  # of each head
+    sees_whole_pictures: bool = False  # whether a picture's tokens attend to each other both ways
 
     @property
     def cache(self) -> CacheKind | None:
@@ -115,7 +116,14 @@ class Attention:
         return queries
 
     def attend(self, scope: Scope, queries: Value) -> Value:
-        return scope.ops.attention(queries, scope.layer, self.scale, self.window)
+        both_ways = self.both_ways(scope)
+        return scope.ops.attention(
+            queries, scope.layer, self.scale, self.window, both_ways=both_ways
+        )
+
+    def both_ways(self, scope: Scope) -> Value | None:
+        """Returns the mask of the rows that also attend ahead, if any may."""
+        return scope.features.mask if scope.features and self.sees_whole_pictures else None
 
     def qkv_modules(self, q_size: int, kv_size: int) -> dict[str, int]:
         """Returns the checkpoint's modules for the queries, keys and values, with their sizes."""

@@ -8,6 +8,7 @@ from torch import Tensor
 from engine.graph.program import Matrix, Program, Value
 from engine.graph.recorder import Ops
 from engine.models.blocks import Attention, DecoderLayer, Features, RmsNorm, Scope
+from engine.models.rope import Rope
 from kvrelay.v1.prefill_pb2 import PromptPicture
 
 EMBEDDINGS = "model.embed_tokens"
@@ -24,6 +25,7 @@ class Decoder:
     logit_scale: float = 1
     logit_cap: float = 0  # that tanh keeps the logits within, or 0 for none
     takes_features: bool = False  # of pictures. Only a prefill node's decoder does
+    feature_row_id: int | None = None  # looked up in the rows of features, if not their own token
     deepstack: int = 0  # how many of the first layers are each followed by more features
 
     # The checkpoint's names.
@@ -54,7 +56,7 @@ class Decoder:
     def record_trunk(self, ops: Ops) -> Value:
         """Records all from the token ids to the last layer's result."""
         ropes = dict.fromkeys(layer.attention.rope for layer in self.layers if layer.attention.rope)
-        angles = {rope: ops.rope_angles(list(rope.frequencies), rope.magnitude) for rope in ropes}
+        angles = {rope: self.record_angles(ops, rope) for rope in ropes}
         features = self._feature_inputs(ops) if self.takes_features else None
         model = Scope(ops, f"{self.prefix}{self.trunk}", angles, features=features)
 
@@ -62,6 +64,9 @@ class Decoder:
         if features:
             x = ops.add_features(x, features.embeddings, features.mask, replaces=True)
         return self.record_layers(model, x)
+
+    def record_angles(self, ops: Ops, rope: Rope) -> Value:
+        return ops.rope_angles(list(rope.frequencies), rope.magnitude)
 
     def record_norm(self, ops: Ops, x: Value) -> Value:
         return self.norm.record(Scope(ops, f"{self.prefix}{self.trunk}.norm", {}), x)

@@ -9,6 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -26,9 +27,9 @@ _WRAPPERS = re.compile(r"^((model|language_model|text_model)\.)+")
 
 
 class _AdapterTensors:
-    def __init__(self, adapter: Adapter) -> None:
+    def __init__(self, adapter: Adapter, weights: Path) -> None:
         self._adapter = adapter
-        self._files = TensorFiles([adapter.weights])
+        self._files = TensorFiles([weights])
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         tensor = self._files.expect(name, shape).read()
@@ -83,7 +84,7 @@ def _refuse_reordered_heads(adapter: Adapter, program: Program) -> None:
 def _terms_of(adapter: Adapter, number: int, program: Program) -> list[tuple[int, LoraTerm]]:
     """Finds each module's linear, by its index in the program, and its columns there."""
     places = _places(program)
-    tensors = _AdapterTensors(adapter)
+    tensors = _AdapterTensors(adapter, adapter.weights) if adapter.weights else None
     terms = []
     for name, module in _text_modules(adapter).items():
         place = places.get(_unwrapped(f"{name}.weight"))

@@ -40,7 +40,7 @@ def argument(help: str) -> Any:
 
 
 def parse_overrides(text: str) -> str:
-    """Reads --hf-overrides, and returns it in one canonical spelling."""
+    """Reads changes to a config, such as --hf-overrides, into one canonical spelling."""
     try:
         overrides = json.loads(text)
         canonical = json.dumps(overrides, sort_keys=True, allow_nan=False)
@@ -117,6 +117,11 @@ class CommonSettings:
     )
     language_model_only: bool = flag(
         False, "Serve a vision-language model's text alone, and load no vision tower."
+    )
+    mm_processor_kwargs: str | None = flag(
+        None,
+        "Changes to how pictures are preprocessed, as JSON, such as max_pixels.",
+        parse=parse_overrides,
     )
     lora_modules: tuple[str, ...] = flag(
         (),

@@ -101,9 +101,9 @@ _IGNORED = {
         enable-tokenizer-info-endpoint enable-offline-docs allow-credentials fingerprint-mode=
         fingerprint-value= cohere-is-reasoning-model cohere-format=
         enable-flash-late-interaction""",
-    "pictures follow the model's config. See --max-picture-bytes and --allowed-media-domains": """
+    "pictures take --mm-processor-kwargs, --max-picture-bytes and --allowed-media-domains": """
         limit-mm-per-prompt= allowed-local-media-path= media-io-kwargs=
-        trust-request-mm-kwargs mm-processor-kwargs= mm-processor-cache-gb=
+        trust-request-mm-kwargs mm-processor-cache-gb=
         mm-processor-cache-type= mm-processor-device= disable-mm-preprocessor-cache
         mm-hasher-algorithm= mm-shm-cache-max-object-size-mb= mm-shm-cache-buffer-name=
         mm-encoder-tp-mode= mm-encoder-attn-backend= mm-encoder-attn-dtype= mm-tensor-ipc=

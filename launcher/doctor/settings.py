@@ -10,6 +10,7 @@ from kvrelay.internal.units import parse_size
 _OFFERED = {
     *("model", "context", "revision", "hf_overrides", "dtype", "quantization", "cpus"),
     *("device", "kernels", "gpu_memory_utilization", "kv_cache_dtype", "speculative_config"),
+    "mm_processor_kwargs",
 }
 
 

@@ -59,8 +59,21 @@ def validate(
         max_tokens=max_tokens,
         stop_token_ids=eos.union(options.stop_token_ids),
         salt=arrival.salt(options.cache_salt),
-        adapter=adapter.digest if adapter else "",
+        adapter=_adapter(model, options.model, has_pictures=bool(pictures)),
     )
+
+
+def _adapter(model: Model, name: str, *, has_pictures: bool) -> str:
+    """Returns the digest of the LoRA adapter that serves a request, or "" if none does."""
+    asked = model.adapters.get(name)
+    own = model.pictures.adapter if model.pictures and has_pictures else ""
+    if asked and own:
+        raise InvalidRequest(
+            f"{model.name!r} sees pictures through a LoRA adapter of its own, and a request can "
+            f"have only one. Send pictures to {model.name!r}, and not to {name!r}.",
+            param="model",
+        )
+    return asked.digest if asked else own
 
 
 def checked_grammar(model: Model, prompt: Prompt, request: ValidRequest) -> str:

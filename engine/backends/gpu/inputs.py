@@ -59,6 +59,7 @@ class Inputs:
             "tokens": rows,
             "adapters": rows,
             "positions": rows,  # -1 in padding rows
+            "rope_positions": rows,
             "pages": rows * columns,  # [row, column], that each row's KV goes to
             "sample_rows": samples,
             "temperatures": samples,
@@ -114,6 +115,7 @@ def _sections(batch: Batch, page_tokens: int) -> dict[str, np.ndarray]:
         "tokens": batch.tokens,
         "adapters": batch.adapters,
         "positions": positions,
+        "rope_positions": positions + batch.rope_shifts[sequences],
         "pages": tables[sequences, positions // page_tokens],
         "sample_rows": batch.sample_rows,
         "temperatures": batch.temperatures.view(np.int32),

@@ -49,7 +49,7 @@ def _batch(data: bytearray, sizes: list[int], table_columns: int) -> Batch:
     """Rank 0's rows, with none to sample."""
     batch = Batch([Entry([], 0, [])], table_columns)
     arrays = np.split(np.frombuffer(data, np.int32), np.cumsum(sizes[:-1]))
-    batch.tokens, batch.starts, batch.firsts, tables = arrays
+    batch.tokens, batch.starts, batch.firsts, batch.rope_shifts, tables = arrays
     batch.adapters = np.full_like(batch.tokens, BASE_MODEL)  # ranks take no LoRA
     batch.tables = tables.reshape(len(batch.firsts), -1)
     return batch

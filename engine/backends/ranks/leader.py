@@ -40,7 +40,7 @@ class LeaderWorkspace(RankWorkspace):
     def load(self, batch: Batch, kv: Tensor) -> None:
         """`kv` was reserved through a SharedCacheSpec."""
         super().load(batch, kv)  # first, since it refuses a bad batch
-        arrays = (batch.tokens, batch.starts, batch.firsts, batch.tables)
+        arrays = (batch.tokens, batch.starts, batch.firsts, batch.rope_shifts, batch.tables)
         sizes = [each.size for each in arrays]
         data = np.concatenate(arrays, axis=None).tobytes()
         cache = (name_of(kv), str(kv.dtype).removeprefix("torch."), list(kv.shape))

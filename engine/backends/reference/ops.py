@@ -193,10 +193,13 @@ def _activate(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
 
 
 def rope_angles(context: ForwardContext, frequencies: Tensor, magnitude: float) -> Tensor:
-    """Returns each position's cosines, then its sines, all times `magnitude`."""
-    angles = (
-        torch.cat([positions for _, positions, _ in context.sequences()])[:, None] * frequencies
-    )
+    """Returns each position's cosines, then its sines, all times `magnitude`.
+
+    A position is first moved by its sequence's `rope_shift`.
+    """
+    positions = torch.cat([positions for _, positions, _ in context.sequences()])
+    shifts = context.batch.rope_shifts.repeat(np.diff(context.batch.starts))[context.rows]
+    angles = (positions + torch.tensor(shifts, device=positions.device))[:, None] * frequencies
     return torch.cat([angles.cos(), angles.sin()], -1) * magnitude
 
 
@@ -337,7 +340,8 @@ def clamp(context: ForwardContext, x: Tensor, low: Tensor, high: Tensor) -> Tens
 
 def add_rows(context: ForwardContext, x: Tensor, table: Tensor, indices: Tensor) -> Tensor:
     """Adds to each row the table's row that `indices` names, or else the nearest that it has."""
-    return x + table[indices[:, 0].clamp(0, len(table) - 1).long()]
+    rows = table.view(-1, x.shape[1])
+    return x + rows[indices[:, 0].clamp(0, len(rows) - 1).long()]
 
 
 def add_features(

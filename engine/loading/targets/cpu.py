@@ -84,7 +84,7 @@ class CpuTarget:
                 raise SetupError(f"The {self._kernels} kernels cannot run the tower. {fault}.")
         backends = weights.start_backends(tower.programs, host, self.model.cache)
         threads = len(host.cpus) + len(self._settings.borrow_cpus or ())
-        passes = PicturePasses(tower.tower, backends, dtype, threads)
+        passes = PicturePasses(tower.tower, backends, tower.tables, dtype, threads)
         guess = tower_guess(tower.tile_flops, decoder, speed.core_cost())
         return LoadedTower(tower.preprocessing, passes, Speedometer(guess, host.pool.width))
 

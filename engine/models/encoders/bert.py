@@ -7,7 +7,6 @@ import numpy as np
 
 from engine.graph.batch import Batch
 from engine.graph.program import Program, Table
-from engine.graph.recorder import Ops
 from engine.models.blocks import Scope
 from engine.models.common import layer_count
 from engine.models.config_file import ConfigFile
@@ -43,7 +42,7 @@ class Bert:
         return self.position_rows - (0 if self.pad_token is None else self.pad_token + 1)
 
     def record(self) -> Program:
-        ops = Ops(0, self.layer.attention.heads, self.layer.attention.head_dim)
+        ops = self.layer.attention.recorder()
         model = Scope(ops, "model", {})
         embeddings = model.child("embeddings")
         words = f"{embeddings.name}.word_embeddings"

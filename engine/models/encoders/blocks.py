@@ -3,13 +3,17 @@
 As in engine/models/blocks.py, a block is its own config. Module names are within a layer's scope.
 """
 
+import math
 from dataclasses import dataclass
 
-from engine.graph.program import Table, Value, Vector
-from engine.models.blocks import Scope
+from engine.graph.program import Table, Value
+from engine.graph.recorder import ZERO_COLUMNS, Ops
+from engine.models.blocks import GatedMlp, RmsNorm, Scope
 from engine.models.config_file import ConfigFile
 from engine.models.rope import Rope
 from kvrelay.internal.errors import SetupError
+
+_HEAD_MULTIPLE = 16  # of the sizes that attention's kernels take
 
 
 @dataclass(frozen=True)
@@ -17,10 +21,11 @@ class LayerNorm:
     eps: float
     bias: bool = True
 
-    def record(self, scope: Scope, x: Value) -> Value:
-        weight = Vector(((f"{scope.name}.weight", x.width),))
-        bias = Vector(((f"{scope.name}.bias", x.width),)) if self.bias else None
-        return scope.ops.layer_norm(x, weight, bias, self.eps)
+    def record(self, scope: Scope, x: Value, size: int | None = None) -> Value:
+        """Normalises each run of `size` channels, which by default is the whole row."""
+        size = size or x.width
+        bias = scope.vector("bias", size) if self.bias else None
+        return scope.ops.layer_norm(x, scope.vector("weight", size), bias, self.eps)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,20 +40,40 @@ class SelfAttention:
     rope: Rope | None = None
     window: int = 0  # a query sees the keys that are less than this far from it, or with 0 all
     distance_bias: Table | None = None
+    scale: float | None = None  # of the scores, if not the usual
+    key_counts: Value | None = None  # as the op self_attention takes them
+
+    @property
+    def padded_dim(self) -> int:
+        """The size that zeros pad a head to, in attention alone. Towers have heads of 72 or 88."""
+        return math.ceil(self.head_dim / _HEAD_MULTIPLE) * _HEAD_MULTIPLE
+
+    def recorder(self) -> Ops:
+        """Begins a program that has these heads, and no cache."""
+        return Ops(0, self.heads, self.padded_dim)
 
     def mix(self, scope: Scope, x: Value) -> Value:
         """Records all but the output's projection."""
-        ops = scope.ops
         size = self.heads * self.head_dim
         modules = dict.fromkeys(self.qkv, 3 * size // len(self.qkv))
-        queries, keys, values = scope.linear(modules, x, self.bias).split(size, size, size)
-        if self.rope:
-            queries = ops.rope(queries, scope.angles[self.rope])
-            keys = ops.rope(keys, scope.angles[self.rope])
-        scale = self.head_dim**-0.5
-        return ops.self_attention(
-            queries, keys, values, scale, self.window, bias=self.distance_bias
+        return self.attend(scope, *scope.linear(modules, x, self.bias).split(size, size, size))
+
+    def attend(self, scope: Scope, queries: Value, keys: Value, values: Value) -> Value:
+        """Records RoPE, and attention itself."""
+        ops = scope.ops
+        if rope := self.rope:
+            queries = ops.rope(queries, scope.angles[rope], rope.interleaved, self.head_dim)
+            keys = ops.rope(keys, scope.angles[rope], rope.interleaved, self.head_dim)
+        mixed = ops.self_attention(
+            _resize_heads(ops, queries, self.head_dim, self.padded_dim),
+            _resize_heads(ops, keys, self.head_dim, self.padded_dim),
+            _resize_heads(ops, values, self.head_dim, self.padded_dim),
+            self.scale or self.head_dim**-0.5,
+            self.window,
+            bias=self.distance_bias,
+            key_counts=self.key_counts,
         )
+        return _resize_heads(ops, mixed, self.padded_dim, self.head_dim)
 
     def project(self, scope: Scope, mixed: Value, residual: Value) -> Value:
         return scope.linear({self.output: residual.width}, mixed, self.bias, residual)
@@ -79,8 +104,8 @@ class EncoderLayer:
     """Attention and then an MLP. Each has a norm before it, or one after its residual."""
 
     attention: SelfAttention
-    mlp: GeluMlp
-    norm: LayerNorm
+    mlp: GeluMlp | GatedMlp
+    norm: LayerNorm | RmsNorm
     attention_norm: str | None
     mlp_norm: str
     norm_first: bool
@@ -102,10 +127,23 @@ class EncoderLayer:
         return self.norm.record(scope.child(module), x) if module else x
 
 
-def read_heads(file: ConfigFile) -> tuple[int, int]:
+def _resize_heads(ops: Ops, x: Value, dim: int, new_dim: int) -> Value:
+    """Pads each head with zeros, or cuts off its end."""
+    if dim == new_dim:
+        return x
+    run = math.gcd(dim, new_dim)
+    order = [
+        (head + column) // run if column < dim else ZERO_COLUMNS
+        for head in range(0, x.width, dim)
+        for column in range(0, new_dim, run)
+    ]
+    return ops.gather_columns(x, run, order)
+
+
+def read_heads(file: ConfigFile, key: str = "num_attention_heads") -> tuple[int, int]:
     """Returns how many heads there are, and the size of each."""
-    heads = file.size("num_attention_heads")
+    heads = file.size(key)
     head_dim, rest = divmod(file.size("hidden_size"), heads)
     if rest:
-        raise SetupError("In config.json, num_attention_heads must divide hidden_size.")
+        raise SetupError(f"In config.json, {key} must divide hidden_size.")
     return heads, head_dim

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 
 from engine.graph.batch import Batch
 from engine.graph.program import Program
-from engine.graph.recorder import Ops
 from engine.models.blocks import Scope
 from engine.models.common import FULL, SLIDING, read_windows
 from engine.models.config_file import ConfigFile
@@ -33,7 +32,7 @@ class ModernBert:
     def record(self) -> Program:
         attention = self.layers[0].attention
         norm = self.layers[0].norm
-        ops = Ops(0, attention.heads, attention.head_dim)
+        ops = attention.recorder()
         ropes = dict.fromkeys(each.attention.rope for each in self.layers)
         angles = {r: ops.rope_angles(list(r.frequencies), r.magnitude) for r in ropes if r}
         model = Scope(ops, "model", angles)

@@ -65,6 +65,7 @@ class _UncachedOps(Ops):
         window: int = 0,
         chunked: bool = False,
         sinks: Vector | None = None,
+        both_ways: Value | None = None,  # which only a decoder that takes pictures gives
     ) -> Value:
         if chunked or sinks:
             _refuse("attention in chunks" if chunked else "attention sinks")

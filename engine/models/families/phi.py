@@ -1,4 +1,4 @@
-"""Phi-3, Phi-3.5 and Phi-4, which store their projections fused."""
+"""Phi-3, Phi-3.5, Phi-4 and Phi-4-multimodal, which store their projections fused."""
 
 from dataclasses import replace
 
@@ -33,3 +33,8 @@ def phi3(file: ConfigFile) -> ModelConfig:
         for window in read_windows(file)
     ]
     return causal_lm(file, layers)
+
+
+def phi4_multimodal(file: ConfigFile) -> ModelConfig:
+    file.defaults(num_key_value_heads=8)
+    return phi3(file)

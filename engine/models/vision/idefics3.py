@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -33,6 +33,8 @@ class Idefics3Tower:
     siglip: Siglip
     connector: Connector
     merged: int  # the side, in patches, of the square that becomes one token
+
+    tables: ClassVar[tuple[()]] = ()
 
     @classmethod
     def read(cls, raw: dict[str, Any]) -> Self:

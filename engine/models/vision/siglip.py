@@ -1,13 +1,12 @@
 """SigLIP's vision transformer, which several families put their own projector after."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from engine.graph.program import Program, Table, Value
-from engine.graph.recorder import Ops
 from engine.models.blocks import Scope
 from engine.models.config_file import ConfigFile
 from engine.models.encoders.blocks import (
@@ -17,8 +16,7 @@ from engine.models.encoders.blocks import (
     SelfAttention,
     read_heads,
 )
-
-_CHANNELS = 3
+from engine.models.vision.blocks import CHANNELS, patches_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,11 +29,13 @@ class Siglip:
     side: int  # of a tile, in patches
     layer: EncoderLayer
     layers: int
+    has_last_norm: bool = True
+    has_padding: bool = False  # if set, a last input counts the patches before those of padding
 
     @classmethod
     def read(cls, file: ConfigFile, module: str) -> Self:
         """Reads a vision_config, which has been given its family's defaults."""
-        file.expect("num_channels", _CHANNELS)
+        file.expect("num_channels", CHANNELS)
         file.expect("hidden_act", "gelu_pytorch_tanh", "gelu")
         approximate = file.get("hidden_act") != "gelu"
         heads, head_dim = read_heads(file)
@@ -61,24 +61,26 @@ class Siglip:
         )
 
     def record(self) -> Program:
-        attention = self.layer.attention
-        ops = Ops(0, attention.heads, attention.head_dim)
+        layer = self.layer
+        ops = layer.attention.recorder()
         model = Scope(ops, self.module, {})
         x = self.record_embeddings(model.child("embeddings"))
+        if self.has_padding:
+            layer = replace(layer, attention=replace(layer.attention, key_counts=ops.input(1)))
         for index in range(self.layers):
-            x = self.layer.record(model.child("encoder").of_layer(index), x)
-        return ops.finish(self.layer.norm.record(model.child("post_layernorm"), x))
+            x = layer.record(model.child("encoder").of_layer(index), x)
+        if self.has_last_norm:
+            x = layer.norm.record(model.child("post_layernorm"), x)
+        return ops.finish(x)
 
     def record_embeddings(self, scope: Scope) -> Value:
         """The convolution's windows do not overlap, so it is a linear of each patch."""
-        patches = scope.ops.input(_CHANNELS * self.patch_size**2)
+        patches = scope.ops.input(CHANNELS * self.patch_size**2)
         x = scope.linear({"patch_embedding": self.hidden_size}, patches, bias=True)
         table = Table(f"{scope.name}.position_embedding.weight", (self.side**2, self.hidden_size))
         return scope.ops.add_rows(x, table, scope.ops.input(1))
 
     def inputs(self, tile: Tensor) -> list[Tensor]:
         """Returns the program's inputs for a tile of [channel, height, width]."""
-        size = self.patch_size
-        windows = tile.unfold(1, size, size).unfold(2, size, size)  # [channel, row, column, y, x]
-        patches = windows.permute(1, 2, 0, 3, 4).reshape(self.side**2, -1)
+        patches = patches_of(tile, self.patch_size).reshape(self.side**2, -1)
         return [patches, torch.arange(len(patches))[:, None]]

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from engine.graph.program import Table
 from engine.models.config import Network
 from engine.models.decoder import Decoder
 
@@ -16,6 +17,10 @@ Pieces = Generator[None, None, Tensor]
 
 
 class Run(Protocol):
+    @property
+    def tables(self) -> Mapping[Table, Tensor]:
+        """The content of the tower's `tables`."""
+
     def __call__(self, name: str, inputs: Sequence[Tensor], lengths: Sequence[int] = ()) -> Pieces:
         """Runs one of the tower's programs, and returns its output, [row, width].
 
@@ -30,6 +35,10 @@ class Tower(Protocol):
     @property
     def networks(self) -> Mapping[str, Network]:
         """Its programs by name. A program's rows are fixed, so merging patches takes two."""
+
+    @property
+    def tables(self) -> Sequence[Table]:
+        """The small tensors that `encode` reads itself, between its programs."""
 
     def encode(self, run: Run, pixels: Tensor) -> Pieces:
         """Takes what the family's processor made, and returns [feature token, feature width]."""

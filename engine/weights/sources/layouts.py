@@ -26,6 +26,7 @@ from kvrelay.internal.errors import SetupError
 
 _WORDS = (torch.int32,)
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+_TRANSPOSED = ".mm_input_projection_weight"  # Gemma 3's projector is [inputs, outputs]
 _AWQ_PLACES = torch.tensor([0, 4, 1, 5, 2, 6, 3, 7])  # the nibble of each of a word's outputs
 
 
@@ -51,6 +52,8 @@ def open_weight(
             "that came with the weights, or an AWQ, GPTQ, compressed-tensors or FP8 checkpoint. "
             "ModelOpt's, which have an hf_quant_config.json, are not supported."
         )
+    if name.endswith(_TRANSPOSED):
+        return Floats(_columns(files.expect(name, shape[::-1])))
     tensor = files[name]
     if len(tensor.shape) > 3 and (tensor.shape[0], math.prod(tensor.shape[1:])) == shape:
         # A tower's convolution, whose windows do not overlap, is a linear of each patch.

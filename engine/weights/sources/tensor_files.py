@@ -14,6 +14,7 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from engine.weights.sources.aliases import alias_of
 from kvrelay.internal.checkpoint.weight_files import read_header
 from kvrelay.internal.errors import SetupError
 
@@ -89,8 +90,14 @@ class TensorFiles(dict[str, FileTensor]):
         if any(name.startswith("model.language_model.") for name in self):
             for name in list(self):
                 self[_published_name(name)] = self.pop(name)
+        self._aliases = {alias_of(name): name for name in self}
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or name in self._aliases
 
     def __missing__(self, name: str) -> FileTensor:
+        if name in self._aliases:
+            return self[self._aliases[name]]
         raise SetupError(
             f"The checkpoint lacks the tensor {name}, which config.json implies. Check that the "
             "weights, config.json and any --hf-overrides are of one model, or download it again."

@@ -58,7 +58,7 @@ class LoraModule(NamedTuple):
 class Adapter:
     name: str  # that requests give as their model
     root: str  # the Hugging Face id or the folder
-    weights: Path
+    weights: Path | None  # None if its tensors are among the model's own
     modules: Mapping[str, LoraModule]  # by the names of their linears in transformers
     digest: str  # of all that decides its results. Routers and nodes know it by this
     stamp: object = None  # of its weights, from before the digest was taken

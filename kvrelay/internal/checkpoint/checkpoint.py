@@ -187,6 +187,8 @@ def _download(
     if "config.json" not in checkpoint.file_names():
         refuse_other_formats(model, hub.list_files(model, revision))
         raise model_files.missing_file_error(model, "config.json")
+    if checkpoint.config.get("model_type") == "phi4_multimodal":
+        hub.download(model, checkpoint.folder.name, [f"{model_files.VISION_LORA}/adapter_*"])
     if weights and not all(path.exists() for path in checkpoint.weight_paths()):
         if check:
             check(checkpoint.config)

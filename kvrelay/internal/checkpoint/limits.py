@@ -23,6 +23,8 @@ _DEFAULT_POSITIONS = (
     | dict.fromkeys(("qwen2", "qwen3", "qwen3_moe", "qwen3_next", *_QWEN3_5, "smollm3"), 32_768)
     | dict.fromkeys(("mistral", "mixtral", "glm", "glm4", *_GEMMA3), 131_072)
     | dict.fromkeys(("mistral3", "glm4_moe", "gpt_oss", *_GEMMA4, *_LLAMA4), 131_072)
+    | {"qwen2_5_vl": 32_768, "qwen3_vl": 128_000, "qwen3_vl_moe": 128_000}
+    | dict.fromkeys(("phi4mm", "phi4_multimodal"), 131_072)
     | dict.fromkeys(("ministral3", *_GEMMA4_UNIFIED), 262_144)
 )
 

@@ -9,6 +9,7 @@ from kvrelay.internal.errors import SetupError
 WEIGHT_INDEX = "model.safetensors.index.json"
 # Where AutoGPTQ and AutoAWQ wrote their options, before config.json had a place for them.
 QUANTIZATION_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+VISION_LORA = "vision-lora"  # the folder of Phi-4-multimodal's adapter for pictures
 SMALL_FILES = [
     "config.json",
     "generation_config.json",

@@ -37,6 +37,14 @@ class Processor(Protocol):
         """Resizes, cuts and normalises an RGB image into what the family's tower takes."""
 
 
+def read_count(settings: dict[str, Any], key: str, default: int) -> int:
+    """Reads a setting that must be a positive whole number."""
+    value = settings.get(key, default)
+    if type(value) is not int or value < 1:
+        raise ValueError(f"{key} must be a positive whole number")
+    return value
+
+
 @dataclass(frozen=True)
 class Normalization:
     """Turns bytes into the floats that a tower was trained on."""
@@ -57,8 +65,12 @@ class Normalization:
 
     def apply(self, image: Image) -> Pixels:
         """Returns [channel, height, width]."""
-        scaled = (np.arange(256) * self.scale).astype(np.float32)
+        scaled = self.round((np.arange(256) * self.scale).astype(np.float32))
         mean, std = (np.resize(each, (3, 1)).astype(np.float32) for each in (self.mean, self.std))
-        tables = (scaled - mean) / std  # [channel, byte]
+        tables = self.round(self.round(scaled - mean) / std)  # [channel, byte]
         channels = zip(tables, image.split(), strict=True)
         return np.stack([table.take(np.asarray(channel)) for table, channel in channels])
+
+    def round(self, values: Pixels) -> Pixels:
+        """Rounds the result of a step to the type that the family computes in."""
+        return values

@@ -22,7 +22,9 @@ SIZES = {
     "num_attention_heads": 32,
 }
 MULTIMODAL = ("gemma3", "gemma4", "gemma4_unified", "llama4", "mistral3", "qwen3_5", "qwen3_5_moe")
-NO_DEFAULTS = (*MULTIMODAL, "granitemoehybrid")  # whose default has no attention at all
+MULTIMODAL += ("idefics3", "qwen3_vl", "qwen3_vl_moe")
+# The default of the first has no attention at all, and transformers does not know the second.
+NO_DEFAULTS = (*MULTIMODAL, "granitemoehybrid", "phi4mm")
 FACTORS = {"short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
 
 
@@ -61,6 +63,12 @@ def as_transformers_saves(raw):
 )
 def test_defaults_and_older_spellings_mean_what_they_do_in_transformers(model_type, config):
     raw = SIZES | {"model_type": model_type} | config
+    assert read_config(raw) == read_config(as_transformers_saves(raw))
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen3_vl_moe"])
+def test_so_do_the_defaults_within_a_text_config(model_type):
+    raw = {"model_type": model_type, "text_config": SIZES, "tie_word_embeddings": False}
     assert read_config(raw) == read_config(as_transformers_saves(raw))
 
 

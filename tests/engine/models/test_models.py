@@ -26,6 +26,7 @@ from tests.engine.families import CASES
 from tests.engine.harness import BUILDS, make_backend, slow_but
 from tests.engine.weights.quantized import edit_tensors
 from tests.support.checkpoints import load_oracle, save_tiny, save_tiny_llama
+from tests.towers.families import CASES as TOWER_CASES
 
 TOKENS = random.Random(0).choices(range(301), k=450)
 STEPS = (1, 9, 1)  # of decode, in tokens
@@ -92,7 +93,8 @@ def case(tmp_path_factory):
 
 
 def test_every_architecture_has_a_case():
-    assert {model_type for model_type, _ in CASES.values()} == set(ARCHITECTURES)
+    with_towers = {case.model_type for case in TOWER_CASES.values()} | {"phi4mm"}
+    assert {model_type for model_type, _ in CASES.values()} | with_towers == set(ARCHITECTURES)
 
 
 @pytest.mark.parametrize("build", slow_but(["reference", *BUILDS], ["reference", BUILDS[0]]))

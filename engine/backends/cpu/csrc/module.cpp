@@ -34,6 +34,7 @@ Array<T, dimensions> field(nb::handle owner, const char* name) {
 Batch batch_of(nb::handle batch) {
   const auto tokens = field<int32_t>(batch, "tokens"), starts = field<int32_t>(batch, "starts");
   const auto firsts = field<int32_t>(batch, "firsts"), rows = field<int32_t>(batch, "sample_rows");
+  const auto shifts = field<int32_t>(batch, "rope_shifts");
   const auto adapters = field<int32_t>(batch, "adapters");
   const auto tables = field<int32_t, 2>(batch, "tables");
   const auto temperatures = field<float>(batch, "temperatures");
@@ -42,6 +43,7 @@ Batch batch_of(nb::handle batch) {
   const auto sampled = field<int32_t>(batch, "sampled");
   const size_t sequences = firsts.size(), samples = rows.size();
   require(starts.size() == sequences + 1 && tables.shape(0) == sequences &&
+              shifts.size() == sequences &&
               static_cast<size_t>(starts(sequences)) == tokens.size() &&
               adapters.size() == tokens.size() && temperatures.size() == samples &&
               top_ps.size() == samples && keys.size() == samples && sampled.size() == samples,
@@ -54,6 +56,7 @@ Batch batch_of(nb::handle batch) {
           adapters.data(),
           starts.data(),
           firsts.data(),
+          shifts.data(),
           tables.data(),
           rows.data(),
           temperatures.data(),

@@ -254,7 +254,7 @@ struct States {
 // The rows of one step. batch.py describes the arrays.
 struct Batch {
   long sequences, table_width, table_columns, samples;
-  const int32_t *tokens, *adapters, *starts, *firsts, *tables, *sample_rows;
+  const int32_t *tokens, *adapters, *starts, *firsts, *rope_shifts, *tables, *sample_rows;
   const float *temperatures, *top_ps;
   const uint64_t* noise_keys;
   int32_t* sampled;

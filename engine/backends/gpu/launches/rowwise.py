@@ -38,7 +38,7 @@ def gelu_mul(context: LaunchContext, out: Tensor, gate: Tensor, up: Tensor) -> N
 
 
 def rope_angles(context: LaunchContext, out: Tensor, frequencies: Tensor, magnitude: float) -> None:
-    operands = (*strided(out), context.inputs["positions"], frequencies, float(magnitude))
+    operands = (*strided(out), context.inputs["rope_positions"], frequencies, float(magnitude))
     pairs = len(frequencies)
     context.device.launch(rowwise.rope_angles, (len(out),), *operands, pairs, power_of_2(pairs))
 

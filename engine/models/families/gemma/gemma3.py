@@ -58,6 +58,7 @@ def _attentions(file: ConfigFile, norm: RmsNorm) -> list[Attention]:
     full = read_attention(file, rope=rope_parameters(file, ropes.section(FULL)))
     scale = file.number("query_pre_attn_scalar", 256) ** -0.5
     full = replace(with_attention_bias(file, full), scale=scale, qk_norm=norm)
+    full = replace(full, sees_whole_pictures=True)
     local_rope = {"rope_theta": file.number("rope_local_base_freq", 10_000)}
     local_rope |= ropes.section(SLIDING)
     local = replace(full, rope=make_rope(file, local_rope, full.head_dim, partial=False))

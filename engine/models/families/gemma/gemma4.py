@@ -5,6 +5,7 @@ to the KV of earlier ones. So a prefill node stops before those. The large model
 layer's values from its keys' projection, and 26B-A4B has experts beside each MLP.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from engine.graph.cache_layout import CacheKind
@@ -64,7 +65,8 @@ class Gemma4Attention(Attention):
 
     def attend(self, scope: Scope, queries: Value) -> Value:
         layer = scope.layer if self.kv_layer is None else self.kv_layer
-        return scope.ops.attention(queries, layer, self.scale, self.window)
+        both_ways = self.both_ways(scope)
+        return scope.ops.attention(queries, layer, self.scale, self.window, both_ways=both_ways)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,7 +138,8 @@ class PerLayerEmbeddingDecoder(Decoder):
         return ops.scale_add(ops.scale_add(looked_up, size**0.5, projected), 0.5**0.5)
 
 
-def gemma4_text(file: ConfigFile) -> ModelConfig:
+def gemma4_text(file: ConfigFile, two_way_kinds: Collection[str] = (SLIDING,)) -> ModelConfig:
+    """`two_way_kinds` are the kinds of layer to which use_bidirectional_attention applies."""
     file.defaults(hidden_size=2304, intermediate_size=9216, num_hidden_layers=30)
     file.defaults(num_attention_heads=8, num_key_value_heads=4, head_dim=256)
     file.defaults(tie_word_embeddings=True, sliding_window=512, rope_parameters=_DEFAULT_ROPES)
@@ -149,7 +152,7 @@ def gemma4_text(file: ConfigFile) -> ModelConfig:
     moe = _mixture(file, norm)
     layers = [
         Gemma4Layer(attention, GatedMlp(size if attention.cache else wider, "gelu"), norm, moe)
-        for attention in _attentions(file, norm)
+        for attention in _attentions(file, norm, two_way_kinds)
     ]
     model = causal_lm(file, layers, embedding_scale=file.size("hidden_size") ** 0.5)
 
@@ -166,7 +169,8 @@ def gemma4_text(file: ConfigFile) -> ModelConfig:
 
 def gemma4_unified_text(file: ConfigFile) -> ModelConfig:
     file.defaults(sliding_window=1024, hidden_size_per_layer_input=0)
-    return gemma4_text(file)
+    file.defaults(use_bidirectional_attention="vision")
+    return gemma4_text(file, two_way_kinds=(SLIDING, FULL))
 
 
 def _mixture(file: ConfigFile, norm: RmsNorm) -> Gemma4Moe | None:
@@ -179,7 +183,7 @@ def _mixture(file: ConfigFile, norm: RmsNorm) -> Gemma4Moe | None:
     return Gemma4Moe(experts, top_k, file.size("moe_intermediate_size"), norm=norm)
 
 
-def _attentions(file: ConfigFile, norm: RmsNorm) -> list[Attention]:
+def _attentions(file: ConfigFile, norm: RmsNorm, two_way_kinds: Collection[str]) -> list[Attention]:
     """Returns each layer's attention. The last layer's is always global."""
     file.size("sliding_window")
     windows = [*read_windows(file, lambda layer: (layer + 1) % 6 > 0)[:-1], 0]
@@ -190,7 +194,10 @@ def _attentions(file: ConfigFile, norm: RmsNorm) -> list[Attention]:
 
     attentions = []
     for layer, window in enumerate(windows):
-        attention = _attention(file, norm, layer, SLIDING if window else FULL)
+        kind = SLIDING if window else FULL
+        attention = _attention(file, norm, layer, kind)
+        if file.get("use_bidirectional_attention") and kind in two_way_kinds:
+            attention = replace(attention, sees_whole_pictures=True)
         if layer >= first_shared:
             attention = replace(attention, kv_layer=last_stored[window])
         attentions.append(with_window(file, with_attention_bias(file, attention), window))

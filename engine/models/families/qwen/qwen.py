@@ -1,6 +1,7 @@
 """Qwen2, Qwen2.5 and QwQ have biases on Q, K and V. Qwen3 and Qwen3-MoE normalise Q and K."""
 
 from dataclasses import replace
+from typing import Any
 
 from engine.models.blocks import Attention, DecoderLayer, FeedForward, SparseMoe
 from engine.models.common import (
@@ -18,26 +19,26 @@ from engine.models.config import ModelConfig
 from engine.models.config_file import ConfigFile
 
 
-def qwen2(file: ConfigFile) -> ModelConfig:
+def qwen2(file: ConfigFile, rope: dict[str, Any] | None = None) -> ModelConfig:
     file.expect("attention_bias", True)
     file.expect("qkv_bias", True)
     file.defaults(num_key_value_heads=32)
-    return _dense_model(file, replace(read_attention(file), qkv_bias=True))
+    return _dense_model(file, replace(read_attention(file, rope=rope), qkv_bias=True))
 
 
-def qwen3(file: ConfigFile) -> ModelConfig:
+def qwen3(file: ConfigFile, rope: dict[str, Any] | None = None) -> ModelConfig:
     file.defaults(num_key_value_heads=32, head_dim=128)
-    return _dense_model(file, _qwen3_attention(file))
+    return _dense_model(file, _qwen3_attention(file, rope))
 
 
-def qwen3_moe(file: ConfigFile) -> ModelConfig:
+def qwen3_moe(file: ConfigFile, rope: dict[str, Any] | None = None) -> ModelConfig:
     file.defaults(num_key_value_heads=4)
     experts, top_k = expert_counts(file, 128, 8)
     size = file.size("moe_intermediate_size", 768)
     moe = SparseMoe(experts, top_k, size, normalize=file.flag("norm_topk_prob"))
     dense = read_mlp(file)
     mlps: list[FeedForward] = [moe if is_sparse else dense for is_sparse in sparse_layers(file)]
-    return _model(file, _qwen3_attention(file), mlps, full_layers=0)
+    return _model(file, _qwen3_attention(file, rope), mlps, full_layers=0)
 
 
 def sparse_layers(file: ConfigFile) -> list[bool]:
@@ -49,9 +50,10 @@ def sparse_layers(file: ConfigFile) -> list[bool]:
     return [layer not in dense and (layer + 1) % every == 0 for layer in range(layer_count(file))]
 
 
-def _qwen3_attention(file: ConfigFile) -> Attention:
+def _qwen3_attention(file: ConfigFile, rope: dict[str, Any] | None) -> Attention:
     file.expect("use_qk_norm", True)
-    return replace(with_attention_bias(file, read_attention(file)), qk_norm=read_norm(file))
+    attention = with_attention_bias(file, read_attention(file, rope=rope))
+    return replace(attention, qk_norm=read_norm(file))
 
 
 def _dense_model(file: ConfigFile, attention: Attention) -> ModelConfig:

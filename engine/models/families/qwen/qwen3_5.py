@@ -34,11 +34,8 @@ from engine.models.common import (
 from engine.models.config import ModelConfig
 from engine.models.config_file import ConfigFile
 from engine.models.families.qwen.qwen import sparse_layers
+from engine.models.families.qwen.qwen_vl import text_rope
 from engine.models.hybrid import checked_head_dim, read_recurrent_layers, read_taps
-from engine.models.rope import rope_parameters
-
-# They share out the angles between a picture's axes. In text, all axes have the token's position.
-_PICTURE_ROPE_KEYS = ("mrope_section", "mrope_interleaved")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,7 +163,7 @@ def _model(file: ConfigFile, delta_net: GatedDeltaNet, mlps: Sequence[FeedForwar
 def _attention(file: ConfigFile, norm: RmsNorm) -> GatedAttention:
     file.defaults(head_dim=256, partial_rotary_factor=0.25)
     file.expect("attn_output_gate", True)
-    rope = rope_parameters(file) | dict.fromkeys(_PICTURE_ROPE_KEYS)
+    rope = text_rope(file)
     plain = with_attention_bias(file, read_attention(file, rope=rope, partial_rotary=True))
     return GatedAttention(**vars(replace(plain, qk_norm=norm)))
 

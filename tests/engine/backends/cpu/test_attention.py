@@ -205,3 +205,30 @@ def test_sinks_and_chunks(build, dtype, window, chunked):
         run(name, program, queries, batch, kv, source=source) for name in (build, "reference")
     )
     assert_close(actual, expected, rtol=0, atol=tolerance(build, dtype))
+
+
+@every_build
+@pytest.mark.parametrize("window", [0, 100])
+def test_marked_runs_attend_both_ways_and_never_into_the_next_sequence(build, window):
+    def record(ops, queries, marks):
+        return ops.attention(queries, 1, 32**-0.5, window, both_ways=marks)
+
+    program = one_op(record, 2 * 3 * 32, 1, kv_heads=2, head_dim=32)
+    kv, entries = filled(program, torch.float32, [(45, 420), (7, 5)], window=window)
+    marks = torch.zeros(425, 1)
+    for rows in (slice(0, 20), slice(21, 300), slice(400, 423)):
+        marks[rows] = 1
+    queries = randn(425, 192)
+    ours = run(build, program, [queries, marks], Batch(entries), kv)
+    expected = run("reference", program, [queries, marks], Batch(entries), kv)
+    assert_close(ours, expected, rtol=0, atol=2e-5)
+
+    causal = run(build, program, [queries, 0 * marks], Batch(entries), kv)
+    differs = (ours - causal).abs().amax(1) > 1e-4
+    assert differs.nonzero()[:, 0].tolist() == [
+        *range(19),
+        *range(21, 299),
+        *range(400, 419),
+        420,
+        421,
+    ]

@@ -9,7 +9,16 @@ from engine.graph.backend import Capacity
 from engine.graph.batch import Batch, Entry, SamplingParams
 from engine.graph.program import Matrix, Table, Vector
 from engine.graph.recorder import Ops
-from tests.engine.harness import blank_kv, every_build, make_backend, one_op, randn, run
+from tests.engine.harness import (
+    BUILDS,
+    GivenWeights,
+    blank_kv,
+    every_build,
+    make_backend,
+    one_op,
+    randn,
+    run,
+)
 
 LENGTHS = [1, 200, 2, 31, 97, 33]
 ROWS = sum(LENGTHS)
@@ -104,3 +113,28 @@ def test_add_rows_stays_within_its_table_and_mean_rows_within_a_sequence(build):
     indices[:2, 0] = torch.tensor([1e30, -1e30])
     x = [randn(ROWS, 37), indices]
     assert_close(run(build, program, x, packed()), run("reference", program, x, packed()))
+
+
+@pytest.mark.parametrize("build", ["reference", *BUILDS])
+def test_rows_past_the_count_of_keys_are_not_attended_to(build):
+    def record(ops, x, counts):
+        return ops.self_attention(*x.split(32, 32, 32), 0.25, key_counts=counts)
+
+    program = one_op(record, 96, 1, kv_heads=2)
+    x = randn(ROWS, 96)
+    counts = [5, 130, 0, 31, 1, 32]
+    given = torch.tensor(counts).repeat_interleave(torch.tensor(LENGTHS))[:, None]
+    ours = run(build, program, [x, given], packed())
+    for rows, result, count in zip(x.split(LENGTHS), ours.split(LENGTHS), counts, strict=True):
+        queries, keys, values = rows.view(-1, 3, 2, 16).permute(1, 2, 0, 3)
+        seen = max(count, 1)
+        expected = (0.25 * queries @ keys[:, :seen].mT).softmax(-1) @ values[:, :seen]
+        assert_close(result, expected.transpose(0, 1).flatten(1))
+
+
+@pytest.mark.parametrize("build", ["reference", *BUILDS])
+def test_clamp(build):
+    program = one_op(lambda ops, x: ops.clamp(x, Table("low", ()), Table("high", ())), 77)
+    bounds = GivenWeights(low=torch.tensor(-0.5), high=torch.tensor(torch.inf))
+    x = randn(19, 77)
+    assert torch.equal(run(build, program, [x], source=bounds), x.clamp(min=-0.5))

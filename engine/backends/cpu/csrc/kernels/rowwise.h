@@ -187,7 +187,9 @@ inline void rope_angles(const KernelContext& context, Rows out, const float* fre
                         float magnitude) {
   for_rows(context, out.count, [&](long r) {
     const long row = context.first_row + r, half = out.width / 2;
-    const float position = context.batch.position(context.batch.sequence_of(row), row);
+    const Batch& batch = context.batch;
+    const long sequence = batch.sequence_of(row);
+    const float position = batch.position(sequence, row) + batch.rope_shifts[sequence];
     for (long i = 0; i < half; i++) {
       sincosf(position * frequencies[i], &out[r][half + i], &out[r][i]);
     }
