@@ -12,6 +12,7 @@ __all__ = [
     "Message",
     "Options",
     "RerankOptions",
+    "TranscribeOptions",
 ]
 __version__ = "0.1.0"
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from kvrelay.client.connection import KvrelayError
     from kvrelay.client.requests import ChatOptions, EmbedOptions, Message, Options, RerankOptions
     from kvrelay.client.synchronous import Client
+    from kvrelay.client.transcripts import TranscribeOptions
 else:
     _MODULES = {
         "AsyncClient": "asynchronous",
@@ -32,6 +34,7 @@ else:
         "Message": "requests",
         "Options": "requests",
         "RerankOptions": "requests",
+        "TranscribeOptions": "transcripts",
     }
     _LAZY = (*_MODULES, "client", "v1")  # importing the clients binds those two sub-packages
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 
-from kvrelay.internal.checkpoint.task import Task
+from kvrelay.internal.checkpoint.task import ENCODER_TASKS, Task
 from kvrelay.internal.errors import SetupError
 from router.deployment import Deployment
 from router.errors import InvalidRequest, NotFound, ShuttingDown, Unavailable
@@ -19,13 +19,18 @@ from router.work.workers import Workers
 
 logger = logging.getLogger(__name__)
 
-_VERBS: dict[Task, str] = {"generate": "generate text", "embed": "embed", "score": "rerank"}
+_VERBS: dict[Task, str] = {
+    "generate": "generate text",
+    "embed": "embed",
+    "score": "rerank",
+    "transcribe": "transcribe",
+}
 _SWEEP_SECONDS = 0.1
 
 
 def check_nodes(listing: Listing, model: Model) -> None:
     """Raises SetupError if no address is given at which the model's nodes could be."""
-    role = "decode" if model.task == "generate" else "prefill"
+    role = "prefill" if model.task in ENCODER_TASKS else "decode"
     if not (listing.hold or getattr(listing.settings, role)):
         raise SetupError(
             f"A router needs a {role} node for {model.name}. Give at least one --{role} HOST:PORT."

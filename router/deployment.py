@@ -10,13 +10,17 @@ from typing import TypeVar
 from router.answers.encoding import Encoding
 from router.answers.generation import Choice, Generation
 from router.answers.output import OutputProcessor
+from router.answers.transcription import Transcription
 from router.errors import PicturesNotTaken
 from router.lineup import Listing, ModelState
 from router.media.downloads import Downloads
+from router.media.pauses import read_pieces
 from router.media.pictures import PictureReader, PicturesPending
+from router.media.sound import Recording
 from router.mesh.dispatch.dispatch import Dispatch
 from router.mesh.dispatch.encode import EncodeDispatch, Rows
 from router.mesh.dispatch.route_finder import RouteFinder
+from router.mesh.dispatch.speech import SpeechDispatch
 from router.mesh.nodes.registry import Registry
 from router.mesh.routing.candidate import Rules
 from router.model.preparation import EncodeReader, Reader, prepare, prepare_inputs, with_grammar
@@ -25,14 +29,17 @@ from router.model.served_model import Model
 from router.requests.admission import Ticket
 from router.requests.chat import Chat
 from router.requests.request import ValidRequest
+from router.requests.transcription import TranscribeOptions
 from router.telemetry.encode_report import EncodeReport
 from router.telemetry.metrics import Metrics
 from router.telemetry.report import Report
+from router.telemetry.speech_report import SpeechReport
 from router.work.workers import HELPER_BYTES, Workers
 
 T = TypeVar("T")
 
 MAX_CHOICES = 1024  # prompts times n
+_PIECE_BYTES = 2 << 20  # of 30 s of sound, and about as much for its states
 _QUICK_VALUES = 8192  # of embeddings, which take about a millisecond to write
 
 
@@ -179,6 +186,22 @@ class Deployment:
         if rows.size <= _QUICK_VALUES:  # so a query does not wait behind an ingest's reply
             return write(encoding, rows)
         return await self.workers.replies.run(ticket.key, partial(write, encoding, rows))
+
+    def accept_recording(
+        self, ticket: Ticket, options: TranscribeOptions, recording: Recording
+    ) -> Transcription:
+        """Checks a request to transcribe, and returns its answer, which starts when read."""
+        transcriber = self.model.transcriber
+        assert transcriber
+        request = transcriber.request_for(options)
+        ticket.add_derived_bytes(_PIECE_BYTES)
+        cut = partial(read_pieces, recording, self._settings.max_audio_duration)
+        dispatch = SpeechDispatch(
+            ticket.arrival, options.priority, self._routes, self.metrics.count_resumption
+        )
+        report = SpeechReport(self.metrics, dispatch)
+        pieces = self.workers.stream(ticket.key, cut)
+        return Transcription(transcriber, request, pieces, dispatch, report)
 
     def _choice(self, prompt: Chat | None, request: ValidRequest, index: int) -> Choice:
         model = self.model

@@ -1,7 +1,7 @@
 """A recorded model: a list of ops over values, with no data in it."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -143,6 +143,16 @@ class Program:
     kv_heads: int
     head_dim: int
     cache: CacheLayout  # an op's `layer` is a cache layer of this
+
+    @staticmethod
+    def joined(programs: Collection["Program"]) -> "Program":
+        """Returns one with all their instructions, which is packed and checked, and never run.
+
+        It has the heads of the first that attends, if any does.
+        """
+        attending = [p for p in programs if p.calls("self_attention") or p.calls("attention")]
+        instructions = tuple(each for program in programs for each in program.instructions)
+        return replace([*attending, *programs][0], instructions=instructions)
 
     @property
     def matrices(self) -> list[Matrix]:

@@ -180,6 +180,10 @@ class Ops:
         options = _given(chunked=chunked, sinks=sinks, both_ways=both_ways)
         return self._compute("attention", queries.width, queries=queries, **args, **options)
 
+    def cross_attention(self, queries: Value, layer: int, scale: float, keys: int) -> Value:
+        args = {"layer": self._cache.cache_layer(layer), "scale": scale, "keys": keys}
+        return self._compute("cross_attention", queries.width, queries=queries, **args)
+
     def sigmoid_mul(self, gate: Value, x: Value) -> Value:
         return self._compute("sigmoid_mul", x.width, gate=gate, x=x)
 

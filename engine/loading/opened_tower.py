@@ -55,9 +55,7 @@ class OpenedTower:
     @property
     def joined(self) -> Program:
         """All of its programs as one, which is packed and checked, and never runs."""
-        programs = self.programs.values()
-        instructions = (instruction for each in programs for instruction in each.instructions)
-        return replace(self._per_patch[0], instructions=tuple(instructions))
+        return Program.joined(self.programs.values())
 
     @property
     def _per_patch(self) -> list[Program]:

@@ -152,7 +152,7 @@ def _check(
     kv_dtype: torch.dtype,
 ) -> Check:
     tolerance = kernels.tolerance(precision)
-    attends = program.calls("attention") or program.calls("self_attention")
+    attends = any(each.op.endswith("attention") for each in program.instructions)
     if kv_dtype == torch.int8 and attends:  # its products are then 16-bit
         tolerance = max(tolerance, TOLERANCES["bfloat16"])
     try:

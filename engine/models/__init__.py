@@ -79,7 +79,8 @@ def read_language_model(raw: dict[str, Any]) -> ModelConfig:
         raise SetupError(
             f"The architecture {model_type!r} is not supported. "
             f"Use a model whose model_type is one of: {', '.join(ARCHITECTURES)}.{hint} "
-            f"To embed or to score, it may also be one of: {', '.join(BIDIRECTIONAL)}."
+            f"To embed or to score, it may also be one of: {', '.join(BIDIRECTIONAL)}. "
+            "To transcribe, it must be whisper."
         )
     text = text_model(raw)
     file = ConfigFile(text.config | {"context_limit": text.context_limit})

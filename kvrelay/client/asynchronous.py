@@ -4,13 +4,14 @@
 # ruff: noqa: ASYNC109
 
 from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, Unpack
 
 import grpc
 
-from kvrelay.client import requests
+from kvrelay.client import requests, transcripts
 from kvrelay.client.connection import (
     CHANNEL_OPTIONS,
     call_options,
@@ -26,6 +27,7 @@ from kvrelay.client.requests import (
     Prompt,
     RerankOptions,
 )
+from kvrelay.client.transcripts import Audio, TranscribeOptions
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.inference_pb2_grpc import InferenceStub
 
@@ -106,6 +108,23 @@ class AsyncClient:
         with typed_errors():
             return await self._stub.Rerank(request, **self._options(timeout))
 
+    async def transcribe(
+        self, audio: Audio, *, timeout: float | None = None, **options: Unpack[TranscribeOptions]
+    ) -> pb.Transcript:
+        messages = self.transcribe_stream(audio, timeout=timeout, **options)
+        return transcripts.joined([message async for message in messages])
+
+    async def transcribe_stream(
+        self, audio: Audio, *, timeout: float | None = None, **options: Unpack[TranscribeOptions]
+    ) -> AsyncGenerator[pb.Transcript, None]:
+        with transcripts.open_audio(audio) as file:
+            parts = transcripts.parts(file, options)
+            async with aclosing(
+                self._stream(self._stub.TranscribeStream, parts, timeout)
+            ) as stream:
+                async for message in stream:
+                    yield message
+
     async def tokenize(
         self,
         prompt: str | Sequence[Message],
@@ -136,7 +155,9 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _stream(self, method: Any, request: object, timeout: float | None) -> Stream:
+    async def _stream(
+        self, method: Any, request: object, timeout: float | None
+    ) -> AsyncGenerator[Any, None]:
         call = method(request, **self._options(timeout))
         try:
             with typed_errors():

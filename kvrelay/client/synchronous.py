@@ -7,7 +7,7 @@ from typing import Any, Self, Unpack
 
 import grpc
 
-from kvrelay.client import requests
+from kvrelay.client import requests, transcripts
 from kvrelay.client.connection import (
     CHANNEL_OPTIONS,
     call_options,
@@ -23,6 +23,7 @@ from kvrelay.client.requests import (
     Prompt,
     RerankOptions,
 )
+from kvrelay.client.transcripts import Audio, TranscribeOptions
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.inference_pb2_grpc import InferenceStub
 
@@ -107,6 +108,18 @@ class Client:
         with typed_errors():
             return self._stub.Rerank(request, **self._options(timeout))
 
+    def transcribe(
+        self, audio: Audio, *, timeout: float | None = None, **options: Unpack[TranscribeOptions]
+    ) -> pb.Transcript:
+        return transcripts.joined(list(self.transcribe_stream(audio, timeout=timeout, **options)))
+
+    def transcribe_stream(
+        self, audio: Audio, *, timeout: float | None = None, **options: Unpack[TranscribeOptions]
+    ) -> Generator[pb.Transcript, None, None]:
+        with transcripts.open_audio(audio) as file:
+            parts = transcripts.parts(file, options)
+            yield from self._stream(self._stub.TranscribeStream, parts, timeout)
+
     def tokenize(
         self,
         prompt: str | Sequence[Message],
@@ -137,7 +150,9 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _stream(self, method: Any, request: object, timeout: float | None) -> Stream:
+    def _stream(
+        self, method: Any, request: object, timeout: float | None
+    ) -> Generator[Any, None, None]:
         call = method(request, **self._options(timeout))
         try:
             with typed_errors():

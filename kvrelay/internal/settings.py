@@ -112,7 +112,7 @@ class CommonSettings:
         "Changes to config.json, as JSON, such as RoPE scaling or max_position_embeddings.",
         parse=parse_overrides,
     )
-    task: Literal["auto", "generate", "embed", "score"] = flag(
+    task: Literal["auto", "generate", "embed", "score", "transcribe"] = flag(
         "auto", "What the model is used for. auto goes by its files."
     )
     language_model_only: bool = flag(

@@ -64,7 +64,7 @@ class EncodePieceRequest(_message.Message):
     CALL_FIELD_NUMBER: _builtins.int
     SAMPLES_FIELD_NUMBER: _builtins.int
     samples: _builtins.bytes
-    """At most 30 s of mono sound at 16 kHz, as little-endian float32 from -1 to 1."""
+    """At most 30 s of mono sound at 16 kHz, as little-endian int16."""
     @_builtins.property
     def call(self) -> Global___PieceCall: ...
     def __init__(

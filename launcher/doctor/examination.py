@@ -21,6 +21,7 @@ from engine.loading.selection import has_kernels
 from engine.loading.targets.gpu import in_a_type_of
 from engine.settings import GPU_KERNELS
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.speech import is_whisper
 from kvrelay.internal.checkpoint.task import encoder_spec
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.host.cgroup import free_memory_bytes
@@ -33,6 +34,7 @@ from launcher.doctor.pictures import describe_pictures
 from launcher.doctor.report import Report, Row
 from launcher.doctor.settings import DoctorSettings
 from launcher.doctor.software import describe_software
+from launcher.doctor.speech import describe_whisper
 from launcher.placement.nodes import MeshPlacement, place_beside_gpu, place_mesh, place_node
 from launcher.placement.topology import Topology, read_topology
 
@@ -62,7 +64,10 @@ def examine(settings: DoctorSettings) -> bool:
             note = "It is for a GPU, and none is used. Nodes would use the CPU's kernels."
             report.section("GPU kernels", [Row(f"--kernels {settings.kernels}", note, "warning")])
         if settings.model:
-            if spec := encoder_spec(Checkpoint.of(settings, weights=False), settings.task):
+            checkpoint = Checkpoint.of(settings, weights=False)
+            if is_whisper(checkpoint.config):
+                report.section("The model", describe_whisper(settings, cpu))
+            elif spec := encoder_spec(checkpoint, settings.task):
                 report.section("The model", describe_encoder(settings, spec, cpu))
             else:
                 _plan_model(settings, report, mesh, cpu, gpu)

@@ -9,7 +9,8 @@ from decode_node.speculation.checkpoint import fetch_draft
 from decode_node.speculation.config import draft_model_config
 from kvrelay.internal.checkpoint.adapters import open_adapters, refuse_adapters
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
-from kvrelay.internal.checkpoint.task import EncoderSpec, Task, encoder_spec
+from kvrelay.internal.checkpoint.speech import is_whisper
+from kvrelay.internal.checkpoint.task import EncoderSpec, Task, encoder_spec, task_of
 from kvrelay.internal.checkpoint.weight_files import checked_weight_paths
 from launcher.settings import ServeSettings
 
@@ -38,7 +39,8 @@ def fetch_model(roles: Roles) -> tuple[Roles, Task]:
 
     open_adapters(settings.lora_modules)  # refused before a long download
     draft = draft_model_config(settings.speculative_config)
-    if draft and not read_encoder():  # refused before a long download
+    task = task_of(Checkpoint.of(settings, weights=False), settings.task)
+    if draft and task == "generate":  # refused before a long download
         fetched = fetch_draft(settings, draft, check)
         decode = dataclasses.replace(settings, speculative_config=fetched.as_json())
         roles = {**roles, "decode": decode}
@@ -54,10 +56,11 @@ def fetch_model(roles: Roles) -> tuple[Roles, Task]:
         role: dataclasses.replace(each, model=folder, model_root=settings.model, revision=None)
         for role, each in roles.items()
     }
-    if not encoder:
-        return roles, "generate"
-    refuse_adapters(settings.lora_modules)
-    return {role: _within_limit(each, encoder) for role, each in roles.items()}, encoder.task
+    if task != "generate":
+        refuse_adapters(settings.lora_modules)
+    if encoder:
+        roles = {role: _within_limit(each, encoder) for role, each in roles.items()}
+    return roles, task
 
 
 def _within_limit(settings: ServeSettings, encoder: EncoderSpec) -> ServeSettings:
@@ -74,7 +77,11 @@ def _refuse_unsupported(
     from engine.backends.ranks.split import check_fit
     from engine.loading.opened_model import supported_config
     from engine.models.encoders import read_encoder_config
+    from engine.models.whisper import read_whisper_config
 
+    if is_whisper(config):
+        read_whisper_config(config)
+        return
     if encoder:
         read_encoder_config(config, encoder)
         return

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from kvrelay.internal.checkpoint.task import ENCODER_TASKS
 from kvrelay.internal.host.cpus import CpuList
 from launcher.placement.topology import Topology
 from launcher.processes.children import Child, Children
@@ -157,7 +158,7 @@ class ManagedModel:
     def _keep_running(self) -> None:
         for node in self.nodes:
             node.child.keep_running(self.name)
-        role = "decode" if self.plan.task == "generate" else "prefill"
+        role = "prefill" if self.plan.task in ENCODER_TASKS else "decode"
         serving = [node for node in self.nodes if node.plan.role == role]
         if all(node.address in self.usage.refusals for node in serving) and not self.is_removed:
             self._start_over(self._refusal(serving))

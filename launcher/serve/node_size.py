@@ -10,9 +10,11 @@ from decode_node.speculation.loading import open_draft
 from engine.loading.encoder import activation_bytes, open_encoder
 from engine.loading.kv_budget import sequence_bytes
 from engine.loading.opened_model import OpenedModel
+from engine.loading.speech import open_whisper
 from engine.loading.targets.cpu import CpuWeights, tower_weights
 from engine.settings import EngineSettings
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
+from kvrelay.internal.checkpoint.speech import is_whisper
 from kvrelay.internal.checkpoint.task import encoder_spec
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
@@ -22,7 +24,10 @@ _LEAST_CONTEXT = 8192  # unless the model's limit is lower, or --max-model-len i
 
 
 def node_size(settings: EngineSettings) -> NodeSize:
-    encoder = encoder_spec(Checkpoint.of(settings, weights=False), settings.task)
+    checkpoint = Checkpoint.of(settings, weights=False)
+    if is_whisper(checkpoint.config):
+        return _whisper_size(settings)
+    encoder = encoder_spec(checkpoint, settings.task)
     model = open_encoder(settings, encoder) if encoder else OpenedModel.of(settings)
     weights = CpuWeights(settings.kernels, model.program, model.source, model.precision)
     if encoder:
@@ -37,6 +42,17 @@ def node_size(settings: EngineSettings) -> NodeSize:
         draft = draft_model_config(settings.speculative_config)
         own_bytes += open_draft(settings, draft, settings.step_tokens).memory_bytes if draft else 0
     return NodeSize(weights.private_bytes, own_bytes, settings.kv_cache_memory_bytes or least_kv)
+
+
+def _whisper_size(settings: EngineSettings) -> NodeSize:
+    """The roles share the encoder's weights, so both are given the size of the whole model."""
+    decodes = isinstance(settings, DecodeSettings)
+    model = open_whisper(
+        settings, settings.max_num_seqs if isinstance(settings, DecodeSettings) else 1
+    )
+    whole = model.whole
+    weights = CpuWeights(settings.kernels, whole.program, whole.source, whole.precision)
+    return NodeSize(weights.private_bytes, model.activation_bytes + decodes * model.kv_bytes, 0)
 
 
 def main() -> None:

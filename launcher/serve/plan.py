@@ -1,13 +1,14 @@
 """From a model's settings to the nodes that `serve` would start for it."""
 
 import dataclasses
+import logging
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import NamedTuple
 
 from decode_node.settings import DecodeSettings
 from engine.devices.choice import Probe, probe_apart
-from kvrelay.internal.checkpoint.task import Task
+from kvrelay.internal.checkpoint.task import ENCODER_TASKS, Task
 from launcher.placement import beside_gpu
 from launcher.placement.nodes import MeshPlacement, Placement, place_beside_gpu, place_mesh
 from launcher.placement.ranks import place_split_mesh
@@ -16,6 +17,8 @@ from launcher.serve.fetch import Roles, fetch_model
 from launcher.settings import ServeSettings
 from prefill_node.settings import PrefillSettings
 from router.lineup import version_key
+
+log = logging.getLogger(__name__)
 
 _probe_once = cache(probe_apart)  # by a later model's turn, an earlier one has filled the card
 
@@ -79,6 +82,9 @@ def settle_device(roles: Roles, topology: Topology) -> tuple[Roles, Probe]:
 def plan_model(version: str, roles: Roles, probe: Probe, topology: Topology) -> ModelPlan:
     """Fetches the model, and places its nodes. The device must have been settled."""
     roles, task = fetch_model(roles)
+    if task == "transcribe" and roles["decode"].device != "cpu":
+        log.info("%s transcribes, which runs on the CPU", roles["router"].model_name)
+        roles = {role: dataclasses.replace(each, device="cpu") for role, each in roles.items()}
     decode = roles["decode"]
     if task == "generate" and decode.device != "cpu":
         decode = beside_gpu.count_prefill_nodes(decode, probe)
@@ -116,7 +122,7 @@ def _place(
             method = partial(place_split_mesh, ranks=settings.tensor_parallel_size)
         return method(topology, settings.cpus, prefills, decodes)
 
-    if task != "generate":  # an encoder cannot do without prefill nodes
+    if task in ENCODER_TASKS:  # an encoder cannot do without prefill nodes
         return dataclasses.replace(place(prefill, decode.prefill_nodes or None, 0), decode=[])
     ways = {(settings.cpus, settings.tensor_parallel_size) for settings in (prefill, decode)}
     if len(ways) == 1 or decode.prefill_nodes == 0:

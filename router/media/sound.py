@@ -13,10 +13,9 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
+from kvrelay.internal.checkpoint.speech import SAMPLE_RATE
 from router.errors import InvalidMedia, MediaTooLarge
 from router.media.caps import Caps
-
-SAMPLE_RATE = 16_000
 
 _SOURCE_RATES = range(1_000, 768_001)  # from 1 Hz, each sample would become 16,000
 _MEMORY_BYTES = 512 << 20

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from kvrelay.internal.checkpoint.adapters import Adapter, open_adapters, refuse_adapters
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.checkpoint.limits import text_model
+from kvrelay.internal.checkpoint.speech import TRANSCRIBE, is_whisper, speech_spec
 from kvrelay.internal.checkpoint.task import Task, encoder_spec
 from kvrelay.internal.checkpoint.weight_files import sample_digest
 from kvrelay.internal.errors import SetupError
@@ -26,6 +27,7 @@ from router.model.pictures import (
     with_marks,
 )
 from router.model.sampling_defaults import sampling_defaults, suppressed_token_ids
+from router.model.speech.transcriber import Transcriber
 from router.model.template import ChatTemplate
 from router.model.tokenizer import Tokenizer
 from router.requests.chat import Chat
@@ -59,7 +61,8 @@ class Model:
     eos_token_ids: frozenset[int]
     suppressed_token_ids: frozenset[int]
     max_positions: int | None
-    encoder: Encoder | None  # None if it generates
+    encoder: Encoder | None  # if it embeds or scores
+    transcriber: Transcriber | None
     pictures: Preprocessing | None  # None if it takes none
     picture_refusal: str  # why not, if its family does
 
@@ -67,11 +70,12 @@ class Model:
     def load(cls, settings: RouterSettings) -> "Model":
         checkpoint = Checkpoint.of(settings, weights=False)
         spec = encoder_spec(checkpoint, settings.task)
+        speech = speech_spec(checkpoint) if is_whisper(checkpoint.config) else None
         fingerprint = Fingerprint(
             config=checkpoint.config_digest(),
             tokenizer=checkpoint.tokenizer_digest(),
             weight_sample="" if settings.load_format == "dummy" else sample_digest(checkpoint),
-            encoder=spec.fingerprint() if spec else "",
+            encoder=spec.fingerprint() if spec else TRANSCRIBE if speech else "",
         )
         tokenizer = Tokenizer.load(checkpoint)
         grammars = Grammars(checkpoint)
@@ -86,7 +90,7 @@ class Model:
         dialect = Dialect.detect(sources, tokenizer, *parsers)
         model = cls(
             names=settings.model_names,
-            adapters=_open_adapters(settings, generates=not spec),
+            adapters=_open_adapters(settings, generates=not (spec or speech)),
             root=settings.model_root or settings.model,
             fingerprint=fingerprint,
             tokenizer=tokenizer,
@@ -102,6 +106,7 @@ class Model:
             suppressed_token_ids=suppressed_token_ids(checkpoint, grammars.vocab_size),
             max_positions=spec.max_tokens if spec else text_model(checkpoint.config).context_limit,
             encoder=Encoder(spec, checkpoint, tokenizer, settings) if spec else None,
+            transcriber=Transcriber(speech, tokenizer) if speech else None,
             pictures=pictures,
             picture_refusal=picture_refusal,
         )
@@ -131,6 +136,8 @@ class Model:
 
     @property
     def task(self) -> Task:
+        if self.transcriber:
+            return "transcribe"
         return self.encoder.spec.task if self.encoder else "generate"
 
     def find_control_tokens(self) -> ControlTokens:

@@ -102,6 +102,9 @@ class Metrics:
         )
         for status in _STATUSES:  # a rate misses the event that creates a series
             self._requests.labels(model_name, status)
+        self.audio_seconds = router.family(
+            Counter, "kvrelay_audio_seconds", "The length of the recordings transcribed."
+        ).labels(model_name)
         self._add_vllm_metrics()
 
     def count_request(self, status: int) -> None:

@@ -36,6 +36,14 @@ class ForwardContext:
         """Returns the view [unit, head, 2, position, dim] that the layer's tables index."""
         return layer_view(self.kv, layer, self.shapes.get(layer))
 
+    def read_kv(self, layer: int, table: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns a sequence's keys and its values, each as float32 [1, head, position, dim]."""
+        unit = self.kv.shape[-2]
+        both = self.units(layer)[table[positions // unit], :, :, positions % unit].movedim(0, 2)
+        both = int8_rows.dequantize(both) if self.has_int8_kv else both.float()
+        keys, values = both[None].unbind(2)
+        return keys, values
+
     def sequences(self, layer: int = 0) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Yields each sequence's rows of the operands, their positions, and the layer's table."""
         tables = self.batch.tables[:, layer // self.kv.shape[1] :: self.batch.table_columns]

@@ -251,7 +251,6 @@ def attention(
     `both_ways` is positive in some of the batch's rows. A run of those in one sequence, such as a
     picture's, also attends to all of itself that lies ahead.
     """
-    unit = context.kv.shape[-2]
     out = torch.empty_like(queries)
     ahead = None if both_ways is None else _rows_ahead(context, both_ways)
     for rows, positions, table in context.sequences(layer):
@@ -259,9 +258,7 @@ def attention(
         end = int(newest[-1]) + 1
         reach = window or end
         past = torch.arange(max(0, int(positions[0]) + 1 - reach), end, device=out.device)
-        both = context.units(layer)[table[past // unit], :, :, past % unit].movedim(0, 2)
-        both = int8_rows.dequantize(both) if context.has_int8_kv else both.float()
-        keys, values = both[None].unbind(2)  # each [1, head, position, dim]
+        keys, values = context.read_kv(layer, table, past)
         heads = queries[rows].reshape(1, len(positions), -1, context.dim_of(layer)).transpose(1, 2)
         # An explicit mask, because is_causal is wrong after a cached prefix.
         seen = sees(positions[:, None], past, reach, chunked)
@@ -286,6 +283,19 @@ def _rows_ahead(context: ForwardContext, both_ways: Tensor) -> Tensor:
             if marked[row] and marked[row + 1]:
                 ahead[row] = ahead[row + 1] + 1
     return torch.tensor(ahead[context.rows.start : context.rows.stop], device=both_ways.device)
+
+
+def cross_attention(
+    context: ForwardContext, queries: Tensor, layer: int, scale: float, keys: int
+) -> Tensor:
+    """Each query attends to the layer's first `keys` positions, whatever its own position is."""
+    out = torch.empty_like(queries)
+    for rows, positions, table in context.sequences(layer):
+        heads = queries[rows].reshape(1, len(positions), -1, context.dim_of(layer)).transpose(1, 2)
+        both = context.read_kv(layer, table, torch.arange(keys))
+        mixed = functional.scaled_dot_product_attention(heads, *both, scale=scale, enable_gqa=True)
+        out[rows] = mixed[0].transpose(0, 1).flatten(1)
+    return out
 
 
 def sees(query: Tensor, key: Tensor, window: int, chunked: bool) -> Tensor:

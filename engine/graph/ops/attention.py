@@ -17,6 +17,11 @@ def attention_cost(instruction: Instruction) -> OpCost:
     return OpCost(pair_flops=4 * width, window=window)
 
 
+def _cross_attention_cost(instruction: Instruction) -> OpCost:
+    args = instruction.args
+    return OpCost(pair_flops=4 * args["queries"].width, window=args["keys"])
+
+
 def _sample_rope_angles(ops: Ops, heads: HeadShape) -> Value:
     return ops.rope_angles([0.8**i for i in range(heads.dim // 2)], magnitude=1.3)
 
@@ -42,6 +47,11 @@ def _sample_attention(
 def _sample_both_ways(ops: Ops, heads: HeadShape) -> Value:
     queries = ops.input(heads.group * heads.kv_width)
     return ops.attention(queries, 0, heads.dim**-0.5, window=24, both_ways=ops.input(1))
+
+
+def _sample_cross_attention(ops: Ops, heads: HeadShape) -> Value:
+    """The keys end within a page, after some queries' positions and before others'."""
+    return ops.cross_attention(ops.input(heads.group * heads.kv_width), 0, heads.dim**-0.5, 45)
 
 
 def _sample_store_kv(ops: Ops, heads: HeadShape) -> Value:
@@ -81,5 +91,13 @@ OPS: dict[str, OpSpec] = {
         cache=CacheAccess.READS,
         sharding=Sharding.HEADS,
         cost=attention_cost,
+    ),
+    "cross_attention": OpSpec(
+        arguments=("queries", "layer", "scale", "keys"),
+        samples={"cross_attention": _sample_cross_attention},
+        mixes_rows=True,
+        cpu_only=True,
+        cache=CacheAccess.READS,
+        cost=_cross_attention_cost,
     ),
 }

@@ -66,7 +66,7 @@ class OpSpec:
     options: tuple[str, ...] = ()  # more arguments, which an instruction has only if they are set
     mixes_rows: bool = False  # whether a row's result depends on other rows
     whole: tuple[str, ...] = ()  # arguments that have all of the batch's rows, whichever are run
-    cpu_only: bool = False  # only encoders call it, and no GPU runs those
+    cpu_only: bool = False  # only encoders and Whisper call it, and no GPU runs those
     cache: CacheAccess = CacheAccess.NONE
     sharding: Sharding = Sharding.REPLICATED
     cost: Callable[[Instruction], OpCost] = lambda instruction: OpCost()

@@ -1,4 +1,4 @@
-"""What a model is for: to generate text, to embed it, or to score it against a query.
+"""What a model is for: to generate text, to embed it, to score it, or to transcribe speech.
 
 config.json does not always say. Qwen3-Embedding has a language model's architecture, and only
 sentence-transformers' files show that its last token is to be pooled.
@@ -11,9 +11,11 @@ from typing import Any, Literal
 
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.checkpoint.limits import text_model
+from kvrelay.internal.checkpoint.speech import is_whisper
 from kvrelay.internal.errors import SetupError
 
-Task = Literal["generate", "embed", "score"]
+Task = Literal["generate", "embed", "score", "transcribe"]
+ENCODER_TASKS = ("embed", "score")  # which prefill nodes do alone
 Pooling = Literal["cls", "mean", "last"]
 # The settings of each of sentence-transformers' modules, by the name of its class.
 Modules = dict[str, dict[str, Any]]
@@ -55,6 +57,12 @@ class EncoderSpec:
 def task_of(checkpoint: Checkpoint, wanted: Task | Literal["auto"] = "auto") -> Task:
     """Returns what --task asks for, or with "auto" what the model's files show."""
     config = checkpoint.config
+    if is_whisper(config):
+        if wanted not in ("auto", "transcribe"):
+            raise SetupError(f"Whisper transcribes, and cannot {wanted}. Leave out --task.")
+        return "transcribe"
+    if wanted == "transcribe":
+        raise SetupError("Only a model whose model_type is whisper can transcribe.")
     if wanted == "generate" and config.get("model_type") in BIDIRECTIONAL:
         raise SetupError(f"A {config['model_type']} model cannot generate. Leave out --task.")
     if wanted != "auto":
@@ -70,9 +78,9 @@ def task_of(checkpoint: Checkpoint, wanted: Task | Literal["auto"] = "auto") -> 
 def encoder_spec(
     checkpoint: Checkpoint, wanted: Task | Literal["auto"] = "auto"
 ) -> EncoderSpec | None:
-    """Reads how the model embeds or scores. Returns None if it generates."""
+    """Reads how the model embeds or scores. Returns None if it does neither."""
     task = task_of(checkpoint, wanted)
-    if task == "generate":
+    if task == "generate" or task == "transcribe":
         return None
     modules = _read_modules(checkpoint)
     if unknown := [name for name in modules if name not in _MODULES]:

@@ -27,6 +27,7 @@ from kvrelay.v1.common_pb2 import Fingerprint, NodeIdentity
 from kvrelay.v1.decode_pb2 import DecodeRequest
 from kvrelay.v1.node_pb2 import NodeState, NodeStatus, WatchRequest
 from kvrelay.v1.prefill_pb2 import EncodeRequest, PrefillRequest
+from kvrelay.v1.speech_pb2 import PieceCall
 
 log = logging.getLogger(__name__)
 
@@ -152,18 +153,19 @@ class Node(node_pb2_grpc.NodeServicer):
                 async with asyncio.timeout(_CORES_POLL_SECONDS):  # wait_for can lose a cancellation
                     await changed.wait()
 
+    async def check_identity(self, context: Context, expected: NodeIdentity) -> None:
+        """Aborts a call that is meant for another node."""
+        own = self.identity
+        if (expected.boot_id, expected.fingerprint) != (own.boot_id, own.fingerprint):
+            await context.abort(
+                grpc.StatusCode.FAILED_PRECONDITION, "The node has restarted, or has another model."
+            )
+
     async def check_call(
         self, context: Context, request: Request, tokens: Sequence[int], positions: int
     ) -> None:
         """Aborts a call that is meant for another node, or that this one cannot take."""
-        expected = request.expected
-        if (expected.boot_id, expected.fingerprint) != (
-            self.identity.boot_id,
-            self.identity.fingerprint,
-        ):
-            await context.abort(
-                grpc.StatusCode.FAILED_PRECONDITION, "The node has restarted, or has another model."
-            )
+        await self.check_identity(context, request.expected)
         adapter = "" if isinstance(request, EncodeRequest) else request.adapter
         if adapter and adapter not in self._adapters:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "The node lacks that adapter.")
@@ -222,7 +224,7 @@ class Node(node_pb2_grpc.NodeServicer):
 
 
 @contextlib.contextmanager
-def traced(role: str, context: Context, request: Request) -> Iterator[Span]:
+def traced(role: str, context: Context, request: Request | PieceCall) -> Iterator[Span]:
     """Opens the span of a node's part in a request, and logs its coming and going."""
     parent = rpc.headers(context).get(traces.HEADER, "")
     fields = {"request_id": request.request_id}

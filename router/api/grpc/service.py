@@ -18,19 +18,28 @@ from kvrelay.internal.net import rpc
 from kvrelay.v1 import inference_pb2 as pb
 from router.answers.encoding import Encoding
 from router.answers.generation import Generation
+from router.answers.transcription import Transcription
 from router.api.grpc import encodings
 from router.api.grpc.messages import read_options, read_prompt, response, usage
+from router.api.grpc.transcripts import (
+    read_message,
+    read_parts,
+    read_transcribe_options,
+    write_transcript,
+)
 from router.api.grpc.wire import parse
 from router.api.progress import stream_items
 from router.deployment import Deployment
 from router.errors import ApiError, drop_tracebacks
 from router.media.pictures import PictureReader
+from router.media.sound import Recording
 from router.model.preparation import with_pictures
 from router.model.served_model import Model
 from router.requests.admission import PIECE_BYTES, Ticket
 from router.requests.encoding import EncodeOptions
 from router.requests.options import Options
 from router.requests.request import Arrival, Prompt
+from router.requests.transcription import TranscribeOptions
 from router.service import Service
 from router.telemetry.report import as_api_error, report_refusal
 
@@ -44,7 +53,7 @@ class _Call:
     """One admitted call."""
 
     def __init__(self, service: Service, ticket: Ticket, raw: bytes, context: Context) -> None:
-        self.accepted: Generation | Encoding | None = None  # which reports the request's end
+        self.accepted: Generation | Encoding | Transcription | None = None  # it reports the end
         self._service = service
         self._ticket = ticket
         self._raw = raw
@@ -90,6 +99,25 @@ class _Call:
         await self._context.send_initial_metadata(tuple(self.accepted.headers.items()))
         await self._write_whole(reply)
 
+    async def transcribe(self) -> None:
+        async with self._ticket.evictable():
+            request = read_message(self._raw)
+            options = read_transcribe_options(request)
+            transcription = await self._accept_recording(options, Recording(request.audio))
+            segments = [segment async for segment in transcription.segments()]
+        await self._context.send_initial_metadata(tuple(transcription.headers.items()))
+        await self._write_whole(write_transcript(transcription, segments, last=True))
+
+    async def transcribe_stream(self) -> None:
+        async with self._ticket.evictable():
+            upload = await read_parts(self._ticket, self._context)
+            transcription = await self._accept_recording(*upload)
+            await self._context.send_initial_metadata(tuple(transcription.headers.items()))
+            async with aclosing(transcription.segments()) as segments:
+                async for segment in segments:
+                    await self._write(write_transcript(transcription, [segment], last=False))
+        await self._write_whole(write_transcript(transcription, [], last=True))
+
     async def compute(self, write: Callable[..., bytes]) -> None:
         async with self._ticket.evictable():
             deployment = await self._deployment(None)
@@ -104,6 +132,14 @@ class _Call:
         deployment = await self._deployment("generate")
         read = partial(_read, request_type, self._raw)
         self.accepted = await deployment.accept(self._ticket, len(self._raw), read)
+        return self.accepted
+
+    async def _accept_recording(
+        self, options: TranscribeOptions, recording: Recording
+    ) -> Transcription:
+        catalogue = self._service.catalogue
+        deployment = await catalogue.acquire(self._ticket, options.model, "transcribe")
+        self.accepted = deployment.accept_recording(self._ticket, options, recording)
         return self.accepted
 
     async def _write_whole(self, reply: bytes) -> None:
@@ -136,6 +172,7 @@ class InferenceService:
             "ChatWhole": lambda call: call.whole(pb.ChatRequest),
             "Embed": lambda call: call.encode("embed", encodings.read_embed),
             "Rerank": lambda call: call.encode("score", encodings.read_rerank),
+            "Transcribe": _Call.transcribe,
             "Tokenize": lambda call: call.compute(_tokenize),
             "Detokenize": lambda call: call.compute(_detokenize),
         }
@@ -144,6 +181,7 @@ class InferenceService:
             name: grpc.unary_stream_rpc_method_handler(partial(self._serve, answer))
             for name, answer in calls.items()
         }
+        handlers["TranscribeStream"] = grpc.stream_stream_rpc_method_handler(self._serve_parts)
         handlers["ListModels"] = grpc.unary_unary_rpc_method_handler(self._list_models)
         generic = grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)
         server.add_generic_rpc_handlers([generic])
@@ -156,6 +194,9 @@ class InferenceService:
             for name, each in self._service.catalogue.by_name().items()
         ]
         return pb.ListModelsResponse(models=models).SerializeToString()
+
+    async def _serve_parts(self, parts: object, context: Context) -> None:
+        await self._serve(_Call.transcribe_stream, b"", context)  # it reads them itself
 
     async def _serve(
         self, answer: Callable[[_Call], Awaitable[None]], raw: bytes, context: Context

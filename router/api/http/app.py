@@ -10,6 +10,7 @@ from starlette.middleware.cors import CORSMiddleware
 import kvrelay
 from kvrelay.internal.telemetry.metrics import metrics_response
 from router.api.http import openapi
+from router.api.http.audio.routes import FORMS, audio_routes
 from router.api.http.mesh_json import mesh_json
 from router.api.http.missing_routes import explain_missing
 from router.api.http.text_routes import BODIES, text_routes
@@ -33,7 +34,7 @@ _EXPOSED_HEADERS = [
 
 def create_app(service: Service, allowed_origins: Sequence[str]) -> FastAPI:
     app = FastAPI(title="kvrelay", version=kvrelay.__version__, redoc_url=None)
-    app.openapi = cache(partial(openapi.describe, app, BODIES))  # type: ignore[method-assign]
+    app.openapi = cache(partial(openapi.describe, app, BODIES, FORMS))  # type: ignore[method-assign]
     app.add_middleware(Guard, service)
     if allowed_origins:  # outside the guard, since a browser's preflight has no key
         app.add_middleware(
@@ -44,6 +45,7 @@ def create_app(service: Service, allowed_origins: Sequence[str]) -> FastAPI:
             expose_headers=_EXPOSED_HEADERS,
         )
     app.include_router(text_routes(service))
+    app.include_router(audio_routes(service))
     app.include_router(_status_routes(service))
 
     @app.exception_handler(ApiError)
@@ -55,7 +57,7 @@ def create_app(service: Service, allowed_origins: Sequence[str]) -> FastAPI:
         path = request.scope["path"]
         message = f"{error.detail}: {request.method} {path}"
         if error.status_code == 404:
-            message += f". {explain_missing(path, [*BODIES, '/v1/models'])}"
+            message += f". {explain_missing(path, [*BODIES, *FORMS, '/v1/models'])}"
         refusal = InvalidRequest(message)
         refusal.http_status = error.status_code
         return ErrorReply(refusal, error.headers)

@@ -8,7 +8,9 @@ _UNSERVED = {
     "embed|embedding|pooling": "Embeddings are at /v1/embeddings.",
     "reranking|ranking": "Reranking is at /v1/rerank.",
     "classify|moderations": "This mesh does not classify. It scores pairs, at /rerank and /score.",
-    "audio|images|videos|realtime": "This mesh takes only text, and no audio or images.",
+    "audio|images|videos|realtime": (
+        "This mesh makes no sound or images. It transcribes files, at /v1/audio/transcriptions."
+    ),
     "files|uploads|batches|messages/batches|vector_stores|fine_tuning": (
         "This mesh stores no files or jobs. Send each request on its own."
     ),

@@ -10,9 +10,12 @@ from router.requests.schema import Json, Schema
 
 _REFUSAL = {"description": "The request is refused, and the body's `error` says why."}
 
+Bodies = Mapping[str, Sequence[type[Schema]]]  # the kinds of body that each path takes
 
-def describe(app: FastAPI, bodies: Mapping[str, Sequence[type[Schema]]]) -> Json:
-    """Returns the app's description. `bodies` has the kinds of body that each path takes."""
+
+def describe(app: FastAPI, json_bodies: Bodies, forms: Bodies) -> Json:
+    """Returns the app's description."""
+    bodies = {**json_bodies, **forms}
     description = get_openapi(title=app.title, version=app.version, routes=app.routes)
     references, definitions = models_json_schema(
         [(body, "validation") for kinds in bodies.values() for body in kinds],
@@ -27,6 +30,7 @@ def describe(app: FastAPI, bodies: Mapping[str, Sequence[type[Schema]]]) -> Json
         schemas = [references[body, "validation"] for body in kinds]
         content = {"schema": schemas[0] if len(schemas) == 1 else {"anyOf": schemas}}
         operation = description["paths"][path]["post"]
-        operation["requestBody"] = {"required": True, "content": {"application/json": content}}
+        content_type = "multipart/form-data" if path in forms else "application/json"
+        operation["requestBody"] = {"required": True, "content": {content_type: content}}
         operation["responses"]["4XX"] = _REFUSAL
     return description

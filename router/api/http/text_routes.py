@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 from kvrelay.internal.checkpoint.task import Task
 from router.answers.encoding import Encoding
 from router.answers.generation import Generation
+from router.answers.transcription import Transcription
 from router.api.http import encodings, tokens
 from router.api.http.base.bodies import Body
 from router.api.http.base.format import ReplyFormat
@@ -24,7 +25,7 @@ from router.api.http.transport.connection import Connection
 from router.api.http.transport.error_reply import ErrorReply
 from router.api.http.transport.replies import send_stream, send_whole
 from router.deployment import Deployment
-from router.errors import drop_tracebacks
+from router.errors import ApiError, drop_tracebacks
 from router.requests.encoding import EmbedOptions, EncodeOptions, RerankOptions, ScoreOptions
 from router.requests.json_body import read_model_name
 from router.requests.request import Prompt
@@ -43,8 +44,8 @@ class Exchange(Response):
         super().__init__()
         self.service = service
         self.raw = b""
-        self.accepted: Generation | Encoding | None = None  # which reports the request's end
-        self.format: ReplyFormat[Any] | None = None  # of an accepted generation
+        self.accepted: Generation | Encoding | Transcription | None = None  # it reports the end
+        self.error_event: Callable[[ApiError], str] | None = None  # if the reply is a stream
         self._handler = handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -53,13 +54,16 @@ class Exchange(Response):
         self._asgi = (scope, receive, send)
         try:
             async with self.ticket.evictable():
-                self.raw = await self.connection.read_body(self.service.admission.max_body_bytes)
+                await self.read_body()
         except ClientDisconnect:
             return
         except Exception as error:
             await self._fail(error)
             return
         await self.connection.until_disconnect(self._answer())
+
+    async def read_body(self) -> None:
+        self.raw = await self.connection.read_body(self.service.admission.max_body_bytes)
 
     async def deployment(self, task: Task | None) -> Deployment:
         """Returns the deployment that the body names, once it is loaded."""
@@ -87,8 +91,8 @@ class Exchange(Response):
         if not self.connection.has_started:
             headers = self.accepted.headers if self.accepted else arrival.headers
             await ErrorReply(error, headers)(*self._asgi)
-        elif self.format and self.format.body.stream and not self.connection.open_writes:
-            await self.connection.write(self.format.error_event(error).encode(), last=True)
+        elif self.error_event and not self.connection.open_writes:
+            await self.connection.write(self.error_event(error).encode(), last=True)
         else:
             self.connection.abort()
 
@@ -109,10 +113,11 @@ async def _generate(
     generation = await deployment.accept(
         exchange.ticket, size, partial(_read, body_type, exchange.take_body())
     )
-    exchange.format = format_type(deployment.model, generation, generation.options)
+    format = format_type(deployment.model, generation, generation.options)
     exchange.accepted = generation
-    send = send_stream if exchange.format.body.stream else send_whole
-    await send(exchange.connection, exchange.format, deployment.workers.replies)
+    exchange.error_event = format.error_event if format.body.stream else None
+    send = send_stream if format.body.stream else send_whole
+    await send(exchange.connection, format, deployment.workers.replies)
 
 
 async def _encode(task: Task, body_type: type[EncodeOptions], exchange: Exchange) -> None:

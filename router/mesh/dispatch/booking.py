@@ -1,12 +1,14 @@
 """One call's claim on the nodes of its route."""
 
 import time
-from typing import Self
+from typing import Self, TypeVar
 
-from router.mesh.nodes.call import Call
+from router.mesh.nodes.call import Call, UnaryCall
 from router.mesh.nodes.node import Node
 from router.mesh.routing.candidate import Demand
 from router.mesh.routing.estimate import Route
+
+R = TypeVar("R")
 
 
 class Booking:
@@ -45,3 +47,15 @@ class Booking:
     def _release(self, node: Node) -> None:
         node.ledger.release(self._call_id)
         node.calls.discard(self._call)
+
+
+async def booked_response(node: Node, call: UnaryCall[R], call_id: str, demand: Demand) -> R:
+    """Awaits a call that needs one node alone, and books it there in the same way meanwhile."""
+    node.ledger.book_encode(call_id, demand, time.monotonic())
+    node.calls.add(call)
+    try:
+        return await call.response(node.role)
+    finally:
+        call.cancel()
+        node.calls.discard(call)
+        node.ledger.release(call_id)

@@ -6,7 +6,6 @@ short, and a failure costs one part.
 """
 
 import asyncio
-import time
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from numpy.typing import NDArray
 from opentelemetry.trace import Span
 
 from kvrelay.v1.prefill_pb2 import EncodeRequest, EncodeResponse
+from router.mesh.dispatch.booking import booked_response
 from router.mesh.dispatch.failures import Failures
 from router.mesh.dispatch.retry_loop import Attempt, run_with_retries
 from router.mesh.dispatch.route_finder import RouteFinder
@@ -135,7 +135,7 @@ class _PartJob:
         # Only the first part may be refused, or a request would fill a short queue for itself.
         if self._part.inputs.start or self._dispatch.addresses:
             failures.count_as_accepted()
-        node = self._dispatch.routes.find_encoder(self.demand, failures)
+        node = self._dispatch.routes.find_node(self.role, self.demand, failures)
         return Attempt(node, [], partial(self._call, node)) if node else None
 
     def check_worth_waiting(self, failures: Failures) -> None:
@@ -157,15 +157,7 @@ class _PartJob:
             tenant=dispatch.arrival.tenant,
             remaining_tokens=dispatch.remaining_tokens,
         )
-        call = node.encode(request, span)
-        node.ledger.book_encode(call_id, self.demand, time.monotonic())
-        node.calls.add(call)
-        try:
-            response = await call.response()
-        finally:
-            call.cancel()
-            node.calls.discard(call)
-            node.ledger.release(call_id)
+        response = await booked_response(node, node.encode(request, span), call_id, self.demand)
         if not dispatch.addresses:
             dispatch.queue_seconds = request.age_seconds + response.waited_seconds
         dispatch.addresses.append(node.address)

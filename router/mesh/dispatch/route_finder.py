@@ -19,6 +19,8 @@ class RouteFinder:
     def __init__(self, registry: Registry, rules: Rules) -> None:
         self.registry = registry
         self.rules = rules
+        # Apart, or calls that alternate between the roles would never reach half of the nodes.
+        self._turns = {"prefill": itertools.count(), "decode": itertools.count()}
 
     def find(
         self, demand: Demand, failures: Failures, *, local_only: bool, leader: Route | None
@@ -62,12 +64,12 @@ class RouteFinder:
                 return route
         return None
 
-    def find_encoder(self, demand: Demand, failures: Failures) -> Candidate | None:
-        """Returns the best prefill node for an Encode call, or None if none can take it now."""
-        prefills = self.registry.candidates("prefill")
-        turn = next(self.registry.turns)
-        failures.forgive_recovered(prefills)
-        for nodes in failures.nodes_to_try(prefills):
+    def find_node(self, role: Role, demand: Demand, failures: Failures) -> Candidate | None:
+        """Returns the best node for a call that needs no other, or None if none can take it now."""
+        ready = self.registry.candidates(role)
+        turn = next(self._turns[role])
+        failures.forgive_recovered(ready)
+        for nodes in failures.nodes_to_try(ready):
             if node := choose_encoder(demand, nodes, self.rules, time.monotonic(), turn):
                 return node
         return None

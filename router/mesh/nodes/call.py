@@ -3,15 +3,17 @@
 import asyncio
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
+from typing import Any, Generic, TypeVar
 
 import grpc
 
 from kvrelay.v1.decode_pb2 import DecodeRequest, DecodeResponse, Interruption, Tokens
-from kvrelay.v1.prefill_pb2 import EncodeRequest, EncodeResponse
 from router.errors import InvalidRequest
 
-# How a prefill node refuses an Encode call that another node may take.
-_ENCODE_CAUSES = {
+R = TypeVar("R")
+
+# How a node refuses a call with one reply, which another node may take.
+_UNARY_CAUSES = {
     grpc.StatusCode.RESOURCE_EXHAUSTED: Interruption.CAUSE_FULL,
     grpc.StatusCode.ABORTED: Interruption.CAUSE_DRAINING,
 }
@@ -80,9 +82,9 @@ class GenerateCall(Call):
         raise Interrupted.by_failure("the stream ended early")
 
 
-class EncodeCall(Call):
-    _rpc: "grpc.aio.UnaryUnaryCall[EncodeRequest, EncodeResponse]"
+class UnaryCall(Call, Generic[R]):
+    _rpc: "grpc.aio.UnaryUnaryCall[Any, R]"
 
-    async def response(self) -> EncodeResponse:
-        with self._reading("prefill", _ENCODE_CAUSES):
+    async def response(self, role: str) -> R:
+        with self._reading(role, _UNARY_CAUSES):
             return await self._rpc

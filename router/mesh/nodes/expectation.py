@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from kvrelay.internal.checkpoint.task import ENCODER_TASKS
 from kvrelay.internal.net.rpc import PROTOCOL_VERSION
 from kvrelay.v1 import node_pb2
 from kvrelay.v1.common_pb2 import Fingerprint
@@ -18,7 +19,7 @@ class Expectation:
         self.source = source  # MODEL, with its revision
         self._own = own
         # The nodes that the router calls. A model that embeds or scores has no decode node.
-        self.serving_role: Role = "prefill" if own.encoder else "decode"
+        self.serving_role: Role = "prefill" if own.encoder.startswith(ENCODER_TASKS) else "decode"
         # A router reads a sample of the weights at most, so the first such node sets this.
         self.weights = ""
         self._weights_from = ""

@@ -19,11 +19,18 @@ from kvrelay.v1.decode_pb2 import DecodeRequest, Interruption
 from kvrelay.v1.decode_pb2_grpc import DecodeStub
 from kvrelay.v1.node_pb2 import NodeStatus
 from kvrelay.v1.node_pb2_grpc import NodeStub
-from kvrelay.v1.prefill_pb2 import EncodeRequest, TimeLinkRequest
+from kvrelay.v1.prefill_pb2 import EncodeRequest, EncodeResponse, TimeLinkRequest
 from kvrelay.v1.prefill_pb2_grpc import PrefillStub
+from kvrelay.v1.speech_pb2 import (
+    DecodePieceRequest,
+    DecodePieceResponse,
+    EncodePieceRequest,
+    EncodePieceResponse,
+)
+from kvrelay.v1.speech_pb2_grpc import SpeechDecoderStub, SpeechEncoderStub
 from router.errors import ShuttingDown
 from router.mesh.nodes import discovery
-from router.mesh.nodes.call import Call, EncodeCall, GenerateCall, Hung
+from router.mesh.nodes.call import Call, GenerateCall, Hung, UnaryCall
 from router.mesh.nodes.expectation import Role
 from router.mesh.nodes.ledger import Ledger
 from router.mesh.nodes.recent import RecentRequests
@@ -99,9 +106,21 @@ class Node:
         metadata = self._metadata + traces.metadata(span)
         return GenerateCall(self._decode.Generate(request, metadata=metadata))
 
-    def encode(self, request: EncodeRequest, span: Span) -> EncodeCall:
+    def encode(self, request: EncodeRequest, span: Span) -> UnaryCall[EncodeResponse]:
         metadata = self._metadata + traces.metadata(span)
-        return EncodeCall(self._prefill.Encode(request, metadata=metadata))
+        return UnaryCall(self._prefill.Encode(request, metadata=metadata))
+
+    def encode_piece(
+        self, request: EncodePieceRequest, span: Span
+    ) -> UnaryCall[EncodePieceResponse]:
+        metadata = self._metadata + traces.metadata(span)
+        return UnaryCall(SpeechEncoderStub(self._channel).EncodePiece(request, metadata=metadata))
+
+    def decode_piece(
+        self, request: DecodePieceRequest, span: Span
+    ) -> UnaryCall[DecodePieceResponse]:
+        metadata = self._metadata + traces.metadata(span)
+        return UnaryCall(SpeechDecoderStub(self._channel).DecodePiece(request, metadata=metadata))
 
     async def time_link_from(self, peer_address: str) -> None:
         """Has this prefill node time its link from another. Its status then has the result."""

@@ -229,12 +229,14 @@ async def test_a_long_prefill_gets_headers_and_comments(rig, node, monkeypatch):
 async def test_other_requests_are_served_while_one_is_tokenised(rig, node, monkeypatch):
     entered, released = threading.Event(), threading.Event()
 
-    def slow_encode(*_):
+    encode = Model.encode_with_pictures
+
+    def slow_encode(*arguments):
         entered.set()
         assert released.wait(5)
-        return [5]
+        return encode(*arguments)
 
-    monkeypatch.setattr(Model, "encode", slow_encode)
+    monkeypatch.setattr(Model, "encode_with_pictures", slow_encode)
     slow = asyncio.create_task(rig.complete())
     await until(entered.is_set)
     assert (await rig.http.get("/live")).status_code == 200

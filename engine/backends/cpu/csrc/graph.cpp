@@ -271,9 +271,22 @@ void Graph::attention(Value out, Value queries, long layer, float scale, long wi
         const KvCache kv = c.kv.as(shape);
         const KernelContext own = on_layer(c, kv);
         if (!own.heads.size()) return;
-        kernels_.attention(own, w[out], w[queries], layer, scale, window, chunked, data_of(sinks),
+        const Reach reach{window ? std::min<long>(window, INT32_MAX) : INT32_MAX, chunked};
+        kernels_.attention(own, w[out], w[queries], layer, scale, reach, data_of(sinks),
                            both_ways ? w.every_row(*both_ways) : Rows{});
       });
+}
+
+void Graph::cross_attention(Value out, Value queries, long layer, float scale, long keys) {
+  query_heads_ = std::max(query_heads_, queries.width / head_dim_);
+  cross_keys_ = std::max(cross_keys_, keys);
+  const bool fit = out.width == queries.width && out.width % (kv_heads_ * head_dim_) == 0 &&
+                   !sampled(out) && layer >= 0 && layer < layers_ && !shapes_.contains(layer) &&
+                   keys > 0 && keys < INT32_MAX;
+  add({out, queries}, fit, [=, this](const KernelContext& c, const Workspace& w) {
+    const Reach reach{.size = INT32_MAX, .chunked = false, .fixed_end = keys};
+    if (c.heads.size()) kernels_.attention(c, w[out], w[queries], layer, scale, reach, nullptr, {});
+  });
 }
 
 void Graph::sigmoid_mul(Value out, Value gate, Value x) {

@@ -70,6 +70,7 @@ class Graph {
   void store_kv(Value keys, Value values, long layer);
   void attention(Value out, Value queries, long layer, float scale, long window, bool chunked,
                  std::optional<Vector> sinks, std::optional<Value> both_ways);
+  void cross_attention(Value out, Value queries, long layer, float scale, long keys);
   void sigmoid_mul(Value out, Value gate, Value x);
   void gather_columns(Value out, Value x, long run, std::vector<long> order);
   void causal_conv(Value out, Value x, Vector weight, std::optional<Vector> bias, long state);
@@ -113,6 +114,7 @@ class Graph {
   std::vector<Op> ops_;
   std::vector<MixtureShape> mixtures_;
   long vocabulary_ = 0, widest_input_ = 0, query_heads_ = 0;
+  long cross_keys_ = 0;  // positions that every sequence's table must cover
 };
 
 }  // namespace kvrelay

@@ -42,8 +42,8 @@ struct Kernels {
   void (*rope)(const KernelContext&, Rows out, Rows x, Rows angles, bool interleaved, long dim);
   void (*store_kv)(const KernelContext&, Rows keys, Rows values, long layer);
   // `both_ways` has all of the batch's rows, or null for its data.
-  void (*attention)(const KernelContext&, Rows out, Rows queries, long layer, float scale,
-                    long window, bool chunked, const float* sinks, Rows both_ways);
+  void (*attention)(const KernelContext&, Rows out, Rows queries, long layer, float scale, Reach,
+                    const float* sinks, Rows both_ways);
   void (*sigmoid_mul)(const KernelContext&, Rows out, Rows gate, Rows x);
   void (*gather_columns)(const KernelContext&, Rows out, Rows x, std::span<const long> order);
   void (*causal_conv)(const KernelContext&, Rows out, Rows x, Vector weight, const float* bias,

@@ -230,6 +230,8 @@ void bind_graph(nb::module_& m) {
       .def("store_kv", &Graph::store_kv, "keys"_a, "values"_a, "layer"_a)
       .def("attention", &Graph::attention, "out"_a, "queries"_a, "layer"_a, "scale"_a, "window"_a,
            "chunked"_a = false, "sinks"_a = nb::none(), "both_ways"_a = nb::none())
+      .def("cross_attention", &Graph::cross_attention, "out"_a, "queries"_a, "layer"_a, "scale"_a,
+           "keys"_a)
       .def("sigmoid_mul", &Graph::sigmoid_mul, "out"_a, "gate"_a, "x"_a)
       .def("gather_columns", &Graph::gather_columns, "out"_a, "x"_a, "run"_a, "order"_a)
       .def("causal_conv", &Graph::causal_conv, "out"_a, "x"_a, "weight"_a, "bias"_a.none(),

@@ -154,6 +154,8 @@ struct SigmoidRouting {
 struct Reach {
   long size;
   bool chunked;
+  long fixed_end = 0;  // if set, it sees up to this position and not to its own
+  long end(long position) const { return fixed_end ? fixed_end : position + 1; }
   long oldest(long position) const {
     return chunked ? position / size * size : std::max(0L, position + 1 - size);
   }

@@ -79,7 +79,8 @@ void Workspace::load(const Batch& batch, const KvCache& kv) {
   for (long s = 0; s < batch.sequences; s++) {
     require(batch.starts[s] < batch.starts[s + 1] && batch.firsts[s] >= 0, "a sequence is empty");
     if (!is_cached) continue;
-    const long blocks = ceil_div(batch.position(s, batch.starts[s + 1]), kv.unit_positions);
+    const long end = std::max(batch.position(s, batch.starts[s + 1]), graph_.cross_keys_);
+    const long blocks = ceil_div(end, kv.unit_positions);
     const long units = blocks * batch.table_columns;
     require(units <= batch.table_width && all_below(batch.table(s), units, kv.units),
             "a sequence lies outside the KV cache");

@@ -80,6 +80,18 @@ PAIRS: NeutralValues = _ENCODINGS | {
     "rank_fields": [["text"], []],
     "raw_scores": [False],
 }
+# A form's values are text.
+AUDIO: NeutralValues = {
+    "chunking_strategy": ["auto"],
+    "include": [],
+    "keywords": [],
+    "known_speaker_names": [],
+    "known_speaker_references": [],
+    "languages": [],
+    "timestamp_granularities": ["segment"],
+    "to_language": [],
+    "use_beam_search": ["false", "False"],
+}
 
 
 def refuse_unsupported(fields: dict[str, Any], unsupported: NeutralValues) -> None:

@@ -64,7 +64,10 @@ class Connection:
             working.cancel()
 
     async def send_json(self, content: bytes, headers: Mapping[str, str]) -> None:
-        own = {"content-type": "application/json", "content-length": str(len(content))}
+        await self.send(content, "application/json", headers)
+
+    async def send(self, content: bytes, content_type: str, headers: Mapping[str, str]) -> None:
+        own = {"content-type": content_type, "content-length": str(len(content))}
         await self.start({**headers, **own})
         await self.write(content, last=True)
 

@@ -1,7 +1,8 @@
 """Sends an answer over HTTP, whole or as server-sent events."""
 
 import asyncio
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager
 from functools import partial
 from typing import Any
 
@@ -35,13 +36,35 @@ async def send_whole(connection: Connection, format: ReplyFormat[Any], lane: Lan
 
 
 async def send_stream(connection: Connection, format: ReplyFormat[Any], lane: Lane) -> None:
-    """Streams the answer. Headers wait for the first token, so an early failure has a status."""
     generation = format.generation
+    async with (
+        event_stream(connection, lambda: generation.headers) as write,
+        aclosing(stream_items(generation)) as items,
+    ):
+        async for item in items:
+            if isinstance(item, PromptProgress):
+                events = format.progress_events(_progress_fields(item))
+            elif item.echo:  # a long prompt's logprobs take long to write
+                events = await lane.run(connection.ticket.key, partial(format.events, item))
+            else:
+                events = format.events(item)
+            await write(events)
+    await connection.write(format.last_events().encode(), last=True)
 
-    async def write(text: str, *, last: bool = False) -> None:
+
+@asynccontextmanager
+async def event_stream(
+    connection: Connection, headers: Callable[[], dict[str, str]]
+) -> AsyncIterator[Callable[[str], Awaitable[None]]]:
+    """Yields a function that sends events. The caller ends the reply after the block.
+
+    Headers wait for the first event, so an early failure has a status.
+    """
+
+    async def write(text: str) -> None:
         if not connection.has_started:
-            await connection.start(_STREAM_HEADERS | generation.headers)
-        await connection.write(text.encode(), last=last)
+            await connection.start(_STREAM_HEADERS | headers())
+        await connection.write(text.encode())
 
     async def send_heartbeats() -> None:
         """Clients and proxies give up on a silent connection, and a prefill can take minutes."""
@@ -52,18 +75,9 @@ async def send_stream(connection: Connection, format: ReplyFormat[Any], lane: La
 
     heartbeat = asyncio.create_task(send_heartbeats())
     try:
-        async with aclosing(stream_items(generation)) as items:
-            async for item in items:
-                if isinstance(item, PromptProgress):
-                    events = format.progress_events(_progress_fields(item))
-                elif item.echo:  # a long prompt's logprobs take long to write
-                    events = await lane.run(connection.ticket.key, partial(format.events, item))
-                else:
-                    events = format.events(item)
-                await write(events)
+        yield write
     finally:
         heartbeat.cancel()
-    await write(format.last_events(), last=True)
 
 
 def _progress_fields(progress: PromptProgress) -> Json:

@@ -7,8 +7,7 @@
 namespace kvrelay::KVRELAY_BUILD {
 
 inline void attention(const KernelContext& context, Rows out, Rows queries, long layer, float scale,
-                      long window, bool chunked, const float* sinks, Rows both_ways) {
-  const Reach reach{window ? std::min<long>(window, INT32_MAX) : INT32_MAX, chunked};
+                      Reach reach, const float* sinks, Rows both_ways) {
   const Batch& batch = context.batch;
   const long end = context.first_row + queries.count;
   auto is_short = [&](long s) {
@@ -33,6 +32,8 @@ inline void attention(const KernelContext& context, Rows out, Rows queries, long
                           .scale = scale,
                           .reach = reach,
                           .sinks = sinks,
+                          .ahead = reach.fixed_end,
+                          .end = reach.fixed_end ? reach.fixed_end : INT32_MAX,
                           .both_ways = both_ways.data ? both_ways.part(rest) : Rows{}};
         prefill_attention<T>(context, batch.layer_table(sequence, layer, context.kv), own);
       }

@@ -91,7 +91,7 @@ class DecodeAttention {
 
   Range seen_by(long sequence, long row) const {
     const long position = batch_.position(sequence, row);
-    return {reach_.oldest(position), position + 1};
+    return {reach_.oldest(position), reach_.end(position)};
   }
   // One split is kept in hand, since a window does not start at a multiple of the span.
   long span_of(long sequence, long row) const {

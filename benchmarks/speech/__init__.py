@@ -1,0 +1,1 @@
+"""Whisper, beside faster-whisper and transformers."""
