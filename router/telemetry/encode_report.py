@@ -21,6 +21,7 @@ class EncodeReport(RequestReport):
             metrics.running.inc()
             metrics.queue_time.observe(min(self._dispatch.queue_seconds, self._ttft))
         metrics.prompt_tokens.inc(tokens)
+        metrics.activity.add_prompt_tokens(tokens)
         if not self._dispatch.remaining_tokens:
             self._outcome = "stop"
 

@@ -18,6 +18,7 @@ from router.mesh.nodes.expectation import Role
 from router.mesh.nodes.node import State
 from router.mesh.nodes.pool import NodePool
 from router.mesh.nodes.registry import Registry
+from router.telemetry.activity import Activity
 
 M = TypeVar("M", Counter, Gauge, Histogram)
 
@@ -97,6 +98,7 @@ class Metrics:
     def __init__(self, model_name: str, router: RouterMetrics) -> None:
         self.model_name = model_name
         self.router = router
+        self.activity = Activity()
         self._requests = router.family(
             Counter, "kvrelay_model_requests", "A model's requests, by how they ended.", "status"
         )

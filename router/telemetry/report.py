@@ -122,6 +122,7 @@ class Report(RequestReport):
         """
         metrics = self._metrics
         now = self._arrival.age_seconds
+        metrics.activity.add_output_tokens(count, now - self._latency if self._ttft else None)
         if self._ttft:
             for _ in range(count):  # tokens that travel together share their gap
                 metrics.inter_token_latency.observe((now - self._latency) / count)
@@ -148,6 +149,8 @@ class Report(RequestReport):
         metrics.ttft.observe(self._ttft)
         metrics.queue_time.observe(queue_seconds)
         metrics.prefill_time.observe(self._ttft - queue_seconds)
+        metrics.activity.add_prompt_tokens(self._prompt_tokens)
+        metrics.activity.add_first_token(first, self._ttft)
         metrics.router.predicted_ttft.observe(first.predicted_seconds)
         error = abs(first.predicted_seconds - self._ttft) / self._ttft
         metrics.router.prediction_error.observe(error)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cache, partial
 
 from fastapi import APIRouter, FastAPI, Request, Response
+from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
@@ -13,6 +14,7 @@ from router.api.http import openapi
 from router.api.http.audio.routes import FORMS, audio_routes
 from router.api.http.mesh_json import mesh_json
 from router.api.http.missing_routes import explain_missing
+from router.api.http.page.routes import page_routes
 from router.api.http.text_routes import BODIES, text_routes
 from router.api.http.transport.error_reply import ErrorReply
 from router.api.http.transport.guard import Guard
@@ -33,7 +35,7 @@ _EXPOSED_HEADERS = [
 
 
 def create_app(service: Service, allowed_origins: Sequence[str]) -> FastAPI:
-    app = FastAPI(title="kvrelay", version=kvrelay.__version__, redoc_url=None)
+    app = FastAPI(title="kvrelay", version=kvrelay.__version__, docs_url=None, redoc_url=None)
     app.openapi = cache(partial(openapi.describe, app, BODIES, FORMS))  # type: ignore[method-assign]
     app.add_middleware(Guard, service)
     if allowed_origins:  # outside the guard, since a browser's preflight has no key
@@ -47,6 +49,7 @@ def create_app(service: Service, allowed_origins: Sequence[str]) -> FastAPI:
     app.include_router(text_routes(service))
     app.include_router(audio_routes(service))
     app.include_router(_status_routes(service))
+    app.include_router(page_routes())
 
     @app.exception_handler(ApiError)
     async def refuse(request: Request, error: ApiError) -> Response:
@@ -104,8 +107,10 @@ def _status_routes(service: Service) -> APIRouter:
         return {"version": kvrelay.__version__}
 
     @routes.get("/mesh")
-    async def mesh() -> Json:
-        return mesh_json(service.pool, service.catalogue)
+    async def mesh() -> Response:
+        # An open page asks every second, and FastAPI's own encoder can take several times as long.
+        content = to_json(mesh_json(service.pool, service.catalogue), inf_nan_mode="null")
+        return Response(content, media_type="application/json")
 
     @routes.get("/metrics")
     async def metrics() -> Response:

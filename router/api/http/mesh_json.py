@@ -16,10 +16,11 @@ def mesh_json(pool: NodePool, catalogue: Catalogue) -> Json:
     nodes = [
         {"model": names.get(node) or node.model or None}
         | _entry(node.ledger, node.role, node.state, node.reason, node.recent.means())
+        | {"routes": node.routes.describe()}
         for node in pool
     ]
     nodes += [
-        {"model": None} | _entry(Ledger(name), role, "down", reason)
+        {"model": None} | _entry(Ledger(name), role, "down", reason) | {"routes": []}
         for (role, name), reason in pool.unresolved.items()
     ]
     named = catalogue.by_name().values()
@@ -37,6 +38,8 @@ def _model(deployment: Deployment, has_name: bool) -> Json:
         "reason": deployment.listing.failure or None,
         "open_requests": deployment.open_requests,
         "nodes": [node.address for node in deployment.registry],
+        "timeline": deployment.metrics.activity.timeline(),
+        "first_tokens": deployment.metrics.activity.first_tokens(),
     }
 
 

@@ -32,15 +32,18 @@ class Booking:
         for node in self._nodes:
             node.ledger.book(self._call_id, self._demand, self._route, now)
             node.calls.add(self._call)
+        self._nodes[0].routes.open(self._call_id, [node.address for node in self._nodes[1:]])
         return self
 
     def __exit__(self, *_: object) -> None:
         self._call.cancel()
+        self._nodes[0].routes.close(self._call_id)
         for node in self._nodes:
             self._release(node)
 
     def release_prefill(self) -> None:
         """Lets go of the prefill nodes, if it still has any. Their part ends at the first token."""
+        self._nodes[0].routes.begin_output(self._call_id)
         while len(self._nodes) > 1:
             self._release(self._nodes.pop())
 

@@ -33,6 +33,7 @@ from router.mesh.nodes import discovery
 from router.mesh.nodes.call import Call, GenerateCall, Hung, UnaryCall
 from router.mesh.nodes.expectation import Role
 from router.mesh.nodes.ledger import Ledger
+from router.mesh.nodes.open_routes import OpenRoutes
 from router.mesh.nodes.recent import RecentRequests
 
 logger = logging.getLogger(__name__)
@@ -62,6 +63,7 @@ class Node:
         self.ledger = Ledger(address)
         self.recent = RecentRequests()
         self.calls: set[Call] = set()  # cancelled if this node hangs
+        self.routes = OpenRoutes()  # of the calls that it decodes
         self.listed = True  # a name still resolves to it
         self.reason: str | None = "not reached yet"  # why it is down
         # These outlast the status stream.

@@ -50,9 +50,9 @@ async def test_http_needs_a_key_for_everything_but_health(rig, guarded):
 async def test_the_open_routes_are_those_that_the_docs_name(rig, guarded):
     paths = (await rig.http.get("/openapi.json")).json()["paths"]
     routes = [(method, path) for path in paths for method in paths[path]]
-    routes += [("get", "/docs"), ("get", "/openapi.json")]
+    routes += [("get", "/"), ("get", "/docs"), ("get", "/openapi.json")]
     found = {p for method, p in routes if (await rig.http.request(method, p)).status_code != 401}
-    assert found == {"/health", "/live", "/metrics", "/docs", "/openapi.json"}
+    assert found == {"/", "/health", "/live", "/metrics", "/docs", "/openapi.json"}
 
 
 async def test_grpc_needs_a_key_for_everything_but_health(rig, guarded):

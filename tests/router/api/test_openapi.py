@@ -53,11 +53,10 @@ async def test_no_generated_request_gets_a_5xx(rig, embedder, reranker, path, ex
     assert 200 in statuses and 400 in statuses
 
 
-async def test_the_page_needs_no_key_and_describes_the_bodies(rig):
+async def test_the_description_needs_no_key_and_has_the_bodies(rig):
     await rig.add("decode")
     await rig.start(api_key=("key",))
     assert (await rig.http.get("/version")).json() == {"version": kvrelay.__version__}
     del rig.http.headers["authorization"]
-    assert "/openapi.json" in (await rig.http.get("/docs")).text
     schemas = (await rig.http.get("/openapi.json")).json()["components"]["schemas"]
     assert {"messages", "tools", "top_k"} <= schemas["ChatBody"]["properties"].keys()

@@ -93,7 +93,11 @@ async def test_mesh_shows_the_status(rig):
         "store": None,
         "snapshots": None,
         "adapters": [],
+        "takes_pictures": False,
+        "picture_refusal": None,
+        "encoded_pictures": 0,
         "recent": None,
+        "routes": [],
     }
     assert await rig.mesh_entry(node) == identity | shown | counters | links | rest
 

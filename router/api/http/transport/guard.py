@@ -3,14 +3,15 @@
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from router.api.http.page import routes as page
 from router.api.http.transport.error_reply import ErrorReply
 from router.errors import ApiError, Unauthorized
 from router.requests.request import Arrival
 from router.service import Service
 from router.telemetry.report import report_refusal
 
-_OPEN_PATHS = ("/health", "/live", "/metrics", "/docs", "/openapi.json")
 UPLOAD_PATHS = ("/v1/audio/transcriptions", "/v1/audio/translations")
+_OPEN_PATHS = {"/health", "/live", "/metrics", "/openapi.json", *page.FILES}
 
 
 class Guard:
