@@ -32,7 +32,7 @@ _MOST_CACHED = 1024  # every status lists them
 
 
 class BadPictureError(Exception):
-    """A picture's file is not what its request says."""
+    """A picture's file does not give the pixels that its request promises."""
 
 
 def check_pictures(preprocessing: Preprocessing, pictures: Pictures, tokens: Sequence[int]) -> None:
@@ -125,11 +125,11 @@ class PictureEncoder:
     def _pixels(self, picture: PromptPicture) -> Pixels:
         try:
             image = decode_picture(picture.data)
-        except Exception as error:  # a decoder raises anything
-            raise BadPictureError(f"A picture cannot be decoded: {error}") from error
-        if image.size != (picture.width, picture.height):
-            raise BadPictureError("A picture has another size than its request says.")
-        return self._tower.preprocessing.processor.pixels(image)
+            if image.size != (picture.width, picture.height):
+                raise ValueError("It has another size than its request says")
+            return self._tower.preprocessing.processor.pixels(image)
+        except Exception as error:  # any other would end the node, and each that a retry reached
+            raise BadPictureError(f"A picture cannot be decoded and resized: {error!r}") from error
 
     def _timed(
         self, pieces: Iterator[None], picture: PromptPicture

@@ -160,8 +160,11 @@ class Scheduler(Generic[J]):
     def next_job(self) -> J | None:
         """Picks the pass to run a piece of, and gives it a slot if it has none."""
         room = True  # later jobs must not take the room that an earlier one waits for
+        is_decoding = any(job.awaits_pixels for job in self.jobs)
         for queued in self.jobs:
             job = queued.leader or queued
+            if is_decoding and job.pictures and not job.lease:
+                continue  # or a whole queue would take slots, and then hold its pixels
             if room and not job.lease and not job.refused:
                 room = self._begin(job)
             if job.lease and not job.computed and not job.blocked:

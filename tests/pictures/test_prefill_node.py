@@ -118,13 +118,13 @@ async def test_text_runs_while_a_picture_is_decoded(engines, start, check, monke
     decode, may_end = pictures_module.decode_picture, threading.Event()
     monkeypatch.setattr(pictures_module, "decode_picture", lambda d: may_end.wait(30) and decode(d))
     node = await start(engines[0])
-    # Neither waits for the other's KV, so they share only the picture.
-    asked = [asyncio.create_task(check([node], words, FIRST, priority=-1)) for words in "AB"]
-    await until(lambda: node.load().running == 2)
+    asked = [asyncio.create_task(check([node], each, priority=-1)) for each in (FIRST, SECOND)]
+    await until(lambda: len(node.load().request_ids) == 2)
     await check([node], "No picture.")
+    await until(lambda: len(node.load().request_ids) == 2)
+    assert node.load().running == 1  # the other takes no room yet
     may_end.set()
     await asyncio.gather(*asked)
-    assert await encoded(node) == [1]
 
 
 async def test_a_short_prompt_overtakes_a_picture_in_the_tower(engines, start, check):
@@ -141,8 +141,12 @@ async def test_a_short_prompt_overtakes_a_picture_in_the_tower(engines, start, c
     asked = asyncio.create_task(check([node], FIRST, "What is it?"))
     await until(has_begun.is_set)
     await check([node], "No picture.")
+    # This one overtakes it too, and takes up the picture where it is.
+    urgent = asyncio.create_task(check([node], "Other words first.", FIRST, priority=-1))
+    await until(lambda: len(node.load().passes) == 2)
     may_end.set()
-    await asked
+    await asyncio.gather(asked, urgent)
+    assert await encoded(node) == [1]
 
 
 async def test_a_bad_picture_fails_its_own_call_alone(engines, start, check, encode):

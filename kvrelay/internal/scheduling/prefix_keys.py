@@ -43,9 +43,8 @@ def block_keys(
     data = _little_endian(tokens[len(keys) * BLOCK_TOKENS :])
     size = 4 * BLOCK_TOKENS
     for end in range(size, len(data) + 1, size):
-        key = sha256(key + data[end - size : end] + digests.get(len(keys), b"")).digest()[
-            :_KEY_BYTES
-        ]
+        block_bytes = data[end - size : end] + digests.get(len(keys), b"")
+        key = sha256(key + block_bytes).digest()[:_KEY_BYTES]
         keys.append(key)
     return keys
 
