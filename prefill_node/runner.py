@@ -166,12 +166,12 @@ class PassRunner:
             for group in self.kv.spec.layout.groups:
                 for layer in group.layers:
                     self.kv.copy(lease.source.index, lease.slot.index, layer, range(lease.cached))
-                    yield
+                    yield None
             self.scheduler.slots.free_source(lease)
             self._report(job)
         if job.loading:
             job.awaits_load = True
-            yield
+            yield None
         tokens = embedded_ids(engine.config.decoder, job.tokens, job.pictures)[job.begin :]
         if not tokens:
             return
@@ -182,7 +182,7 @@ class PassRunner:
         prompt = job.tokens, job.begin, job.pictures, features
         job.needed_layers = engine.backend.plan.stages[0].needs
         if job.blocked:
-            yield
+            yield None
         core_seconds = 0.0
         started = time.monotonic()
         for progress in full_pass(
@@ -202,12 +202,12 @@ class PassRunner:
             job.needed_layers = progress.needs
             if progress.layers < self._num_layers:  # the last waits until the prefix is cached
                 self._complete_layers(job, progress.layers)
-                yield
+                yield None
             started = time.monotonic()
         engine.speed.observe([(job.begin, len(job.tokens))], core_seconds)
         self._counters.computed_tokens += len(tokens)
         while job.fetching:  # nothing is cached before the link before has committed
-            yield
+            yield None
 
     def _encode_pictures(self, job: Pass) -> Generator[Step, None, list[Tensor]]:
         """Returns the features of the pictures that reach into the pass."""

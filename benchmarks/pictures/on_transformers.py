@@ -44,7 +44,7 @@ def main() -> None:
     name, threads = sys.argv[1:]
     torch.set_num_threads(int(threads))
     model = AutoModelForImageTextToText.from_pretrained(name, dtype=faster_dtype())
-    processor = AutoProcessor.from_pretrained(name)
+    processor = AutoProcessor.from_pretrained(name)  # type: ignore[no-untyped-call]
     for line in sys.stdin:
         print(json.dumps(first_token(model, processor, json.loads(line))), flush=True)
 

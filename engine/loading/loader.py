@@ -14,8 +14,6 @@ from kvrelay.internal.errors import SetupError
 
 log = logging.getLogger(__name__)
 
-log = logging.getLogger(__name__)
-
 
 def load_model(settings: EngineSettings, followers: Followers | None = None) -> LoadedModel:
     """Loads a model on the CPU. With `followers`, this process is rank 0 of several."""

@@ -11,7 +11,7 @@ from engine.loading.opened_tower import OpenedTower
 from engine.speed import flops
 from engine.weights.sources.source import RandomWeights
 from kvrelay.internal.errors import SetupError
-from kvrelay.internal.units import format_size
+from kvrelay.internal.units import format_seconds, format_size
 from launcher.doctor.first_token import linear_flops_a_second
 from launcher.doctor.report import Row
 from launcher.doctor.settings import DoctorSettings
@@ -27,7 +27,7 @@ def describe_pictures(
     try:
         tower = OpenedTower.of(settings, model.checkpoint, RandomWeights(), model.precision)
     except SetupError as error:
-        yield Row("Not served", str(error), "" if settings.language_model_only else "warning")
+        yield Row("Not served", str(error), "warning")
         return
     if tower is None:
         return
@@ -39,5 +39,5 @@ def describe_pictures(
     work = sum(tower.tile_flops.seconds(0, patches) for patches in layout.tiles)
     work += flops(model.program, Plan(model.program)).seconds(0, layout.features)
     seconds = work / linear_flops_a_second(kernels, precision, TILE_ROWS, _SAMPLE_WIDTH)
-    taken = f"{layout.features:,} tokens, and about {float(f'{seconds:.2g}'):g} s on all the cores"
-    yield Row(f"A picture of {_PHOTO[0]} x {_PHOTO[1]}", taken)
+    taken = f"{layout.features:,} tokens, and about {format_seconds(seconds)} on all the cores"
+    yield Row("A photo", f"At {_PHOTO[0]} x {_PHOTO[1]}, {taken}")

@@ -12,7 +12,11 @@ from kvrelay.internal.checkpoint.task import Task, encoder_spec
 from kvrelay.internal.checkpoint.weight_files import sample_digest
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.grammar.compiler import Grammars
-from kvrelay.internal.pictures.preprocessing import Preprocessing, read_preprocessing
+from kvrelay.internal.pictures.preprocessing import (
+    NO_TOWER_IN_GGUF,
+    Preprocessing,
+    read_preprocessing,
+)
 from kvrelay.v1.common_pb2 import Fingerprint
 from router.errors import ContextExceeded, InvalidRequest, NotFound
 from router.model.control_tokens import SEAM, ControlTokens
@@ -269,6 +273,8 @@ def _read_pictures(
     checkpoint: Checkpoint, settings: RouterSettings, tokenizer: Tokenizer
 ) -> tuple[Preprocessing | None, str]:
     """Returns how the model takes pictures, or else why one that has a tower does not."""
+    if checkpoint.gguf:  # which names only its language model's family
+        return None, NO_TOWER_IN_GGUF
     try:
         pictures = read_preprocessing(checkpoint, settings)
     except SetupError as error:  # its text is still served

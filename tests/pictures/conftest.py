@@ -1,6 +1,6 @@
 import pytest
 
-from tests.pictures.harness import Oracle, save_tiny_smolvlm
+from tests.pictures.harness import Oracle, load_router_model, save_tiny_smolvlm
 
 
 @pytest.fixture(scope="session")
@@ -11,3 +11,9 @@ def tiny_smolvlm(tmp_path_factory):
 @pytest.fixture(scope="session")
 def oracle(tiny_smolvlm):
     return Oracle(tiny_smolvlm)
+
+
+@pytest.fixture(scope="session")
+def model(tiny_smolvlm):
+    """What a router knows of it."""
+    return load_router_model(tiny_smolvlm)

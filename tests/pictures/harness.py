@@ -14,7 +14,9 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.pictures.decoding import check_picture
+from router.model.served_model import Model
 from router.requests.chat import Chat
+from router.settings import RouterSettings
 from tests.support.checkpoints import TINY
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -56,6 +58,10 @@ def save_tiny_smolvlm(folder):
             tensor += torch.randn_like(tensor) * 0.2
     model.save_pretrained(folder)
     return folder
+
+
+def load_router_model(folder):
+    return Model.load(RouterSettings(model=str(folder)))
 
 
 def noise(width, height, seed=0):

@@ -19,7 +19,6 @@ from prefill_node import pictures as pictures_module
 from prefill_node.service import PrefillNode
 from prefill_node.settings import PrefillSettings
 from tests.pictures.harness import VISION, as_chat, noise, user
-from tests.pictures.test_prompts import load
 from tests.prefill_node.chains import failure, prefill, read_all
 from tests.support.scripted import until
 
@@ -43,8 +42,7 @@ def engines(tiny_smolvlm):
 
 
 @pytest.fixture(scope="module")
-def encode(tiny_smolvlm):
-    model = load(tiny_smolvlm)
+def encode(model):
     return lambda *parts: model.encode_with_pictures(as_chat([user(*parts)]))
 
 

@@ -11,12 +11,10 @@ import torch
 from kvrelay.internal.checkpoint.adapters import Adapter
 from router.errors import ContextExceeded, InvalidRequest
 from router.model.preprocessing import validate
-from router.model.served_model import Model
 from router.model.template import ChatTemplate
 from router.requests.options import Options
 from router.requests.request import Arrival
-from router.settings import RouterSettings
-from tests.pictures.harness import Oracle, as_chat, noise, user
+from tests.pictures.harness import Oracle, as_chat, load_router_model, noise, user
 
 WIDE, TALL = noise(200, 60), noise(50, 170, seed=1)
 SHAPES = [(1, 1), (64, 64), (65, 192), (300, 100), (301, 101), (97, 1000), (3000, 2), (640, 480)]
@@ -25,15 +23,6 @@ PARTS_ONLY = (
     "{% for m in messages %}[{% for p in m.content %}"
     "{{ '(<image>)' if p.type == 'image' else p.text }}{% endfor %}]{% endfor %}"
 )
-
-
-def load(folder, **flags):
-    return Model.load(RouterSettings(model=str(folder), decode=("127.0.0.1:1",), **flags))
-
-
-@pytest.fixture(scope="module")
-def model(tiny_smolvlm):
-    return load(tiny_smolvlm)
 
 
 def assert_same_inputs(model, oracle, size):
@@ -65,7 +54,7 @@ def test_preprocessing_follows_the_checkpoint(tiny_smolvlm, model, tmp_path, cha
     folder = shutil.copytree(tiny_smolvlm, tmp_path / "changed")
     path = folder / "preprocessor_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-    changed, oracle = load(folder), Oracle(folder)
+    changed, oracle = load_router_model(folder), Oracle(folder)
     for size in ((50, 170), (130, 70), (30, 20)):
         assert_same_inputs(changed, oracle, size)
     chat = as_chat([user(WIDE)])

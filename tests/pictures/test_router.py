@@ -7,18 +7,12 @@ import pytest
 from kvrelay.internal.scheduling.prefix_keys import block_keys
 from kvrelay.v1.decode_pb2 import Interruption
 from tests.pictures.harness import as_openai, noise, user
-from tests.pictures.test_prompts import load
 from tests.router.conftest import Rig
 from tests.support.scripted import interrupts, until
 
 QUESTION = as_openai([user(noise(200, 60), "What is it? " * 20)])
 RELAYING = {"decode": {"room_tokens": 10_000, "room_requests": 100, "relays_pictures": True}}
 ENCODING = {"prefill": {"picture_cost": {"per_token_seconds": 0.001}}}
-
-
-@pytest.fixture(scope="module")
-def model(tiny_smolvlm):
-    return load(tiny_smolvlm)
 
 
 @pytest.fixture

@@ -145,7 +145,7 @@ class CpuWeights:
 def tower_weights(kernels: str, model: OpenedModel) -> CpuWeights | None:
     """A tower is packed apart, so that a prefill node shares the rest with decode nodes."""
     tower = model.tower
-    return tower and CpuWeights(kernels, tower.joined, model.source, tower.precision)
+    return CpuWeights(kernels, tower.joined, model.source, tower.precision) if tower else None
 
 
 def choose_cpu_kernels(wanted: str, model: OpenedModel, host: Host) -> str:

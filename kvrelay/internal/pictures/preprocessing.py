@@ -12,6 +12,10 @@ from kvrelay.internal.pictures.picture import Picture
 from kvrelay.internal.pictures.processor import Processor
 from kvrelay.internal.settings import CommonSettings
 
+NO_TOWER_IN_GGUF = (
+    "No mmproj is read beside a GGUF file. If the model has one, serve its safetensors."
+)
+
 
 class Preprocessing(NamedTuple):
     processor: Processor
@@ -31,7 +35,7 @@ def read_preprocessing(checkpoint: Checkpoint, flags: CommonSettings) -> Preproc
     if flags.language_model_only:
         raise SetupError("It was started with --language-model-only.")
     if checkpoint.gguf:
-        raise SetupError("A GGUF file has no tower, and no mmproj is read. Serve the safetensors.")
+        raise SetupError(NO_TOWER_IN_GGUF)
     if checkpoint.config.get("vision_config", {}) is None:
         raise SetupError("Its config.json has no vision_config.")
     settings = _changed(_settings(checkpoint), json.loads(flags.mm_processor_kwargs or "{}"))
