@@ -116,6 +116,7 @@ def main() -> None:
     parser.add_argument("--url", default=os.getenv("KVRELAY_URL") or "http://localhost:8000")
     parser.add_argument("--encoding", help="of text that is not Unicode, such as cp1251")
     args = parser.parse_args()
+    sys.stdout.reconfigure(errors="replace")  # a locale may lack a character of an answer
 
     client = OpenAI(base_url=f"{args.url}/v1", api_key=os.getenv("KVRELAY_API_KEY") or "none")
     passages = read_passages(find_files(args.files), args.encoding)

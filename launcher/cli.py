@@ -1,5 +1,6 @@
 """The `kvrelay` command and its subcommands."""
 
+import io
 import logging
 import os
 import signal
@@ -70,6 +71,8 @@ def main() -> None:
     # exception would have to wait for the threads of a download.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: os._exit(0))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack a character of an answer
+        sys.stdout.reconfigure(errors="replace")
     open_files.raise_limit()
     try:
         app(prog_name="kvrelay")

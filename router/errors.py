@@ -93,6 +93,12 @@ class ContextExceeded(InvalidRequest):
         self.limit = limit
         self.needed = needed
 
+    def mention_own_limit(self, own_limit: int | None) -> None:
+        """Says so if the server's limit is below the model's own, and which flags raise it."""
+        if own_limit and own_limit > self.limit:
+            cause = "the server's --max-model-len or its --kv-cache-memory-bytes allows no more"
+            self.args = (f"{self} The model could take {own_limit}, but {cause}.",)
+
 
 class NotFound(ApiError):
     http_status = 404

@@ -69,15 +69,16 @@ def parse_document(data: bytes, path: Path, encoding: str | None) -> Document:
     """Goes by the content, and not by the name."""
     if len(data) > MOST_BYTES:
         raise SetupError(f"{path} is larger than {MOST_BYTES >> 20} MiB.")
+    name = path.name.encode(errors="replace").decode()  # it may be no Unicode either
     if data.startswith(b"%PDF-"):
-        return Document(path.name, _pdf_text(data, path))
+        return Document(name, _pdf_text(data, path))
     if media_type := _picture_type(data, path):
         url = f"data:{media_type};base64,{base64.b64encode(data).decode()}"
-        return Document(path.name, url, is_picture=True)
+        return Document(name, url, is_picture=True)
     text = decode_text(data, str(path), encoding)
     if not text.strip():
         raise SetupError(f"{path} is empty.")
-    return Document(path.name, text.replace("\r\n", "\n").replace("\r", "\n"))
+    return Document(name, text.replace("\r\n", "\n").replace("\r", "\n"))
 
 
 def decode_text(data: bytes, source: str, encoding: str | None) -> str:

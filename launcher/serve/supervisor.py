@@ -49,7 +49,8 @@ class Supervisor:
         names = ", ".join(model.name for model in self._listed())
         where = f"{client.url} (gRPC on port {self._settings.grpc_port})"
         examples = "".join(f"  {curl}\n" for curl in curls)
-        print(f"\nServing {names} at {where}. Try:\n\n{examples}", flush=True)
+        advice = "Open that URL in a browser, or try:"
+        print(f"\nServing {names} at {where}. {advice}\n\n{examples}", flush=True)
         self._is_serving = True
 
     def keep_serving(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from router.errors import InvalidRequest, PicturesNotTaken
+from router.errors import ContextExceeded, InvalidRequest, PicturesNotTaken
 from router.media.pictures import PictureReader
 from router.model.preprocessing import checked_grammar, validate
 from router.model.served_model import Model
@@ -49,7 +49,11 @@ def prepare(
         raise InvalidRequest(f"Prompts times n must be at most {max_choices}.", param="n")
     prompts = [with_pictures(model, each, pictures) for each in prompts]
     kept = _without_prompt(options)
-    requests = [validate(model, arrival, each, kept, limit) for each in prompts]
+    try:
+        requests = [validate(model, arrival, each, kept, limit) for each in prompts]
+    except ContextExceeded as error:
+        error.mention_own_limit(model.max_positions)
+        raise
     if large:  # a list takes ten times the memory, for as long as the request is open
         requests = [replace(r, prompt_token_ids=array("I", r.prompt_token_ids)) for r in requests]
     chat = _without_prompt(prompts[0]) if isinstance(prompts[0], Chat) else None

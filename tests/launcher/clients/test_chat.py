@@ -60,7 +60,13 @@ async def test_a_terminal_gets_a_bar_while_the_prompt_is_computed(rig, node):
 async def test_a_script_stops_at_a_refusal(rig, node):
     ran = await kvrelay("chat", rig.endpoints.url, typed="word " * 2000 + "\nHi\n")
     assert (ran.status, ran.out, node.calls) == (1, "", [])
-    assert "400" in ran.err
+    assert "400 This model's maximum context length is 1000" in ran.err
+    assert "could take 8192, but the server's --max-model-len or its --kv-cache" in ran.err
+
+
+async def test_an_answer_is_printed_whatever_the_locale_can_spell(rig, node):
+    ran = await kvrelay("chat", rig.endpoints.url, "Count!", PYTHONIOENCODING="ascii")
+    assert ran.out == " One, two, ? three.\n"
 
 
 async def test_one_question_gets_every_file_and_what_is_piped_in(rig, node, tmp_path):
