@@ -122,8 +122,9 @@ def _take_cores(role: str, settings: S) -> tuple[S, CoreClaim | None]:
         claim = CoreClaim(settings.claims_dir, role, topology, settings.cpus)
         placement = claim.placement
         marks = user_path(settings.claims_dir) / "core-marks"
-        marks.touch()
-        decided = {"core_marks": str(marks)}
+        with suppress(OSError):  # on a full disk, of which the claim has warned
+            marks.touch()
+        decided = {"core_marks": str(marks) if marks.exists() else None}
     os.sched_setaffinity(0, process_affinity(topology, placement))
     log.info(_describe(placement))
     return dataclasses.replace(settings, **dataclasses.asdict(placement), **decided), claim

@@ -1,5 +1,6 @@
 """Starts the native compute threads."""
 
+import logging
 import mmap
 import os
 from collections.abc import Sequence
@@ -7,7 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from engine.backends.cpu import _native
-from kvrelay.internal.errors import SetupError
+from kvrelay.internal.errors import SetupError, is_disk_full
+
+log = logging.getLogger(__name__)
 
 _MAX_CPUS = 8192  # Linux's own limit
 # Of the marks' layout and meaning, in csrc/core_marks.h. It is stored in the padding of the first
@@ -25,17 +28,25 @@ def start_pool(
     `marks` is a file that the nodes of a host share, in which each marks the CPUs that it is using.
     """
     size = _MAX_CPUS * _native.MARK_BYTES
-    if marks is None:
-        memory = mmap.mmap(-1, size)
-    else:
-        descriptor = os.open(marks, os.O_RDWR)
-        try:
-            _check_version(descriptor, marks)
-            os.ftruncate(descriptor, size)
-            memory = mmap.mmap(descriptor, size)
-        finally:
-            os.close(descriptor)
+    shared = _map_shared(marks, size) if marks else None
+    memory = shared or mmap.mmap(-1, size)
     return _native.Pool(cpus, borrowable, np.frombuffer(memory, np.uint8), pin)
+
+
+def _map_shared(path: str, size: int) -> mmap.mmap | None:
+    """Maps the file of marks. Returns None if its disk is full."""
+    descriptor = os.open(path, os.O_RDWR)
+    try:
+        _check_version(descriptor, path)
+        os.posix_fallocate(descriptor, 0, size)  # or a mark would be SIGBUS once the disk is full
+        return mmap.mmap(descriptor, size)
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        log.warning("There is no room for %s, so nodes may compete for cores", path)
+        return None
+    finally:
+        os.close(descriptor)
 
 
 def _check_version(descriptor: int, path: str) -> None:

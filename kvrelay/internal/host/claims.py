@@ -4,7 +4,6 @@ A claim is a file in a shared folder. It counts while its process holds a lock o
 node strands nothing.
 """
 
-import errno
 import fcntl
 import json
 import logging
@@ -15,7 +14,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, Any
 
-from kvrelay.internal.errors import SetupError
+from kvrelay.internal.errors import SetupError, is_disk_full
 from kvrelay.internal.paths import user_path
 
 log = logging.getLogger(__name__)
@@ -24,8 +23,6 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 
 Claim = dict[str, Any]
-
-_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 class Claims:
@@ -67,7 +64,7 @@ class Claims:
         try:
             self._held = self._publish(claim)
         except OSError as error:
-            if error.errno not in _DISK_FULL:
+            if not is_disk_full(error):
                 raise
             log.warning("%s is full, so other nodes cannot count this one", self._folder)
 
@@ -80,7 +77,7 @@ class Claims:
             self._folder.mkdir(parents=True, exist_ok=True)
             lock = (self._folder / "lock").open("a")
         except OSError as error:
-            if error.errno not in _DISK_FULL:
+            if not is_disk_full(error):
                 raise
             return nullcontext()  # without a lock file, no one has made a claim
         fcntl.flock(lock, fcntl.LOCK_EX)

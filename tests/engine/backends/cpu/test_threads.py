@@ -154,3 +154,8 @@ def test_progress_counts_the_tiles_inside_a_step():
     before = node.pool.progress()
     node.step()
     assert node.pool.progress() - before > len(PROGRAM.instructions)
+
+
+def test_a_pool_starts_though_the_disk_has_no_room_for_its_marks(caplog):
+    start_pool([0], [1], "/dev/full", pin=False)
+    assert "There is no room for /dev/full" in caplog.text
