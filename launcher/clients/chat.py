@@ -90,7 +90,8 @@ class _Chat:
     def __init__(self, settings: ChatSettings) -> None:
         self._settings = settings
         self._asks_for_progress = console.is_terminal
-        self._clear()
+        self._messages = system_messages(settings.system)
+        self._unsent: list[Document] = []  # they go with the next question
         for name in settings.file:
             self._add_files(name)
         self.model = settings.served_model_name or asyncio.run(self._first_model())
@@ -99,7 +100,8 @@ class _Chat:
         """Runs a command, or asks a question."""
         command, _, argument = line.partition(" ")
         if line == "/clear":
-            self._clear()
+            self._messages = system_messages(self._settings.system)
+            self._unsent = []
         elif command == "/file" and argument:
             self._add_files(_unquoted(argument.strip()))
         elif command.startswith("/") and command[1:].isalpha() and not argument:
@@ -137,10 +139,6 @@ class _Chat:
             note(f"Dropped {largest.name}. Ask again to go on without it.", "yellow")
         elif is_too_long:
             note("Ask a shorter question, or start again with /clear.", "yellow")
-
-    def _clear(self) -> None:
-        self._messages = system_messages(self._settings.system)
-        self._unsent: list[Document] = []  # they go with the next question
 
     def _add_files(self, name: str) -> None:
         for document in read_documents(name, self._settings.encoding):
