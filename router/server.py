@@ -17,7 +17,7 @@ import uvloop
 
 from kvrelay.internal.host.signals import Hangups, StopSignals, let_tasks_unwind
 from kvrelay.internal.net import rpc, sockets
-from kvrelay.internal.net.http_server import serve_http
+from kvrelay.internal.net.http_server import HttpServer, serve_http
 from kvrelay.internal.net.tls import Tls
 from router.api.grpc.service import SERVICE_NAME, InferenceService
 from router.api.http.app import create_app
@@ -42,9 +42,17 @@ Follower = Callable[[Service], Coroutine[Any, Any, None]]  # gives it each new l
 
 @dataclass(frozen=True)
 class Running:
-    url: str
-    grpc_address: str
+    http: HttpServer
+    grpc: rpc.Server
     service: Service
+
+    @property
+    def url(self) -> str:
+        return self.http.url
+
+    @property
+    def grpc_address(self) -> str:
+        return self.grpc.address
 
 
 def run(models: Sequence[RouterSettings], hangups: Hangups, read_again: ReadConfig) -> None:
@@ -100,7 +108,11 @@ async def _serve_until_signal(
         await signals.wait()
         following.cancel()
         service.begin_drain()
+        # A balancer moves only new connections. One that stayed would be refused to the end.
+        running.http.release_connections()
+        releasing = asyncio.create_task(running.grpc.release_connections())
         await signals.let_finish(lambda: service.admission.open_requests, settings.drain_timeout)
+    await releasing
     await let_tasks_unwind()
     if lost_helpers.is_set():
         sys.exit("The router has stopped, because the process that forks its helpers was killed.")
@@ -115,12 +127,12 @@ async def serving(
     async with AsyncExitStack() as stack:
         service = Service(settings, models, fork_server)
         try:
-            grpc_address = await stack.enter_async_context(_serve_grpc(service, settings, tls))
+            grpc = await stack.enter_async_context(_serve_grpc(service, settings, tls))
             app = create_app(service, settings.allowed_origins)
             files = settings.ssl_certfile, settings.ssl_keyfile
-            http = serve_http(app, settings.host, settings.port, *files)
-            url = await stack.enter_async_context(http)
-            yield Running(url, grpc_address, service)
+            serving_http = serve_http(app, settings.host, settings.port, *files)
+            http = await stack.enter_async_context(serving_http)
+            yield Running(http, grpc, service)
         finally:
             # Before the fronts stop, so that they can still tell each open stream why it ends.
             await service.close()
@@ -129,7 +141,7 @@ async def serving(
 @asynccontextmanager
 async def _serve_grpc(
     service: Service, settings: RouterSettings, tls: Tls | None
-) -> AsyncIterator[str]:
+) -> AsyncIterator[rpc.Server]:
     async def report_health() -> None:
         async for can_serve in service.serving_changes():
             await server.set_serving(can_serve)
@@ -141,6 +153,6 @@ async def _serve_grpc(
     ) as server:
         reporter = asyncio.create_task(report_health())
         try:
-            yield server.address
+            yield server
         finally:
             reporter.cancel()

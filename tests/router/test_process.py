@@ -53,17 +53,22 @@ async def process(rig, model_folder):
         await process.wait()
 
 
-@pytest.mark.parametrize(
-    "stop", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow)]
-)
-async def test_a_router_serves_without_torch_and_drains_until_a_further_sigint(rig, process, stop):
-    [node] = rig.nodes
+async def read_addresses(process):
+    """Returns the match of the HTTP and the gRPC address, once the node is ready."""
     log = ""
     while not (ports := re.search(r"at (http\S+), gRPC at (\S+)", log)) or "ready" not in log:
         line = await process.stdout.readline()
         assert line, log
         log += line.decode()
+    return ports
 
+
+@pytest.mark.parametrize(
+    "stop", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow)]
+)
+async def test_a_router_serves_without_torch_and_drains_until_a_further_sigint(rig, process, stop):
+    [node] = rig.nodes
+    ports = await read_addresses(process)
     path, body = "/v1/chat/completions", {"messages": HELLO}
     async with (
         httpx.AsyncClient(base_url=ports[1], trust_env=False) as http,
@@ -100,6 +105,47 @@ async def test_a_router_serves_without_torch_and_drains_until_a_further_sigint(r
 
     rest, _ = await process.communicate()
     assert (process.returncode, rest.decode()) == (0, "loaded: []\n")
+
+
+async def test_a_draining_router_lets_go_of_connections_so_that_a_balancer_moves_them(rig, process):
+    [node] = rig.nodes
+    ports = await read_addresses(process)
+    url = httpx.URL(ports[1])
+    go_on = asyncio.Event()
+
+    async def slow(call):
+        await go_on.wait()
+        await call.finish()
+
+    async def post():
+        reader, writer = await asyncio.open_connection(url.host, url.port)
+        connections.callback(writer.close)
+        body = b'{"prompt": "Hi"}'
+        writer.write(
+            b"POST /v1/completions HTTP/1.1\r\nhost: a\r\ncontent-length: 16\r\n\r\n" + body
+        )
+        return reader
+
+    with ExitStack() as connections:
+        async with open_channel(ports[2]) as channel, asyncio.timeout(20):
+            idle = await post()
+            await idle.readuntil(b"usage")
+            node.scripts = [slow, slow, hangs(after=1)]
+            busy = await post()
+            stub = InferenceStub(channel)
+            call = stub.GenerateWhole(GenerateRequest(text="Hi"))
+            await until(lambda: len(node.calls) == 3)
+            await post()  # which keeps the router draining
+            await until(lambda: len(node.calls) == 4)
+            process.terminate()
+
+            await idle.read()  # to its end
+            await channel.wait_for_state_change(grpc.ChannelConnectivity.READY)
+            assert (await (await post()).read()).startswith(b"HTTP/1.1 503")
+            go_on.set()
+            assert (await busy.read()).startswith(b"HTTP/1.1 200")
+            assert (await call).choices
+            assert process.returncode is None
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import logging
 import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import httptools
@@ -26,11 +27,24 @@ _KEEP_ALIVE_SECONDS = 620
 _UNREAD_SECONDS = 600
 
 
+@dataclass(frozen=True)
+class HttpServer:
+    """A started HTTP server."""
+
+    url: str
+    _server: uvicorn.Server
+
+    def release_connections(self) -> None:
+        """Closes each connection, at once or after its current reply. New ones are still taken."""
+        for connection in list(self._server.server_state.connections):
+            connection.shutdown()
+
+
 @asynccontextmanager
 async def serve_http(
     app: ASGIApp, host: str, port: int, certfile: str | None = None, keyfile: str | None = None
-) -> AsyncIterator[str]:
-    """Serves the app for the length of the block, and yields its URL."""
+) -> AsyncIterator[HttpServer]:
+    """Serves the app for the length of the block."""
     config = uvicorn.Config(
         app,
         http=_Protocol,
@@ -52,7 +66,7 @@ async def serve_http(
         running = asyncio.create_task(server.serve([listener]))
         try:
             address = sockets.join_address(host, listener.getsockname()[1])
-            yield f"{'https' if config.is_ssl else 'http'}://{address}"
+            yield HttpServer(f"{'https' if config.is_ssl else 'http'}://{address}", server)
         finally:
             server.should_exit = True
             await running

@@ -1,6 +1,7 @@
 """Channels and servers, with the options that the mesh depends on."""
 
 import asyncio
+import math
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
@@ -113,6 +114,7 @@ class Server:
     """A started gRPC server."""
 
     address: str
+    _server: grpc.aio.Server
     _health: health.aio.HealthServicer
     _services: tuple[str, ...]
 
@@ -120,6 +122,10 @@ class Server:
         statuses = health_pb2.HealthCheckResponse
         for name in ("", *self._services):
             await self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
+
+    async def release_connections(self) -> None:
+        """Stops listening, and tells clients to connect anew. Returns once no call is open."""
+        await self._server.stop(math.inf)
 
 
 @asynccontextmanager
@@ -153,7 +159,7 @@ async def run_server(
         port = server.add_secure_port(join_address(host, port), credentials)
     else:
         port = server.add_insecure_port(join_address(host, port))
-    running = Server(join_address(host, port), health_service, tuple(services))
+    running = Server(join_address(host, port), server, health_service, tuple(services))
     await running.set_serving(False)
     await server.start()
     watching = asyncio.create_task(open_files.watch())

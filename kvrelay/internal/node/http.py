@@ -8,14 +8,16 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from kvrelay.internal.net.http_server import serve_http
+from kvrelay.internal.net.http_server import HttpServer, serve_http
 from kvrelay.internal.net.sockets import is_loopback, join_address
 from kvrelay.internal.node.base import Node
 from kvrelay.internal.telemetry.metrics import NodeCollector, metrics_response, process_registry
 from kvrelay.v1.node_pb2 import NODE_STATE_READY, NodeState
 
 
-def serve_node_http(node: Node, grpc_port: int, port: int) -> AbstractAsyncContextManager[str]:
+def serve_node_http(
+    node: Node, grpc_port: int, port: int
+) -> AbstractAsyncContextManager[HttpServer]:
     async def metrics(request: Request) -> Response:
         scraped_at, _ = request.scope["server"]
         host = _host_label(node.settings.host, scraped_at)

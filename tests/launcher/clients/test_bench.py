@@ -42,9 +42,9 @@ async def test_another_server_gets_no_advice_and_its_cut_streams_count_as_failed
         return Response("".join(f"data:{event}\r\n\r\n" for event in events))
 
     app = Starlette(routes=[Route("/v1/chat/completions", answer, methods=["POST"])])
-    async with serve_http(app, "127.0.0.1", 0) as url:
+    async with serve_http(app, "127.0.0.1", 0) as server:
         flags = "--model=m", "--document-tokens=900", f"--output={tmp_path}/run"
-        await kvrelay("bench", url, *QUICK, *flags)
+        await kvrelay("bench", server.url, *QUICK, *flags)
     result = json.loads((tmp_path / "run.json").read_text())
     assert result["advice"] is None
     assert [each["output_tokens"] for each in result["requests"] if not each["error"]] == [3] * 4

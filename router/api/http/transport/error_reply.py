@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from router.errors import ApiError, ContextExceeded
+from router.errors import ApiError, ContextExceeded, ShuttingDown
 from router.requests.schema import Json
 
 _ANTHROPIC_TYPES = {
@@ -48,6 +48,8 @@ class ErrorReply(Response):
         super().__init__()
         self._error = error
         self._fields = {**(headers or {}), **error.headers}
+        if isinstance(error, ShuttingDown):  # so that a retry can reach another router
+            self._fields["connection"] = "close"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         shape = anthropic_error if scope["path"].startswith("/v1/messages") else openai_error
