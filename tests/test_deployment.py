@@ -17,11 +17,13 @@ FLAGS = [field.name for field in dataclasses.fields(ServeSettings)]
 
 
 def merged(base, patch):
-    """As kustomize merges, for lists of one object."""
+    """As kustomize merges, for lists of named objects."""
     if isinstance(base, dict):
         return base | {key: merged(base.get(key), value) for key, value in patch.items()}
-    by_name = isinstance(base, list) and isinstance(base[0], dict)
-    return [merged(*base, *patch)] if by_name else patch
+    if isinstance(base, list) and isinstance(base[0], dict):
+        by_name = ({each["name"]: each for each in items} for items in (base, patch))
+        return list(merged(*by_name).values())
+    return patch
 
 
 def manifests():
@@ -119,6 +121,17 @@ def test_grace_periods_cover_the_drain():
     services = (FOLDER / "services.yaml").read_text()
     assert int(re.search(r"GRACE_PERIOD:-(\d+)s", services)[1]) >= drain + 10
     assert pod("decode")["terminationGracePeriodSeconds"] >= drain + 15
+    [router] = pod("router")["containers"]
+    [own] = [each["value"] for each in router["env"] if each["name"] == "KVRELAY_DRAIN_TIMEOUT"]
+    assert pod("router")["terminationGracePeriodSeconds"] >= int(own) + 15
+
+
+def test_routers_find_a_new_pod_before_an_update_stops_the_next():
+    for each in manifests():
+        if each["kind"] == "Deployment":
+            assert each["spec"]["minReadySeconds"] >= 30
+        if each["spec"].get("clusterIP") == "None":
+            assert each["spec"]["publishNotReadyAddresses"]
 
 
 def test_every_flag_and_variable_that_they_set_exists():

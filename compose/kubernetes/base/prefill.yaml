@@ -29,7 +29,8 @@ kind: Service
 metadata:
   name: kvrelay-prefill
 spec:
-  clusterIP: None # so that the name resolves to every ready pod
+  clusterIP: None # so that the name resolves to every pod
+  publishNotReadyAddresses: true # routers then watch a pod while it loads, and use it at once
   selector: {app.kubernetes.io/component: prefill}
   ports:
     - {name: grpc, port: 7100, targetPort: grpc}

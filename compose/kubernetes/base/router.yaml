@@ -14,6 +14,9 @@ spec:
       containers:
         - name: kvrelay
           args: [router, --prefill=kvrelay-prefill:7100, --decode=kvrelay-decode:7200]
+          env:
+            # A node hands its streams over, but a router's must finish, and on CPUs take minutes.
+            - {name: KVRELAY_DRAIN_TIMEOUT, value: "600"}
           ports:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 8001}

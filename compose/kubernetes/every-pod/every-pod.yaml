@@ -3,6 +3,8 @@ kind: Deployment
 metadata:
   name: any
 spec:
+  # Cluster DNS may hide a new pod from the routers for 30 s. Until then, an update stops no other.
+  minReadySeconds: 30
   template:
     metadata:
       annotations: {prometheus.io/scrape: "true"}
@@ -10,8 +12,8 @@ spec:
       # Or the Service named kvrelay would set KVRELAY_PORT, which is a flag.
       enableServiceLinks: false
       automountServiceAccountToken: false
-      # Longer than the pause below and --drain-timeout together.
-      terminationGracePeriodSeconds: 50
+      # Longer than the pause below and a router's --drain-timeout. A pod ends once it is idle.
+      terminationGracePeriodSeconds: 620
       securityContext:
         runAsNonRoot: true
         fsGroup: 10001

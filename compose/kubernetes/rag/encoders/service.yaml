@@ -5,6 +5,7 @@ metadata:
   name: kvrelay-encoder
 spec:
   clusterIP: None
+  publishNotReadyAddresses: true
   selector: {app.kubernetes.io/component: encoder}
   ports:
     - {name: grpc, port: 7100, targetPort: grpc}
