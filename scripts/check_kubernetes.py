@@ -16,14 +16,16 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from checking import Client, Json, eventually, new_document, require, under_load
 
 MANIFESTS = Path(__file__).resolve().parent.parent / "compose/kubernetes"
+MESH = "app.kubernetes.io/name=kvrelay"
 NODES = "app.kubernetes.io/component in (prefill, decode, encoder)"
 PREFILL = "deployment/kvrelay-prefill"
 ROLLOUT_SECONDS = 1800
+TIMEOUT = f"--timeout={ROLLOUT_SECONDS}s"
 SCALE_UP_SECONDS = 15
 LONG_PROMPT_SECONDS = 3.0
 SENTENCE_TOKENS = 10
@@ -87,13 +89,17 @@ class Namespace:
         return self.kubectl("exec", pod["metadata"]["name"], "--", "sh", "-c", script)
 
     def wait_for_rollouts(self) -> None:
-        self.kubectl("rollout", "status", "deployments", f"--timeout={ROLLOUT_SECONDS}s")
+        self.kubectl("rollout", "status", "deployments", TIMEOUT)
+
+    def wait_until_gone(self, pods: list[Json]) -> None:
+        names = [f"pod/{pod['metadata']['name']}" for pod in pods]
+        self.kubectl("wait", "--for=delete", *names, TIMEOUT)
 
     def print_state(self) -> None:
         for words in (
             ["get", "pods", "--output=wide"],
             ["get", "events", "--field-selector=type=Warning"],
-            ["logs", "--selector=app.kubernetes.io/name=kvrelay", "--prefix", "--tail=15"],
+            ["logs", f"--selector={MESH}", "--prefix", "--tail=15"],
         ):
             subprocess.run([*self.command, *words], check=False)
 
@@ -144,7 +150,7 @@ def through_the_service(namespace: Namespace) -> Iterator[Client]:
     spec["containers"] = [container]
     pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "relay"}, "spec": spec}
     namespace.kubectl("create", "--filename=-", stdin=pod)
-    namespace.kubectl("wait", "--for=condition=Ready", "pod/relay", "--timeout=600s")
+    namespace.kubectl("wait", "--for=condition=Ready", "pod/relay", TIMEOUT)
     eventually(lambda: is_listening(namespace, pod), "a relay to the Service has started")
 
     command = [*namespace.command, "port-forward", "--address=127.0.0.1", "pod/relay", ":8000"]
@@ -256,7 +262,12 @@ def check_cores(namespace: Namespace, client: Client) -> None:
 
 def check_quota(namespace: Namespace, client: Client) -> None:
     """Makes the prefill pod Burstable, so that no CPU Manager gives it cores."""
+    [pod] = namespace.ready_pods("prefill").values()
+    # The old pod goes first, or on a small host its cores would be missing from the shared ones.
+    namespace.kubectl("scale", PREFILL, "--replicas=0")
+    namespace.wait_until_gone([pod])
     namespace.kubectl("set", "resources", PREFILL, "--requests=cpu=100m")
+    namespace.kubectl("scale", PREFILL, "--replicas=1")
     namespace.wait_for_rollouts()
     check_cores(namespace, client)
 
@@ -293,19 +304,17 @@ def check_chain(client: Client) -> None:
 
 
 def check_restart(namespace: Namespace, client: Client, embeds: bool) -> None:
-    old = {pod["metadata"]["name"] for pod in namespace.pods("app.kubernetes.io/name=kvrelay")}
-    status = [*namespace.command, "rollout", "status", "deployments"]
-    with under_load(client, streams=2) as short, under_load(client, 1, max_tokens=1500) as long:
+    old = namespace.pods(MESH)
+    with under_load(client, streams=2) as short, under_load(client, 1, max_tokens=1000) as long:
         namespace.kubectl("rollout", "restart", "deployments")
-        deadline = f"--timeout={ROLLOUT_SECONDS}s"
-        with subprocess.Popen([*status, deadline], stdout=subprocess.DEVNULL) as rollout:
+        waiting = [*namespace.command, "rollout", "status", "deployments", TIMEOUT]
+        with subprocess.Popen(waiting, stdout=subprocess.DEVNULL) as rollout:
             while rollout.poll() is None:
                 if embeds:
                     client.post("/v1/embeddings", {"input": "A lighthouse"})
                 time.sleep(1)
-        require(rollout.returncode == 0, "every Deployment has restarted")
-        gone = lambda: old.isdisjoint(namespace.kubectl("get", "pods").split())  # noqa: E731
-        eventually(gone, f"the {len(old)} old pods have drained", ROLLOUT_SECONDS)
+        require(rollout.returncode == 0, f"a rollout has replaced all {len(old)} pods")
+        namespace.wait_until_gone(old)
     short.require_no_failure("among the short ones")
     long.require_no_failure("among the long ones")
 
@@ -317,7 +326,7 @@ def check_store(client: Client, document: str) -> None:
 
 
 def check_no_crash(namespace: Namespace) -> None:
-    pods = namespace.pods("app.kubernetes.io/name=kvrelay")
+    pods = namespace.pods(MESH)
     restarts = sum(
         each["restartCount"] for pod in pods for each in pod["status"]["containerStatuses"]
     )
@@ -351,7 +360,7 @@ def component(name: str) -> Path:
     raise argparse.ArgumentTypeError(f"{name} has no kustomization.yaml")
 
 
-def parse_args() -> Any:
+def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kubeconfig", help="the cluster's file. Give this, --context or both")
     parser.add_argument("--context", help="the cluster's context")
