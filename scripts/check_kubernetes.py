@@ -9,6 +9,7 @@ import json
 import os
 import re
 import secrets
+import shutil
 import subprocess
 import tempfile
 import threading
@@ -24,7 +25,7 @@ MANIFESTS = Path(__file__).resolve().parent.parent / "compose/kubernetes"
 MESH = "app.kubernetes.io/name=kvrelay"
 NODES = "app.kubernetes.io/component in (prefill, decode, encoder)"
 PREFILL = "deployment/kvrelay-prefill"
-ROLLOUT_SECONDS = 1800
+ROLLOUT_SECONDS = 1200
 TIMEOUT = f"--timeout={ROLLOUT_SECONDS}s"
 SCALE_UP_SECONDS = 15
 LONG_PROMPT_SECONDS = 3.0
@@ -62,7 +63,12 @@ class Namespace:
 
     def kubectl(self, *words: str, stdin: Json | None = None) -> str:
         text = json.dumps(stdin) if stdin else ""
-        return subprocess.check_output([*self.command, *words], input=text, text=True)
+        done = subprocess.run(
+            [*self.command, *words], input=text, stdout=subprocess.PIPE, text=True
+        )
+        if done.returncode:  # kubectl has said why
+            raise SystemExit(f"FAILED: kubectl {' '.join(words[:3])}")
+        return done.stdout
 
     def create(self) -> None:
         labels = {
@@ -237,8 +243,10 @@ def read_threads(namespace: Namespace, pod: Json) -> dict[str, Thread]:
 def check_cores(namespace: Namespace, client: Client) -> None:
     """Asks the kernel which of the prefill pod's threads compute a prompt, and where."""
     [(ip, pod)] = namespace.ready_pods("prefill").items()
-    hosts = lambda: [host_of(node["address"]) for node in prefill_nodes(client)]  # noqa: E731
-    eventually(lambda: hosts() == [ip], f"the prefill pod is {pod['status']['qosClass']}")
+    eventually(
+        lambda: [host_of(node["address"]) for node in prefill_nodes(client)] == [ip],
+        f"the one prefill node is a {pod['status']['qosClass']} pod",
+    )
     [node] = prefill_nodes(client)
     before = read_threads(namespace, pod)
     client.chat(long_prompt(node)[0], 4)
@@ -274,16 +282,18 @@ def check_quota(namespace: Namespace, client: Client) -> None:
 
 def check_scale_up(namespace: Namespace, client: Client) -> None:
     [old] = namespace.ready_pods("prefill")
+
+    def new_pods() -> set[str]:
+        return namespace.ready_pods("prefill").keys() - {old}
+
+    def new_pod_is_used() -> bool:
+        used = {host_of(each.headers["x-kvrelay-prefill"]) for each in tally.answers}
+        return bool(used & new_pods())
+
     with under_load(client, streams=4, max_tokens=4) as tally:
-
-        def new_pod_is_used() -> bool:
-            used = {host_of(each.headers["x-kvrelay-prefill"]) for each in tally.answers}
-            return bool(used & (namespace.ready_pods("prefill").keys() - {old}))
-
         scaled_at = time.monotonic()
         namespace.kubectl("scale", PREFILL, "--replicas=2")
-        is_ready = lambda: len(namespace.ready_pods("prefill")) == 2  # noqa: E731
-        eventually(is_ready, "a second prefill pod is ready", ROLLOUT_SECONDS)
+        eventually(new_pods, "a second prefill pod is ready", ROLLOUT_SECONDS)
         ready_at = time.monotonic()
         eventually(new_pod_is_used, f"it is used within {SCALE_UP_SECONDS} s", SCALE_UP_SECONDS)
         used_after = time.monotonic() - ready_at
@@ -377,6 +387,8 @@ def parse_args() -> argparse.Namespace:
     )
     parser.add_argument("--keep", action="store_true", help="do not delete the namespace")
     args = parser.parse_args()
+    if not shutil.which("kubectl"):
+        parser.error("kubectl is not on the PATH")
     if not (args.kubeconfig or args.context):
         parser.error("name the cluster, with --kubeconfig or --context")
     return args
@@ -385,10 +397,11 @@ def parse_args() -> argparse.Namespace:
 def main() -> None:
     args = parse_args()
     cluster = {"kubeconfig": args.kubeconfig, "context": args.context}
-    namespace = Namespace(["kubectl", *(f"--{k}={v}" for k, v in cluster.items() if v)])
+    kubectl = ["kubectl", *(f"--{flag}={value}" for flag, value in cluster.items() if value)]
+    namespace = Namespace(kubectl)
     namespace.create()
     try:
-        print(f"Deploying in the namespace {namespace.name}. It takes some minutes.", flush=True)
+        print(f"Deploying. To follow it: kubectl get pods -w -n {namespace.name}", flush=True)
         deploy(namespace, args)
         check_all(namespace)
     except (SystemExit, Exception, KeyboardInterrupt):
@@ -396,7 +409,7 @@ def main() -> None:
         raise
     finally:
         if not args.keep:
-            namespace.kubectl("delete", "namespace", namespace.name)
+            subprocess.run([*kubectl, "delete", "namespace", namespace.name], check=True)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ metadata:
 spec:
   # Cluster DNS may hide a new pod from the routers for 30 s. Until then, an update stops no other.
   minReadySeconds: 30
+  progressDeadlineSeconds: 3700 # or `rollout status` gives up on a download after 10 minutes
   template:
     metadata:
       annotations: {prometheus.io/scrape: "true"}
