@@ -134,7 +134,7 @@ def kustomization(args: argparse.Namespace, folder: Path) -> Json:
         for name, size in sizes.items()
         if size
     ]
-    nodes = {"kind": "Deployment", "labelSelector": NODES}
+    nodes = {"kind": "Deployment", "name": "kvrelay-(prefill|decode|embed|rerank)"}
     return {
         "resources": [os.path.relpath(MANIFESTS / "base", folder)],  # it takes no absolute path
         "components": [os.path.relpath(each, folder) for each in args.component],
