@@ -1,4 +1,7 @@
-"""Installs a wheel as users do, and serves with it: at the newest and at the lowest dependencies.
+"""Installs kvrelay as users do, and serves with it: at the newest and at the lowest dependencies.
+
+It takes a wheel, or a git URL, of which pip makes a wheel just as `pip install` would. Both
+installs run smoke_test.py, and the newest also the walkthrough.
 
 Neither install reads constraints.txt, which would hide a wrong range in pyproject.toml.
 
@@ -8,6 +11,7 @@ lowest torch that we allow is the one that `make test-ipex` runs on.
 """
 
 import argparse
+import os
 import subprocess
 import sys
 import sysconfig
@@ -17,10 +21,10 @@ import venv
 from importlib import metadata
 from pathlib import Path
 
+from installed import ROOT
 from packaging.requirements import Requirement
 
-ROOT = Path(__file__).resolve().parent.parent
-VERSIONS = ("newest", "lowest")
+SCRIPTS = {"newest": ["smoke_test.py", "walkthrough.py"], "lowest": ["smoke_test.py"]}
 
 
 def lowest_pins() -> list[str]:
@@ -52,20 +56,36 @@ def install(wheel: Path, versions: str, environment: Path) -> None:
     print(f"At the {versions} versions:", *installed.split(), flush=True)
 
 
+def wheel_of(source: str, folder: Path) -> Path:
+    if source.endswith(".whl"):
+        return Path(source).resolve()
+    build = [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", f"--wheel-dir={folder}"]
+    subprocess.run([*build, source], check=True)
+    return next(folder.glob("*.whl"))
+
+
+def check(wheel: Path, versions: str) -> None:
+    # Outside the checkout, so that a file or a dependency that the wheel lacks is missed.
+    with tempfile.TemporaryDirectory() as folder:
+        environment = Path(folder, "venv")
+        install(wheel, versions, environment)
+        for script in SCRIPTS[versions]:
+            command = [environment / "bin/python", ROOT / "scripts" / script]
+            if subprocess.run(command, cwd=folder).returncode:
+                sys.exit(f"{script} fails at the {versions} versions of kvrelay's dependencies.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("wheel", type=Path)
-    parser.add_argument("--versions", nargs="+", choices=VERSIONS, default=VERSIONS)
+    parser.add_argument("source", help="a wheel, or a URL such as git+file:///path/to/clone")
+    parser.add_argument("--versions", nargs="+", choices=SCRIPTS, default=[*SCRIPTS])
     args = parser.parse_args()
 
-    for versions in args.versions:
-        # Outside the checkout, so that a file or a dependency that the wheel lacks is missed.
-        with tempfile.TemporaryDirectory() as folder:
-            environment = Path(folder, "venv")
-            install(args.wheel.resolve(), versions, environment)
-            smoke_test = [environment / "bin/python", ROOT / "scripts/smoke_test.py"]
-            if subprocess.run(smoke_test, cwd=folder).returncode:
-                sys.exit(f"kvrelay does not work at the {versions} versions of its dependencies.")
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["KVRELAY_CACHE_DIR"] = f"{scratch}/packed"  # and not the user's
+        wheel = wheel_of(args.source, Path(scratch))
+        for versions in args.versions:
+            check(wheel, versions)
 
 
 if __name__ == "__main__":

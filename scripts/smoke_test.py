@@ -1,41 +1,62 @@
-"""Serves a chat and a grammar with the kvrelay installed beside this Python."""
+"""Uses each of the wheel's libraries and pages once, with the kvrelay beside this Python."""
 
+import io
 import json
 import re
-import signal
 import subprocess
-import sys
-from pathlib import Path
-from typing import Any
-from urllib import request
+import tempfile
+from urllib.parse import urljoin
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-KVRELAY = Path(sys.executable).with_name("kvrelay")
-TIMEOUT_SECONDS = 300
+import av
+import httpx
+import numpy as np
+from checking import require
+from installed import ROOT, environment, serving
+from PIL import Image
 
-
-def call(url: str, body: dict[str, Any] | None = None) -> Any:
-    data = json.dumps(body).encode() if body else None
-    without_proxy = request.build_opener(request.ProxyHandler({}))
-    headers = {"content-type": "application/json"}
-    with without_proxy.open(request.Request(url, data, headers)) as reply:
-        return json.load(reply)
+MODELS = ["HuggingFaceTB/SmolVLM-256M-Instruct", "openai/whisper-tiny"]
+RECORDING_SECONDS = 2
 
 
-def ask(url: str, question: str, **fields: Any) -> str:
-    messages = [{"role": "user", "content": question}]
-    body = {"model": MODEL, "messages": messages, "temperature": 0, "max_tokens": 32, **fields}
-    answer: str = call(f"{url}/v1/chat/completions", body)["choices"][0]["message"]["content"]
-    print(f"{question} {answer}")
-    return answer
+def kvrelay(http: httpx.Client, *words: str) -> str:
+    variables = environment() | {"KVRELAY_URL": str(http.base_url), "KVRELAY_TEMPERATURE": "0"}
+    return subprocess.check_output(["kvrelay", *words], env=variables, input="", text=True)
 
 
-def check_chat(url: str) -> None:
-    if "Paris" not in ask(url, "What is the capital of France?"):
-        sys.exit("The answer is wrong.")
+def check_pdf(http: httpx.Client) -> None:
+    pdf = ROOT / "examples/documents/ferry.pdf"
+    answer = kvrelay(http, "chat", f"--file={pdf}", "--max-tokens=32", "When does the ferry leave?")
+    require("noon" in answer.lower(), f"a PDF is read: {answer.strip()}")
 
 
-def check_grammar(url: str) -> None:
+def check_picture(http: httpx.Client) -> None:
+    with tempfile.NamedTemporaryFile(suffix=".webp") as file:
+        Image.new("RGB", (400, 100), "red").save(file.name)  # a narrow one has few tiles
+        question = "What color is this picture?"
+        answer = kvrelay(http, "chat", f"--file={file.name}", "--max-tokens=32", question)
+    require("red" in answer.lower(), f"a picture is seen: {answer.strip()}")
+
+
+def check_recording(http: httpx.Client) -> None:
+    """Sends a tone in stereo, which must be decoded and resampled for its length to be known."""
+    rate = 48_000
+    tone = np.sin(np.arange(RECORDING_SECONDS * rate, dtype=np.float32) / 20) / 4
+    frame = av.AudioFrame.from_ndarray(np.stack([tone, tone]), format="fltp", layout="stereo")
+    frame.sample_rate = rate
+    with av.open(file := io.BytesIO(), "w", format="mp3") as container:
+        stream = container.add_stream("mp3", rate=rate)
+        assert isinstance(stream, av.AudioStream)
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    reply = http.post(
+        "/v1/audio/transcriptions",
+        files={"file": ("tone.mp3", file.getvalue())},
+        data={"response_format": "verbose_json"},
+    )
+    seconds = reply.raise_for_status().json()["duration"]
+    require(abs(seconds - RECORDING_SECONDS) < 0.1, f"a recording of {seconds} s is decoded")
+
+
+def check_grammar(http: httpx.Client) -> None:
     """Without the schema, the model would give neither JSON nor one of these cities."""
     cities = ["Tromsø", "Lima"]
     schema = {
@@ -44,40 +65,52 @@ def check_grammar(url: str) -> None:
         "required": ["city"],
         "additionalProperties": False,
     }
-    response_format = {"type": "json_schema", "json_schema": {"schema": schema}}
-    answer = ask(url, "Name a city.", response_format=response_format)
-    if json.loads(answer) not in [{"city": city} for city in cities]:
-        sys.exit("The answer does not follow its schema.")
+    body = {
+        "messages": [{"role": "user", "content": "Name a city."}],
+        "temperature": 0,
+        "response_format": {"type": "json_schema", "json_schema": {"schema": schema}},
+    }
+    reply = http.post("/v1/chat/completions", json=body).raise_for_status()
+    answer = json.loads(reply.json()["choices"][0]["message"]["content"])
+    require(answer in [{"city": city} for city in cities], f"a schema is followed: {answer}")
 
 
-def check_kernels(url: str) -> None:
-    kernels = [node["kernels"] for node in call(f"{url}/mesh")["nodes"]]
-    print(f"Kernels: {kernels}")
-    if not kernels or not all(kernels) or "reference" in kernels:
-        sys.exit("A node is not on the native kernels.")
+def check_pages(http: httpx.Client) -> None:
+    """Fetches the pages, the files that they name, and the modules that those import."""
+    waiting = ["/", "/docs", "/openapi.json"]
+    fetched = set()
+    while waiting:
+        path = waiting.pop()
+        fetched.add(path)
+        text = http.get(path).raise_for_status().text
+        links = re.findall(r'(?:src=|href=|from )"((?:static|\.\.?)/[^"]+)"', text)
+        waiting += {urljoin(path, link) for link in links} - fetched
+    suffixes = {path.rpartition(".")[2] for path in fetched}
+    require({"js", "css"} <= suffixes, f"the pages are served, with {len(fetched)} files in all")
 
 
-def check_other_libraries(url: str) -> None:
-    """Uses what a request does not: the API's description, the help, and a client command."""
-    call(f"{url}/openapi.json")
-    subprocess.run([KVRELAY, "serve", "--help"], check=True, stdout=subprocess.DEVNULL)
-    subprocess.run([KVRELAY, "status", url], check=True, stdout=subprocess.DEVNULL)
+def check_kernels(http: httpx.Client) -> None:
+    kernels = {node["kernels"] for node in http.get("/mesh").json()["nodes"]}
+    require(kernels and all(kernels) and "reference" not in kernels, f"the kernels are {kernels}")
+
+
+def check_commands(http: httpx.Client) -> None:
+    require("--max-model-len" in kvrelay(http, "serve", "--help"), "the help is printed")
+    require("ready" in kvrelay(http, "status"), "the status is printed")
 
 
 def main() -> None:
-    signal.signal(signal.SIGALRM, lambda *_: sys.exit(f"No answer in {TIMEOUT_SECONDS} s."))
-    signal.alarm(TIMEOUT_SECONDS)
-    command = [str(KVRELAY), "serve", MODEL]
-    command += ["--port=0", "--grpc-port=0", "--disaggregate=always"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        assert server.stdout
-        try:
-            urls = (url for line in server.stdout for url in re.findall(r"http://\S+", line))
-            url = next(urls, None) or sys.exit("kvrelay serve ended before it was ready.")
-            for check in (check_chat, check_grammar, check_kernels, check_other_libraries):
-                check(url)
-        finally:
-            server.terminate()
+    with (
+        serving(["kvrelay", "serve", *MODELS, "--disaggregate=always"]) as url,
+        httpx.Client(base_url=url, trust_env=False, timeout=None) as http,
+    ):
+        check_pages(http)
+        check_kernels(http)
+        check_commands(http)
+        check_grammar(http)
+        check_pdf(http)
+        check_picture(http)
+        check_recording(http)
 
 
 if __name__ == "__main__":

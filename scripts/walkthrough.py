@@ -13,9 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from installed import environment, serving
-
-ROOT = Path(__file__).resolve().parent.parent
+from installed import ROOT, environment, serving
 
 
 def read_commands(page: Path) -> list[str]:
