@@ -200,7 +200,7 @@ class Deployment:
             ticket.arrival, options.priority, self._routes, self.metrics.count_resumption
         )
         report = SpeechReport(self.metrics, dispatch)
-        pieces = self.workers.stream(ticket.key, cut)
+        pieces = self.workers.stream(ticket.key, recording.size, cut)
         return Transcription(transcriber, request, pieces, dispatch, report)
 
     def _choice(self, prompt: Chat | None, request: ValidRequest, index: int) -> Choice:

@@ -48,6 +48,10 @@ class Recording:
         file.flush()
         return cls(path=Path(f"/proc/{os.getpid()}/fd/{file.fileno()}"))
 
+    @property
+    def size(self) -> int:
+        return self.path.stat().st_size if self.path else len(self.data)
+
     def open(self) -> IO[bytes]:
         return self.path.open("rb") if self.path else io.BytesIO(self.data)
 

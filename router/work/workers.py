@@ -104,7 +104,9 @@ class Workers:
         self._small = Lane("small", 4)
         self._medium = Lane("medium", 4)
         self._large = Lane("large", 2)
-        self._recordings = Lane("recording", 16)  # most wait for the nodes to take their next piece
+        # Most of these wait for the nodes to take their next piece, which can go on for hours.
+        self._small_recordings = Lane("small recording", 8)
+        self._large_recordings = Lane("large recording", 16)
         self.grammars = Lane("grammar", 3)  # a small one too can take seconds, without the GIL
         self.replies = Lane("reply", 2)  # with logprobs, or with the prompt in them
 
@@ -119,16 +121,17 @@ class Workers:
         return await self._run(key, size, partial(_on_model, model_key, function))
 
     def stream(
-        self, key: str, generate: Callable[[], Generator[T, None, None]]
+        self, key: str, size: int, generate: Callable[[], Generator[T, None, None]]
     ) -> AsyncGenerator[T, None]:
-        """Yields the items of `generate()`, which decodes a recording in a helper of its own.
+        """Yields the items of `generate()`, which decodes a file of `size` bytes in a helper.
 
         The function and its items must pickle. Closing the result ends the helper.
         """
         function = partial(_without_model, generate)
         if self._fork_server:
             function = partial(_off_cpus, self._streaming_cpus(), function)
-        return self._recordings.stream(key, self._fork_server, function)
+        lane = self._small_recordings if size < _LARGE_BYTES else self._large_recordings
+        return lane.stream(key, self._fork_server, function)
 
     def add(self, model_key: str, model: Model) -> None:
         """Takes a model that the fork server has already."""

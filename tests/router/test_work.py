@@ -1,16 +1,18 @@
 """Turns among keys, and the helper processes of a real router."""
 
 import asyncio
+import itertools
 import json
 import os
 import socket
 import threading
+from contextlib import aclosing
 
 import psutil
 import pytest
 
 from kvrelay.v1.inference_pb2 import ChatRequest, DetokenizeRequest
-from router.work.workers import HELPER_BYTES, Lane
+from router.work.workers import HELPER_BYTES, Lane, Workers
 from tests.router.conftest import ANSWER, EOS, refusal
 from tests.support import serve
 from tests.support.scripted import ScriptedNode, hangs, until
@@ -41,6 +43,28 @@ async def test_keys_take_turns_and_cancelled_work_never_runs():
     may_end.release(4)
     await asyncio.wait(tasks.values())
     assert sorted(started) == ["a1", "a3", "b1", "c1"]
+
+
+async def test_a_small_recording_does_not_wait_for_large_ones():
+    def count():
+        try:
+            yield from itertools.count(1)
+        finally:
+            closed.append(True)
+
+    closed = []
+    workers = Workers(None, set)
+    large = [workers.stream("key", 1 << 20, count) for _ in range(16)]
+    *running, waiting = [asyncio.create_task(anext(each)) for each in large]
+    assert await asyncio.gather(*running) == [1] * 15
+    async with aclosing(workers.stream("key", 1000, count)) as small:
+        assert await anext(small) == 1
+    assert not waiting.done()
+    await large[0].aclose()
+    assert await waiting == 1
+    for each in large:
+        await each.aclose()
+    assert len(closed) == 17
 
 
 async def test_large_requests_are_read_by_helpers(served_model, model_folder):
