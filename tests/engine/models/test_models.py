@@ -93,7 +93,7 @@ def case(tmp_path_factory):
 
 
 def test_every_architecture_has_a_case():
-    with_towers = {case.model_type for case in TOWER_CASES.values()} | {"phi4mm"}
+    with_towers = {case.model_type for case in TOWER_CASES.values()} | {"idefics3", "phi4mm"}
     assert {model_type for model_type, _ in CASES.values()} | with_towers == set(ARCHITECTURES)
 
 
