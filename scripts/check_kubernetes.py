@@ -409,7 +409,9 @@ def main() -> None:
         raise
     finally:
         if not args.keep:
-            subprocess.run([*kubectl, "delete", "namespace", namespace.name], check=True)
+            # The pods go at once, but the empty namespace stays for half of their grace period.
+            delete = [*kubectl, "delete", "namespace", namespace.name, "--wait=false"]
+            subprocess.run(delete, check=True)
 
 
 if __name__ == "__main__":
