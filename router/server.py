@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
@@ -15,6 +15,7 @@ from typing import Any
 
 import uvloop
 
+from kvrelay.internal.errors import SetupError
 from kvrelay.internal.host.signals import Hangups, StopSignals, let_tasks_unwind
 from kvrelay.internal.net import rpc, sockets
 from kvrelay.internal.net.http_server import HttpServer, serve_http
@@ -30,6 +31,8 @@ from router.settings import RouterSettings
 from router.work.helpers import ForkServer
 
 logger = logging.getLogger(__name__)
+
+_REOPEN_SECONDS = 0.01
 
 # How long a busy thread may keep the GIL from the event loop, which needs it often for each token.
 _GIL_SECONDS = 0.001
@@ -111,7 +114,9 @@ async def _serve_until_signal(
         # A balancer moves only new connections. One that stayed would be refused to the end.
         running.http.release_connections()
         releasing = asyncio.create_task(running.grpc.release_connections())
+        reopened = asyncio.create_task(_reopen_grpc(service, settings, running.grpc.port))
         await signals.let_finish(lambda: service.admission.open_requests, settings.drain_timeout)
+        reopened.cancel()
     await releasing
     await let_tasks_unwind()
     if lost_helpers.is_set():
@@ -127,7 +132,8 @@ async def serving(
     async with AsyncExitStack() as stack:
         service = Service(settings, models, fork_server)
         try:
-            grpc = await stack.enter_async_context(_serve_grpc(service, settings, tls))
+            serving_grpc = _serve_grpc(service, settings, settings.grpc_port, tls)
+            grpc = await stack.enter_async_context(serving_grpc)
             app = create_app(service, settings.allowed_origins)
             files = settings.ssl_certfile, settings.ssl_keyfile
             serving_http = serve_http(app, settings.host, settings.port, *files)
@@ -138,9 +144,21 @@ async def serving(
             await service.close()
 
 
+async def _reopen_grpc(service: Service, settings: RouterSettings, port: int) -> None:
+    """Serves a draining router's gRPC port again, so that health checks get NOT_SERVING.
+
+    grpcio can let go of connections only by closing the port, which it does in the background.
+    """
+    while True:
+        with suppress(SetupError):
+            async with _serve_grpc(service, settings, port, settings.public_tls()):
+                await asyncio.Future()
+        await asyncio.sleep(_REOPEN_SECONDS)
+
+
 @asynccontextmanager
 async def _serve_grpc(
-    service: Service, settings: RouterSettings, tls: Tls | None
+    service: Service, settings: RouterSettings, port: int, tls: Tls | None
 ) -> AsyncIterator[rpc.Server]:
     async def report_health() -> None:
         async for can_serve in service.serving_changes():
@@ -148,9 +166,7 @@ async def _serve_grpc(
 
     largest = service.admission.max_body_bytes
     services = {SERVICE_NAME: InferenceService(service).add_to}
-    async with rpc.run_server(
-        settings.host, settings.grpc_port, services, service.keys, tls, largest
-    ) as server:
+    async with rpc.run_server(settings.host, port, services, service.keys, tls, largest) as server:
         reporter = asyncio.create_task(report_health())
         try:
             yield server

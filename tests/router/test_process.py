@@ -10,6 +10,8 @@ from contextlib import ExitStack, suppress
 import grpc
 import httpx
 import pytest
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.net.rpc import open_channel
@@ -142,6 +144,8 @@ async def test_a_draining_router_lets_go_of_connections_so_that_a_balancer_moves
             await idle.read()  # to its end
             await channel.wait_for_state_change(grpc.ChannelConnectivity.READY)
             assert (await (await post()).read()).startswith(b"HTTP/1.1 503")
+            health = await HealthStub(channel).Check(HealthCheckRequest(), wait_for_ready=True)
+            assert health.status == HealthCheckResponse.NOT_SERVING
             go_on.set()
             assert (await busy.read()).startswith(b"HTTP/1.1 200")
             assert (await call).choices

@@ -114,6 +114,7 @@ class Server:
     """A started gRPC server."""
 
     address: str
+    port: int
     _server: grpc.aio.Server
     _health: health.aio.HealthServicer
     _services: tuple[str, ...]
@@ -159,7 +160,7 @@ async def run_server(
         port = server.add_secure_port(join_address(host, port), credentials)
     else:
         port = server.add_insecure_port(join_address(host, port))
-    running = Server(join_address(host, port), server, health_service, tuple(services))
+    running = Server(join_address(host, port), port, server, health_service, tuple(services))
     await running.set_serving(False)
     await server.start()
     watching = asyncio.create_task(open_files.watch())
