@@ -131,7 +131,7 @@ def _frames(track: av.AudioStream) -> Iterator[av.AudioFrame]:
             yield frame
 
 
-def _packets(track: av.AudioStream) -> Iterator[av.Packet]:
+def _packets(track: av.AudioStream) -> "Iterator[av.Packet[av.AudioStream]]":
     assert isinstance(track.container, av.container.InputContainer)
     return track.container.demux(track)
 

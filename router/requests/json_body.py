@@ -29,7 +29,7 @@ def read_json(raw: bytes | str, what: str = "The body") -> dict[str, Any]:
         raise InvalidRequest(f"{what} is not valid JSON: {error}.") from error
     if not isinstance(fields, dict):
         raise InvalidRequest(f"{what} should be a JSON object.")
-    if not (_ESCAPED_SURROGATE.search(text) or _SURROGATE.search(text)):
+    if not _may_have_surrogates(text):
         return fields
     # Half an emoji is mended, not refused: an agent would send the same history for ever.
     mended, count = _SURROGATE.subn("\ufffd", json.dumps(fields, ensure_ascii=False))
@@ -42,9 +42,13 @@ def read_model_name(raw: bytes) -> str:
     return name if isinstance(name, str) else ""
 
 
+def _may_have_surrogates(text: str) -> bool:
+    return bool(_ESCAPED_SURROGATE.search(text) or (not text.isascii() and _SURROGATE.search(text)))
+
+
 def _check_structure(text: str, what: str) -> None:
     """Refuses JSON that is too deep or has too many parts, before parsing has cost memory."""
-    if len(text) > MAX_COMMAS and _TOO_MANY_COMMAS.match(text):
+    if text.count(",") > MAX_COMMAS and _TOO_MANY_COMMAS.match(text):
         raise InvalidRequest(f"{what} has more than {MAX_COMMAS} values.")
     # With a count, so that a body of nothing but small containers is not read to its end.
     brackets = _ALL_BUT_BRACKETS.sub("", text, count=2 * MAX_CONTAINERS + 1)
