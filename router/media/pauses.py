@@ -16,8 +16,10 @@ _FRAME = SAMPLE_RATE // 20  # samples whose power is measured together
 _WINDOW = np.hanning(_FRAME).astype(np.float32)
 _VOICE_BINS = slice(10, 200)  # 200 Hz to 4 kHz
 _SYLLABLE_FRAMES = 3
-_BACKGROUND_SHARE = 0.2  # of the frames, the quietest, in which nobody is taken to speak
-_PAUSE_FRAMES = 8  # longer than the gaps within a sentence
+_BACKGROUND_FRAMES = 40  # over which noise keeps its level
+_BACKGROUND_SHARE = 0.2  # of those, the quietest, in which nobody is taken to speak
+_PAUSE_FRAMES = 6  # longer than the gaps within a phrase
+_PAUSE_SHARE = 0.005  # of the usual power, below which so many frames are surely a pause
 _EARLIEST_CUT = 20 * SAMPLE_RATE
 _LEAD = SAMPLE_RATE // 2  # of a pause, that is kept before a piece's first sound
 _FLOOR = 1.0  # about 80 dB below full scale. Added to every power, it hides rounding
@@ -64,12 +66,17 @@ def cut_at_pauses(blocks: Iterable[NDArray[np.float32]]) -> Generator[Piece, Non
 
 
 def is_silent(samples: Samples) -> bool:
-    """Whether nothing stands out for a syllable's length, as with hiss, hum, rumble or clicks."""
+    """Whether nothing stands out from the sound around it for a syllable's length.
+
+    That holds for hiss, hum, rumble and clicks too, however loud they are.
+    """
     powers = _frame_powers(samples)
     if len(powers) < _SYLLABLE_FRAMES:
         return True
-    sustained = sliding_window_view(powers, _SYLLABLE_FRAMES).min(axis=1)
-    return bool(sustained.max() < _ALIKE * np.quantile(powers, _BACKGROUND_SHARE))
+    stretches = sliding_window_view(powers, min(len(powers), _BACKGROUND_FRAMES))
+    sustained = sliding_window_view(stretches, _SYLLABLE_FRAMES, axis=1).min(axis=2)
+    backgrounds = np.quantile(stretches, _BACKGROUND_SHARE, axis=1)
+    return bool(np.all(sustained.max(axis=1) < _ALIKE * backgrounds))
 
 
 def _leading_pause(samples: Samples) -> int:
@@ -83,9 +90,10 @@ def _leading_pause(samples: Samples) -> int:
 
 
 def _last_deep_pause(samples: Samples) -> int:
-    """Returns the middle of the last stretch that is about as quiet as the quietest."""
+    """Returns the middle of the last pause, or else of the last stretch as quiet as any."""
     powers = _pause_powers(_frame_powers(samples[_EARLIEST_CUT:]))
-    frame = int(np.flatnonzero(powers <= _ALIKE * powers.min())[-1])
+    threshold = max(_PAUSE_SHARE * np.median(powers), _ALIKE * powers.min())
+    frame = int(np.flatnonzero(powers <= threshold)[-1])
     return _EARLIEST_CUT + _FRAME * (frame + _PAUSE_FRAMES // 2)
 
 

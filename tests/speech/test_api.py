@@ -221,6 +221,19 @@ async def test_silence_gives_empty_text_and_needs_no_node(rig):
     assert not rig.decoder.requests
 
 
+async def test_words_that_the_model_takes_for_noise_are_dropped(rig):
+    sentence = " The ferry leaves the harbor at nine."
+    for words, no_speech_prob, avg_logprob, is_kept in [
+        (sentence, 0.7, -1.1, False),
+        (sentence, 0.5, -1.1, True),
+        (sentence, 0.9, -0.5, True),
+        (" Thank you.", 0.9, -0.5, False),
+        (" Thank you.", 0.7, -0.5, True),
+    ]:
+        rig.say(words, no_speech_prob=no_speech_prob, avg_logprob=avg_logprob)
+        assert bool((await rig.transcribe()).text) == is_kept
+
+
 async def test_bad_requests_are_refused_by_name(rig):
     for fields, named in [
         ({"language": "klingon"}, "It knows de, en, fr"),

@@ -50,7 +50,8 @@ def test_silence_and_hiss_give_no_piece(seconds, level):
     assert cut(hiss(seconds, level)) == []
 
 
-def test_rumble_and_clicks_give_no_piece():
+def test_rumble_clicks_and_swelling_noise_give_no_piece():
+    assert cut((hiss(24, 100) * np.geomspace(1, 5, 24 * RATE)).astype(np.int16)) == []
     assert cut(np.cumsum(hiss(20, 20)).astype(np.int16)) == []
     assert cut(*[silence(1.99), hiss(0.02, 9000)] * 5) == []
 

@@ -1,8 +1,10 @@
 """whisper-tiny in real processes, through the `openai` package."""
 
-import signal
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +16,7 @@ from launcher.processes.ports import reserved_port
 from router.media.sound import Recording, read_sound
 from tests.speech.models import RATE, features, load_oracle, silence, wav
 from tests.support.metrics import Scrape
-from tests.support.serve import KVRELAY, launch, router, serve
+from tests.support.serve import KVRELAY, STATUS_SECONDS, launch, router, serve
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
@@ -92,14 +94,17 @@ class TestServe:
         assert reply.text.count("lighthouse") == 7
 
     def test_a_quiet_room_gives_empty_text(self, client):
-        """Its noise swells, so only the model can tell that nobody speaks."""
-        noise = np.random.default_rng(0).normal(0, 1, 8 * RATE) * np.geomspace(5, 60, 8 * RATE)
-        file = wav(noise.astype(np.int16))
-        assert client.audio.transcriptions.create(model=WHISPER, file=file).text == ""
+        """A fan starts in it, so only the model can tell that nobody speaks."""
+        noise = np.random.default_rng(0).normal(0, 4, 8 * RATE)
+        noise[3 * RATE :] *= 4
+        reply = client.audio.transcriptions.with_raw_response.create(
+            model=WHISPER, file=wav(noise.astype(np.int16))
+        )
+        assert "x-kvrelay-decode" in reply.headers and reply.parse().text == ""
 
 
 def test_a_transcription_outlives_a_killed_node_of_either_kind():
-    file, _ = long_recording(12)
+    file, _ = long_recording(14)
     with ExitStack() as stack:
         nodes = {}
         for role in ("prefill", "decode", "decode"):
@@ -109,25 +114,28 @@ def test_a_transcription_outlives_a_killed_node_of_either_kind():
         prefill, *decodes = nodes
         mesh = stack.enter_context(router(WHISPER, [prefill], decodes, watched=[*nodes.values()]))
 
-        def transcribe():
-            return client_of(mesh).audio.transcriptions.create(
-                model=WHISPER, file=file, stream=True
-            )
+        pool = stack.enter_context(ThreadPoolExecutor(1))
 
-        def busy(role):
-            return [n["address"] for n in mesh.nodes() if n["role"] == role and n["running"]]
+        def transcribe():
+            client = client_of(mesh).with_options(max_retries=0)
+            return client.audio.transcriptions.create(model=WHISPER, file=file).text
+
+        def with_several_pieces(role):
+            of_role = (node for node in mesh.nodes() if node["role"] == role)
+            return [node["address"] for node in of_role if node["running"] + node["waiting"] > 1]
 
         def resumptions():
             return Scrape(mesh.http.get("/metrics").text).sum("kvrelay_resumptions_total")
 
-        expected = list(transcribe())[-1].text
+        expected = transcribe()
         for role in ("decode", "prefill"):
-            mesh_resumptions = resumptions()
-            stream = transcribe()
-            address, *_ = wait_for(lambda role=role: busy(role))
-            nodes[address].send_signal(signal.SIGKILL)
-            assert list(stream)[-1].text == expected
-            assert resumptions() > mesh_resumptions
+            time.sleep(STATUS_SECONDS)
+            before = resumptions()
+            request = pool.submit(transcribe)
+            address, *_ = wait_for(partial(with_several_pieces, role))
+            nodes[address].kill()
+            assert request.result() == expected
+            assert resumptions() > before
 
 
 def test_the_doctor_sizes_it():
