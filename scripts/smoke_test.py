@@ -15,26 +15,30 @@ from installed import ROOT, environment, serving
 from PIL import Image
 
 MODELS = ["HuggingFaceTB/SmolVLM-256M-Instruct", "openai/whisper-tiny"]
+FLAGS = ["--disaggregate=always", '--mm-processor-kwargs={"do_image_splitting": false}']  # one tile
 RECORDING_SECONDS = 2
 
 
-def kvrelay(http: httpx.Client, *words: str) -> str:
-    variables = environment() | {"KVRELAY_URL": str(http.base_url), "KVRELAY_TEMPERATURE": "0"}
-    return subprocess.check_output(["kvrelay", *words], env=variables, input="", text=True)
+def kvrelay(*words: str) -> str:
+    return subprocess.check_output(["kvrelay", *words], env=environment(), input="", text=True)
+
+
+def ask_about(http: httpx.Client, file: str, question: str) -> str:
+    flags = f"--file={file}", "--temperature=0", "--max-tokens=32"
+    return kvrelay("chat", str(http.base_url), question, *flags).strip()
 
 
 def check_pdf(http: httpx.Client) -> None:
     pdf = ROOT / "examples/documents/ferry.pdf"
-    answer = kvrelay(http, "chat", f"--file={pdf}", "--max-tokens=32", "When does the ferry leave?")
-    require("noon" in answer.lower(), f"a PDF is read: {answer.strip()}")
+    answer = ask_about(http, str(pdf), "When does the ferry leave?")
+    require("noon" in answer.lower(), f"a PDF is read: {answer}")
 
 
 def check_picture(http: httpx.Client) -> None:
     with tempfile.NamedTemporaryFile(suffix=".webp") as file:
-        Image.new("RGB", (400, 100), "red").save(file.name)  # a narrow one has few tiles
-        question = "What color is this picture?"
-        answer = kvrelay(http, "chat", f"--file={file.name}", "--max-tokens=32", question)
-    require("red" in answer.lower(), f"a picture is seen: {answer.strip()}")
+        Image.new("RGB", (400, 300), "red").save(file.name)
+        answer = ask_about(http, file.name, "What color is this picture?")
+    require("red" in answer.lower(), f"a picture is seen: {answer}")
 
 
 def check_recording(http: httpx.Client) -> None:
@@ -95,13 +99,16 @@ def check_kernels(http: httpx.Client) -> None:
 
 
 def check_commands(http: httpx.Client) -> None:
-    require("--max-model-len" in kvrelay(http, "serve", "--help"), "the help is printed")
-    require("ready" in kvrelay(http, "status"), "the status is printed")
+    require("--max-model-len" in kvrelay("serve", "--help"), "the help is printed")
+    with tempfile.NamedTemporaryFile("w") as config:
+        print(f"port: {http.base_url.port}", file=config, flush=True)
+        status = kvrelay("status", f"--config={config.name}")
+    require("ready" in status, "the status is printed")
 
 
 def main() -> None:
     with (
-        serving(["kvrelay", "serve", *MODELS, "--disaggregate=always"]) as url,
+        serving(["kvrelay", "serve", *MODELS, *FLAGS]) as url,
         httpx.Client(base_url=url, trust_env=False, timeout=None) as http,
     ):
         check_pages(http)
