@@ -35,8 +35,9 @@ services:
     extends: common
     environment:
       KVRELAY_CLAIMS_DIR: /run/kvrelay/claims
+      KVRELAY_KV_STORE_DIR: ${KVRELAY_KV_STORE_DIR:-}
     volumes:
       - claims:/run/kvrelay/claims
-      - kv-store:/kv-store # used if .env has KVRELAY_KV_STORE_DIR=/kv-store
+      - kv-store:/kv-store # used with KVRELAY_KV_STORE_DIR=/kv-store
     healthcheck:
       test: [CMD, python, -IS, /opt/kvrelay/health.py, node]

@@ -1,205 +1,214 @@
-"""Builds the image, and puts compose/compose.yaml through its paces under Docker or Podman.
+"""Builds the image, and puts the Compose files through their paces under Docker or Podman.
 
-It needs only Python's standard library. It runs a project of its own, and removes it at the end.
+It runs a project of its own, and removes it at the end. The part `rag` runs examples/rag.py, which
+needs openai and numpy. The rest needs only Python's standard library.
 """
 
-import argparse
+import importlib.util
 import json
 import os
 import re
-import shlex
 import subprocess
-import tempfile
-import time
-import urllib.parse
-import urllib.request
-from collections import Counter
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from email.message import Message
 
-FOLDER = Path(__file__).resolve().parent.parent / "compose"
+from check_monitoring import check_dashboard, values
+from checking import Answer, Json, eventually, new_document, require, under_load
+from compose_project import (
+    COMPOSE,
+    ROOT,
+    Project,
+    argument_parser,
+    project_of,
+    prometheus,
+    router,
+)
+
 ROLES = ("router", "prefill", "decode")
-# Every prompt crosses the network, and in float32 a resumed answer is the same.
-SETTINGS = {"KVRELAY_DISAGGREGATE": "always", "KVRELAY_DTYPE": "float32", "KVRELAY_API_KEY": ""}
-PORTS = {"HTTP_PORT": "18000", "GRPC_PORT": "18001", "PROMETHEUS_PORT": "19090"}
-ROUTER = f"http://127.0.0.1:{PORTS['HTTP_PORT']}"
-PROMETHEUS = f"http://127.0.0.1:{PORTS['PROMETHEUS_PORT']}"
-
-direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+RAG_SERVICES = (*ROLES, "embed", "rerank")
+IMAGE = "kvrelay:check"
 
 
-class Project:
-    def __init__(self, engine: str, compose: list[str]) -> None:
-        self._engine = engine
-        self._compose = [*compose, "--project-name=kvrelay-check", "--progress=quiet"]
-
-    def compose(self, *words: str) -> str:
-        environment = os.environ | PORTS | {"PUBLISH_HOST": "127.0.0.1"}
-        return subprocess.check_output([*self._compose, *words], env=environment, text=True)
-
-    def engine(self, *words: str) -> str:
-        return subprocess.check_output([self._engine, *words], text=True)
-
-    def containers(self, *services: str) -> list[dict[str, Any]]:
-        names = self.compose("ps", "--all", "--quiet", *services).split()
-        return list(json.loads(self.engine("inspect", *names)))
+@contextmanager
+def built(
+    args: Namespace, files: list[str], changes: Json, settings: Json, **variables: str
+) -> Iterator[Project]:
+    """`changes` has a key for each service of kvrelay, and all of those get the `settings`."""
+    # Every prompt crosses the network.
+    common = {"image": IMAGE, "environment": {"KVRELAY_DISAGGREGATE": "always", **settings}}
+    services = {name: common | change for name, change in {"secret": {}, **changes}.items()}
+    with project_of(args, [COMPOSE / name for name in files], services, **variables) as project:
+        print("Building the image. The first time takes some minutes.", flush=True)
+        project.compose("build")
+        yield project
 
 
-def require(holds: object, what: str) -> None:
-    if not holds:
-        raise SystemExit(f"FAILED: {what}")
-    print(f"ok: {what}", flush=True)
+def check_scaling(args: Namespace) -> None:
+    """Scales both kinds of node, and kills one."""
+    settings = {"KVRELAY_DTYPE": "float32"}  # in which a resumed answer is the same
+    with built(args, ["compose.yaml"], {role: {} for role in ROLES}, settings) as project:
+        project.up(prefill=1, decode=1, router=1)
+        check_claims(project)
+        check_containers(project, ROLES)
+        prompt = new_document(20)
+        undisturbed = router.chat(prompt, 200, cache_salt="undisturbed")
+        prefill = undisturbed.headers["x-kvrelay-prefill"]
+        require(prefill != "local", f"a stream comes whole, with its KV from {prefill}")
+        project.up(prefill=2, decode=3, router=1)
+        check_claims(project)
+        check_kill(project, prompt, undisturbed)
+        check_stop(project, ROLES)
 
 
-def eventually(condition: Callable[[], object], what: str, seconds: float = 60) -> None:
-    def holds() -> object:
-        try:
-            return condition()
-        except OSError:
-            return False
-
-    deadline = time.monotonic() + seconds
-    while not (result := holds()) and time.monotonic() < deadline:
-        time.sleep(1)
-    require(result, what)
-
-
-def get(url: str) -> Any:
-    with direct.open(url, timeout=10) as reply:
-        return json.load(reply)
-
-
-def ready_nodes() -> list[dict[str, Any]]:
-    return [node for node in get(f"{ROUTER}/mesh")["nodes"] if node["state"] == "ready"]
-
-
-def tell_a_story(midway: Callable[[str], object] = lambda decode: None) -> tuple[str, str]:
-    """Returns the text and the prefill node. `midway` gets the decode node's address."""
-    prompt = "Tell a long story about a lighthouse. " * 20
-    body = {"prompt": prompt, "max_tokens": 400, "temperature": 0, "ignore_eos": True}
-    content = json.dumps(body | {"stream": True, "cache_salt": str(time.time())}).encode()
-    events = []
-    with direct.open(f"{ROUTER}/v1/completions", content, timeout=120) as reply:
-        for line in reply:
-            if line.startswith(b"data: "):
-                events.append(line[6:].strip())
-                if len(events) == 5:
-                    midway(reply.headers["x-kvrelay-decode"])
-    require(events[-1] == b"[DONE]", "a stream comes whole")
-    text = "".join(json.loads(event)["choices"][0]["text"] for event in events[:-1])
-    return text, reply.headers["x-kvrelay-prefill"]
+def check_rag(args: Namespace) -> None:
+    """Runs three models, the KV store, a chain and the monitoring."""
+    changes: Json = {service: {} for service in RAG_SERVICES}
+    # Replicas that borrow each other's cores form no chain. With a quota each has its own share,
+    # as it would on a NUMA node of its own.
+    changes["prefill"] = {"cpus": max(len(os.sched_getaffinity(0)) // 4, 1)}
+    settings = {"KVRELAY_SPECULATIVE_CONFIG": '{"method": "ngram"}'}
+    files = ["compose.yaml", "rag.yaml", "monitoring.yaml"]
+    with built(args, files, changes, settings, KVRELAY_KV_STORE_DIR="/kv-store") as project:
+        project.up(prefill=2, router=1)
+        check_containers(project, RAG_SERVICES)
+        check_page()
+        check_example()
+        document = new_document(250)
+        check_chain(document)
+        check_stop(project, RAG_SERVICES)
+        project.compose("down")
+        project.up(prefill=2, router=1, prometheus=1)
+        check_monitoring(project, document)
 
 
-def check_start(project: Project, prefills: int, decodes: int, *more: str) -> None:
-    scale = f"--scale=prefill={prefills}", f"--scale=decode={decodes}"
-    # Podman 4.3 misreports a container's network, and Compose would then replace all that run.
-    project.compose("up", "--detach", "--no-recreate", *scale, *ROLES, *more)
-    wanted = Counter(prefill=prefills, decode=decodes)
-    eventually(
-        lambda: Counter(node["role"] for node in ready_nodes()) == wanted,
-        f"{prefills} prefill and {decodes} decode nodes are ready",
-        seconds=1200,
-    )
+def check_claims(project: Project) -> None:
     script = "sort -u /sys/devices/system/cpu/cpu*/topology/thread_siblings_list"
-    cores = len(project.compose("exec", "-T", "decode", "sh", "-c", script).splitlines())
+    cores = len(project.shell("decode", script).splitlines())
     eventually(
         lambda: cores_are_divided(cores), f"their pins are disjoint while {cores} cores last"
     )
-    print("   ", ", ".join(f"{node['role']} on {node['cpus']}" for node in ready_nodes()))
+    nodes = router.ready_nodes()
+    print("   ", ", ".join(f"{node['role']} on {node['cpus']}" for node in nodes))
 
-    script = "cat /run/kvrelay/claims/memory/*.json"
-    lines = project.compose("exec", "-T", "decode", "sh", "-c", script).splitlines()
+    lines = project.shell("decode", "cat /run/kvrelay/claims/memory/*.json").splitlines()
     claims = [json.loads(line) for line in lines]
     share = sum(claim["kv_bytes"] for claim in claims) / claims[0]["host_free_bytes"]
-    require(len(claims) == wanted.total() and share < 1, f"they claim {share:.0%} of free memory")
+    require(len(claims) == len(nodes) and share < 1, f"they claim {share:.0%} of free memory")
 
 
 def cores_are_divided(cores: int) -> bool:
     pins = []
-    for node in ready_nodes():
+    for node in router.ready_nodes():
         runs = [run.split("-") for run in node["cpus"].split(",")]
         pins.append({cpu for run in runs for cpu in range(int(run[0]), int(run[-1]) + 1)})
     used, shares = len(set().union(*pins)), sum(map(len, pins))
     return shares == used if len(pins) <= cores else (shares, used) == (len(pins), cores)
 
 
-def check_containers(project: Project) -> None:
-    for role in ROLES:
-        [container] = project.containers(role)
-        user = project.engine("exec", container["Id"], "id", "-u").strip()
-        require(user != "0", f"{role} does not run as root")
+def check_containers(project: Project, services: tuple[str, ...]) -> None:
+    for service in services:
+        container = project.containers(service)[0]
+        script = "id -u; awk '$2 == \"/\" {print $4}' /proc/mounts"
+        user, root = project.engine("exec", container["Id"], "sh", "-c", script).split()
+        require(user != "0" and root.startswith("ro,"), f"{service} is {user}, on a read-only root")
         project.engine("exec", container["Id"], *container["Config"]["Healthcheck"]["Test"][1:])
         published = bool(container["HostConfig"]["PortBindings"])
-        require(published == (role == "router"), f"{role} is healthy, and published: {published}")
+        is_router = service == "router"
+        require(published == is_router, f"{service} is healthy, and published: {published}")
 
 
-def check_kill(project: Project, expected: str) -> None:
+def check_kill(project: Project, prompt: str, undisturbed: Answer) -> None:
     by_host = {
         network["IPAddress"]: container["Id"]
         for container in project.containers("decode")
         for network in container["NetworkSettings"]["Networks"].values()
     }
-    text, _ = tell_a_story(lambda decode: project.engine("kill", by_host[decode.split(":")[0]]))
-    with direct.open(f"{ROUTER}/metrics") as reply:
-        resumed = re.search(rb'kvrelay_resumptions_total{cause="failed"} [1-9]', reply.read())
-    require(resumed, "its decode container was killed in mid-stream")
-    require(text == expected, "and the text is that of an undisturbed run")
+
+    def kill(headers: Message) -> None:
+        project.engine("kill", by_host[headers["x-kvrelay-decode"].split(":")[0]])
+
+    answer = router.chat(prompt, undisturbed.usage["completion_tokens"], kill)
+    resumed = re.search('kvrelay_resumptions_total{cause="failed"} [1-9]', router.read("/metrics"))
+    require(resumed, "a stream comes whole, though its decode container is killed")
+    require(answer.text == undisturbed.text, "and the text is that of an undisturbed run")
 
 
-def check_dashboard() -> None:
-    def values(query: str) -> list[str]:
-        asked = urllib.parse.urlencode({"query": query.replace("$__rate_interval", "5m")})
-        series = get(f"{PROMETHEUS}/api/v1/query?{asked}")["data"]["result"]
-        return [each["value"][1] for each in series if each["value"][1] != "NaN"]
-
-    eventually(lambda: values("sum(up)") == [str(len(ready_nodes()) + 1)], "all are scraped")
-    tell_a_story()
-    for panel in json.loads((FOLDER / "monitoring/dashboard.json").read_text())["panels"]:
-        queries = [target["expr"] for target in panel["targets"]]
-        eventually(lambda: all(map(values, queries)), f"data for: {panel['title']}")  # noqa: B023
-
-
-def check_stop(project: Project) -> None:
-    running = [c["Id"] for c in project.containers(*ROLES) if c["State"]["Running"]]
+def check_stop(project: Project, services: tuple[str, ...]) -> None:
+    running = [each["Id"] for each in project.containers(*services) if each["State"]["Running"]]
     project.compose("stop")
     states = [container["State"] for container in json.loads(project.engine("inspect", *running))]
     require(all(state["ExitCode"] == 0 for state in states), "each drains, and exits with 0")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--engine", default="docker", help="docker or podman")
-    parser.add_argument("--compose", help="the Compose command. Default: ENGINE compose")
-    parser.add_argument("--file", action="append", default=[], help="a further Compose file")
-    parser.add_argument("--monitoring", action="store_true", help="try the dashboard's queries")
-    args = parser.parse_args()
+def check_page() -> None:
+    files = re.findall(r'<(?:script|link)\b[^>]* (?:src|href)="(?!data:)(.*?)"', router.read("/"))
+    served = [router.read("/" + file.removeprefix("./").lstrip("/")) for file in files]
+    require(
+        served and all(served), f"the page is served, with the {len(files)} files that it names"
+    )
 
-    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as override:
-        roles = {role: {"environment": SETTINGS} for role in ROLES}
-        json.dump({"services": roles}, override)
-        override.flush()
-        own = ["compose.yaml", *(["monitoring.yaml"] if args.monitoring else [])]
-        files = [*(FOLDER / name for name in own), override.name, *args.file]
-        command = shlex.split(args.compose or f"{args.engine} compose")
-        project = Project(args.engine, [*command, *(f"--file={file}" for file in files)])
-        try:
-            print("Building the image. The first time takes some minutes.", flush=True)
-            project.compose("build")
-            check_start(project, 1, 1)
-            check_containers(project)
-            expected, prefill = tell_a_story()
-            require(prefill != "local", f"its KV came from {prefill}")
-            check_start(project, 2, 3, *(["prometheus"] if args.monitoring else []))
-            if args.monitoring:
-                check_dashboard()
-            check_kill(project, expected)
-            check_stop(project)
-        except (SystemExit, Exception):
-            print(project.compose("logs", "--tail=30"))
-            raise
-        finally:
-            project.compose("down", "--volumes")
+
+def check_example() -> None:
+    question = "What happens to a request when its decode node is lost?"
+    files = [ROOT / "docs/failures.md", ROOT / "docs/sampling.md"]
+    command = [sys.executable, ROOT / "examples/rag.py", f"--url={router.url}", question, *files]
+    output = subprocess.check_output(command, env=os.environ | {"no_proxy": "*"}, text=True)
+    passages, _, answer = output.partition("\n\n")
+    require("failures.md" in passages.splitlines()[0], "examples/rag.py finds the right file")
+    require(answer.strip(), f"and answers: {answer.strip()[:60]!r}")
+
+
+def check_chain(document: str) -> None:
+    links = router.chat(document, 8).headers["x-kvrelay-prefill-chain"] or ""
+    require(len(set(links.split(","))) == 2, f"a long prompt is chained over {links}")
+
+
+def check_store(document: str) -> None:
+    usage = router.chat(document, 8).usage
+    cached, tokens = usage["prompt_tokens_details"]["cached_tokens"], usage["prompt_tokens"]
+    require(tokens - cached <= 32, f"after down and up, {cached} of its {tokens} tokens are cached")
+    eventually(
+        lambda: sum(node["disk_hit_tokens"] for node in router.ready_nodes()) >= cached,
+        "and they came from the store",
+    )
+
+
+def check_monitoring(project: Project, stored_document: str) -> None:
+    processes = len(router.ready_nodes()) + 1
+    eventually(lambda: values(prometheus, "sum(up)") == [processes], f"{processes} are scraped")
+    check_store(stored_document)
+    joined = "kvrelay_requests_running and on (role, address) kvrelay_node_info"
+    eventually(lambda: len(values(prometheus, joined)) == processes - 1, "each node has a model")
+    with under_load(router) as tally:
+        check_example()
+        eventually(lambda: len(tally.answers) >= 10, "ten chats have ended", seconds=300)
+        check_dashboard(prometheus)
+    tally.require_no_failure("meanwhile")
+
+    project.shell("prometheus", "promtool test rules /etc/prometheus/kvrelay/alerts_test.yaml")
+    require(
+        not values(prometheus, "ALERTS{alertstate='firing'}"), "no alert fires, but in its test"
+    )
+    project.compose("stop", "decode")
+    firing = "ALERTS{alertname='KvrelayNoDecodeNode', alertstate='firing'}"
+    eventually(lambda: values(prometheus, firing), "one fires once decode stops", seconds=180)
+
+
+PARTS = {"scaling": check_scaling, "rag": check_rag}
+
+
+def main() -> None:
+    parser = argument_parser(__doc__)
+    parser.add_argument("--only", choices=PARTS, help="run one part")
+    args = parser.parse_args()
+    parts = [args.only] if args.only else list(PARTS)
+    if "rag" in parts and not all(map(importlib.util.find_spec, ("openai", "numpy"))):
+        parser.error("examples/rag.py needs `pip install openai numpy`.")
+    for part in parts:
+        PARTS[part](args)
 
 
 if __name__ == "__main__":
