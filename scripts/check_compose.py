@@ -153,8 +153,8 @@ def check_page() -> None:
 
 def check_example() -> None:
     question = "What happens to a request when its decode node is lost?"
-    files = [ROOT / "docs/failures.md", ROOT / "docs/sampling.md"]
-    command = [sys.executable, ROOT / "examples/rag.py", f"--url={router.url}", question, *files]
+    files = [f"{ROOT}/docs/failures.md", f"{ROOT}/docs/sampling.md"]
+    command = [sys.executable, f"{ROOT}/examples/rag.py", f"--url={router.url}", question, *files]
     output = subprocess.check_output(command, env=os.environ | {"no_proxy": "*"}, text=True)
     passages, _, answer = output.partition("\n\n")
     require("failures.md" in passages.splitlines()[0], "examples/rag.py finds the right file")

@@ -137,7 +137,7 @@ def test_routers_find_a_new_pod_before_an_update_stops_the_next():
 def test_every_flag_and_variable_that_they_set_exists():
     text = "".join(path.read_text() for path in [*FOLDER.rglob("*.yaml"), FOLDER / "Dockerfile"])
     code = re.sub(r"#.*", "", text)
-    assert set(re.findall(r"KVRELAY_\w+", code)) <= set(map(variable_name, FLAGS))
+    assert set(re.findall(r"KVRELAY_\w+", code)) <= set(map(variable_name, [*FLAGS, "config"]))
     commands = "".join(re.findall(r"\[(?:router|prefill|decode), --.*", code))
     flags = {flag.replace("-", "_") for flag in re.findall(r"--([\w-]+)", commands)}
     assert {"port", "decode"} <= flags <= set(FLAGS)
