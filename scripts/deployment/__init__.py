@@ -1,0 +1,1 @@
+"""The parts of the checks of deployments. They need only Python's standard library."""
