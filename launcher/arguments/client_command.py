@@ -19,6 +19,8 @@ from launcher.arguments.raw_setting import BadSetting
 from launcher.arguments.server_command import NAMES
 from router.settings import RouterSettings
 
+_FILE_NAME = re.compile(r"[^\s:]+\.(txt|md|rst|pdf|csv|json|html|log|py|sh|png|jpe?g|webp)", re.I)
+
 
 class ClientCommand(TyperCommand):
     """Calls a server. Its contexts are typed Any: typer keeps their class private."""
@@ -26,6 +28,8 @@ class ClientCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         flags, loose = self._split(args)
         if self._takes("--question"):
+            if loose and _names_a_file(loose[0]):
+                ctx.fail(f"{loose[0]} looks like a file. Put --file before it.")
             index = 1 if loose and _is_server(loose[0]) else 0
             if len(loose) > index + 1:
                 ctx.fail("There is an extra argument. Put any URL first, and quote the question.")
@@ -76,7 +80,16 @@ class ClientCommand(TyperCommand):
         """Whether a word after `--file FILE` is another file, as from a glob."""
         if word.startswith("-") or "://" in word:
             return False
-        return not self._takes("--question") or os.access(word, os.F_OK)
+        return not self._takes("--question") or os.access(word, os.F_OK) or _names_a_file(word)
+
+
+def _names_a_file(word: str) -> bool:
+    """Whether a word is meant as a file, even a missing one.
+
+    notes.md is a host's name too, and that host would get the key and the other files.
+    """
+    is_path = "." in word or "/" in word
+    return bool(_FILE_NAME.fullmatch(word)) or (is_path and os.access(word, os.F_OK))
 
 
 def _is_server(word: str) -> bool:

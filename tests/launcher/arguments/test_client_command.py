@@ -38,6 +38,9 @@ def client(kind, line, **variables):
         ("--file a.txt --file b.txt", {"file": ("a.txt", "b.txt")}),
         ("--file=a.txt b.txt Summarise.", {"file": ("a.txt", "b.txt"), "question": "Summarise."}),
         ("--file a.txt xeon:80", {"file": ("a.txt",), "url": "http://xeon:80"}),
+        ("--file a.txt typo.md Why?", {"file": ("a.txt", "typo.md"), "question": "Why?"}),
+        ("--file a.txt xeon.test", {"file": ("a.txt",), "url": "http://xeon.test"}),
+        ("--file a.txt 'Explain a.py'", {"file": ("a.txt",), "question": "Explain a.py"}),
         ("--system -x --model m", {"system": "-x", "served_model_name": "m"}),
     ],
 )
@@ -50,6 +53,8 @@ def test_chat_tells_a_question_from_a_url_and_a_file(line, expected):
     [
         ("Why is it", "quote the question"),
         ("Explain http://a.test", "Put any URL first"),
+        ("notes.md Why?", "Put --file before it"),
+        ("./ Why?", "Put --file before it"),
         ("http://a:b", "expected a URL"),
         ("Why? --file", "requires an argument"),
         ("--encoding base64", "expected an encoding"),
