@@ -25,6 +25,7 @@ from launcher.clients.settings import ChatSettings
 from launcher.terminal import printable
 
 _HELP = "/file PATH adds a file, /clear starts again, and /quit or Ctrl-D ends."
+_PICTURE_CHARACTERS = 4000  # a text of about as many tokens as a photo
 
 
 def run(settings: ChatSettings) -> None:
@@ -128,13 +129,21 @@ class _Chat:
 
     def recover_from(self, refusal: RequestFailed, question: str) -> None:
         """Drops the file that a refusal is likeliest about, or every question would fail too."""
-        is_too_long = refusal.status == 413 or "context" in str(refusal)
+        overflows_context = "context" in str(refusal)
+        is_too_long = overflows_context or refusal.status == 413
+
+        def size(document: Document) -> int:
+            """A picture's tokens, unlike its bytes, hardly grow with its file."""
+            if document.is_picture and overflows_context:
+                return _PICTURE_CHARACTERS
+            return len(document.content)
+
         if is_too_long:
-            suspects = [each for each in self._unsent if len(each.content) > len(question)]
+            suspects = [each for each in self._unsent if size(each) > len(question)]
         else:
             suspects = [each for each in self._unsent if each.is_picture]
         if suspects:
-            largest = max(suspects, key=lambda each: len(each.content))
+            largest = max(suspects, key=size)
             self._unsent.remove(largest)
             note(f"Dropped {largest.name}. Ask again to go on without it.", "yellow")
         elif is_too_long:

@@ -1,8 +1,13 @@
 import asyncio
 import os
+import re
 
 from PIL import Image
 
+from launcher.clients.api import RequestFailed
+from launcher.clients.chat import _Chat
+from launcher.clients.documents import Document
+from launcher.clients.settings import ChatSettings
 from router.api.progress import REPORT_SECONDS
 from tests.launcher.clients.conftest import kvrelay
 from tests.router.conftest import ANSWER, EOS
@@ -95,3 +100,12 @@ async def test_a_file_that_the_server_refuses_is_dropped_and_the_others_stay(rig
     assert dropped == ["long.txt.", "dot.png."]
     [prompt] = prompts(rig, node)
     assert "under the mat.\n\nWhere?" in prompt
+
+
+def test_a_long_text_overflows_the_context_and_a_heavy_photo_the_body(capsys):
+    for refusal in (RequestFailed("Over the context limit.", 400), RequestFailed("Too big.", 413)):
+        chat = _Chat(ChatSettings(served_model_name="smol"))
+        chat.add(Document("photo.jpg", "A" * 3_000_000, is_picture=True))
+        chat.add(Document("long.txt", "word " * 20_000))
+        chat.recover_from(refusal, "Where?")
+    assert re.findall(r"Dropped (\S+)\.", capsys.readouterr().err) == ["long.txt", "photo.jpg"]
