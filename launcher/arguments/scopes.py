@@ -15,9 +15,17 @@ ROLES: dict[str, type[CommonSettings]] = {
     "prefill": PrefillSettings,
     "decode": DecodeSettings,
 }
-# These make a model's fingerprint or its names, on which its router and its nodes must agree.
-_SHARED_BY_ROLES = {"model", "revision", "hf_overrides", "load_format", "task", "lora_modules"}
-_SHARED_BY_ROLES |= {"mm_processor_kwargs"}  # which is in each picture's digest
+# These make a model's fingerprint, its names or its pictures' digests, on which its router and its
+# nodes must agree.
+_SHARED_BY_ROLES = {
+    "model",
+    "revision",
+    "hf_overrides",
+    "load_format",
+    "task",
+    "lora_modules",
+    "mm_processor_kwargs",
+}
 
 
 def check_scope(setting: RawSetting, field: str) -> None:
