@@ -31,6 +31,8 @@ class SpeechReport(RequestReport):
         self._output_tokens += output_tokens
         metrics.prompt_tokens.inc(samples // POSITION_SAMPLES)
         metrics.output_tokens.inc(output_tokens)
+        metrics.activity.add_prompt_tokens(samples // POSITION_SAMPLES)
+        metrics.activity.add_output_tokens(output_tokens, pause_seconds=None)
         metrics.router.routes.labels("remote" if is_remote else "local").inc()
 
     def finish(self, samples: int) -> None:

@@ -23,7 +23,7 @@ export function drawLinks(section, group) {
   patch(canvas, links.map((link) => linkView(link, ports.get(link.from), ports.get(link.to), group.isDense)));
 }
 
-function linksOf({ prefills, decodes, nodes, routes, isDense }) {
+function linksOf({ model, prefills, decodes, nodes, routes, isDense }) {
   const links = new Map();
   function add(from, to, state, label = "") {
     const key = `${from} > ${to}`;
@@ -31,9 +31,10 @@ function linksOf({ prefills, decodes, nodes, routes, isDense }) {
     if (outranks && from !== to) links.set(key, { key, from, to, state, label });
   }
 
+  const hasRoutes = model?.task === "generate"; // any other's calls need one node at a time
   const isUp = (node) => node.state !== "down";
   for (const node of (decodes.length ? decodes : prefills).filter(isUp)) {
-    add(node.key, "router", !decodes.length && node.running ? "active" : "idle");
+    add(node.key, "router", !hasRoutes && node.running ? "active" : "idle");
   }
   for (const prefill of isDense ? [] : prefills.filter(isUp)) {
     for (const decode of decodes.filter(isUp)) add(prefill.key, decode.key, "idle");

@@ -69,14 +69,14 @@ function stageView(group) {
   );
 }
 
-function routerView({ model, routes, decodes }) {
+function routerView({ model, routes }) {
   const figure = (name, number) =>
     h("div", { class: "figure" }, h("span", { class: "dim" }, name), h("b", {}, whole(number)));
   return h("div", { class: "node card", "data-key": "router" },
     h("div", { class: "head" }, h("span", { class: "address mono", title: location.host }, location.host)),
     h("div", { class: "body" },
       figure("Requests", model.open_requests),
-      decodes.length > 0 && [
+      model.task === "generate" && [
         figure("Prompts", sum(routes.map((route) => route.prompts.length))),
         figure("Streams", sum(routes.map((route) => route.streams))),
       ],

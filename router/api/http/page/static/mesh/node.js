@@ -78,7 +78,7 @@ function caches(node) {
 
 function passes(node) {
   // A card that kept changing its height would move all those below it.
-  if (!node.passes.length) {
+  if (!node.passes.length && node.kv_tokens_total) {
     return h("div", { class: "pass none" }, meter("No prompt", "", bar("No prompt", 0), "\u00a0"));
   }
   const more = node.passes.length - MOST_PASSES;
