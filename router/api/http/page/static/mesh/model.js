@@ -59,7 +59,7 @@ function stageView(group) {
   const { model, prefills, decodes, isDense } = group;
   const column = (role, title, cards) =>
     cards.length > 0 && h("div", { class: `column ${role}`, "data-key": role }, h("h3", {}, title), cards);
-  const cardsOf = (nodes) => nodes.map((node) => nodeView(node, isDense));
+  const cardsOf = (nodes) => nodes.map((node) => nodeView(node, { isDense, hasPasses: model?.task === "generate" }));
   // A change of density makes new elements, so that the cards open or close.
   return h("div", { class: `stage ${isDense ? "dense" : ""}`, "data-key": `stage ${isDense}` },
     column("prefill", "Prefill", cardsOf(prefills)),

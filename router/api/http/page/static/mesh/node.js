@@ -11,7 +11,7 @@ export function stateBadge(state) {
   return h("span", { class: `badge ${TONES[state] ?? "warn"}` }, state);
 }
 
-export function nodeView(node, isDense) {
+export function nodeView(node, { isDense, hasPasses }) {
   const isUp = node.state !== "down";
   return h("details", { class: `node card ${node.state}`, "data-key": node.key, open: !isDense },
     h("summary", {},
@@ -22,7 +22,7 @@ export function nodeView(node, isDense) {
       problemsOf(node).map((problem) => h("span", { class: "problem" }, problem)),
       isDense && node.passes.length > 0 && bar("Its first pass", node.passes[0].share),
     ),
-    isUp && h("div", { class: "body" }, hardware(node), load(node), caches(node), passes(node)),
+    isUp && h("div", { class: "body" }, hardware(node), load(node), caches(node), hasPasses && passes(node)),
   );
 }
 
@@ -78,8 +78,8 @@ function caches(node) {
 
 function passes(node) {
   // A card that kept changing its height would move all those below it.
-  if (!node.passes.length && node.kv_tokens_total) {
-    return h("div", { class: "pass none" }, meter("No prompt", "", bar("No prompt", 0), "\u00a0"));
+  if (!node.passes.length) {
+    return h("div", { class: "pass none" }, meter("No pass", "", bar("No pass", 0), "It has no prompt under way"));
   }
   const more = node.passes.length - MOST_PASSES;
   return [

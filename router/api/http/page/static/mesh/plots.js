@@ -66,7 +66,7 @@ function plot(title, colour, format, series, [figure, note] = ["–", "no reques
       ),
     ),
     h("div", { class: "legend dim" },
-      h("span", {}, `${span} s`),
+      h("span", {}, `−${span} s`),
       series.toReversed().map(({ name, mark }) => h("span", { class: `sample ${mark.name}` }, name)),
     ),
   );
