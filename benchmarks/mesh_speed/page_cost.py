@@ -15,34 +15,27 @@ from playwright.async_api import Browser
 
 from benchmarks.lib import report
 from benchmarks.lib.client import Server, kvrelay_router, random_prompt
-from router.model.served_model import Model
-from router.settings import RouterSettings
+from benchmarks.router_cost.scripted_node import ScriptedNode, listening
+from kvrelay.internal.checkpoint.checkpoint import Checkpoint
+from kvrelay.v1.node_pb2 import NODE_ROLE_DECODE, NODE_ROLE_PREFILL
 from tests.support.browser import chromium
-from tests.support.scripted import ScriptedNode
 
 TURNS = 2
 
 
-class Node(ScriptedNode):
-    async def Watch(self, request: object, context: Any) -> None:
-        """Reports as often as a real node does."""
-        while True:
-            await context.write(self.status)
-            await asyncio.sleep(0.5)
-
-
-async def start_nodes(model: str, count: int, stack: AsyncExitStack) -> list[Node]:
-    """Starts prefill nodes and then as many decode nodes. Each has timed its links."""
-    fingerprint = Model.load(RouterSettings(model=model, load_format="dummy")).fingerprint
-    roles = ["prefill"] * (count // 2) + ["decode"] * (count - count // 2)
-    nodes = [Node(role, fingerprint, [1000], weights="dummy") for role in roles]
-    for node in nodes:
-        await node.start()
-        stack.push_async_callback(node.stop)
-    links = {node.address: 1e-5 for node in nodes if node.role == "prefill"}
-    for node in nodes:
-        getattr(node.status, node.role).link_token_seconds.update(links)
-    return nodes
+async def start_nodes(model: str, count: int, stack: AsyncExitStack) -> tuple[list[str], list[str]]:
+    """Returns the addresses of the prefill and the decode nodes. Each has timed all its links."""
+    checkpoint = Checkpoint.find(model, weights=False)
+    nodes = [ScriptedNode(checkpoint) for _ in range(count)]
+    addresses = [await stack.enter_async_context(listening(node)) for node in nodes]
+    prefills = addresses[: count // 2]
+    for node, address in zip(nodes, addresses, strict=True):
+        status = node.status
+        status.identity.boot_id = address
+        status.role = NODE_ROLE_PREFILL if address in prefills else NODE_ROLE_DECODE
+        load = status.prefill if address in prefills else status.decode
+        load.link_token_seconds.update(dict.fromkeys(prefills, 1e-5))
+    return prefills, addresses[count // 2 :]
 
 
 async def send_requests(http: httpx.AsyncClient) -> None:
@@ -61,9 +54,9 @@ async def busy_percent(router: Server, seconds: float) -> float:
 
 async def measure(browser: Browser, model: str, count: int, seconds: float) -> dict[str, Any]:
     async with AsyncExitStack() as stack:
-        nodes = await start_nodes(model, count, stack)
-        flags = [f"--{node.role}={node.address}" for node in nodes[:-1]] + ["--load-format=dummy"]
-        starting = kvrelay_router(model, [], nodes[-1].address, *flags)
+        prefills, [decode, *others] = await start_nodes(model, count, stack)
+        flags = [f"--decode={address}" for address in others] + ["--load-format=dummy"]
+        starting = kvrelay_router(model, prefills, decode, *flags)
         router = await asyncio.to_thread(stack.enter_context, starting)
         url = f"http://{router.address}"
         http = await stack.enter_async_context(httpx.AsyncClient(base_url=url, trust_env=False))

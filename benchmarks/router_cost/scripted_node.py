@@ -5,6 +5,8 @@ It pauses for a request's `priority` in milliseconds after each.
 
 import argparse
 import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
@@ -22,7 +24,7 @@ CONTEXT = 131_072
 
 class ScriptedNode:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._status = status = node_pb2.NodeStatus(
+        self.status = status = node_pb2.NodeStatus(
             role=node_pb2.NODE_ROLE_DECODE,
             state=node_pb2.NODE_STATE_READY,
             protocol_version=rpc.PROTOCOL_VERSION,
@@ -36,7 +38,7 @@ class ScriptedNode:
 
     async def Watch(self, request: object, context: Any) -> None:
         while True:
-            await context.write(self._status)
+            await context.write(self.status)
             await asyncio.sleep(0.5)
 
     async def Generate(self, request: DecodeRequest, context: Any) -> None:
@@ -49,13 +51,19 @@ class ScriptedNode:
                 await asyncio.sleep(request.priority / 1000)
 
 
-async def serve(model: str, port: int) -> None:
-    node: Any = ScriptedNode(Checkpoint.find(model, weights=False))
+@asynccontextmanager
+async def listening(node: Any, port: int = 0) -> AsyncIterator[str]:
+    """Serves a ScriptedNode on loopback, and yields its address."""
     services = {
         "kvrelay.v1.Node": partial(node_pb2_grpc.add_NodeServicer_to_server, node),
         "kvrelay.v1.Decode": partial(decode_pb2_grpc.add_DecodeServicer_to_server, node),
     }
-    async with rpc.run_server("127.0.0.1", port, services, Membership().keys):
+    async with rpc.run_server("127.0.0.1", port, services, Membership().keys) as server:
+        yield server.address
+
+
+async def serve(model: str, port: int) -> None:
+    async with listening(ScriptedNode(Checkpoint.find(model, weights=False)), port):
         print("Ready", flush=True)
         await asyncio.Event().wait()
 
