@@ -44,8 +44,10 @@ class SpeechDecoder:
         The piece joins the batch at the end. Until then no other may be added, and dropping the
         iterator leaves no trace.
         """
-        yield from self._project.run([states], self._kv, self._free[-1], TABLE_COLUMNS)
-        self._running[decoding] = self._free.pop()
+        table = self._free[-1]
+        yield from self._project.run([states], self._kv, table, TABLE_COLUMNS)
+        self._free.remove(table)  # it is no longer the last if a piece has left meanwhile
+        self._running[decoding] = table
 
     def remove(self, decoding: Decoding) -> None:
         """Frees a piece's slot, if it has one."""

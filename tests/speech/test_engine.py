@@ -121,6 +121,21 @@ def test_a_draw_depends_on_its_seed_and_not_on_the_batch(model):
     assert first.output == again.output != second.output
 
 
+def test_a_piece_keeps_its_own_sound_if_another_leaves_while_it_joins(model):
+    (alone,) = decode(model, [babble(9, seed=1)], [{}])
+    leaving, joining = (Decoding(model.spec, DecodingOptions()) for _ in range(2))
+    states = [finish(model.encoder.run(torch.tensor(babble(9, seed)) / 32768)) for seed in (0, 1)]
+    finish(model.decoder.add(leaving, states[0]))
+    tiles = model.decoder.add(joining, states[1])
+    next(tiles)
+    model.decoder.remove(leaving)
+    finish(tiles)
+    while not joining.is_finished:
+        model.decoder.step()
+    model.decoder.remove(joining)
+    assert (joining.output, joining.avg_logprob) == (alone.output, pytest.approx(alone.avg_logprob))
+
+
 def test_prompts_that_do_not_fit_in_one_step_take_turns(model):
     decodings = [Decoding(model.spec, DecodingOptions(prompt=PROMPT)) for _ in range(5)]
     states = finish(model.encoder.run(torch.tensor(babble(2)) / 32768))
