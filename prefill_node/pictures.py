@@ -44,7 +44,8 @@ def check_pictures(preprocessing: Preprocessing, pictures: Pictures, tokens: Seq
         layout = preprocessing.processor.layout(each.width, each.height)
         span = list(tokens[each.positions.begin : each.positions.end])
         digest = preprocessing.digest_of(Picture(each.data, each.width, each.height))
-        if (digest, layout.features) != (each.digest, span.count(span[0])):
+        stated = each.digest, span.count(span[0]), tuple(each.tiles), each.rope_positions
+        if stated != (digest, layout.features, layout.tiles, layout.rope_positions):
             raise ValueError(
                 f"Picture {number} does not match its digest or its tokens. "
                 "Give the router and the nodes the same preprocessor_config.json."

@@ -161,6 +161,7 @@ async def test_a_bad_picture_fails_its_own_call_alone(engines, start, check, enc
     digest = engines[0].tower.preprocessing.digest_of(Picture(b"text", 200, 100))
     assert "does not match its digest" in await refusal(data=b"text")
     assert "or its tokens" in await refusal(height=200)
+    assert "or its tokens" in await refusal(rope_positions=1)
     assert "has no size" in await refusal(height=0)
     assert "another size" in await refusal(height=101)
     assert "cannot be decoded" in await refusal(data=b"text", digest=digest)
