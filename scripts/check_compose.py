@@ -16,8 +16,16 @@ from contextlib import contextmanager
 from email.message import Message
 
 from check_monitoring import check_dashboard, values
-from checking import Answer, Json, eventually, new_document, require, under_load
-from compose_project import (
+from deployment.checking import (
+    Answer,
+    Json,
+    eventually,
+    new_document,
+    parse_cpus,
+    require,
+    under_load,
+)
+from deployment.compose_project import (
     COMPOSE,
     ROOT,
     Project,
@@ -100,12 +108,11 @@ def check_claims(project: Project) -> None:
 
 
 def cores_are_divided(cores: int) -> bool:
-    pins = []
-    for node in router.ready_nodes():
-        runs = [run.split("-") for run in node["cpus"].split(",")]
-        pins.append({cpu for run in runs for cpu in range(int(run[0]), int(run[-1]) + 1)})
+    pins = [parse_cpus(node["cpus"]) for node in router.ready_nodes()]
     used, shares = len(set().union(*pins)), sum(map(len, pins))
-    return shares == used if len(pins) <= cores else (shares, used) == (len(pins), cores)
+    if len(pins) <= cores:
+        return all(pins) and shares == used
+    return (shares, used) == (len(pins), cores)
 
 
 def check_containers(project: Project, services: tuple[str, ...]) -> None:

@@ -9,7 +9,7 @@ import shutil
 import subprocess
 import time
 
-from checking import Client, eventually, new_document, require, under_load
+from deployment.checking import Client, eventually, new_document, require, under_load
 from deployment.kubernetes.cores import check_cores, check_quota
 from deployment.kubernetes.manifests import component, deploy
 from deployment.kubernetes.namespace import (

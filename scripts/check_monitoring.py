@@ -10,7 +10,7 @@ import urllib.parse
 from functools import partial
 from pathlib import Path
 
-from checking import Client, eventually
+from deployment.checking import Client, eventually
 
 DASHBOARD = Path(__file__).resolve().parent.parent / "compose/monitoring/dashboard.json"
 _VARIABLES = {"$__rate_interval": "15m", "$model": ".+"}  # which Grafana would fill in

@@ -15,8 +15,8 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
-from checking import Json, require, under_load
-from compose_project import COMPOSE, ROOT, Project, argument_parser, project_of, router
+from deployment.checking import Json, require, under_load
+from deployment.compose_project import COMPOSE, ROOT, Project, argument_parser, project_of, router
 
 RELEASE = "320d37b"  # 0.1.0
 ROLES = ("prefill", "decode", "router")

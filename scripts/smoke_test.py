@@ -10,7 +10,7 @@ from urllib.parse import urljoin
 import av
 import httpx
 import numpy as np
-from checking import require
+from deployment.checking import require
 from installed import ROOT, environment, serving
 from PIL import Image
 

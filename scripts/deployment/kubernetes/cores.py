@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from checking import Client, Json, eventually, require
-
+from deployment.checking import Client, Json, eventually, parse_cpus, require
 from deployment.kubernetes.namespace import PREFILL, Namespace
 from deployment.kubernetes.prefill import host_of, long_prompt, prefill_nodes
 
@@ -11,11 +10,6 @@ from deployment.kubernetes.prefill import host_of, long_prompt, prefill_nodes
 class Thread(NamedTuple):
     ticks: int  # of CPU time
     cpus: set[int]
-
-
-def parse_cpus(text: str) -> set[int]:
-    runs = [run.split("-") for run in text.split(",") if run]
-    return {cpu for run in runs for cpu in range(int(run[0]), int(run[-1]) + 1)}
 
 
 def read_threads(namespace: Namespace, pod: Json) -> dict[str, Thread]:

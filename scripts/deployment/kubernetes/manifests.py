@@ -7,8 +7,7 @@ import secrets
 import tempfile
 from pathlib import Path
 
-from checking import Json
-
+from deployment.checking import Json
 from deployment.kubernetes.namespace import Namespace
 
 MANIFESTS = Path(__file__).resolve().parents[3] / "compose/kubernetes"

@@ -4,7 +4,7 @@ import json
 import secrets
 import subprocess
 
-from checking import Json
+from deployment.checking import Json
 
 MESH = "app.kubernetes.io/name=kvrelay"
 NODES = "app.kubernetes.io/component in (prefill, decode, encoder)"

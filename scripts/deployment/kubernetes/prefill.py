@@ -1,6 +1,6 @@
 """The prefill nodes as a router sees them, and a prompt that keeps one busy."""
 
-from checking import Client, Json, new_document
+from deployment.checking import Client, Json, new_document
 
 LONG_PROMPT_SECONDS = 3.0
 SENTENCE_TOKENS = 10

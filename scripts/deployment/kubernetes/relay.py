@@ -6,8 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from checking import Client, Json, eventually
-
+from deployment.checking import Client, Json, eventually
 from deployment.kubernetes.namespace import TIMEOUT, Namespace
 
 # `kubectl port-forward` picks one pod and stays with it. So it goes to a pod that runs this, which

@@ -50,6 +50,12 @@ def new_document(sentences: int) -> str:
     return f"{uuid.uuid4()}. " + "Tell a long story about a lighthouse. " * sentences
 
 
+def parse_cpus(text: str) -> set[int]:
+    """Reads a list such as 0-3,8."""
+    runs = [run.split("-") for run in text.split(",") if run]
+    return {cpu for run in runs for cpu in range(int(run[0]), int(run[-1]) + 1)}
+
+
 class BrokenStream(Exception):
     """A stream ended without all its tokens."""
 

@@ -12,9 +12,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from checking import Client, Json, eventually
+from deployment.checking import Client, Json, eventually
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 COMPOSE = ROOT / "compose"
 
 _PORTS = {"HTTP_PORT": "18000", "GRPC_PORT": "18001", "PROMETHEUS_PORT": "19090"}
