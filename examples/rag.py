@@ -3,7 +3,7 @@
     kvrelay serve HuggingFaceTB/SmolLM2-1.7B-Instruct \
         sentence-transformers/all-MiniLM-L6-v2 cross-encoder/ms-marco-MiniLM-L6-v2
     pip install openai numpy pypdf
-    python examples/rag.py "What does a router do when a node fails?" docs
+    python examples/rag.py "What does a ferry ticket cost?" examples/documents
 """
 
 import argparse
@@ -118,7 +118,8 @@ def main() -> None:
     args = parser.parse_args()
     sys.stdout.reconfigure(errors="replace")  # a locale may lack a character of an answer
 
-    client = OpenAI(base_url=f"{args.url}/v1", api_key=os.getenv("KVRELAY_API_KEY") or "none")
+    url = args.url.rstrip("/").removesuffix("/v1")
+    client = OpenAI(base_url=f"{url}/v1", api_key=os.getenv("KVRELAY_API_KEY") or "none")
     passages = read_passages(find_files(args.files), args.encoding)
     if not passages:
         parser.error("the files have no text")

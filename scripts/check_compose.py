@@ -1,7 +1,7 @@
 """Builds the image, and puts the Compose files through their paces under Docker or Podman.
 
 It runs a project of its own, and removes it at the end. The part `rag` runs examples/rag.py, which
-needs openai and numpy. The rest needs only Python's standard library.
+needs openai, numpy and pypdf. The rest needs only Python's standard library.
 """
 
 import importlib.util
@@ -38,6 +38,7 @@ from deployment.compose_project import (
 ROLES = ("router", "prefill", "decode")
 RAG_SERVICES = (*ROLES, "embed", "rerank")
 IMAGE = "kvrelay:check"
+EXAMPLE_NEEDS = ("openai", "numpy", "pypdf")
 
 
 @contextmanager
@@ -212,8 +213,8 @@ def main() -> None:
     parser.add_argument("--only", choices=PARTS, help="run one part")
     args = parser.parse_args()
     parts = [args.only] if args.only else list(PARTS)
-    if "rag" in parts and not all(map(importlib.util.find_spec, ("openai", "numpy"))):
-        parser.error("examples/rag.py needs `pip install openai numpy`.")
+    if "rag" in parts and not all(map(importlib.util.find_spec, EXAMPLE_NEEDS)):
+        parser.error(f"examples/rag.py needs `pip install {' '.join(EXAMPLE_NEEDS)}`.")
     for part in parts:
         PARTS[part](args)
 
