@@ -108,11 +108,13 @@ def _blocks(recording: Recording) -> Generator[NDArray[np.float32], None, None]:
 
 
 def _resampled(frames: Iterable[av.AudioFrame]) -> Iterator[NDArray[np.float32]]:
-    # To 16 bits, as Whisper's own loader does. Channels are then averaged, and no NaN survives.
-    resampler = av.AudioResampler("s16", "mono", SAMPLE_RATE, frame_size=SAMPLE_RATE)
+    # To 16 bits, as Whisper's own loader does, so that no NaN survives.
+    resampler = av.AudioResampler("s16", rate=SAMPLE_RATE, frame_size=SAMPLE_RATE)
     for frame in chain(frames, [None]):
         for block in resampler.resample(frame):
-            yield block.to_ndarray()[0].astype(np.float32) / np.float32(1 << 15)
+            # FFmpeg's own mix would drop a channel that it takes for a subwoofer's.
+            channels = block.to_ndarray().reshape(block.samples, -1)
+            yield channels.mean(axis=1, dtype=np.float32) / np.float32(1 << 15)
 
 
 def _frames(track: av.AudioStream) -> Iterator[av.AudioFrame]:

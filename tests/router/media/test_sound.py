@@ -7,6 +7,7 @@ import socket
 import struct
 import time
 import tracemalloc
+import wave
 
 import av
 import numpy as np
@@ -57,6 +58,19 @@ def test_stereo_at_any_rate_becomes_the_mean_at_16_khz(format, codec, rate):
     assert [loudness(samples, hertz) for hertz in (440, 700, 1000)] == pytest.approx(
         [0.25, 0, 0.25], abs=0.03
     )
+
+
+@pytest.mark.parametrize("channels", [3, 6, 9])
+def test_every_channel_of_a_multitrack_recording_is_heard(channels):
+    pitches = [300 * (1 + channel) for channel in range(channels)]
+    tracks = np.stack([tone(1.5, 22_050, hertz) for hertz in pitches], axis=1)
+    file = io.BytesIO()
+    with wave.open(file, "wb") as writer:
+        writer.setparams((channels, 2, 22_050, 0, "NONE", ""))
+        writer.writeframes((tracks * 2**15).astype("<i2").tobytes())
+    samples = samples_of(file.getvalue())
+    heard = [loudness(samples, hertz) for hertz in pitches]
+    assert heard == pytest.approx([0.5 / channels] * channels, rel=0.05)
 
 
 def test_ogg_vorbis_is_read():
