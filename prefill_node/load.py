@@ -7,7 +7,7 @@ from kvrelay.internal.scheduling.cost import Cost
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, Keys, held_blocks
 from kvrelay.internal.scheduling.queueing import AGEING, Rank
 from kvrelay.v1.node_pb2 import NODE_ROLE_PREFILL, NodeStatus, PassStatus
-from prefill_node.scheduler import Job, Scheduler
+from prefill_node.scheduling.scheduler import Job, Scheduler
 
 # Keys are sent for this many of the jobs that run first, which keeps a status small.
 _KEYED_JOBS = 32

@@ -23,8 +23,8 @@ from kvrelay.internal.scheduling.pictures import overlapping
 from kvrelay.v1.node_pb2 import NodeCounters
 from prefill_node.load import Load, take_snapshot
 from prefill_node.pictures import BadPictureError, PictureEncoder, Step
-from prefill_node.scheduler import Job, Scheduler
-from prefill_node.slots import SlotPool
+from prefill_node.scheduling.scheduler import Job, Scheduler
+from prefill_node.scheduling.slots import SlotPool
 from prefill_node.store import SlotStore
 
 SLOTS = 256

@@ -9,7 +9,7 @@ from engine.kv.store.file_format import Bytes, Entry
 from engine.kv.store.store import KvStore
 from kvrelay.internal.scheduling.cost import Cost
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, Keys
-from prefill_node.slots import Unsaved
+from prefill_node.scheduling.slots import Unsaved
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from huggingface_hub import constants
 from hypothesis import settings
 
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
-from tests.support.checkpoints import SMOLLM2, save_quick_llama, save_tiny_llama
+from tests.support.models.checkpoints import SMOLLM2, save_quick_llama, save_tiny_llama
 
 MOST_CACHE_BYTES = 1 << 30
 

@@ -23,9 +23,9 @@ import grpc
 
 from benchmarks.dummy_model import write_dummy
 from benchmarks.lib import report
-from tests.support.checkpoints import save_quick_llama
 from tests.support.faults.cluster import FAULTS, Cluster, Node, cluster
 from tests.support.faults.streams import Job, Stream, agree
+from tests.support.models.checkpoints import save_quick_llama
 from tests.support.waiting import wait_for
 
 CLIENTS = 8  # more than the decode nodes run at once, so that some are queued

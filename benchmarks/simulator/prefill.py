@@ -13,8 +13,8 @@ from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
 from kvrelay.v1.node_pb2 import NodeStatus
 from prefill_node.load import describe, take_snapshot
 from prefill_node.runner import SLOTS
-from prefill_node.scheduler import Job, Scheduler
-from prefill_node.slots import SlotPool
+from prefill_node.scheduling.scheduler import Job, Scheduler
+from prefill_node.scheduling.slots import SlotPool
 from router.mesh.routing.estimate import HANDOVER_SECONDS
 
 Link = tuple["PrefillNode", int]  # a node of a chain, and the end of its tokens

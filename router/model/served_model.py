@@ -19,6 +19,7 @@ from kvrelay.internal.pictures.preprocessing import (
 )
 from kvrelay.v1.common_pb2 import Fingerprint
 from router.errors import ContextExceeded, InvalidRequest, NotFound
+from router.model.chat.template import ChatTemplate
 from router.model.control_tokens import SEAM, ControlTokens
 from router.model.dialect import Dialect, read_back
 from router.model.encoder import Encoder
@@ -32,7 +33,6 @@ from router.model.pictures import (
 )
 from router.model.sampling_defaults import sampling_defaults, suppressed_token_ids
 from router.model.speech.transcriber import Transcriber
-from router.model.template import ChatTemplate
 from router.model.tokenizer import Tokenizer
 from router.requests.chat import Chat
 from router.requests.json_body import MAX_COMMAS

@@ -15,7 +15,7 @@ from engine.settings import DeviceSettings
 from kvrelay.internal.errors import SetupError
 from prefill_node.settings import PrefillSettings
 from tests.decode_node.test_service import decode_node, prefill_node
-from tests.support.checkpoints import save_tiny
+from tests.support.models.checkpoints import save_tiny
 
 VOCABULARY = 301
 PROMPT = random.Random(0).choices(range(VOCABULARY), k=200)

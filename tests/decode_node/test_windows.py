@@ -23,9 +23,9 @@ from kvrelay.v1.prefill_pb2_grpc import PrefillStub
 from prefill_node.service import PrefillNode
 from prefill_node.settings import PrefillSettings
 from tests.decode_node.sampling.harness import decode_node
-from tests.support.checkpoints import load_oracle, save_tiny
 from tests.support.gpu_stand_in.device import standing_in
 from tests.support.logprobs import assert_equals_oracle
+from tests.support.models.checkpoints import load_oracle, save_tiny
 
 WINDOW, VOCABULARY, STEP_TOKENS = 128, 301, 32
 PROMPT = random.Random(0).choices(range(VOCABULARY), k=8 * WINDOW)

@@ -53,7 +53,7 @@ def longrope(pairs, original, **more):
     return scaling | {ORIGINAL: original}
 
 
-# By name: the model_type, and what its config has beyond tests.support.checkpoints.TINY.
+# By name: the model_type, and what its config has beyond tests.support.models.checkpoints.TINY.
 CASES = {
     "llama_sharded": ("llama", {"shard_size": "60KB"}),
     "llama_tied_with_biases": (

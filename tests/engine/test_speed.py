@@ -6,7 +6,7 @@ from engine.graph.plan import Plan
 from engine.models import record_model
 from engine.speed import Speedometer, first_guess, flops, guess_from_rates
 from kvrelay.internal.scheduling.cost import Cost
-from tests.support.checkpoints import TINY
+from tests.support.models.checkpoints import TINY
 
 TRUE = Cost(0.02, 0.003, 4e-7)  # core-seconds
 

@@ -17,7 +17,7 @@ from kvrelay.internal.checkpoint.tokenizer_spec import tokenizer_spec
 from kvrelay.internal.checkpoint.weight_files import sample_digest
 from kvrelay.internal.errors import SetupError
 from tests.kvrelay.test_checkpoint import POINTER, hub, start  # noqa: F401
-from tests.support.gguf_files import bare_llama, converted, write_gguf
+from tests.support.models.gguf_files import bare_llama, converted, write_gguf
 
 TEXT = "<|im_start|>user\nIt's 2026:  naïve\tcafé, 你好 🙂\n\n  x = 12345<|im_end|> "
 # A folder of llama.cpp's ggml-vocab-*.gguf, with the texts and the tokens beside each.

@@ -3,7 +3,7 @@
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
-from tests.support.checkpoints import load_oracle
+from tests.support.models.checkpoints import load_oracle
 
 # Between them: every linear, parts of fused linears, ranks around a panel's 16, and every scaling.
 KINDS = {

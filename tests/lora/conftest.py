@@ -1,7 +1,7 @@
 import pytest
 
 from tests.lora.adapters import KINDS, load_peft, train_adapter
-from tests.support.checkpoints import load_oracle
+from tests.support.models.checkpoints import load_oracle
 
 
 @pytest.fixture(scope="package")

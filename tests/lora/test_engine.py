@@ -22,8 +22,8 @@ from tests.engine.backends.gpu.harness import device
 from tests.engine.families import CASES
 from tests.engine.harness import BUILDS, every_build, make_backend, one_op, randn, run, slow_but
 from tests.lora.adapters import load_peft, lora_flags, train_adapter
-from tests.support.checkpoints import load_oracle, save_tiny
-from tests.support.gguf_files import converted, write_gguf
+from tests.support.models.checkpoints import load_oracle, save_tiny
+from tests.support.models.gguf_files import converted, write_gguf
 
 TOKENS = random.Random(0).choices(range(300), k=21)
 

@@ -26,8 +26,8 @@ from tests.lora.adapters import lora_flags
 from tests.mesh import test_chains
 from tests.mesh.tiny import POOL_TOKENS, assert_agrees, flags, prompt_of
 from tests.prefill_node.chains import PROMPT
-from tests.support.checkpoints import oracle_logprobs
 from tests.support.metrics import Scrape
+from tests.support.models.checkpoints import oracle_logprobs
 from tests.support.serve import START_SECONDS, launch, router
 from tests.support.waiting import wait_for
 
@@ -131,7 +131,7 @@ def test_drafts_change_no_answer_and_the_store_keeps_adapters_apart(
         shared = ["--lora-modules", *lora_flags(adapters)]
         words = ["decode", quick_model, "--dtype=float32", f"--kv-store-dir={tmp_path}"]
         words += [f"--speculative-config.model={quick_model}", "--kv-cache-memory-bytes=16M"]
-        program = (sys.executable, "-m", "tests.support.drafts")
+        program = (sys.executable, "-m", "tests.support.models.drafts")
         with (
             reserved_port("127.0.0.1") as port,
             launch(*words, f"--port={port}", *shared, program=program) as node,

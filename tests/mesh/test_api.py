@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.mesh.tiny import TOKEN_BYTES, prompt_of
-from tests.support.checkpoints import load_oracle, oracle_logprobs
 from tests.support.faults.cluster import cluster
+from tests.support.models.checkpoints import load_oracle, oracle_logprobs
 from tests.support.waiting import wait_for
 
 EOS = 2

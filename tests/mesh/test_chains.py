@@ -37,14 +37,14 @@ from tests.prefill_node.chains import (
     read_all,
 )
 from tests.support.certificates import self_issued
-from tests.support.checkpoints import (
+from tests.support.metrics import Scrape
+from tests.support.models.checkpoints import (
     QUICK_VOCABULARY,
     load_oracle,
     oracle_logprobs,
     save_quick_llama,
     save_tiny,
 )
-from tests.support.metrics import Scrape
 from tests.support.scripted import until
 
 SLOW = SimpleNamespace(cost=lambda: Cost(0, 0.02, 0), observe=lambda *_: None)

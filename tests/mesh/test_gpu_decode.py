@@ -10,7 +10,7 @@ import pytest
 import tokenizers
 
 from tests.support import gpu_stand_in
-from tests.support.checkpoints import load_oracle, oracle_logprobs, save_tiny
+from tests.support.models.checkpoints import load_oracle, oracle_logprobs, save_tiny
 from tests.support.serve import serve
 
 DEVICE = os.environ.get("KVRELAY_TEST_DEVICE", "cpu")

@@ -24,7 +24,7 @@ from router.model.served_model import Model
 from router.server import serving
 from router.settings import RouterSettings
 from tests.support.certificates import issue, self_issued
-from tests.support.checkpoints import save_quick_llama
+from tests.support.models.checkpoints import save_quick_llama
 from tests.support.scripted import until
 
 ROLES = {"prefill": (PrefillNode, PrefillSettings), "decode": (DecodeNode, DecodeSettings)}

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from tests.mesh.tiny import POOL_TOKENS, TOKEN_BYTES, flags, prompt_of
-from tests.support.checkpoints import load_oracle, oracle_logprobs
+from tests.support.models.checkpoints import load_oracle, oracle_logprobs
 from tests.support.serve import serve
 
 

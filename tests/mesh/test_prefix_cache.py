@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from tests.mesh.tiny import POOL_TOKENS, assert_agrees, flags, prompt_of, spent
-from tests.support.checkpoints import load_oracle
+from tests.support.models.checkpoints import load_oracle
 from tests.support.serve import serve
 
 

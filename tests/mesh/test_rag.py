@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.router.conftest import EMBEDDER, RERANKER
-from tests.support.checkpoints import SMOLLM2
+from tests.support.models.checkpoints import SMOLLM2
 from tests.support.paths import ROOT
 from tests.support.serve import serve
 from tests.support.waiting import wait_for

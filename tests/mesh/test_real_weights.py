@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from engine.full_pass import TILE_ROWS
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS
-from tests.support.checkpoints import SMOLLM2, load_oracle, oracle_logprobs
+from tests.support.models.checkpoints import SMOLLM2, load_oracle, oracle_logprobs
 from tests.support.serve import serve
 
 NEW_TOKENS = 6

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.mesh.tiny import POOL_TOKENS, TOKEN_BYTES, assert_agrees, flags, prompt_of, spent
-from tests.support.checkpoints import load_oracle
+from tests.support.models.checkpoints import load_oracle
 from tests.support.serve import serve
 
 pytestmark = pytest.mark.slow  # the quick tier has both rules in its router and scheduler tests

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.mesh.tiny import assert_agrees, flags, prompt_of
-from tests.support.checkpoints import load_oracle
+from tests.support.models.checkpoints import load_oracle
 from tests.support.serve import serve
 
 POOL_TOKENS = 512

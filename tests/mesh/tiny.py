@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.support.checkpoints import QUICK_VOCABULARY, oracle_logprobs
+from tests.support.models.checkpoints import QUICK_VOCABULARY, oracle_logprobs
 
 TOKEN_BYTES = 3 * 2 * 2 * 16 * 4  # layers, heads, keys and values, dim, float32
 POOL_TOKENS = 8192

@@ -17,7 +17,7 @@ from kvrelay.internal.pictures.decoding import check_picture
 from router.model.served_model import Model
 from router.requests.chat import Chat
 from router.settings import RouterSettings
-from tests.support.checkpoints import TINY
+from tests.support.models.checkpoints import TINY
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TILE_TOKENS = 16

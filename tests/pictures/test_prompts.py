@@ -10,8 +10,8 @@ import torch
 
 from kvrelay.internal.checkpoint.adapters import Adapter
 from router.errors import ContextExceeded, InvalidRequest
+from router.model.chat.template import ChatTemplate
 from router.model.preprocessing import validate
-from router.model.template import ChatTemplate
 from router.requests.options import Options
 from router.requests.request import Arrival
 from tests.pictures.harness import Oracle, as_chat, load_router_model, noise, user

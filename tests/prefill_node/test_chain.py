@@ -26,7 +26,7 @@ from tests.prefill_node.chains import (
     send,
 )
 from tests.support.certificates import self_issued
-from tests.support.checkpoints import add_tokenizer, load_oracle, save_tiny
+from tests.support.models.checkpoints import add_tokenizer, load_oracle, save_tiny
 from tests.support.scripted import until
 
 ENDS = {2: [290], 3: [128, 333], 4: [1, 200, 499]}

@@ -16,7 +16,7 @@ from kvrelay.v1.prefill_pb2 import EncodeRequest, PrefillRequest
 from kvrelay.v1.prefill_pb2_grpc import PrefillStub
 from prefill_node.encode.service import EncodeNode
 from prefill_node.settings import PrefillSettings
-from tests.support.encoders import oracle_outputs, save_encoder
+from tests.support.models.encoders import oracle_outputs, save_encoder
 from tests.support.scripted import until
 
 Code = grpc.StatusCode

@@ -4,8 +4,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from kvrelay.internal.scheduling.cost import Cost
 from kvrelay.internal.scheduling.prefix_keys import block_keys
 from prefill_node.load import describe, take_snapshot
-from prefill_node.scheduler import Job, Scheduler
-from prefill_node.slots import SlotPool
+from prefill_node.scheduling.scheduler import Job, Scheduler
+from prefill_node.scheduling.slots import SlotPool
 from tests.support.prompts import related_prompts
 from tests.support.state_machines import run_machine, short_and_long
 

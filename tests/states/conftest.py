@@ -14,8 +14,8 @@ from tests.states.harness import (
     save_hybrid,
 )
 from tests.states.nodes import STEP_TOKENS, decoder, prefill_node
-from tests.support.checkpoints import load_oracle
 from tests.support.logprobs import assert_equals_oracle
+from tests.support.models.checkpoints import load_oracle
 
 
 # Granite's first and last layers are recurrent, and Qwen's last is not.

@@ -3,7 +3,7 @@
 import random
 
 from tests.engine.families import CASES
-from tests.support.checkpoints import save_tiny
+from tests.support.models.checkpoints import save_tiny
 
 VOCABULARY = 301
 TOLERANCE = 5e-4

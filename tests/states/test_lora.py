@@ -11,8 +11,8 @@ from kvrelay.internal.errors import SetupError
 from tests.lora.adapters import load_peft, lora_flags, train_adapter
 from tests.states.harness import PROMPT, PROMPT_END, TOLERANCE, save_hybrid
 from tests.states.nodes import ask, decoder, prefill_node
-from tests.support.checkpoints import load_oracle, oracle_logprobs
-from tests.support.gguf_files import converted, write_gguf
+from tests.support.models.checkpoints import load_oracle, oracle_logprobs
+from tests.support.models.gguf_files import converted, write_gguf
 
 pytestmark = pytest.mark.slow
 

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from tests.states.harness import TOLERANCE, save_hybrid
-from tests.support.checkpoints import add_tokenizer, load_oracle, oracle_logprobs
 from tests.support.faults.cluster import cluster
+from tests.support.models.checkpoints import add_tokenizer, load_oracle, oracle_logprobs
 from tests.support.serve import serve
 
 pytestmark = pytest.mark.slow

@@ -17,8 +17,8 @@ from engine.kv.state_pool import StatePool
 from kvrelay.internal.scheduling.cost import Cost
 from kvrelay.internal.scheduling.prefix_keys import block_keys
 from kvrelay.internal.scheduling.snapshots import snapshot_positions
-from prefill_node import scheduler as prefill
-from prefill_node.slots import SlotPool
+from prefill_node.scheduling import scheduler as prefill
+from prefill_node.scheduling.slots import SlotPool
 
 SLOTS = 8
 

@@ -12,7 +12,7 @@ from tests.states.harness import (
     OTHER,
 )
 from tests.states.nodes import ask, decoder
-from tests.support.drafts import cheap_prices
+from tests.support.models.drafts import cheap_prices
 
 
 async def test_drafts_that_are_partly_right_change_no_bit(engine, decode, check, monkeypatch):

@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from tests.mesh.tiny import assert_agrees
-from tests.support.checkpoints import load_oracle
+from tests.support.models.checkpoints import load_oracle
 
 
 @pytest.fixture(scope="module")

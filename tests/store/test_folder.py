@@ -8,7 +8,7 @@ from collections import OrderedDict
 from engine.kv.store import lru_files, scanner
 from kvrelay.internal.scheduling.stored_prefixes import StoredKeys, StoredPrefixes, short_key
 from kvrelay.v1.node_pb2 import StoreStatus
-from prefill_node.slots import SlotPool
+from prefill_node.scheduling.slots import SlotPool
 from tests.store.harness import FILE_BYTES, HYBRID, MadeUp, keys_of, running, store_warnings
 from tests.support.waiting import wait_for
 

@@ -19,7 +19,7 @@ from tests.store.nodes import (
     start,
     with_store,
 )
-from tests.support.checkpoints import QUICK_VOCABULARY, load_oracle, save_tiny
+from tests.support.models.checkpoints import QUICK_VOCABULARY, load_oracle, save_tiny
 from tests.support.scripted import until
 from tests.support.serve import router
 

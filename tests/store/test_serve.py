@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from tests.mesh.tiny import POOL_TOKENS, assert_agrees, flags, prompt_of
-from tests.support.checkpoints import load_oracle
 from tests.support.metrics import Scrape
+from tests.support.models.checkpoints import load_oracle
 from tests.support.serve import KVRELAY, connect, launch, read_banner, serve
 from tests.support.waiting import wait_for
 

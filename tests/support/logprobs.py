@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from tests.support.checkpoints import oracle_logprobs
+from tests.support.models.checkpoints import oracle_logprobs
 
 
 def dense_logprobs(answer: Any, vocabulary: int) -> torch.Tensor:

@@ -15,7 +15,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from tests.support.checkpoints import TINY
+from tests.support.models.checkpoints import TINY
 from tests.towers.families import Case
 from tests.towers.torchvision_stand_in import standing_in
 

@@ -21,7 +21,7 @@ class Tokens(NamedTuple):
 class Case(NamedTuple):
     model_type: str
     tokens: Tokens
-    text: dict  # beyond tests.support.checkpoints.TINY
+    text: dict  # beyond tests.support.models.checkpoints.TINY
     vision: dict
     image_processor: str  # the module under transformers.models, and the class
     settings: dict  # of that class

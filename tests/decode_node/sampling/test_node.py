@@ -13,7 +13,7 @@ import torch
 from decode_node.step import prompt_logprobs
 from kvrelay.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from tests.decode_node.sampling.harness import EOS, PROMPT, SCHEMA, decode_node
-from tests.support.checkpoints import load_oracle, oracle_logprobs
+from tests.support.models.checkpoints import load_oracle, oracle_logprobs
 
 EVERYTHING = {
     "temperature": 0.9,

@@ -19,9 +19,9 @@ from kvrelay.internal.grammar.compiler import Grammars
 from kvrelay.internal.scheduling.cost import Cost
 from tests.decode_node.sampling.harness import EOS, PROMPT, SCHEMA, decode_node
 from tests.decode_node.sampling.test_speculation import counted, logprobs
-from tests.support.checkpoints import add_tokenizer, save_tiny
-from tests.support.drafts import cheap_prices, save_draft
 from tests.support.gpu_stand_in.device import standing_in
+from tests.support.models.checkpoints import add_tokenizer, save_tiny
+from tests.support.models.drafts import cheap_prices, save_draft
 
 WARM = {"temperature": 0.8, "seed": 3, "top_p": 0.95}
 EDITS = {"top_k": 20, "frequency_penalty": 0.5, "logit_bias": {500: 4, 2040: 4}}

@@ -15,8 +15,8 @@ from engine.weights.formats.precision import round_to
 from kvrelay.internal.errors import SetupError
 from tests.engine.harness import BUILDS, randn
 from tests.engine.weights import quantized
-from tests.support.checkpoints import save_tiny_llama
 from tests.support.kv import spec_of_size
+from tests.support.models.checkpoints import save_tiny_llama
 
 GIB = 2**30
 

@@ -21,8 +21,8 @@ from kvrelay.internal.checkpoint.task import encoder_spec
 from kvrelay.internal.errors import SetupError
 from tests.engine import families
 from tests.engine.harness import BUILDS, make_backend, slow_but
-from tests.support.checkpoints import TINY
-from tests.support.encoders import VOCABULARY, oracle_outputs, save_encoder
+from tests.support.models.checkpoints import TINY
+from tests.support.models.encoders import VOCABULARY, oracle_outputs, save_encoder
 
 QWEN = {"num_key_value_heads": 1, "head_dim": 48}
 BIASED = dict.fromkeys(("norm_bias", "attention_bias", "mlp_bias", "classifier_bias"), True)

@@ -25,7 +25,7 @@ from kvrelay.v1.prefill_pb2 import PrefillResponse
 from tests.engine.families import CASES
 from tests.engine.harness import BUILDS, make_backend, slow_but
 from tests.engine.weights.quantized import edit_tensors
-from tests.support.checkpoints import load_oracle, save_tiny, save_tiny_llama
+from tests.support.models.checkpoints import load_oracle, save_tiny, save_tiny_llama
 from tests.towers.families import CASES as TOWER_CASES
 
 TOKENS = random.Random(0).choices(range(301), k=450)

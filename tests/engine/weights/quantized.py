@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from tests.support.checkpoints import load_oracle, save_tiny
+from tests.support.models.checkpoints import load_oracle, save_tiny
 
 PACKED = Path(__file__).with_name("packed")
 _SMALL = {"vocab_size": 301, "num_hidden_layers": 2, "initializer_range": 0.08}

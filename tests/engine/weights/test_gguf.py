@@ -18,9 +18,9 @@ from kvrelay.internal.errors import SetupError
 from tests.engine.families import CASES, FULL, LINEAR, SLIDING, YARN, rope
 from tests.engine.harness import BUILDS, both_methods, make_backend, one_op, randn, run, slow_but
 from tests.engine.models.test_models import assert_same, decoded_logits, oracle_logits
-from tests.support.checkpoints import save_tiny
-from tests.support.gguf_files import Type, bare_llama, converted, write_gguf
-from tests.support.gguf_rules import RULES
+from tests.support.models.checkpoints import save_tiny
+from tests.support.models.gguf_files import Type, bare_llama, converted, write_gguf
+from tests.support.models.gguf_rules import RULES
 
 CPU = Precision("float32").on_cpu()
 GPU = Precision("float32")

@@ -14,8 +14,8 @@ from kvrelay.internal.errors import SetupError
 from tests.engine.harness import slow_but
 from tests.engine.models.test_encoders import CASES, encode, make_inputs
 from tests.kvrelay.test_gguf import tokenizer_of
-from tests.support.encoders import VOCABULARY, oracle_outputs, save_encoder
-from tests.support.gguf_files import converted, write_gguf
+from tests.support.models.encoders import VOCABULARY, oracle_outputs, save_encoder
+from tests.support.models.gguf_files import converted, write_gguf
 
 POOLING_TYPES = {"mean": 1, "cls": 2, "last": 3}
 RANK = 4

@@ -9,9 +9,9 @@ from kvrelay.internal.errors import SetupError
 from tests.engine.families import CASES, LLAMA3, ORIGINAL, QWEN3_5, QWEN3_5_EXPERTS, YARN, rope
 from tests.engine.harness import BUILDS, make_backend, slow_but
 from tests.engine.models.test_models import assert_same, decoded_logits, oracle_logits
-from tests.support import llama_cpp_converter
-from tests.support.checkpoints import save_tiny
-from tests.support.gguf_files import converted, write_gguf
+from tests.support.models import llama_cpp_converter
+from tests.support.models.checkpoints import save_tiny
+from tests.support.models.gguf_files import converted, write_gguf
 
 MISTRAL_ROPE = rope(YARN, llama_4_scaling_beta=0.5, mscale=1.0, mscale_all_dim=0.5)
 LLAMA4 = {"head_dim": 32, "num_local_experts": 4, "intermediate_size_mlp": 96}

@@ -24,7 +24,7 @@ from tests.engine import families
 from tests.engine.harness import BUILDS, FLOAT32, make_backend, slow_but
 from tests.engine.models.test_models import STEPS, TOKENS, decoded_logits
 from tests.engine.weights.quantized import CASES, by_compressed_tensors, edit_config, edit_tensors
-from tests.support.checkpoints import save_tiny_llama
+from tests.support.models.checkpoints import save_tiny_llama
 
 GATE = "model.layers.0.mlp.gate_proj"
 

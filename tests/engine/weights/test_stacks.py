@@ -19,7 +19,7 @@ from tests.engine.models.test_models import decoded_logits, oracle_logits
 from tests.engine.weights.quantized import edit_config, edit_tensors
 from tests.engine.weights.test_quantized import opened
 from tests.engine.weights.test_weights import source_of
-from tests.support.checkpoints import add_tokenizer, save_tiny
+from tests.support.models.checkpoints import add_tokenizer, save_tiny
 
 FLOAT32 = Precision("float32").on_cpu()
 

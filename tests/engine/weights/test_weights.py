@@ -23,7 +23,7 @@ from router.settings import RouterSettings
 from tests.engine.harness import randn
 from tests.engine.models.test_models import assert_same, decoded_logits, oracle_logits
 from tests.engine.weights.quantized import edit_config
-from tests.support.checkpoints import save_tiny_llama
+from tests.support.models.checkpoints import save_tiny_llama
 
 
 def source_of(folder, tensors):

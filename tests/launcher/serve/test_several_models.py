@@ -14,8 +14,8 @@ import pytest
 import yaml
 
 from kvrelay.internal.host.cpus import CpuList
-from tests.support.checkpoints import save_quick_llama
-from tests.support.encoders import save_encoder
+from tests.support.models.checkpoints import save_quick_llama
+from tests.support.models.encoders import save_encoder
 from tests.support.serve import START_SECONDS, connect, launch, read_banner
 from tests.support.waiting import wait_for
 

@@ -7,7 +7,13 @@ import pytest
 
 from tests.engine.families import CASES
 from tests.support import gpu_stand_in
-from tests.support.checkpoints import TINY, add_tokenizer, load_oracle, oracle_logprobs, save_tiny
+from tests.support.models.checkpoints import (
+    TINY,
+    add_tokenizer,
+    load_oracle,
+    oracle_logprobs,
+    save_tiny,
+)
 from tests.support.serve import serve
 
 

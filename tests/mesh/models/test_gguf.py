@@ -3,8 +3,8 @@
 import openai
 import pytest
 
-from tests.support.checkpoints import load_oracle, oracle_logprobs
-from tests.support.gguf_files import converted, write_gguf
+from tests.support.models.checkpoints import load_oracle, oracle_logprobs
+from tests.support.models.gguf_files import converted, write_gguf
 from tests.support.serve import serve
 
 

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tests.mesh.tiny import flags, prompt_of, spent
-from tests.support.checkpoints import load_oracle, oracle_logprobs
+from tests.support.models.checkpoints import load_oracle, oracle_logprobs
 from tests.support.serve import serve
 
 _TWO_CPUS = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="two ranks need two CPUs")

@@ -9,10 +9,10 @@ import torch
 from transformers import AutoTokenizer
 
 from launcher.processes.ports import reserved_port
-from tests.support.checkpoints import SMOLLM2, load_oracle
-from tests.support.drafts import save_draft
 from tests.support.faults.streams import Job, Stream, agree
 from tests.support.metrics import Scrape
+from tests.support.models.checkpoints import SMOLLM2, load_oracle
+from tests.support.models.drafts import save_draft
 from tests.support.serve import launch, router, serve
 from tests.support.waiting import wait_for
 
@@ -84,7 +84,7 @@ def test_streams_with_a_draft_model_outlive_their_node(quick_model, tmp_path):
         def start(*flags):
             port = stack.enter_context(reserved_port("127.0.0.1"))
             words = ["decode", quick_model, "--dtype=float32", "--no-pin-threads", f"--port={port}"]
-            program = (sys.executable, "-m", "tests.support.drafts")
+            program = (sys.executable, "-m", "tests.support.models.drafts")
             return f"127.0.0.1:{port}", stack.enter_context(launch(*words, *flags, program=program))
 
         plain, _ = start()

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from tests.support.checkpoints import add_tokenizer, load_oracle, oracle_logprobs, save_tiny
 from tests.support.faults.cluster import cluster
+from tests.support.models.checkpoints import add_tokenizer, load_oracle, oracle_logprobs, save_tiny
 from tests.support.waiting import wait_for
 
 WINDOW = 128

@@ -13,8 +13,8 @@ from router.api.http.completions.body import ChatBody
 from router.api.http.messages.body import MessagesBody
 from router.api.http.responses.body import ResponsesBody
 from router.errors import InvalidRequest
+from router.model.chat.template import ChatTemplate
 from router.model.dialect import Dialect
-from router.model.template import ChatTemplate
 from tests.router.conftest import EOS, HELLO, text_of
 
 KNOTS = {"type": "object", "properties": {"knots": {"const": 7}}, "required": ["knots"]}

@@ -15,7 +15,7 @@ from router.model.tokenizer import Tokenizer
 from router.requests.encoding import EmbedOptions, RerankOptions
 from router.settings import RouterSettings
 from tests.router.conftest import EMBEDDER
-from tests.support.checkpoints import SMOLLM2
+from tests.support.models.checkpoints import SMOLLM2
 
 WORDS = ["the", "Unbelievable", "naïve", "猫", "🦩", "3.14", " " * 90, "\n", "[SEP]", "x" * 120]
 OTHER_FAMILIES = [

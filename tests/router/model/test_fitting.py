@@ -3,7 +3,7 @@
 import pytest
 
 from router.errors import InvalidRequest
-from router.model.template import ChatTemplate
+from router.model.chat.template import ChatTemplate
 from router.requests.chat import Chat
 
 EACH = (

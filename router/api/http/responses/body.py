@@ -16,7 +16,7 @@ from router.api.http.responses.tools import (
     refuse_required_hosted_tool,
 )
 from router.errors import InvalidRequest
-from router.model.fitting import join_runs
+from router.model.chat.fitting import join_runs
 from router.requests.chat import Chat
 from router.requests.history import Part, joined_text, newest_turn, note_for, picture_in
 from router.requests.options import TokenLimit

@@ -8,6 +8,7 @@ import re
 from dataclasses import replace
 
 from kvrelay.internal.grammar.loosening import JsonSchema
+from router.model.chat.plain_tools import with_text_after_calls
 from router.model.dialect.collector import Collector
 from router.model.dialect.formats import xml_values
 from router.model.dialect.formats.format import ToolFormat
@@ -16,7 +17,6 @@ from router.model.dialect.json_text import copy_value, encode
 from router.model.dialect.lark import Lark, literal, one_of
 from router.model.dialect.reader import Reader, Reading, Sink
 from router.model.dialect.schemas import OTHER_KEYS, arguments_schema, compilable
-from router.model.plain_tools import with_text_after_calls
 from router.requests.tools import Tool, ToolUse
 
 _OPEN, _CLOSE, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'

@@ -8,7 +8,7 @@ from engine.graph.program import Matrix
 from engine.graph.recorder import Ops
 from engine.models import record_model
 from tests.engine.harness import blank_kv, make_backend
-from tests.support.checkpoints import TINY
+from tests.support.models.checkpoints import TINY
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ from engine.graph.batch import Batch, Entry, SamplingParams
 from engine.models import record_model
 from kvrelay.internal.errors import SetupError
 from tests.engine.harness import BUILDS, blank_kv, make_backend
-from tests.support.checkpoints import TINY
+from tests.support.models.checkpoints import TINY
 from tests.support.waiting import wait_for
 
 _, PROGRAM = record_model(TINY | {"model_type": "llama", "vocab_size": 500})

@@ -26,7 +26,7 @@ from tests.engine.backends.gpu.harness import (
 )
 from tests.engine.families import CASES
 from tests.engine.harness import slow_but
-from tests.support.checkpoints import TINY
+from tests.support.models.checkpoints import TINY
 
 SMALL = TINY | {"vocab_size": 100, "num_hidden_layers": 1, "intermediate_size": 48}
 SMALL |= {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}

@@ -22,8 +22,8 @@ from engine.weights.formats.format import WeightFormat
 from engine.weights.formats.precision import Precision
 from engine.weights.sources.source import RandomWeights
 from kvrelay.internal.errors import SetupError
-from tests.support.checkpoints import TINY
 from tests.support.gpu_stand_in.device import StandIn
+from tests.support.models.checkpoints import TINY
 
 
 class SavedInInt4(RandomWeights):

@@ -13,9 +13,9 @@ import psutil
 import pytest
 
 from kvrelay.internal.host.cpus import CpuList
-from tests.support.checkpoints import save_tiny
 from tests.support.faults.cluster import Node, routed
 from tests.support.faults.streams import Job, Stream, agree
+from tests.support.models.checkpoints import save_tiny
 from tests.support.serve import serve
 from tests.support.waiting import wait_for
 

@@ -29,7 +29,7 @@ from tests.engine.harness import BUILDS, FLOAT32, make_backend, slow_but
 from tests.engine.models.test_models import assert_same, decoded_logits, oracle_logits
 from tests.engine.weights import quantized
 from tests.engine.weights.test_quantized import error, opened
-from tests.support.checkpoints import TINY, save_tiny
+from tests.support.models.checkpoints import TINY, save_tiny
 from tests.support.waiting import wait_for
 
 

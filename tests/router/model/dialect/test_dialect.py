@@ -3,9 +3,9 @@ import re
 import pytest
 
 from kvrelay.internal.errors import SetupError
+from router.model.chat.template import ChatTemplate
 from router.model.dialect import Dialect, read_back
 from router.model.dialect.formats import granite, hermes, mistral, qwen_coder
-from router.model.template import ChatTemplate
 from router.model.tokenizer import Tokenizer
 from tests.router.model.dialect.support import TEMPLATES, backend, dialect, parse
 

@@ -6,8 +6,8 @@ Every change stays where it is made, so that a chat's earlier turns keep their c
 from collections.abc import Callable, Sequence
 from itertools import groupby
 
-from router.model.contents import Content
-from router.model.plain_tools import (
+from router.model.chat.contents import Content
+from router.model.chat.plain_tools import (
     spell_out_calls,
     spell_out_results,
     spell_out_tools,

@@ -18,8 +18,8 @@ from kvrelay.internal.scheduling.pictures import Pictures
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, Keys, held_blocks
 from kvrelay.internal.scheduling.queueing import Rank, after_running, find_leader, rank
 from kvrelay.internal.scheduling.snapshots import resumable_blocks, snapshot_positions
-from prefill_node.slots import Lease, SlotPool
-from prefill_node.states import PassStates
+from prefill_node.scheduling.slots import Lease, SlotPool
+from prefill_node.scheduling.states import PassStates
 
 # A pass's own pace counts as much as its prediction once this share of it has run.
 _TRUSTED_SHARE = 0.05

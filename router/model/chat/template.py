@@ -20,9 +20,9 @@ from kvrelay.internal.checkpoint.model_files import refuse_lfs_pointer
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.paths import user_path
 from router.errors import InvalidRequest
-from router.model import fitting
-from router.model.contents import Content, MarkedChat
-from router.model.fitting import Step
+from router.model.chat import fitting
+from router.model.chat.contents import Content, MarkedChat
+from router.model.chat.fitting import Step
 from router.model.pictures import TemplateParts
 from router.requests.schema import Json
 

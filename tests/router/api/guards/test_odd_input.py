@@ -7,7 +7,7 @@ import kvrelay
 from kvrelay.v1.inference_pb2 import ChatMessage
 from router.answers import generation
 from router.api.http.text_routes import BODIES
-from router.model.template import ChatTemplate
+from router.model.chat.template import ChatTemplate
 from tests.router.conftest import EOS, HELLO, refusal, text_of
 
 

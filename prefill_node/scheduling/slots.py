@@ -8,7 +8,7 @@ from engine.kv.state_pool import StatePool
 from kvrelay.internal.scheduling.prefix_cache import CachedKeys, PrefixCache
 from kvrelay.internal.scheduling.prefix_keys import BLOCK_TOKENS, Keys, held_blocks
 from kvrelay.internal.scheduling.windows import Windows
-from prefill_node.states import SLOTS_PER_PASS, PassStates
+from prefill_node.scheduling.states import SLOTS_PER_PASS, PassStates
 
 # A prompt overwrites the end of a cached one, and saves a copy, if that end is at most this share
 # of what they have in common: the last question about a document, say.

@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 from safetensors.numpy import load_file
 
-from tests.support.gguf_rules import RULES
+from tests.support.models.gguf_rules import RULES
 
 Type = gguf.GGMLQuantizationType
 _ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe"}

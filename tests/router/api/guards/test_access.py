@@ -15,7 +15,7 @@ from kvrelay.internal.net.rpc import open_channel
 from kvrelay.v1.inference_pb2 import GenerateRequest
 from kvrelay.v1.inference_pb2_grpc import InferenceStub
 from router.errors import InvalidRequest
-from router.model.template import ChatTemplate
+from router.model.chat.template import ChatTemplate
 from router.settings import RouterSettings
 from tests.router.conftest import ANSWER, HELLO, refusal, text_of
 from tests.support.certificates import self_issued

@@ -1,0 +1,1 @@
+"""Which pass runs next, and who holds which slot. No tensors."""

@@ -1,0 +1,1 @@
+"""Small models with random weights, in each kind of file."""
