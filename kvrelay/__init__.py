@@ -14,7 +14,7 @@ __all__ = [
     "RerankOptions",
     "TranscribeOptions",
 ]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # The clients are imported at their first use. They load grpc, and every import of
 # `kvrelay.internal` runs this file, even in a process that makes no calls.
