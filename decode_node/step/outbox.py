@@ -56,10 +56,10 @@ class Outbox:
     def is_due(self) -> bool:
         """Returns whether a token that came now would leave at once.
 
-        Tokens leave after the step that ends nearest to the due time. If they always waited for
-        it, steps of 24 ms would leave in pairs.
+        Tokens wait for another step only if that would end by the due time. So sharing a message
+        never makes a gap longer than the pause between messages.
         """
-        return time.monotonic() + self.step_seconds / 2 >= self._due
+        return time.monotonic() + self.step_seconds > self._due
 
     def flush_if_due(self) -> None:
         if self.is_due():
