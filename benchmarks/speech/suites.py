@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import httpx
+import numpy as np
 import openai
 
 from benchmarks.lib.client import Server, kvrelay_server
@@ -115,15 +116,22 @@ def accuracy(model: str, precisions: Sequence[str], samples: Samples) -> Iterato
 
 
 def memory(model: str, precision: str, samples: Samples, folder: Path) -> dict[str, Any]:
-    """Gives the peak of all the processes, for the recording and then for ten times as much."""
+    """Gives the peak of all the processes, for the recording and then for ten times as much.
+
+    Each run's fifths have a peak of their own, which tells a leak from a cache that fills.
+    """
     row: dict[str, Any] = {"seconds": len(samples) / SAMPLE_RATE}
     with kvrelay_server(model, *FLAGS[precision]) as server, ThreadPoolExecutor(1) as pool:
         for repeats in (1, 10):
             with (folder / "speech.wav").open("w+b") as file:
                 write_wav(file, samples, repeats)
-                peak = server.pss_mb()
+                sizes = [server.pss_mb()]
                 request = pool.submit(transcribe, server, model, file)
                 while not wait([request], _SAMPLE_SECONDS).done:
-                    peak = max(peak, server.pss_mb())
-            row[f"x{repeats}"] = {"peak_mb": peak, "words": len(request.result().split())}
+                    sizes.append(server.pss_mb())
+            row[f"x{repeats}"] = {
+                "peak_mb": max(sizes),
+                "by_fifth": [float(part.max(initial=0)) for part in np.array_split(sizes, 5)],
+                "words": len(request.result().split()),
+            }
     return row
