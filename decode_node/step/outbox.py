@@ -10,7 +10,7 @@ from kvrelay.v1.decode_pb2 import DecodeResponse, Tokens
 # tokens of fast steps share one. A first or last token never waits, and nor does any other event.
 _GPU_MESSAGE_SECONDS = 0.010
 # On a CPU that time is taken from the steps, so messages are rarer, the more so for many streams.
-_MESSAGE_SECONDS = 0.025
+_MESSAGE_SECONDS = 0.020
 _STREAMS_AT_FULL_RATE = 8
 _LONGEST_WAIT_FACTOR = 2
 
