@@ -12,7 +12,6 @@ from engine.settings import GPU_KERNELS
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.errors import SetupError
 from kvrelay.internal.host.cgroup import free_memory_bytes
-from kvrelay.internal.pictures.preprocessing import read_preprocessing
 from launcher.placement.nodes import place_node
 from launcher.placement.topology import Topology
 from launcher.settings import ServeSettings
@@ -65,6 +64,9 @@ def count_prefill_nodes(settings: ServeSettings, probe: Probe) -> ServeSettings:
 def _has_tower(settings: ServeSettings) -> bool:
     """Whether the model takes pictures, which only a prefill node encodes."""
     checkpoint = Checkpoint(Path(settings.model), settings.hf_overrides)
+    # Not at the top, since it brings numpy and Pillow into every command.
+    from kvrelay.internal.pictures.preprocessing import read_preprocessing
+
     try:
         return read_preprocessing(checkpoint, settings) is not None
     except SetupError:

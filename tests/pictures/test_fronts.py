@@ -16,7 +16,7 @@ from kvrelay.v1.inference_pb2 import ChatMessage
 from router.media import pictures
 from router.model.served_model import Model
 from router.settings import RouterSettings
-from tests.pictures.test_prompts import load
+from tests.pictures.harness import load_router_model
 from tests.pictures.test_router import ENCODING, RELAYING
 from tests.router.conftest import HELLO, Rig, refusal
 from tests.router.test_catalogue import Stage
@@ -74,7 +74,7 @@ class PictureRig(Rig):
 
 @pytest.fixture(scope="module")
 def model(tiny_smolvlm):
-    return load(tiny_smolvlm)
+    return load_router_model(tiny_smolvlm)
 
 
 @pytest.fixture

@@ -66,7 +66,7 @@ async def test_a_404_says_what_is_wrong(rig, node):
         ("/v1/tokenize", "without /v1"),
         ("/v1/embeddings", "No model here can embed"),
         ("/embeddings", "should end in /v1"),
-        ("/audio/speech", "no audio"),
+        ("/audio/speech", "makes no sound"),
         ("/v1/responses/resp_1/cancel", "whole history"),
         ("/api/chat", "Ollama"),
         ("/nothing", "/docs"),
