@@ -47,6 +47,7 @@ Follower = Callable[[Service], Coroutine[Any, Any, None]]  # gives it each new l
 class Running:
     http: HttpServer
     grpc: rpc.Server
+    grpc_tls: Tls | None
     service: Service
 
     @property
@@ -114,7 +115,7 @@ async def _serve_until_signal(
         # A balancer moves only new connections. One that stayed would be refused to the end.
         running.http.release_connections()
         releasing = asyncio.create_task(running.grpc.release_connections())
-        reopened = asyncio.create_task(_reopen_grpc(service, settings, running.grpc.port))
+        reopened = asyncio.create_task(_reopen_grpc(running, settings))
         await signals.let_finish(lambda: service.admission.open_requests, settings.drain_timeout)
         reopened.cancel()
     await releasing
@@ -138,20 +139,20 @@ async def serving(
             files = settings.ssl_certfile, settings.ssl_keyfile
             serving_http = serve_http(app, settings.host, settings.port, *files)
             http = await stack.enter_async_context(serving_http)
-            yield Running(http, grpc, service)
+            yield Running(http, grpc, tls, service)
         finally:
             # Before the fronts stop, so that they can still tell each open stream why it ends.
             await service.close()
 
 
-async def _reopen_grpc(service: Service, settings: RouterSettings, port: int) -> None:
+async def _reopen_grpc(running: Running, settings: RouterSettings) -> None:
     """Serves a draining router's gRPC port again, so that health checks get NOT_SERVING.
 
     grpcio can let go of connections only by closing the port, which it does in the background.
     """
     while True:
         with suppress(SetupError):
-            async with _serve_grpc(service, settings, port, settings.public_tls()):
+            async with _serve_grpc(running.service, settings, running.grpc.port, running.grpc_tls):
                 await asyncio.Future()
         await asyncio.sleep(_REOPEN_SECONDS)
 
