@@ -60,8 +60,10 @@ async def test_grpc_needs_a_key_for_everything_but_health(rig, guarded):
         for headers in (*WRONG, *RIGHT):
             metadata = list(headers.items())
             call = InferenceStub(channel).Generate(GenerateRequest(text="Hi"), metadata=metadata)
+            # If a write comes after the refusal, grpcio reports INTERNAL in its place.
+            queries = [reflection_pb2.ServerReflectionRequest(list_services="")]
             listing = reflection_pb2_grpc.ServerReflectionStub(channel).ServerReflectionInfo(
-                [reflection_pb2.ServerReflectionRequest(list_services="")], metadata=metadata
+                queries if headers in RIGHT else None, metadata=metadata
             )
             for each in (call, listing):
                 if headers in RIGHT:
