@@ -65,13 +65,18 @@ def open_encoder(settings: EngineSettings, spec: EncoderSpec) -> OpenedModel:
     return OpenedModel(checkpoint, config, program, source, precision, cache)
 
 
-def load_encoder(settings: EngineSettings, spec: EncoderSpec) -> LoadedEncoder:
+def refuse_text_only_settings(settings: EngineSettings, job: str) -> None:
+    """Raises for ranks, IPEX and adapters. `job` goes on from "A model that"."""
     if settings.tensor_parallel_size > 1 or settings.kernels == "ipex":
         raise SetupError(
-            "A model that embeds or scores runs neither on ranks nor on IPEX. "
+            f"A model that {job} runs neither on ranks nor on IPEX. "
             "Leave out --tensor-parallel-size and --kernels ipex, and start more nodes."
         )
     refuse_adapters(settings.lora_modules)
+
+
+def load_encoder(settings: EngineSettings, spec: EncoderSpec) -> LoadedEncoder:
+    refuse_text_only_settings(settings, "embeds or scores")
     model = open_encoder(settings, spec)
     model.log_widened(keeps_blocks=True)
     max_model_len = _max_model_len(settings, model.config.max_positions)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from engine.graph.backend import Backend
 from engine.graph.program import Program
-from engine.loading.encoder import activation_bytes
+from engine.loading.encoder import activation_bytes, refuse_text_only_settings
 from engine.loading.host import Host
 from engine.loading.opened_model import OpenedModel, choose_precision, open_weight_cache
 from engine.loading.targets.cpu import CpuWeights, choose_cpu_kernels
@@ -18,7 +18,6 @@ from engine.speech.encoder import SpeechEncoder
 from engine.weights.formats.precision import DTYPES
 from engine.weights.sources.source import RandomWeights
 from engine.weights.sources.whisper_files import WhisperFiles
-from kvrelay.internal.checkpoint.adapters import refuse_adapters
 from kvrelay.internal.checkpoint.checkpoint import Checkpoint
 from kvrelay.internal.checkpoint.speech import PIECE_POSITIONS, TRANSCRIBE, SpeechSpec, speech_spec
 from kvrelay.internal.errors import SetupError
@@ -65,12 +64,7 @@ class LoadedWhisper:
 
 def open_whisper(settings: EngineSettings, max_slots: int) -> OpenedWhisper:
     """Finds or downloads the checkpoint, and records its programs. It loads no weights."""
-    if settings.tensor_parallel_size > 1 or settings.kernels == "ipex":
-        raise SetupError(
-            "A model that transcribes runs neither on ranks nor on IPEX. "
-            "Leave out --tensor-parallel-size and --kernels ipex, and start more nodes."
-        )
-    refuse_adapters(settings.lora_modules)
+    refuse_text_only_settings(settings, "transcribes")
     dummy = settings.load_format == "dummy"
     checkpoint = Checkpoint.of(settings, weights=not dummy, check=read_whisper_config)
     config = read_whisper_config(checkpoint.config)

@@ -95,7 +95,7 @@ def open_adapters(lora_modules: Iterable[str]) -> list[Adapter]:
 
 
 def refuse_adapters(lora_modules: Collection[str]) -> None:
-    """Raises if a model that embeds or scores is given any adapter."""
+    """Raises if a model that embeds, scores or transcribes is given any adapter."""
     if lora_modules:
         raise SetupError("--lora-modules is only for models that generate. Merge the adapter in.")
 
